@@ -1,0 +1,39 @@
+"""Retinue runs teams of LLM agents as durable, budgeted Temporal workflows, with a ledger in ClickHouse."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from retinue.activities.embedder import embed as embed
+    from retinue.client import Client as Client
+    from retinue.client import TaskHandle as TaskHandle
+    from retinue.client import run as run
+    from retinue.schemas.envelope import Envelope as Envelope
+    from retinue.schemas.errors import RetinueError as RetinueError
+    from retinue.teams.load import load_team as load_team
+    from retinue.teams.problems import TeamError as TeamError
+    from retinue.teams.tools import ToolContext as ToolContext
+    from retinue.teams.tools import ToolError as ToolError
+    from retinue.teams.tools import tool as tool
+
+# Each is imported on first use, so that `retinue check` does not wait for Temporal's SDK.
+_MODULES = {
+    "Client": "client",
+    "Envelope": "schemas.envelope",
+    "RetinueError": "schemas.errors",
+    "TaskHandle": "client",
+    "TeamError": "teams.problems",
+    "ToolContext": "teams.tools",
+    "ToolError": "teams.tools",
+    "embed": "activities.embedder",
+    "load_team": "teams.load",
+    "run": "client",
+    "tool": "teams.tools",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'retinue' has no attribute {name!r}")
+    return getattr(import_module(f"retinue.{_MODULES[name]}"), name)

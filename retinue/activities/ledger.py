@@ -1,0 +1,44 @@
+"""Takes events to the ledger: on their own, or riding along with a model or tool call."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from retinue.activities.patience import heartbeating, keep_trying
+from retinue.analytics.writer import Writer
+from retinue.schemas.calls import Attempt, Deliver, Reply
+from retinue.schemas.errors import RetinueError
+
+AnyReply = TypeVar("AnyReply", bound=Reply)
+
+
+class Ledger:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    @activity.defn
+    async def deliver(self, batch: Deliver) -> None:
+        try:
+            await self._writer.write(batch.events, at_once=True)
+        except RetinueError as error:
+            raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
+
+    async def alongside(self, request: Attempt, call: Awaitable[AnyReply]) -> AnyReply:
+        """Make a call while its riders are delivered. The call never waits for them."""
+        riding = asyncio.create_task(
+            keep_trying(lambda: self._writer.write(request.events, at_once=False), waiting_to=None)
+        )
+        started = time.monotonic()
+        try:
+            async with heartbeating():
+                reply = await call
+        finally:
+            riding.cancel()
+        latency_ms = round((time.monotonic() - started) * 1000)
+        return reply.model_copy(
+            update={"latency_ms": latency_ms, "delivered": self._writer.written(request.events)}
+        )

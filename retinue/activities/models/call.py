@@ -1,0 +1,123 @@
+"""The activity."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from pydantic_ai.direct import model_request
+from pydantic_ai.models import Model as Connection
+from temporalio import activity
+
+from retinue.activities.ledger import Ledger
+from retinue.activities.models import prompted_tools
+from retinue.activities.models.endpoints import Endpoint
+from retinue.activities.models.faults import fault_of
+from retinue.activities.models.messages import (
+    constrained_to,
+    messages_of,
+    parameters_of,
+    reply_of,
+    settings_of,
+)
+from retinue.activities.values import Values
+from retinue.schemas.calls import Fault, ModelReply, ModelRequest
+from retinue.schemas.definition import Model
+from retinue.schemas.errors import Failure, RetinueError, clip
+from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
+from retinue.schemas.value import encode
+
+# Ordinary text takes 2 to 5 bytes a token. Far fewer tokens than that, and the server dropped some of it.
+_TRIMMED_BYTES_PER_TOKEN = 8
+_LONG_PROMPT_BYTES = 8 * KIB
+
+
+class Models:
+    def __init__(
+        self, serve_locally: Callable[[str], Awaitable[Endpoint]], ledger: Ledger, values: Values
+    ) -> None:
+        self._serve_locally = serve_locally
+        self._ledger = ledger
+        self._values = values
+        self._local: dict[str, Endpoint] = {}
+        self._connections: dict[Endpoint, Connection] = {}
+        self._open = AsyncExitStack()
+
+    async def prepare(self, model: Model) -> Endpoint:
+        """Do the slow part of a first call: importing an SDK, or starting the local model."""
+        if model.provider is not None:
+            endpoint = Endpoint.of(model.provider_name, model.provider, model.name)
+        else:
+            endpoint = self._local[model.name] = self._local.get(model.name) or await self._serve_locally(
+                model.name
+            )
+        if endpoint not in self._connections:
+            self._connections[endpoint] = endpoint.connect()
+            await self._open.enter_async_context(self._connections[endpoint])
+        return endpoint
+
+    async def close(self) -> None:
+        await self._open.aclose()
+
+    @activity.defn
+    async def call_model(self, request: ModelRequest) -> ModelReply:
+        return await self._ledger.alongside(request, self._attempt(request))
+
+    async def _attempt(self, request: ModelRequest) -> ModelReply:
+        try:
+            endpoint = await self.prepare(request.model)
+            step_input = await self._values.data_of(request.input)
+        except (RetinueError, Failure) as error:
+            return ModelReply(fault=Fault(kind="permanent", message=str(error), may_have_acted=False))
+        try:
+            async with asyncio.timeout(request.timeout):
+                return _checked(request, await self._ask(endpoint, request, step_input))
+        except TimeoutError:
+            fault = Fault(
+                kind="timeout", message=f"no reply within {request.timeout:g}s", may_have_acted=True
+            )
+        except Exception as error:
+            fault = fault_of(error)
+            # The local server may have died. The next attempt starts it again if so.
+            self._local.pop(request.model.name, None)
+        return ModelReply(
+            fault=fault.model_copy(update={"message": clip(endpoint.redacted(fault.message), 1000)})
+        )
+
+    async def _ask(self, endpoint: Endpoint, request: ModelRequest, step_input: Any) -> ModelReply:
+        prompted = bool(request.tools) and not endpoint.calls_tools
+        if prompted:
+            messages = prompted_tools.messages_of(request, step_input)
+            parameters = constrained_to(prompted_tools.schema_of(request))
+        else:
+            messages, parameters = messages_of(request, step_input), parameters_of(request, endpoint)
+        response = await model_request(
+            self._connections[endpoint],
+            messages,
+            model_settings=settings_of(request, endpoint),
+            model_request_parameters=parameters,
+        )
+        return prompted_tools.unwrapped(reply_of(response)) if prompted else reply_of(response)
+
+
+def _checked(request: ModelRequest, reply: ModelReply) -> ModelReply:
+    if (size_bytes := len(encode(reply.message))) > MODEL_REPLY_BYTES:
+        message = f"the reply is {in_units(size_bytes)}, and the limit is {in_units(MODEL_REPLY_BYTES)}"
+        return ModelReply(
+            fault=Fault(kind="too_large", message=message, may_have_acted=True), usage=reply.usage
+        )
+    texts = [
+        request.instructions,
+        request.earlier,
+        *(text for exchange in request.rounds for text in exchange.results),
+    ]
+    sent_bytes = request.input.size_bytes + sum(len(text.encode()) for text in texts)
+    if reply.usage and sent_bytes > max(
+        _LONG_PROMPT_BYTES, reply.usage.input_tokens * _TRIMMED_BYTES_PER_TOKEN
+    ):
+        warning = (
+            f"it counted only {reply.usage.input_tokens:,} tokens in a prompt of {in_units(sent_bytes)}, "
+            "so the server has probably trimmed the prompt; raise its context size"
+        )
+        return reply.model_copy(update={"warning": warning})
+    return reply

@@ -1,0 +1,103 @@
+"""Finds a model's server, and knows how each kind of server differs from OpenAI's."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic_ai.models import Model as Connection
+
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.team import VARIABLE, Api, Provider
+
+# Left to parse thoughts, Pydantic AI would cut up an answer that mentions the tags. With tags that never
+# occur, the text reaches the workflow whole, and goes back to MiniMax whole, as MiniMax requires.
+_NO_THINKING_TAGS = {"thinking_tags": ("<\0think>", "</\0think>")}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A provider and a model's name, with the environment filled in."""
+
+    provider_name: str
+    api: Api
+    base_url: str = field(repr=False)
+    model: str
+    api_key: str | None = field(default=None, repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """What an error message must not repeat."""
+    obeys_schema: bool = True
+    calls_tools: bool = True
+
+    @classmethod
+    def of(cls, provider_name: str, provider: Provider, model: str) -> "Endpoint":
+        if unset := [name for name in provider.variables() if not os.environ.get(name)]:
+            raise RetinueError(
+                f"the provider `{provider_name}` needs the variable {unset[0]}; set it for the worker"
+            )
+        return cls(
+            provider_name=provider_name,
+            api=provider.api,
+            base_url=VARIABLE.sub(lambda variable: os.environ[variable[1]].strip(), provider.base_url),
+            model=model,
+            api_key=provider.api_key_env and os.environ[provider.api_key_env].strip(),
+            secrets=tuple(os.environ[name].strip() for name in provider.variables()),
+            # MiniMax ignores `response_format`, DeepSeek refuses it, and Anthropic takes few schemas.
+            obeys_schema=provider.response_format and provider.api in ("openai", "vllm", "ollama"),
+        )
+
+    def redacted(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[hidden]") if len(secret) >= 4 else text
+        return text
+
+    def connect(self) -> Connection:
+        if urlsplit(self.base_url).scheme not in ("http", "https"):
+            raise RetinueError(
+                f"the `base_url` of `{self.provider_name}` does not start with http:// or https://"
+            )
+        # Given no key, the SDKs would look for one in the environment and send it to this server.
+        key = self.api_key or "none"
+        if self.api == "anthropic":
+            from pydantic_ai.models.anthropic import AnthropicModel
+            from pydantic_ai.providers.anthropic import AnthropicProvider
+
+            base_url = self.base_url.rstrip("/").removesuffix("/v1")
+            return AnthropicModel(self.model, provider=AnthropicProvider(api_key=key, base_url=base_url))
+
+        from pydantic_ai.models.openai import OpenAIChatModel
+
+        provider = self._openai_provider(key)
+        return OpenAIChatModel(self.model, provider=provider, profile=self._differences(provider))
+
+    def _openai_provider(self, key: str) -> Any:
+        from pydantic_ai.providers import deepseek, ollama, openai, openai_compatible, vllm
+
+        if urlsplit(self.base_url).hostname == "api.openai.com":
+            return openai.OpenAIProvider(base_url=self.base_url, api_key=key)
+        known = {
+            "deepseek": deepseek.DeepSeekProvider,
+            "ollama": ollama.OllamaProvider,
+            "vllm": vllm.VLLMProvider,
+        }
+        if self.api in known:
+            return known[self.api](base_url=self.base_url, api_key=key)
+        return openai_compatible.OpenAICompatibleProvider(
+            self.provider_name, base_url=self.base_url, api_key=key
+        )
+
+    def _differences(self, provider: Any) -> Any:
+        from pydantic_ai.profiles import InlineDefsJsonSchemaTransformer
+
+        profile: dict[str, Any] = _NO_THINKING_TAGS | {
+            "supports_json_schema_output": self.obeys_schema,
+            "native_output_requires_schema_in_instructions": False,
+        }
+        if provider.name != "openai":
+            # A server that does not know `max_completion_tokens` ignores it, and the budget with it.
+            # Only OpenAI's reasoning models, reached through a gateway, refuse `max_tokens`.
+            reasons = (provider.model_profile(self.model) or {}).get("openai_supports_reasoning", False)
+            profile["openai_chat_supports_max_completion_tokens"] = self.api == "openai" and reasons
+        if self.api == "minimax" or "minimax" in self.model.lower():
+            profile["json_schema_transformer"] = InlineDefsJsonSchemaTransformer
+        return profile

@@ -1,0 +1,108 @@
+"""Translates between Retinue's requests and replies and Pydantic AI's."""
+
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+from pydantic_ai import messages as ai
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.tools import ToolDefinition
+
+from retinue.activities.models.endpoints import Endpoint
+from retinue.schemas.calls import ModelReply, ModelRequest, RequestedCall, Usage
+from retinue.schemas.fields import JsonSchema
+from retinue.schemas.value import as_text
+
+AGENT_HEADER = "X-Retinue-Agent"
+
+_RESPONSE = TypeAdapter(ai.ModelResponse)
+_FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
+    "length": "cut_off",
+    "content_filter": "declined",
+}
+
+
+def opening(request: ModelRequest, step_input: Any) -> str:
+    """The first user message. Some providers refuse an empty one."""
+    text = "" if step_input is None else as_text(step_input)
+    return "\n\n".join(filter(str.strip, [text, request.earlier])) or "Begin."
+
+
+def messages_of(request: ModelRequest, step_input: Any) -> list[ai.ModelMessage]:
+    first = [ai.SystemPromptPart(request.instructions), ai.UserPromptPart(opening(request, step_input))]
+    messages: list[ai.ModelMessage] = [ai.ModelRequest(first)]
+    for exchange in request.rounds:
+        told: list[ai.ModelRequestPart] = [
+            ai.ToolReturnPart(call.name, result, call.id)
+            for call, result in zip(exchange.calls, exchange.results, strict=True)
+        ]
+        if exchange.refusal:
+            told.append(ai.UserPromptPart(exchange.refusal))
+        messages += [_RESPONSE.validate_python(exchange.message), ai.ModelRequest(told)]
+    return messages
+
+
+def parameters_of(request: ModelRequest, endpoint: Endpoint) -> ModelRequestParameters:
+    if request.tools:
+        # Never with `response_format`: given both, vLLM and others call no tool.
+        tools = [
+            ToolDefinition(
+                name=tool.name,
+                description=tool.description,
+                parameters_json_schema=tool.parameters,
+                strict=False,
+            )
+            for tool in request.tools
+        ]
+        return ModelRequestParameters(function_tools=tools)
+    schema = request.output_schema
+    if schema is not None and schema.get("type") == "object" and endpoint.obeys_schema:
+        return constrained_to(schema)
+    return ModelRequestParameters()
+
+
+def constrained_to(schema: JsonSchema) -> ModelRequestParameters:
+    return ModelRequestParameters(
+        output_mode="native", output_object=OutputObjectDefinition(schema, name="answer")
+    )
+
+
+def settings_of(request: ModelRequest, endpoint: Endpoint) -> Any:
+    model = request.model
+    settings = model.model_dump(
+        include={"max_tokens", "temperature", "top_p", "seed", "extra_body"}, exclude_none=True
+    )
+    if endpoint.api == "minimax" and model.temperature is not None:
+        settings["temperature"] = min(max(model.temperature, 0.01), 1)
+    # The activity's own timeout comes first. Without any, Anthropic's SDK refuses a large `max_tokens`.
+    headers = {AGENT_HEADER: request.agent.encode("unicode_escape").decode()}
+    return settings | {"max_retries": 0, "timeout": request.timeout + 5, "extra_headers": headers}
+
+
+def reply_of(response: ai.ModelResponse) -> ModelReply:
+    text = "".join(part.content for part in response.parts if isinstance(part, ai.TextPart))
+    calls = [
+        RequestedCall(id=part.tool_call_id, name=part.tool_name, arguments=as_text(part.args or ""))
+        for part in response.tool_calls
+    ]
+    message = _RESPONSE.dump_python(response, mode="json", include={"parts", "model_name", "provider_name"})
+    return ModelReply(
+        message=message,
+        text=text or str((response.provider_details or {}).get("refusal") or ""),
+        calls=calls,
+        finish=_FINISHES.get(response.finish_reason, "complete"),
+        usage=_usage_of(response),
+    )
+
+
+def _usage_of(response: ai.ModelResponse) -> Usage | None:
+    reported = response.usage
+    usage = Usage(
+        input_tokens=reported.input_tokens,
+        output_tokens=reported.output_tokens,
+        cached_tokens=reported.cache_read_tokens,
+        cache_write_tokens=reported.cache_write_tokens,
+        reasoning_tokens=reported.output_reasoning_tokens or reported.details.get("reasoning_tokens", 0),
+    )
+    believable = usage.input_tokens > 0 and all(0 <= count < 10**9 for _, count in usage)
+    return usage if believable and not reported.unmeasured_requests else None

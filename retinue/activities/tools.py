@@ -1,0 +1,108 @@
+"""Runs one attempt of a tool, and reports whether it may have acted."""
+
+import asyncio
+import logging
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+from pydantic_core import to_json
+from temporalio import activity
+
+from retinue.activities.ledger import Ledger
+from retinue.activities.tool_threads import Crash, Running
+from retinue.activities.values import Values
+from retinue.schemas.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.limits import EXCERPT_BYTES, TOOL_RESULT_BYTES, in_units
+from retinue.schemas.value import as_text, encode
+from retinue.teams.tools import Tool, ToolContext, ToolError
+
+log = logging.getLogger("retinue")
+
+
+class Tools:
+    def __init__(self, tools: dict[str, Tool], ledger: Ledger, values: Values) -> None:
+        self._tools = tools
+        self._ledger = ledger
+        self._values = values
+
+    @activity.defn
+    async def call_tool(self, request: ToolRequest) -> ToolReply:
+        return await self._ledger.alongside(request, self._attempt(request))
+
+    async def _attempt(self, request: ToolRequest) -> ToolReply:
+        if request.effect == "write" and request.run_id != activity.info().workflow_run_id:
+            return _failed(
+                "lost", "the workflow was reset, and the run before may have made this call", acted=True
+            )
+        tool = self._tools.get(request.tool)
+        if tool is None or tool.spec.effect != request.effect:
+            now = "no longer has it" if tool is None else f"declares it `{tool.spec.effect}`"
+            return _failed("permanent", f"the task began with it as `{request.effect}`, and the worker {now}")
+        try:
+            # A copy, since the tool may change its arguments.
+            arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
+            keywords = tool.keywords(
+                arguments, ToolContext(request.trace_id, request.tenant, request.idempotency_key)
+            )
+        except ValidationError as invalid:
+            wrong = [
+                f"`{'.'.join(map(str, error['loc']))}`: {error['msg']}" for error in invalid.errors()[:5]
+            ]
+            return _failed("permanent", f"wrong arguments: {'; '.join(wrong)}")
+        except Exception as error:
+            return _failed("permanent", f"its arguments could not be read: {error}")
+
+        running = Running(lambda: tool.function(**keywords), then=_as_json)
+        try:
+            await asyncio.wait([running.result], timeout=request.timeout)
+        except asyncio.CancelledError:
+            details = activity.cancellation_details()
+            if request.effect != "write" or (details and details.cancel_requested):
+                running.abandon()
+            raise
+        if running.result.done():
+            return await self._reply(tool, running)
+        if request.effect != "write":
+            running.abandon()
+        return _failed(
+            "timeout", f"it gave no result within {request.timeout:g}s, and may still be running", acted=True
+        )
+
+    async def _reply(self, tool: Tool, running: Running) -> ToolReply:
+        try:
+            data = running.result.result()
+        except Crash as crash:
+            if isinstance(crash.error, ToolError):
+                return _failed("permanent", str(crash.error))
+            log.warning(
+                "the tool %s raised", tool.spec.name, exc_info=None if tool.spec.sensitive else crash.error
+            )
+            return _failed("transient", f"{type(crash.error).__name__}: {crash.error}", acted=True)
+        if isinstance(data, Fault):
+            return ToolReply(fault=data)
+        result = await self._values.carried(data)
+        return ToolReply(result=result, excerpt=clip(as_text(data), EXCERPT_BYTES) if result.ref else "")
+
+
+def _failed(kind: Any, message: str, *, acted: bool = False) -> ToolReply:
+    return ToolReply(fault=Fault(kind=kind, message=clip(message, 2000), may_have_acted=acted))
+
+
+def _as_json(returned: Any) -> Any:
+    """The result as plain data, or the `Fault` of a call that ran well and whose result cannot be kept."""
+    try:
+        encoded = to_json(returned, inf_nan_mode="null", serialize_unknown=True)
+        if len(encoded) > TOOL_RESULT_BYTES:
+            limit = in_units(TOOL_RESULT_BYTES)
+            raise Failure("too_large", f"its result is {in_units(len(encoded))}, and the limit is {limit}")
+        data = orjson.loads(encoded)
+        encode(data)
+    except Failure as failure:
+        return Fault(kind="too_large", message=failure.message, may_have_acted=True)
+    except ValueError as error:
+        return Fault(
+            kind="unusable", message=clip(f"its result is not JSON: {error}", 500), may_have_acted=True
+        )
+    return data

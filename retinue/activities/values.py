@@ -1,0 +1,122 @@
+"""Stores large values, and works on them where they are not too large to handle."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import orjson
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from retinue.activities.patience import heartbeating, keep_trying
+from retinue.analytics import store
+from retinue.analytics.database import Database
+from retinue.schemas.calls import Adapt, Evaluate, Fetch, Join, Page, Slice, Store
+from retinue.schemas.errors import Failure
+from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
+from retinue.schemas.value import Value, encode
+from retinue.teams.expressions.evaluator import Evaluator
+
+_CACHED_BYTES = VALUE_BYTES
+_PAGE_BYTES = 128 * KIB
+
+
+class Values:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._cache: OrderedDict[str, tuple[Any, int]] = OrderedDict()
+        self._reading = asyncio.Lock()
+
+    async def data_of(self, value: Value) -> Any:
+        """Shared with other tasks, so it must not be changed."""
+        if (ref := value.ref) is None:
+            return value.data
+        if ref not in self._cache:
+            # The branches of a `for_each` all want the same value at the same moment.
+            async with self._reading:
+                if ref not in self._cache:
+                    encoded = await keep_trying(
+                        lambda: store.get(self._database, ref), waiting_to="read a large value"
+                    )
+                    self._remember(ref, orjson.loads(encoded), len(encoded))
+        self._cache.move_to_end(ref)
+        return self._cache[ref][0]
+
+    async def carried(self, data: Any) -> Value:
+        encoded = encode(data)
+        return (
+            Value(data=data, size_bytes=len(encoded))
+            if len(encoded) <= INLINE_BYTES
+            else await self._put(encoded)
+        )
+
+    @activity.defn
+    async def store(self, request: Store) -> Value:
+        async with _computing():
+            return await self._put(encode(request.data))
+
+    @activity.defn
+    async def fetch(self, request: Fetch) -> Value:
+        async with _computing():
+            return Value(data=await self.data_of(request.value), size_bytes=request.value.size_bytes)
+
+    @activity.defn
+    async def evaluate(self, request: Evaluate) -> Value:
+        async with _computing():
+            names = {name: await self.data_of(value) for name, value in request.names.items()}
+            evaluator = Evaluator(names, request.optional_fields)
+            return await self.carried(await asyncio.to_thread(evaluator.evaluate, request.template))
+
+    @activity.defn
+    async def join(self, request: Join) -> Value:
+        async with _computing():
+            fetched = {part.ref: await self.data_of(part) for part in request.parts if part.ref}
+            return await self.carried(
+                request.apply(lambda part: fetched[part.ref] if part.ref else part.data)
+            )
+
+    @activity.defn
+    async def adapt(self, request: Adapt) -> Value:
+        async with _computing():
+            return await self.carried(request.spec.arguments_from(await self.data_of(request.value)))
+
+    @activity.defn
+    async def slice(self, request: Slice) -> Page:
+        async with _computing():
+            data = await self.data_of(request.value)
+            if not isinstance(data, list):
+                return Page(total=None, items=[])
+            items, size_bytes = [], 0
+            for item in data[request.start : request.start + 256]:
+                items.append(await self.carried(item))
+                if (size_bytes := size_bytes + items[-1].carried_bytes) > _PAGE_BYTES:
+                    break
+            return Page(total=len(data), items=items)
+
+    async def _put(self, encoded: bytes) -> Value:
+        if len(encoded) > VALUE_BYTES:
+            raise Failure(
+                "too_large", f"a value is {in_units(len(encoded))}, and the limit is {in_units(VALUE_BYTES)}"
+            )
+        ref = await keep_trying(lambda: store.put(self._database, encoded), waiting_to="store a large value")
+        return Value(ref=ref, size_bytes=len(encoded))
+
+    def _remember(self, ref: str, data: Any, size_bytes: int) -> None:
+        self._cache[ref] = data, size_bytes
+        while sum(size for _, size in self._cache.values()) > _CACHED_BYTES and len(self._cache) > 1:
+            self._cache.popitem(last=False)
+
+
+@asynccontextmanager
+async def _computing() -> AsyncIterator[None]:
+    """Temporal runs a computation again if its worker is lost, but never because it failed."""
+    try:
+        async with heartbeating():
+            yield
+    except Exception as error:
+        failure = Failure.of(error)
+        raise ApplicationError(
+            failure.message, type=failure.code, non_retryable=True, category=ApplicationErrorCategory.BENIGN
+        ) from None

@@ -1,0 +1,94 @@
+"""The connection to ClickHouse. It opens on first use, so a worker can start during an outage."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import clickhouse_connect
+import orjson
+from clickhouse_connect.driver.asyncclient import AsyncClient
+from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
+
+from retinue.analytics.migrate import migrate
+from retinue.schemas.errors import RetinueError, clip
+
+# Acknowledged means on disk, whatever the server's defaults are.
+_INSERT = {"async_insert": 0}
+_READ = {"database": "retinue", "output_format_json_quote_64bit_integers": 0, "readonly": 1}
+
+
+class LedgerUnavailable(RetinueError):
+    pass
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise RetinueError("the ClickHouse URL should look like http://user:password@host:8123")
+        self._url = parts._replace(path="").geturl()
+        self._secure = parts.scheme == "https"
+        self.address = parts.netloc.rpartition("@")[2]
+        self._client: AsyncClient | None = None
+        self._opening = asyncio.Lock()
+
+    async def open(self) -> None:
+        """Connect and migrate, now and not on first use."""
+        async with self._connection():
+            pass
+
+    async def close(self) -> None:
+        if self._client is not None:
+            await self._client.close()
+            self._client = None
+
+    async def insert(self, table: str, columns: dict[str, str], rows: Sequence[Sequence[Any]]) -> None:
+        """`columns` gives each name its type."""
+        async with self._connection() as client:
+            names, types = list(columns), list(columns.values())
+            await client.insert(table, rows, names, "retinue", column_type_names=types, settings=_INSERT)
+
+    async def read(self, query: str, parameters: dict[str, Any] | None, output_format: str) -> bytes:
+        async with self._connection() as client:
+            return await client.raw_query(query, parameters, settings=_READ, fmt=output_format)
+
+    async def rows(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """Run a query that cannot change anything. Parameters are bound by the server: `{id:String}`."""
+        answer = await self.read(query, parameters, "JSONEachRow")
+        try:
+            return [orjson.loads(line) for line in answer.decode(errors="replace").split("\n") if line]
+        except orjson.JSONDecodeError:
+            raise RetinueError(_reason(answer[-2000:].decode(errors="replace"))) from None
+
+    @asynccontextmanager
+    async def _connection(self) -> AsyncIterator[AsyncClient]:
+        try:
+            async with self._opening:
+                self._client = self._client or await self._connect()
+            yield self._client
+        except (OperationalError, OSError) as error:
+            raise LedgerUnavailable(
+                f"ClickHouse at {self.address} does not answer; see `retinue status`"
+            ) from error
+        except ClickHouseError as error:
+            raise RetinueError(_reason(str(error))) from error
+
+    async def _connect(self) -> AsyncClient:
+        client = await clickhouse_connect.get_async_client(
+            dsn=self._url, secure=self._secure, compress=False, connect_timeout=3, send_receive_timeout=120
+        )
+        try:
+            await migrate(client)
+        except BaseException:
+            await client.close()
+            raise
+        return client
+
+
+def _reason(error: str) -> str:
+    """ClickHouse's own words, without the driver's wrapping."""
+    said = re.search(r"DB::Exception: (.*?)(?: \(version .*| \(for url .*)?$", error, re.DOTALL)
+    return f"ClickHouse says: {clip(said[1] if said else error, 1500)}"

@@ -1,0 +1,29 @@
+"""Applies the numbered files in `migrations/`.
+
+ClickHouse has no lock to take, so each statement must be safe to run twice and at once. Then workers
+that start together, or one that is killed half-way, all arrive at the same tables.
+"""
+
+from importlib.resources import files
+
+from clickhouse_connect.driver.asyncclient import AsyncClient
+
+_LIST = """
+CREATE TABLE IF NOT EXISTS retinue.migrations (name String, applied_at DateTime('UTC') DEFAULT now())
+ENGINE = ReplacingMergeTree ORDER BY name
+"""
+
+
+async def migrate(client: AsyncClient) -> None:
+    """A ledger that is up to date is only read, so a read-only user can call this."""
+    applied = []
+    if await client.command("EXISTS TABLE retinue.migrations"):
+        applied = (await client.raw_query("SELECT name FROM retinue.migrations", fmt="TSV")).decode().split()
+    else:
+        await client.command("CREATE DATABASE IF NOT EXISTS retinue")
+        await client.command(_LIST)
+    for script in sorted((files(__package__) / "migrations").iterdir(), key=lambda script: script.name):
+        if script.name not in applied:
+            for statement in script.read_text(encoding="utf-8").rstrip().removesuffix(";").split(";\n"):
+                await client.command(statement)
+            await client.insert("retinue.migrations", [[script.name]], ["name"], column_type_names=["String"])

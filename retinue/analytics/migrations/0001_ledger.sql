@@ -1,0 +1,114 @@
+-- The key ends in the event's hash, so a repeated insert collapses and a different event never does.
+-- Of two rows with one key the first inserted wins, so no insert can rewrite an event.
+CREATE TABLE IF NOT EXISTS retinue.event_log
+(
+    format UInt8,
+    trace_id String,
+    task_id String,
+    team LowCardinality(String),
+    tenant String,
+    chain_id String,
+    seq UInt64,
+    at DateTime64(6, 'UTC'),
+    kind LowCardinality(String),
+    step String,
+    path String,
+    agent LowCardinality(String),
+    facts String CODEC(ZSTD),
+    payload String CODEC(ZSTD),
+    salt String,
+    payload_hash String,
+    prev_hash String,
+    hash String,
+    seniority Int64 MATERIALIZED -toUnixTimestamp64Micro(now64(6))
+)
+ENGINE = ReplacingMergeTree(seniority)
+PARTITION BY toYYYYMM(at)
+ORDER BY (kind, trace_id, task_id, chain_id, seq, hash)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
+
+CREATE TABLE IF NOT EXISTS retinue.stored_values
+(
+    hash String,
+    data String CODEC(ZSTD),
+    seniority Int64 MATERIALIZED -toUnixTimestamp64Micro(now64(6))
+)
+ENGINE = ReplacingMergeTree(seniority)
+ORDER BY hash
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    index_granularity = 8, merge_max_block_size = 8;
+
+CREATE VIEW IF NOT EXISTS retinue.events AS
+SELECT trace_id, task_id, team, tenant, chain_id, seq, at, kind, step, path, agent, facts, payload, prev_hash, hash
+FROM retinue.event_log FINAL;
+
+CREATE VIEW IF NOT EXISTS retinue.model_calls AS
+SELECT
+    trace_id, task_id, team, tenant, seq, at, agent, step, path,
+    JSONExtractUInt(facts, 'attempt') AS attempt,
+    JSONExtractString(facts, 'provider') AS provider,
+    JSONExtractString(facts, 'model') AS model,
+    JSONExtractString(facts, 'outcome') AS outcome,
+    JSONExtractUInt(facts, 'input_tokens') AS input_tokens,
+    JSONExtractUInt(facts, 'output_tokens') AS output_tokens,
+    JSONExtractUInt(facts, 'cached_tokens') AS cached_tokens,
+    JSONExtractUInt(facts, 'reasoning_tokens') AS reasoning_tokens,
+    JSONExtract(facts, 'estimated', 'Bool') AS estimated,
+    JSONExtract(facts, 'cost_usd', 'Nullable(Float64)') AS cost_usd,
+    JSONExtractUInt(facts, 'latency_ms') AS latency_ms,
+    JSONExtract(facts, 'error', 'Nullable(String)') AS error,
+    JSONExtractString(payload, 'text') AS reply
+FROM retinue.events
+WHERE kind = 'model_call';
+
+CREATE VIEW IF NOT EXISTS retinue.tool_calls AS
+SELECT
+    trace_id, task_id, team, tenant, seq, at, agent, step, path,
+    JSONExtractUInt(facts, 'attempt') AS attempt,
+    JSONExtractString(facts, 'tool') AS tool,
+    JSONExtractString(facts, 'effect') AS effect,
+    JSONExtractRaw(facts, 'arguments') AS arguments,
+    JSONExtractString(facts, 'outcome') AS outcome,
+    JSONExtractString(facts, 'hold_id') AS hold_id,
+    JSONExtractString(facts, 'idempotency_key') AS idempotency_key,
+    JSONExtractRaw(payload, 'result') AS result,
+    JSONExtractUInt(facts, 'result_bytes') AS result_bytes,
+    JSONExtract(facts, 'sensitive', 'Bool') AS sensitive,
+    JSONExtractUInt(facts, 'latency_ms') AS latency_ms,
+    JSONExtract(facts, 'error', 'Nullable(String)') AS error
+FROM retinue.events
+WHERE kind = 'tool_call';
+
+CREATE VIEW IF NOT EXISTS retinue.messages AS
+SELECT
+    trace_id, task_id, team, tenant, seq, at,
+    multiIf(e.kind = 'task_started', 'user', e.kind = 'step_ended', agent, team) AS sender,
+    multiIf(e.kind = 'task_ended', 'user', e.kind IN ('task_started', 'step_ended'), team, agent) AS receiver,
+    multiIf(e.kind LIKE '%started', 'request', e.kind LIKE '%ended', 'result', 'refusal') AS kind,
+    step, path, payload
+FROM retinue.events AS e
+WHERE e.kind IN ('task_started', 'task_ended')
+    OR (e.kind IN ('step_started', 'step_ended', 'answer_refused') AND agent != '');
+
+-- Spend is summed over calls, not read from the envelope, so it is right while a task runs and after a reset.
+CREATE VIEW IF NOT EXISTS retinue.tasks AS
+WITH
+    kind = 'model_call' AS is_call,
+    JSONExtract(facts, 'cost_usd', 'Nullable(Float64)') AS call_cost,
+    argMaxIf((kind, facts, at), (at, seq), NOT is_call) AS latest,
+    latest.1 = 'task_ended' AS ended
+SELECT
+    trace_id, task_id, team, tenant,
+    anyIf(JSONExtractString(facts, 'team_version'), kind = 'task_started') AS team_version,
+    if(ended, JSONExtractString(latest.2, 'status'), 'running') AS status,
+    JSONExtract(latest.2, 'error_code', 'Nullable(String)') AS error_code,
+    JSONExtract(latest.2, 'error', 'Nullable(String)') AS error,
+    min(at) AS started_at,
+    if(ended, latest.3, NULL) AS ended_at,
+    sumIf(JSONExtractUInt(facts, 'input_tokens'), is_call) AS input_tokens,
+    sumIf(JSONExtractUInt(facts, 'output_tokens'), is_call) AS output_tokens,
+    if(countIf(is_call) = 0, 0, round(sumIf(call_cost, is_call), 12)) AS cost_usd,
+    countIf(is_call AND call_cost IS NULL) AS unpriced_calls
+FROM retinue.events
+WHERE kind IN ('task_started', 'task_reset', 'task_ended', 'model_call')
+GROUP BY trace_id, task_id, team, tenant;

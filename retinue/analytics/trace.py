@@ -1,0 +1,76 @@
+"""Arranges a task's events as a tree of spans."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Span:
+    """A task, a step, or one thing that happened inside a step."""
+
+    kind: str
+    name: str
+    status: str = "running"
+    at: str = ""
+    latency_ms: int | None = None
+    tokens: int | None = None
+    cost_usd: float | None = None
+    estimated: bool = False
+    detail: str = ""
+    children: list["Span"] = field(default_factory=list)
+
+    def take(self, facts: dict[str, Any]) -> "Span":
+        self.status = facts.get("status") or facts.get("outcome") or ""
+        self.latency_ms, self.cost_usd = facts.get("latency_ms"), facts.get("cost_usd")
+        self.estimated = facts.get("estimated", False)
+        if "input_tokens" in facts:
+            self.tokens = facts["input_tokens"] + facts["output_tokens"]
+        self.detail = ": ".join(filter(None, [facts.get("error_code"), facts.get("error")]))
+        return self
+
+
+def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
+    root = Span("task", f"{events[0]['team']} {trace_id}", at=events[0]["at"])
+    spans = {"": root}
+
+    def span_at(path: str) -> Span:
+        """An item of a `for_each` has no event of its own, and events may arrive out of order."""
+        if path not in spans:
+            numbered = re.fullmatch(r"(.*)(\[\d+])", path)
+            parent, name = numbered.groups() if numbered else path.rpartition("/")[::2]
+            spans[path] = Span("item" if numbered else "step", name, status="" if numbered else "running")
+            span_at(parent).children.append(spans[path])
+        return spans[path]
+
+    for event in events:
+        span, facts = span_at(event["path"]), event["facts"]
+        match event["kind"]:
+            case "step_started":
+                span.kind, span.at, span.status = facts["kind"], event["at"], "running"
+            case "step_skipped":
+                span.kind, span.status, span.detail = facts["kind"], "skipped", f"when: {facts['when']}"
+            case "step_ended" | "task_ended":
+                span.take(facts)
+            case _ if leaf := _leaf(event):
+                leaf.at = event["at"]
+                span.children.append(leaf)
+    return root
+
+
+def _leaf(event: dict[str, Any]) -> Span | None:
+    facts = event["facts"]
+    match event["kind"]:
+        case "model_call":
+            return Span("model_call", f"{facts['provider']}:{facts['model']}").take(facts)
+        case "tool_call":
+            return Span("tool_call", f"{facts['tool']}()").take(facts)
+        case "tool_reused":
+            return Span("tool_call", f"{facts['tool']}()", "reused", detail="answered from the earlier call")
+        case "answer_refused":
+            return Span("refusal", "answer", "refused", detail=event["reason"])
+        case "warning":
+            return Span("warning", "warning", "", detail=facts["message"])
+        case "task_reset":
+            return Span("reset", "reset", "", detail=f"from event {facts['from_seq']}")
+    return None

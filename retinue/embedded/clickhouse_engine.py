@@ -1,0 +1,81 @@
+"""Runs one statement on chdb as a ClickHouse server would: on its own connection, with caps."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import chdb
+
+_CAPS = {"max_execution_time": "100", "max_memory_usage": "4000000000", "max_result_bytes": "500000000"}
+_DEFAULTS = {"session_timezone": "UTC", **_CAPS}
+
+_INSERT = re.compile(rb"(\s*INSERT\s+INTO\s.*?)\sFORMAT\s+(\w+)[ \t]*\r?\n?", re.IGNORECASE | re.DOTALL)
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`""", re.DOTALL)
+# chdb is built for a local user, so even under `readonly` it lets a query read and write that user's files.
+_TOUCHES_FILES = re.compile(r"\bINTO OUTFILE\b|\bfile\(|\bcatboostEvaluate\(", re.IGNORECASE)
+
+
+class Refused(Exception):
+    def __init__(self, code: int, message: str, name: str) -> None:
+        super().__init__(f"Code: {code}. DB::Exception: {message}. ({name})")
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: bytes
+    """The query, followed by the data if it is an insert."""
+    read_only: bool
+    database: str | None = None
+    output_format: str = "TabSeparated"
+    parameters: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_insert(self) -> bool:
+        return self.text[:64].lstrip()[:6].upper() == b"INSERT"
+
+
+class Engine:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        # The engine shuts down with its last connection.
+        self._anchor = chdb.connect(folder)
+
+    def run(self, statement: Statement) -> bytes:
+        connection = chdb.connect(self._folder)
+        try:
+            return self._run(connection, statement)
+        finally:
+            connection.close()
+
+    def close(self) -> None:
+        self._anchor.close()
+
+    def _run(self, connection: Any, statement: Statement) -> bytes:
+        settings = _DEFAULTS | statement.settings | (_CAPS | {"readonly": "1"} if statement.read_only else {})
+        if statement.database:
+            connection.query(f"USE {_quoted(statement.database, '`')}")
+        assignments = (f"{_quoted(name, '`')} = {_quoted(value)}" for name, value in settings.items())
+        connection.query(f"SET {', '.join(assignments)}")
+        insert = _INSERT.match(statement.text) if statement.is_insert and not statement.read_only else None
+        if insert and insert.end() < len(statement.text):
+            with connection.send_insert(insert[1].decode(), insert[2].decode()) as inserter:
+                inserter.append(statement.text[insert.end() :])
+                inserter.finish()
+            return b""
+        query = statement.text.decode(errors="replace")
+        if statement.read_only:
+            _refuse_unless_harmless(connection, query)
+        result = connection.query(query, statement.output_format, params=statement.parameters)
+        return bytes(result.bytes()) if result is not None else b""
+
+
+def _refuse_unless_harmless(connection: Any, query: str) -> None:
+    # ClickHouse's own parser drops the comments, and refuses more than one statement.
+    tidy = connection.query(f"SELECT formatQuerySingleLine({_quoted(query)})", "RawBLOB").bytes()
+    if _TOUCHES_FILES.search(_LITERAL.sub("''", tidy.decode(errors="replace"))):
+        raise Refused(164, "A read-only query cannot use this machine's files", "READONLY")
+
+
+def _quoted(text: str, quote: str = "'") -> str:
+    return quote + text.replace("\\", "\\\\").replace(quote, f"\\{quote}") + quote

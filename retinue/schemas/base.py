@@ -1,0 +1,99 @@
+"""What the parts of a team file have in common."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from retinue.schemas.errors import suggest
+
+Location = tuple[str | int, ...]
+"""A path of keys and list indexes into a team file."""
+
+
+class Mistake(ValueError):
+    """A fault in something that an author wrote, with its remedy and where it is below the value checked."""
+
+    def __init__(self, problem: str, remedy: str, at: Location = ()) -> None:
+        super().__init__(f"{problem}; {remedy}")
+        self.problem = problem
+        self.remedy = remedy
+        self.at = at
+
+
+class Frozen(BaseModel):
+    """An immutable record."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Mutable(BaseModel):
+    """A part of a workflow's state."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class Section(Frozen):
+    """A mapping in a team file, in which an unknown key is a mistake."""
+
+    model_config = ConfigDict(serialize_by_alias=True, allow_inf_nan=False)
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            known = cls.known_keys()
+            for key in data:
+                if key not in known:
+                    raise Mistake(f"unknown key `{key}`", suggest(key, known), at=(key,))
+        return data
+
+
+_SECONDS_PER = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds(duration: Any) -> float:
+    """Read a duration such as `500ms` or `2h`. A bare number is seconds."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)?", str(duration).strip(), re.IGNORECASE)
+    if match is None:
+        raise Mistake(f"`{duration}` is not a duration", "write it like 500ms, 30s, 10m, 2h or 7d")
+    value = float(match[1]) * _SECONDS_PER[(match[2] or "s").lower()]
+    if not 0.001 <= value <= 366 * _SECONDS_PER["d"]:
+        raise Mistake(f"the duration `{duration}` is out of range", "keep it between 1ms and 366d")
+    return value
+
+
+NAME = r"\w[\w.-]{0,63}"
+
+
+def _name(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise Mistake(f"`{name}` cannot be a name", "use up to 64 letters, digits, `_`, `-` and `.`")
+    return name
+
+
+def braced(expression: Any) -> Any:
+    """Put a bare expression in `{{ }}`, so that expressions and templates are one thing from here on."""
+    if isinstance(expression, bool):
+        expression = str(expression).lower()
+    if not isinstance(expression, str):
+        return expression
+    text = expression.strip()
+    if not text.startswith("{{"):
+        return "{{ " + text + " }}"
+    if text.count("{{") > 1 or not text.endswith("}}"):
+        raise Mistake(f"`{text}` is text, not one expression", "write the expression without `{{ }}`")
+    return text
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Seconds = Annotated[float, BeforeValidator(seconds)]
+Count = Annotated[int, Field(ge=0)]
+Expression = Annotated[str, BeforeValidator(braced)]
+
+Template = Any
+"""Any JSON whose strings may hold `{{ expressions }}`."""

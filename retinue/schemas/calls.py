@@ -1,0 +1,231 @@
+"""What the workflow asks of each activity, and what comes back."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen, Template
+from retinue.schemas.definition import Effect, Model, ToolSpec
+from retinue.schemas.envelope import Error
+from retinue.schemas.event import Event
+from retinue.schemas.fields import JsonSchema
+from retinue.schemas.value import NONE, Value
+
+
+class Request(Frozen):
+    """The one argument of an activity."""
+
+    activity: ClassVar[str]
+
+
+class Pin(Request):
+    """Asks the worker for its definition, and has it check the task's input, which may be large."""
+
+    activity = "pin"
+
+    input: Any
+
+
+class Pinned(Frozen):
+    definition: dict[str, Any]
+    version: str
+    run_id: str
+    secret: str
+    """Random. The salts of the task's events derive from it."""
+    input_error: Error | None
+
+
+class Identify(Request):
+    """Asks which run this is. The answer is recorded, so a replay after a reset still gives the first."""
+
+    activity = "identify"
+
+
+class Deliver(Request):
+    activity = "deliver"
+
+    events: list[Event]
+
+
+class Breathe(Request):
+    """Does nothing. Waiting for it ends a workflow task sooner than the shortest timer would."""
+
+    activity = "breathe"
+
+
+# Attempts: one model request or one tool call.
+
+
+class Attempt(Request):
+    timeout: float
+    events: list[Event] = Field(default_factory=list)
+    """The task's newest events, riding along to the ledger."""
+
+
+class Fault(Frozen):
+    """Why an attempt gave no result."""
+
+    kind: Literal["permanent", "transient", "timeout", "too_large", "unusable", "lost", "cancelled"]
+    message: str
+    may_have_acted: bool
+    """The request may have been billed, or the tool may have had its effect."""
+    retry_after: float | None = None
+
+    @property
+    def completed(self) -> bool:
+        """The call ran to its end. Only its result cannot be kept."""
+        return self.kind in ("too_large", "unusable")
+
+
+class Reply(Frozen):
+    fault: Fault | None = None
+    latency_ms: int = 0
+    delivered: int = 0
+    """How many of the events that rode along, counted from the first, are in the ledger."""
+
+
+class ToolOffer(Frozen):
+    """A granted tool, as the model sees it."""
+
+    name: str
+    description: str
+    parameters: JsonSchema
+
+
+class RequestedCall(Frozen):
+    """A tool call as the model wrote it. The arguments are text, and may not be JSON."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+class Round(Frozen):
+    """A reply from the model, and what it was told in return."""
+
+    message: dict[str, Any]
+    """The reply in Pydantic AI's format. It goes back unchanged, reasoning included."""
+    calls: list[RequestedCall] = Field(default_factory=list)
+    results: list[str] = Field(default_factory=list)
+    refusal: str | None = None
+
+
+class ModelRequest(Attempt):
+    activity = "call_model"
+
+    agent: str
+    model: Model
+    instructions: str
+    input: Value
+    earlier: str = ""
+    """The condensed rounds."""
+    rounds: list[Round] = Field(default_factory=list)
+    tools: list[ToolOffer] = Field(default_factory=list)
+    ran: list[str] = Field(default_factory=list)
+    still_required: list[str] = Field(default_factory=list)
+    output_schema: JsonSchema | None = None
+
+
+class Usage(Frozen):
+    """Input includes the cache, and output includes reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class ModelReply(Reply):
+    message: dict[str, Any] = Field(default_factory=dict)
+    text: str = ""
+    calls: list[RequestedCall] = Field(default_factory=list)
+    finish: Literal["complete", "cut_off", "declined"] = "complete"
+    usage: Usage | None = None
+    warning: str | None = None
+
+
+class ToolRequest(Attempt):
+    activity = "call_tool"
+
+    tool: str
+    effect: Effect
+    arguments: Value
+    trace_id: str
+    tenant: str
+    idempotency_key: str
+    run_id: str
+    """The run that asked. A reset hands unfinished activities to a new run, which must not redo a write."""
+
+
+class ToolReply(Reply):
+    result: Value = NONE
+    excerpt: str = ""
+    """The start of a stored result, for an agent to read."""
+
+
+# Computations: pure work on values that are stored, or too much for a workflow task.
+
+
+class Evaluate(Request):
+    activity = "evaluate"
+
+    template: Template
+    names: dict[str, Value]
+    optional_fields: list[str] = Field(default_factory=list)
+
+
+class Join(Request):
+    """Makes one mapping of `mappings` and `fields`; or, from one keyed by position, a list."""
+
+    activity = "join"
+
+    mappings: list[Value] = Field(default_factory=list)
+    fields: dict[str, Value] = Field(default_factory=dict)
+    as_list: bool = False
+
+    @property
+    def parts(self) -> list[Value]:
+        return [*self.mappings, *self.fields.values()]
+
+    def apply(self, data_of: Callable[[Value], Any]) -> Any:
+        joined = {key: data for mapping in self.mappings for key, data in data_of(mapping).items()}
+        joined |= {key: data_of(value) for key, value in self.fields.items()}
+        return [joined[key] for key in sorted(joined, key=int)] if self.as_list else joined
+
+
+class Adapt(Request):
+    """Asks for the part of a stored input that a tool takes."""
+
+    activity = "adapt"
+
+    value: Value
+    spec: ToolSpec
+
+
+class Store(Request):
+    activity = "store"
+
+    data: Any
+
+
+class Fetch(Request):
+    activity = "fetch"
+
+    value: Value
+
+
+class Slice(Request):
+    """Asks for as many items of a stored list as fit a payload."""
+
+    activity = "slice"
+
+    value: Value
+    start: int
+
+
+class Page(Frozen):
+    total: int | None
+    """None if the value is not a list."""
+    items: list[Value]

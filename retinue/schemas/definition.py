@@ -1,0 +1,104 @@
+"""A checked team, with everything that a task needs in order to run the same way for ever."""
+
+import hashlib
+import re
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.fields import JsonSchema
+from retinue.schemas.team import Agent, Price, Provider, Team
+
+Effect = Literal["read", "idempotent", "write"]
+
+LOCAL = "local"
+
+
+class ToolSpec(Frozen):
+    """What is known about a tool without its code."""
+
+    name: str
+    description: str
+    effect: Effect
+    parameters: JsonSchema
+    returns: JsonSchema
+    timeout: float
+    retries: int
+    sensitive: bool
+    key: str | None
+
+    @property
+    def wire_name(self) -> str:
+        """The name that models see. Providers allow no dots."""
+        return re.sub(r"[^\w-]", "_", self.name)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return list(self.parameters.get("properties", {}))
+
+    @property
+    def required(self) -> list[str]:
+        return list(self.parameters.get("required", []))
+
+    @property
+    def sole_parameter(self) -> str | None:
+        """The parameter that takes a step's input when that input is not a mapping."""
+        candidates = self.required or self.parameter_names
+        return candidates[0] if len(candidates) == 1 else None
+
+    def arguments_from(self, step_input: Any) -> dict[str, Any]:
+        """The part of a step's input that this tool takes."""
+        if isinstance(step_input, dict):
+            return {name: step_input[name] for name in self.parameter_names if name in step_input}
+        return {self.sole_parameter: step_input} if self.sole_parameter and step_input is not None else {}
+
+
+class Model(Frozen):
+    """One model, with its settings merged and its prices looked up."""
+
+    provider_name: str
+    provider: Provider | None
+    """None for a `local:` model, whose server only the worker knows."""
+    name: str
+    max_tokens: int
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    extra_body: dict[str, Any] | None = None
+    prices: dict[int, Price] = Field(default_factory=dict)
+    """By the number of input tokens above which each applies. Empty for an unpriced model."""
+
+    def __str__(self) -> str:
+        return f"{self.provider_name}:{self.name}"
+
+
+class Definition(Frozen):
+    """What a task pins. It holds the names of secrets and variables, never their values."""
+
+    format: Literal[1] = 1
+    team: Team
+    models: dict[str, list[Model]]
+    """For each agent: its model, then its fallbacks."""
+    tools: dict[str, ToolSpec]
+    kept: list[str]
+    """The steps whose results something reads. A task forgets the others."""
+    optional_fields: list[str]
+    """Fields that some schema makes optional. Where one is missing, an expression reads `none`."""
+
+    @cached_property
+    def version(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+    @cached_property
+    def agents(self) -> dict[str, Agent]:
+        return {agent.name: agent for agent in self.team.agents}
+
+    def tool_called(self, name: str) -> ToolSpec | None:
+        """The tool that a model means by a name."""
+        return next((spec for spec in self.tools.values() if name in (spec.name, spec.wire_name)), None)
+
+
+def task_queue(team_name: str) -> str:
+    return f"retinue.{team_name}"

@@ -1,0 +1,104 @@
+"""What starts a task, what it says of itself while it runs, and what it ends in."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen, Section
+from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.limits import NESTING_LEVELS, TASK_INPUT_BYTES, in_units
+from retinue.schemas.value import encode
+
+Status = Literal["success", "rejected", "failed", "cancelled"]
+Priority = Literal["normal", "urgent"]
+
+WORKFLOW_TYPE = "Task"
+
+OUTCOME_MEMO = "outcome"
+"""Temporal gives a cancelled workflow no result, so such a task leaves its envelope in this memo."""
+
+
+class TaskRequest(Section):
+    """The argument of the `Task` workflow."""
+
+    input: Any
+    tenant: str = Field("default", min_length=1, max_length=200)
+    priority: Priority = "normal"
+
+    def within_limits(self) -> Self:
+        if (size_bytes := len(encode(self.input, NESTING_LEVELS))) > TASK_INPUT_BYTES:
+            limit = in_units(TASK_INPUT_BYTES)
+            raise Failure("too_large", f"the input is {size_bytes:,} bytes, and the limit is {limit}")
+        return self
+
+
+class Spend(Frozen):
+    """Tokens and money. `cost_usd` covers the priced calls, and is None if every call was unpriced."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = 0.0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Spend") -> "Spend":
+        costs = [spend.cost_usd for spend in (self, other) if spend.tokens]
+        priced = [cost for cost in costs if cost is not None]
+        return Spend(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cost_usd=None if costs and not priced else round(sum(priced), 12),
+        )
+
+
+class Error(Frozen):
+    code: ErrorCode
+    message: str
+
+    @classmethod
+    def of(cls, failure: Failure) -> Self:
+        return cls(code=failure.code, message=failure.message)
+
+
+class Meta(Frozen):
+    tokens: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = 0.0
+    latency_ms: int = 0
+    warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
+    stored: bool = Field(False, exclude_if=lambda stored: not stored)
+    """`data` is `{"stored": hash, "bytes": n}`, in place of a result too large to carry."""
+
+    @classmethod
+    def of(cls, spend: Spend, elapsed_seconds: float, **others: Any) -> Self:
+        latency_ms = round(elapsed_seconds * 1000)
+        return cls(tokens=spend.tokens, latency_ms=latency_ms, **spend.model_dump(), **others)
+
+
+class Envelope(Frozen):
+    """How every step and every task ends."""
+
+    trace_id: str
+    status: Status
+    data: Any = None
+    error: Error | None = None
+    meta: Meta = Field(default_factory=Meta)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the ledger keeps of it when the body has gone."""
+        error = {"error_code": self.error.code, "error": self.error.message} if self.error else {}
+        figures = self.meta.model_dump(include={"input_tokens", "output_tokens", "cost_usd", "latency_ms"})
+        return {"status": self.status, **error, **figures}
+
+
+class Progress(Frozen):
+    """The answer to the `status` query."""
+
+    state: Status | Literal["running", "waiting"] = "running"
+    steps: list[str] = Field(default_factory=list)
+    spend: Meta = Field(default_factory=Meta)
+    holds: list[Any] = Field(default_factory=list)

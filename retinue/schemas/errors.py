@@ -1,0 +1,64 @@
+"""The two kinds of error: one that a command reports, and one that ends a step or a task."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any, Literal, get_args
+
+ErrorCode = Literal[
+    "invalid_input",
+    "invalid_output",
+    "validation_failed",
+    "budget_exceeded",
+    "loop_limit",
+    "model_error",
+    "tool_error",
+    "in_doubt",
+    "timeout",
+    "agent_paused",
+    "too_large",
+    "expression_error",
+    "flow_failed",
+]
+
+_MESSAGE_BYTES = 4000
+
+
+class RetinueError(Exception):
+    """Something that the user can put right. The message says what, and how."""
+
+
+class Failure(Exception):
+    """Ends a step, and with it the task unless a `tolerate` allows it."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        self.code: ErrorCode = code
+        self.message = clip(message, _MESSAGE_BYTES)
+        super().__init__(self.message)
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> "Failure":
+        """The failure that an exception stands for. One that nobody foresaw is `flow_failed`."""
+        if isinstance(error, Failure):
+            return error
+        code: Any = getattr(error, "type", None)
+        if code in get_args(ErrorCode):
+            return cls(code, getattr(error, "message", ""))
+        return cls("flow_failed", f"a fault in Retinue itself: {type(error).__name__}: {error}")
+
+
+def clip(text: str, limit_bytes: int) -> str:
+    """Cut text to a size in UTF-8, ending in an ellipsis if anything was lost."""
+    encoded = text.encode(errors="replace")
+    if len(encoded) <= limit_bytes:
+        return encoded.decode()
+    return encoded[: limit_bytes - 3].decode(errors="ignore") + "…"
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """The remedy for an unknown name: its near miss, or else the names that there are."""
+    by_lower = {option.lower(): option for option in known}
+    if close := get_close_matches(name.lower(), by_lower, n=1):
+        return f"did you mean `{by_lower[close[0]]}`?"
+    listed = ", ".join(f"`{option}`" for option in list(by_lower.values())[:16])
+    choices = listed and f"use one of {listed}{', …' if len(by_lower) > 16 else ''}"
+    return ", or ".join(filter(None, [choices, otherwise])) or "remove it"

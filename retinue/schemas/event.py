@@ -1,0 +1,66 @@
+"""One entry of the ledger, and the hashes that chain it to the one before."""
+
+import hashlib
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.value import digest, encode
+
+EventKind = Literal[
+    "task_started",
+    "task_reset",
+    "task_ended",
+    "step_started",
+    "step_skipped",
+    "step_ended",
+    "model_call",
+    "answer_refused",
+    "tool_started",
+    "tool_call",
+    "tool_reused",
+    "warning",
+]
+
+
+class Event(Frozen):
+    """A row of `event_log`.
+
+    `facts` and `payload` are JSON. Facts are what audit and cost need. The payload is the body of a
+    message; the chain covers it only through a salted hash, so it can be erased without breaking
+    the chain or leaving something to guess against.
+    """
+
+    format: int = 1
+    trace_id: str
+    task_id: str
+    team: str
+    tenant: str
+    chain_id: str
+    seq: int
+    at: datetime
+    kind: EventKind
+    step: str
+    path: str
+    agent: str
+    facts: str
+    payload: str
+    salt: str
+    prev_hash: str
+    payload_hash: str = ""
+    hash: str = ""
+
+    @property
+    def carried_bytes(self) -> int:
+        """About how much it adds to a payload, where its JSON is escaped once more."""
+        return len(encode([self.facts, self.payload, self.trace_id, self.tenant, self.path])) + 800
+
+    def hashed(self) -> Self:
+        """This event with `payload_hash` and `hash` computed."""
+        payload_hash = hashlib.sha256((self.salt + self.payload).encode()).hexdigest()
+        at = self.at.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+        event_hash = digest(
+            *(self.format, self.trace_id, self.task_id, self.team, self.tenant, self.chain_id, self.seq),
+            *(at, self.kind, self.step, self.path, self.agent, self.facts, payload_hash, self.prev_hash),
+        )
+        return self.model_copy(update={"payload_hash": payload_hash, "hash": event_hash})

@@ -1,0 +1,33 @@
+"""Every size limit in one place. docs/team-file.md lists those that users can meet."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+TEAM_FILE_BYTES = 256 * KIB
+NESTING_LEVELS = 32
+TASK_INPUT_BYTES = 512 * KIB
+TOOL_RESULT_BYTES = 16 * MIB
+MODEL_REPLY_BYTES = 256 * KIB
+FOR_EACH_ITEMS = 10_000
+DEFAULT_TASK_TOKENS = 1_000_000
+BRANCHES_AT_ONCE = 128
+
+# Steps wrap and join one another's results, so a value may grow past what came in.
+VALUE_BYTES = 64 * MIB
+VALUE_LEVELS = 100
+
+# A larger value is stored in ClickHouse and travels by reference.
+INLINE_BYTES = 64 * KIB
+
+# How much of one tool result an agent is shown.
+EXCERPT_BYTES = 32 * KIB
+
+# Temporal refuses a payload over 2 MiB. This leaves room for the events that ride along.
+PAYLOAD_BYTES = 1536 * KIB
+
+
+def in_units(size_bytes: int) -> str:
+    """Write a size as people read it: `512 KiB`, `1.5 MiB`."""
+    if size_bytes >= MIB:
+        return f"{round(size_bytes / MIB, 1):g} MiB"
+    return f"{round(size_bytes / KIB, 1):g} KiB" if size_bytes >= KIB else f"{size_bytes} bytes"

@@ -1,0 +1,81 @@
+"""A piece of JSON on its way between steps: the data itself, or a reference to where it is stored."""
+
+import hashlib
+from typing import Any, Self
+
+import orjson
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.errors import Failure
+from retinue.schemas.limits import INLINE_BYTES, VALUE_LEVELS
+
+
+class Value(Frozen):
+    """A reference stands beside the data and never inside it, so no input can pose as one."""
+
+    data: Any = None
+    ref: str | None = None
+    size_bytes: int = len("null")
+
+    @classmethod
+    def of(cls, data: Any) -> Self:
+        return cls(data=data, size_bytes=len(encode(data)))
+
+    @property
+    def needs_storing(self) -> bool:
+        return self.ref is None and self.size_bytes > INLINE_BYTES
+
+    @property
+    def carried_bytes(self) -> int:
+        """About how much it adds to a payload."""
+        return 128 if self.ref else self.size_bytes + 32
+
+    @property
+    def shown(self) -> Any:
+        """How it appears in the ledger."""
+        return {"stored": self.ref, "bytes": self.size_bytes} if self.ref else self.data
+
+    def __bool__(self) -> bool:
+        return self.ref is not None or bool(self.data)
+
+
+NONE = Value()
+
+
+def encode(data: Any, levels: int = VALUE_LEVELS) -> bytes:
+    """Data as JSON, refusing what Temporal's payloads could not carry back unchanged."""
+    try:
+        encoded = orjson.dumps(data)
+    except orjson.JSONEncodeError as error:
+        if not _deeper_than(data, levels):
+            raise Failure("too_large", f"a value does not fit JSON: {error}") from None
+    else:
+        if encoded.count(b"[") + encoded.count(b"{") <= levels or not _deeper_than(data, levels):
+            return encoded
+    raise Failure("too_large", f"a value is nested more than {levels} levels deep, which is the limit")
+
+
+def _deeper_than(data: Any, levels: int) -> bool:
+    containers = [data] if isinstance(data, dict | list) else []
+    for _ in range(levels):
+        containers = [
+            child
+            for parent in containers
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(containers)
+
+
+def as_text(data: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return data if isinstance(data, str) else orjson.dumps(data).decode()
+
+
+def canonical(data: Any) -> bytes:
+    """The same bytes for equal data, whatever the order of its keys."""
+    return orjson.dumps(data, option=orjson.OPT_SORT_KEYS)
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(canonical(parts)).hexdigest()

@@ -1,0 +1,78 @@
+"""Connects to Temporal and ClickHouse: those that the settings name, or else the embedded ones."""
+
+import asyncio
+from pathlib import Path
+
+from temporalio.client import Client as TemporalClient
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.envconfig import ClientConfig
+
+from retinue.analytics.database import Database
+from retinue.embedded import clickhouse, ollama, temporal
+from retinue.embedded.home import Home
+from retinue.schemas.errors import RetinueError
+from retinue.settings import Settings
+
+
+class Services:
+    """Each service is started, if it is embedded, and connected when it is first asked for."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.home = Home(settings.home)
+        self.temporal_ui = settings.temporal_ui
+        self._temporal: TemporalClient | None = None
+        self._database: Database | None = None
+        self._connecting_temporal = asyncio.Lock()
+        self._connecting_database = asyncio.Lock()
+
+    async def temporal(self) -> TemporalClient:
+        async with self._connecting_temporal:
+            self._temporal = self._temporal or await self._connect_temporal()
+        return self._temporal
+
+    async def database(self) -> Database:
+        async with self._connecting_database:
+            self._database = self._database or Database(await self._clickhouse_url())
+        return self._database
+
+    async def local_model(self, name: str, folder: Path) -> ollama.LocalModel:
+        """`name` is a model on the hub, or a folder: beside the team's file, or as the shell would find it."""
+        if self.settings.deployed:
+            raise RetinueError(
+                "TEMPORAL_ADDRESS is set, so no local model starts; name a model in the team file, "
+                "with --model or in RETINUE_MODEL"
+            )
+        folders = [base / Path(name).expanduser() for base in (folder, Path.cwd())]
+        source = next((str(found.resolve()) for found in folders if found.is_dir()), name)
+        return await asyncio.to_thread(ollama.serve, self.home, source)
+
+    async def close(self) -> None:
+        """Closes connections. Embedded services keep running."""
+        if self._database is not None:
+            await self._database.close()
+
+    async def _connect_temporal(self) -> TemporalClient:
+        if self.settings.temporal_address is not None:
+            config = ClientConfig.load_client_connect_config()
+            config["target_host"] = self.settings.temporal_address
+        else:
+            record = await asyncio.to_thread(self.home.ensure, temporal.Temporal())
+            config = {"target_host": temporal.address(record)}
+            self.temporal_ui = temporal.ui(record)
+        try:
+            return await TemporalClient.connect(**config, data_converter=pydantic_data_converter)
+        except (RuntimeError, ValueError) as error:
+            reason = "does not answer" if "ConnectError" in str(error) else f"cannot be used ({error})"
+            raise RetinueError(
+                f"Temporal at {config['target_host']} {reason}; check TEMPORAL_ADDRESS"
+            ) from error
+
+    async def _clickhouse_url(self) -> str:
+        if self.settings.clickhouse_url is not None:
+            return self.settings.clickhouse_url
+        if self.settings.deployed:
+            raise RetinueError(
+                "TEMPORAL_ADDRESS is set, so no ClickHouse starts here; set RETINUE_CLICKHOUSE_URL"
+            )
+        return clickhouse.url(await asyncio.to_thread(self.home.ensure, clickhouse.ClickHouse()))

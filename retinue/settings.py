@@ -1,0 +1,38 @@
+"""What the environment says about where things are."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+
+
+@dataclass(frozen=True)
+class Settings:
+    home: Path
+    temporal_address: str | None = None
+    temporal_ui: str | None = None
+    clickhouse_url: str | None = None
+    model: str | None = None
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        home = os.environ.get("RETINUE_HOME") or platformdirs.user_data_dir("retinue")
+        return cls(
+            home=Path(home).expanduser().resolve(),
+            temporal_address=os.environ.get("TEMPORAL_ADDRESS") or None,
+            temporal_ui=os.environ.get("RETINUE_TEMPORAL_UI") or None,
+            clickhouse_url=os.environ.get("RETINUE_CLICKHOUSE_URL") or None,
+            model=os.environ.get("RETINUE_MODEL") or None,
+        )
+
+    @property
+    def deployed(self) -> bool:
+        """Temporal is somebody else's, so this machine starts no service and takes no task unasked."""
+        return self.temporal_address is not None
+
+
+def downloads() -> Path:
+    """Programs and models, shared by all of a user's homes."""
+    return platformdirs.user_cache_path("retinue", ensure_exists=True)

@@ -1,0 +1,1 @@
+"""From a team file to a checked, immutable definition."""

@@ -1,0 +1,69 @@
+"""Checks on agents, grants and budgets that do not depend on where in the flow an agent works."""
+
+from retinue.schemas.base import Location
+from retinue.schemas.definition import Model, ToolSpec
+from retinue.schemas.errors import suggest
+from retinue.schemas.limits import DEFAULT_TASK_TOKENS
+from retinue.schemas.steps import AgentStep
+from retinue.schemas.team import Agent, Budget, Team
+from retinue.teams import patterns
+from retinue.teams.check.report import Report
+
+DECLARE_A_TOOL = "declare it with @tool in one of the `tool_files`"
+
+
+def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:
+    working = {step.agent for _, step in team.steps() if isinstance(step, AgentStep)}
+    names: set[str] = set()
+    for index, agent in enumerate(team.agents):
+        at = ("agents", index)
+        if agent.name in names:
+            report.error((*at, "name"), f"two agents are named `{agent.name}`", "rename one")
+        names.add(agent.name)
+        if agent.name not in working:
+            report.warn(at, f"no step uses the agent `{agent.name}`", "add a step for it, or remove it")
+        for position, pattern in enumerate(agent.forbid):
+            with report.catching((*at, "forbid", position)):
+                patterns.compiled(pattern)
+        _check_grants(agent, tools, at, report)
+
+
+def _check_grants(agent: Agent, tools: dict[str, ToolSpec], agent_at: Location, report: Report) -> None:
+    by_wire_name: dict[str, str] = {}
+    for index, grant in enumerate(agent.tools):
+        at = (*agent_at, "tools", index)
+        if (spec := tools.get(grant.tool)) is None:
+            report.error(at, f"unknown tool `{grant.tool}`", suggest(grant.tool, tools, DECLARE_A_TOOL))
+            continue
+        if (other := by_wire_name.get(spec.wire_name)) == spec.name:
+            report.error(at, f"`{spec.name}` is granted twice", "keep one grant")
+        elif other:
+            report.error(at, f"a model cannot tell `{spec.name}` from `{other}`", "rename one")
+        by_wire_name[spec.wire_name] = spec.name
+        for name in grant.bind:
+            if name not in spec.parameter_names:
+                remedy = suggest(name, spec.parameter_names)
+                report.error((*at, "bind", name), f"`{spec.name}` has no parameter `{name}`", remedy)
+
+
+def check_budgets(team: Team, models: dict[str, list[Model]], report: Report) -> None:
+    task_budget = Budget(tokens=team.budget.tokens or DEFAULT_TASK_TOKENS, usd=team.budget.usd)
+    for index, agent in enumerate(team.agents):
+        for model in models.get(agent.name, ()):
+            _check_budget(task_budget, model, ("budget",), report)
+            _check_budget(agent.budget, model, ("agents", index, "budget"), report)
+
+
+def _check_budget(budget: Budget, model: Model, at: Location, report: Report) -> None:
+    too_small = f"this budget is too small for one call to `{model}`, which reserves"
+    remedy = "raise it, or lower `llm.max_tokens`"
+    if budget.tokens is not None and budget.tokens <= model.max_tokens:
+        report.error((*at, "tokens"), f"{too_small} {model.max_tokens:,} tokens for the reply", remedy)
+    if budget.usd is not None and not model.prices:
+        report.error(
+            (*at, "usd"),
+            f"a budget in USD cannot hold, because `{model}` has no known price",
+            "add `price: {input: …, output: …}` to its `llm`, or budget in tokens",
+        )
+    elif budget.usd is not None and budget.usd < (reply := model.max_tokens * model.prices[0].output / 1e6):
+        report.error((*at, "usd"), f"{too_small} ${reply:g} for the reply", remedy)

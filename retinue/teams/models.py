@@ -1,0 +1,111 @@
+"""Decides which model serves an agent, and at what price."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from retinue.schemas.base import Mistake
+from retinue.schemas.definition import LOCAL, Model
+from retinue.schemas.errors import suggest
+from retinue.schemas.team import VARIABLE, Agent, Api, Llm, Price, Provider, Team
+
+SMALLEST_LOCAL_MODEL = f"{LOCAL}:HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_TOKENS = 2048
+
+_WELL_KNOWN: dict[str, tuple[Api, str, str | None]] = {
+    "openai": ("openai", "https://api.openai.com/v1", "OPENAI_API_KEY"),
+    "anthropic": ("anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY"),
+    "deepseek": ("deepseek", "https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+    "minimax": ("minimax", "https://api.minimax.io/v1", "MINIMAX_API_KEY"),
+    "openrouter": ("openai", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    "ollama": ("ollama", "http://127.0.0.1:11434/v1", None),
+    "vllm": ("vllm", "http://127.0.0.1:8000/v1", None),
+}
+
+# These would undo what the engine promises: the size of a reply, and the tools on offer.
+_ENGINE_KEYS = ("max_tokens", "max_completion_tokens", "messages", "model", "n", "stream", "tools")
+
+
+def names_a_model(team: Team, agent: Agent) -> bool:
+    return bool(agent.llm.model or team.llm.model)
+
+
+def models_for(team: Team, agent: Agent, default: Llm) -> list[Model]:
+    """The agent's model, then its fallbacks. `default` serves an agent that names none."""
+    llm = _merged(team.llm, agent.llm)
+    if llm.model is None:
+        if llm.provider is not None:
+            raise Mistake(f"`llm` names the provider `{llm.provider}` and no model", "add `model:`")
+        llm = _merged(llm, default)
+    return [_model(team, choice) for choice in (llm, *(_merged(llm, other) for other in llm.fallback or ()))]
+
+
+def _merged(base: Llm, over: Llm) -> Llm:
+    given = {key: value for key, value in over if value is not None}
+    if base.model and any(
+        given.get(key, value) != value for key, value in base if key in ("provider", "model")
+    ):
+        # A price and extra request fields belong to the model that they were written for.
+        given = {"price": None, "extra_body": None} | given
+    return base.model_copy(update=given)
+
+
+def _model(team: Team, llm: Llm) -> Model:
+    assert llm.model is not None
+    if llm.provider is None:
+        raise Mistake(f"the model `{llm.model}` has no provider", "add `provider:`, or write provider:name")
+    if VARIABLE.search(llm.model):
+        raise Mistake("a model's name cannot be a variable", "leave it out, and set RETINUE_MODEL instead")
+    if reserved := next((key for key in llm.extra_body or () if key in _ENGINE_KEYS), None):
+        raise Mistake(f"`extra_body` sets `{reserved}`, which the engine sets", "remove it")
+    provider = _provider(team, llm.provider)
+    return Model(
+        provider_name=llm.provider,
+        provider=provider,
+        name=llm.model,
+        max_tokens=llm.max_tokens or DEFAULT_MAX_TOKENS,
+        prices={0: llm.price} if llm.price else _listed_prices(llm.provider, provider, llm.model),
+        **llm.model_dump(include={"temperature", "top_p", "seed", "extra_body"}),
+    )
+
+
+def _provider(team: Team, name: str) -> Provider | None:
+    if name in team.providers:
+        return team.providers[name]
+    if name == LOCAL:
+        return None
+    if name not in _WELL_KNOWN:
+        remedy = suggest(name, [*team.providers, *_WELL_KNOWN, LOCAL], "declare it under `providers`")
+        raise Mistake(f"unknown provider `{name}`", remedy)
+    api, base_url, api_key_env = _WELL_KNOWN[name]
+    return Provider(api=api, base_url=base_url, api_key_env=api_key_env)
+
+
+def _listed_prices(provider_name: str, provider: Provider | None, model: str) -> dict[int, Price]:
+    """Prices from genai-prices. Where they vary over the day, the highest, so that a budget holds."""
+    if provider is None or provider.api in ("ollama", "vllm"):
+        return {}
+    import genai_prices
+
+    seller = provider_name if provider_name in _WELL_KNOWN else provider.api
+    try:
+        listed = genai_prices.calc_price(genai_prices.Usage(), model, provider_id=seller).model
+    except LookupError:
+        return {}
+    today = datetime.now(UTC)
+    hourly = [vars(listed.get_prices(today.replace(hour=hour, minute=45))) for hour in range(24)]
+    rates = {key: [hour.get(f"{key}_mtok") for hour in hourly] for key in Price.model_fields}
+    starts = {tier.start for day in rates.values() for rate in day for tier in getattr(rate, "tiers", ())}
+    prices = {}
+    for start in sorted({0, *starts}):
+        highest = {
+            key: max(_rate_above(start, rate) for rate in day) for key, day in rates.items() if all(day)
+        }
+        if not {"input", "output"} <= highest.keys():
+            return {}
+        prices[start] = Price(**highest)
+    return prices
+
+
+def _rate_above(input_tokens: int, rate: Any) -> float:
+    tiers = [tier.price for tier in getattr(rate, "tiers", ()) if tier.start <= input_tokens]
+    return float(tiers[-1] if tiers else getattr(rate, "base", rate))

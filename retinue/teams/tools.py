@@ -1,0 +1,171 @@
+"""The `@tool` decorator, and the loading of tool files."""
+
+import hashlib
+import importlib.machinery
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from retinue.schemas.base import Mistake, seconds
+from retinue.schemas.definition import Effect, ToolSpec
+from retinue.schemas.errors import suggest
+from retinue.schemas.fields import JsonSchema
+from retinue.teams.problems import Problem, TeamError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ATTRIBUTE = "__retinue_tool__"
+
+
+class ToolError(Exception):
+    """Raised by a tool to say that it did nothing, and why. It is not retried, and the agent is told."""
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """Given to a tool that has a parameter of this type. The model never sees it."""
+
+    trace_id: str
+    tenant: str
+    idempotency_key: str
+
+
+@dataclass(frozen=True)
+class Tool:
+    spec: ToolSpec
+    function: Callable[..., Any]
+    arguments: type[BaseModel]
+    context_parameter: str | None
+
+    def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
+        """What to call the function with. Raises pydantic's `ValidationError` for wrong arguments."""
+        parsed = self.arguments.model_validate(arguments)
+        keywords = {
+            str(info.alias): getattr(parsed, key) for key, info in self.arguments.model_fields.items()
+        }
+        return keywords | ({self.context_parameter: context} if self.context_parameter else {})
+
+
+@overload
+def tool(name: Function, /) -> Function: ...
+@overload
+def tool(
+    name: str | None = None,
+    *,
+    effect: Effect = "write",
+    timeout: str | float = "2m",
+    retries: int = 2,
+    sensitive: bool = False,
+    key: str | None = None,
+) -> Callable[[Function], Function]: ...
+def tool(
+    name: Any = None,
+    *,
+    effect: Effect = "write",
+    timeout: str | float = "2m",
+    retries: int = 2,
+    sensitive: bool = False,
+    key: str | None = None,
+) -> Any:
+    """Declare a function, sync or async, as a tool. Its signature is the schema; it stays callable.
+
+    Args:
+        name: What team files call it. The default is the function's name.
+        effect: `read` is retried freely, `idempotent` with the same key, and `write` never.
+        timeout: For one attempt.
+        retries: Further attempts after a `read` or `idempotent` call crashes or times out.
+        sensitive: Keeps the call's arguments and result out of its rows in the ledger.
+        key: The parameter from which the idempotency key derives. By default each call has its own.
+    """
+    if callable(name):
+        return tool()(name)
+    if effect not in get_args(Effect):
+        raise Mistake(f"unknown effect `{effect}`", suggest(effect, get_args(Effect)))
+
+    def declare(function: Function) -> Function:
+        tool_name = name or function.__name__
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}", tool_name):
+            raise Mistake(f"`{tool_name}` cannot name a tool", "use up to 64 ASCII letters, digits and `_.-`")
+        hints = get_type_hints(function, include_extras=True)
+        arguments, context_parameter = _arguments_of(function, hints)
+        spec = ToolSpec(
+            name=tool_name,
+            description=inspect.getdoc(function) or "",
+            effect=effect,
+            parameters=arguments.model_json_schema(schema_generator=_Untitled),
+            returns=_result_schema(hints.get("return", Any)),
+            timeout=seconds(timeout),
+            retries=retries,
+            sensitive=sensitive,
+            key=key,
+        )
+        if key is not None and key not in spec.required:
+            raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
+        setattr(function, _ATTRIBUTE, Tool(spec, function, arguments, context_parameter))
+        return function
+
+    return declare
+
+
+class _Untitled(GenerateJsonSchema):
+    """Titles only repeat the names, and each one is paid for in tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate(self, schema: Any, mode: Any = "validation") -> JsonSchema:
+        return {key: part for key, part in super().generate(schema, mode).items() if key != "title"}
+
+
+def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[type[BaseModel], str | None]:
+    fields: dict[str, Any] = {}
+    context_parameter = None
+    for parameter in inspect.signature(function).parameters.values():
+        hint = hints.get(parameter.name, Any)
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise Mistake(f"a tool cannot take `{parameter}`", "give each parameter a name")
+        if hint in (ToolContext, ToolContext | None):
+            context_parameter = parameter.name
+        else:
+            # Aliases let a parameter be called `schema` or `json`, which pydantic keeps for itself.
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"field_{len(fields)}"] = (Annotated[hint, Field(alias=parameter.name)], default)
+    return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields), context_parameter
+
+
+def _result_schema(hint: Any) -> JsonSchema:
+    try:
+        return TypeAdapter(hint).json_schema(mode="serialization", schema_generator=_Untitled)
+    except PydanticUserError as error:
+        raise Mistake("the return type has no JSON Schema", str(error).partition("\n")[0]) from None
+
+
+def load_tools(path: Path) -> list[Tool]:
+    """Run a tool file and return the tools in it. It can import the modules beside it."""
+    source = path.resolve()
+    name = f"retinue_tools_{hashlib.sha256(bytes(source)).hexdigest()[:12]}"
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
+    module.__file__ = str(source)
+    sys.modules[name] = module
+    if str(source.parent) not in sys.path:
+        sys.path.append(str(source.parent))
+    try:
+        exec(compile(source.read_bytes(), source, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(source)]
+        line = (lines[-1] if lines else getattr(error, "lineno", None)) or 1
+        if not isinstance(error, Mistake):
+            error = Mistake(f"{type(error).__name__}: {error}", "fix the file so that it can be imported")
+        raise TeamError(Problem(str(path), line, error.problem, error.remedy)) from None
+    found = (getattr(value, _ATTRIBUTE, None) for value in vars(module).values() if callable(value))
+    return [candidate for candidate in found if isinstance(candidate, Tool)]

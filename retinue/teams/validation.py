@@ -1,0 +1,68 @@
+"""Checks data against JSON Schema, with no network and no pattern that can run for ever."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema.exceptions import best_match
+from referencing.jsonschema import DRAFT202012
+
+from retinue.schemas.base import Mistake
+from retinue.schemas.errors import clip
+from retinue.schemas.fields import JsonSchema
+from retinue.schemas.value import canonical
+from retinue.teams import patterns
+
+# References may fetch a URL or recurse. The other two would bring Python's own regular expressions back.
+_REFUSED = ("$ref", "$dynamicRef", "patternProperties", "$schema")
+
+
+def _pattern(_validator: Any, pattern: str, instance: Any, _schema: Any) -> Iterator[ValidationError]:
+    if isinstance(instance, str) and patterns.find(pattern, instance) is None:
+        yield ValidationError(f"{instance!r} does not match {pattern!r}")
+
+
+def _unique_items(_validator: Any, unique: bool, instance: Any, _schema: Any) -> Iterator[ValidationError]:
+    # The library compares every pair.
+    if unique and isinstance(instance, list) and len(set(map(canonical, instance))) < len(instance):
+        yield ValidationError("it has the same item twice")
+
+
+_Validator = validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {"pattern": _pattern, "uniqueItems": _unique_items}
+)
+
+
+def mismatch(data: Any, schema: JsonSchema) -> str | None:
+    """Why the data does not fit the schema, in words that a model or a person can act on."""
+    reasons = []
+    for error in islice(_Validator(schema).iter_errors(data), 5):
+        cause = best_match([error])
+        shown = repr(cause.instance)
+        message = clip(cause.message.replace(shown, clip(shown, 80)), 600)
+        reasons.append(
+            f"`{cause.json_path.removeprefix('$.')}`: {message}" if cause.absolute_path else message
+        )
+    return "; ".join(reasons) or None
+
+
+def check_schema(schema: JsonSchema) -> None:
+    """Raise a `Mistake` unless `mismatch` can use this schema."""
+    try:
+        Draft202012Validator.check_schema(schema, format_checker=None)
+    except SchemaError as error:
+        raise Mistake("this is not valid JSON Schema", clip(error.message, 200)) from None
+    for part in subschemas(schema):
+        if refused := next((keyword for keyword in _REFUSED if keyword in part), None):
+            raise Mistake(f"`{refused}` is not supported", "write the schema out without it")
+        if "pattern" in part:
+            patterns.compiled(part["pattern"])
+
+
+def subschemas(schema: Any) -> Iterator[JsonSchema]:
+    """A schema and every schema inside it."""
+    if isinstance(schema, dict):
+        yield schema
+        for part in DRAFT202012.subresources_of(schema):
+            yield from subschemas(part)

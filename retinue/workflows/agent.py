@@ -1,0 +1,158 @@
+"""The agent loop: ask the model, run the tools that it calls, and judge its answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from retinue.schemas.calls import ModelReply, ModelRequest, Round
+from retinue.schemas.errors import Failure
+from retinue.schemas.fields import JsonSchema, allowing, json_schema
+from retinue.schemas.steps import AgentStep
+from retinue.schemas.team import Agent
+from retinue.schemas.value import Value, as_text, canonical
+from retinue.teams.expressions.syntax import bare
+from retinue.teams.validation import mismatch
+from retinue.workflows.answers import Refusal, answer_in, forbidden_by
+from retinue.workflows.conversation import system_prompt
+from retinue.workflows.grants import Grants
+from retinue.workflows.model_calls import ask
+from retinue.workflows.repetition import Repetition
+from retinue.workflows.scope import Scope
+from retinue.workflows.state import Frame, Turn
+from retinue.workflows.values import carried, data_of, evaluate
+
+_ANOTHER_MODEL_MAY_HELP = ("model_error", "timeout", "invalid_output")
+_LOAD_PER_BYTE_JUDGED = 8
+
+
+async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    agent = scope.definition.agents[step.agent]
+    turn = frame.progress = frame.progress or Turn()
+    assert isinstance(turn, Turn)
+    visible = {"args": frame.args, "previous": previous}
+    schema = await _output_schema(scope, agent, visible)
+    instructions = await data_of(
+        scope, await evaluate(scope, agent.instructions, **visible), "`instructions`"
+    )
+    required = [scope.definition.tools[name].wire_name for name in step.requires]
+    prompt = system_prompt(agent, as_text(instructions), required, schema)
+    return await _Loop(scope, step, agent, turn, Grants(scope, agent, turn, visible), prompt, schema).run()
+
+
+async def _output_schema(scope: Scope, agent: Agent, visible: dict[str, Value]) -> JsonSchema | None:
+    if agent.output_schema is None:
+        return None
+    computed: dict[str, JsonSchema] = {}
+    json_schema(agent.output_schema, one_of=lambda expression, _at: computed.setdefault(expression, {}))
+    for expression in computed:
+        values = await data_of(scope, await evaluate(scope, expression, **visible), "the list of `one_of`")
+        if not (isinstance(values, list) and values):
+            raise Failure(
+                "expression_error", f"`one_of: {bare(expression)}` gives no list of values to choose from"
+            )
+        computed[expression] = allowing(list({canonical(value): value for value in values}.values()))
+    return json_schema(agent.output_schema, one_of=lambda expression, _at: computed[expression])
+
+
+@dataclass(frozen=True)
+class _Loop:
+    scope: Scope
+    step: AgentStep
+    agent: Agent
+    turn: Turn
+    grants: Grants
+    prompt: str
+    schema: JsonSchema | None
+
+    async def run(self) -> Value:
+        turn = self.turn
+        models = self.scope.definition.models[self.agent.name]
+        while True:
+            if turn.round is not None:
+                await self.grants.finish_round()
+            try:
+                if turn.answer is None:
+                    self._take(await ask(self.scope, turn, self._request()))
+                elif (result := await self._judge(turn.answer)) is not None:
+                    return result
+            except Failure as failure:
+                if failure.code not in _ANOTHER_MODEL_MAY_HELP or turn.model_index + 1 == len(models):
+                    raise
+                turn.model_index += 1
+                turn.attempts = turn.attempts.renewed()
+                self.scope.warn(f"{failure.message}; `{models[turn.model_index]}` takes over")
+
+    def _request(self) -> ModelRequest:
+        definition = self.scope.definition
+        return ModelRequest(
+            agent=self.agent.name,
+            model=definition.models[self.agent.name][self.turn.model_index],
+            timeout=self.agent.timeout,
+            instructions=self.prompt,
+            input=self.grants.visible["args"],
+            earlier=self.turn.conversation.earlier,
+            rounds=self.turn.conversation.rounds,
+            tools=self.grants.offers(),
+            ran=[definition.tools[name].wire_name for name in self.turn.ran],
+            still_required=[definition.tools[name].wire_name for name in self._not_yet_run()],
+            output_schema=self.schema,
+        )
+
+    def _not_yet_run(self) -> list[str]:
+        return [name for name in self.step.requires if name not in self.turn.ran]
+
+    def _take(self, reply: ModelReply) -> None:
+        turn = self.turn
+        if not (reply.calls and reply.finish == "complete"):
+            turn.answer = reply
+            return
+        turn.attempts.succeeded()
+        turn.tool_rounds += 1
+        if turn.tool_rounds >= self.agent.max_turns:
+            # The model would never see these calls' results, so they are not made.
+            turns = self.agent.max_turns
+            raise Failure("loop_limit", f"`{self.agent.name}` gave no answer within its {turns} `max_turns`")
+        turn.round = Round(message=reply.message, calls=reply.calls)
+
+    async def _judge(self, reply: ModelReply) -> Value | None:
+        """The step's result, or None if the agent is to try again."""
+        turn = self.turn
+        await self.scope.run.dispatcher.make_room(len(reply.text) * _LOAD_PER_BYTE_JUDGED)
+        try:
+            return await self._accepted(reply)
+        except Refusal as refusal:
+            reason = str(refusal)
+        self.scope.record("answer_refused", {"attempt": turn.attempts.made}, {"reason": reason})
+        told = f"Your answer was refused: {reason}. Answer again."
+        not_run = ["Not run."] * len(reply.calls)
+        turn.conversation.add(Round(message=reply.message, calls=reply.calls, results=not_run, refusal=told))
+        turn.answer, turn.occurrences, turn.repetition = None, {}, Repetition()
+        if turn.attempts.retry_after_refusal(self.agent.retries):
+            return None
+        code: Any = "model_error" if reply.finish == "declined" else "invalid_output"
+        raise Failure(code, f"`{self.agent.name}` gave no acceptable answer: {reason}")
+
+    async def _accepted(self, reply: ModelReply) -> Value:
+        if reply.finish == "cut_off":
+            raise Refusal("the reply was cut off at `max_tokens`, so it has to be shorter")
+        if reply.finish == "declined":
+            raise Refusal(f"the model declined ({reply.text[:300] or 'it gave no reason'})")
+        if missing := self._not_yet_run():
+            raise Refusal(f"`{missing[0]}` has not run successfully, and the answer counts only once it has")
+        output = answer_in(reply.text, self.schema)
+        try:
+            Value.of(output)
+        except Failure as failure:
+            raise Refusal(failure.message) from None
+        if self.schema is not None and (reason := mismatch(output, self.schema)):
+            raise Refusal(f"it does not match the schema: {reason}")
+        if pattern := forbidden_by(self.agent.forbid, output):
+            raise Refusal(f"it holds text that the pattern `{pattern}` forbids")
+        result = await carried(self.scope, output)
+        for check in self.agent.checks:
+            try:
+                passed = await evaluate(self.scope, check, output=result, **self.grants.visible)
+            except Failure as failure:
+                raise Refusal(f"a check could not be made, {failure.message}") from None
+            if not passed:
+                raise Refusal(f"it fails the check `{bare(check)}`")
+        return result

@@ -1,0 +1,89 @@
+"""Finds the answer in a model's reply. What the model only thought is never taken for it."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from retinue.schemas.fields import JsonSchema
+from retinue.schemas.value import as_text
+from retinue.teams import patterns
+
+_THOUGHT_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
+_THOUGHT_BEGINS = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
+_FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
+_JSON_BEGINS = re.compile(r'\{\s*["}]|\[')
+_FALSE_STARTS = 200
+_DECODER = json.JSONDecoder()
+_NOT_JSON: Any = object()
+
+
+class Refusal(Exception):
+    """The answer does not count. The message is for the model, and says why."""
+
+
+def answer_in(reply: str, schema: JsonSchema | None) -> Any:
+    """The text of the answer or, given a schema, its data. It is not yet checked against the schema."""
+    # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
+    text = reply.strip() if _parsed(reply) is not _NOT_JSON else _without_thoughts(reply)
+    if not text:
+        raise Refusal("the reply holds no answer")
+    if schema is None:
+        return text
+    if schema.get("type") == "string":
+        return quoted if isinstance(quoted := _parsed(text), str) else text
+    if (whole := _parsed(text)) is not _NOT_JSON:
+        return whole
+    wanted = list if schema.get("type") == "array" else dict
+    found = [data for data in _json_within(text) if isinstance(data, wanted)]
+    if found:
+        # Prose may quote other JSON, and a model that corrects itself means its last word.
+        fields = schema.get("properties", {}).keys()
+        return ([data for data in found if isinstance(data, dict) and data.keys() & fields] or found)[-1]
+    if schema.get("type") in ("object", "array"):
+        raise Refusal(f"the reply holds no valid JSON {schema['type']}")
+    return text
+
+
+def forbidden_by(forbid: list[str], output: Any) -> str | None:
+    """The first pattern that appears anywhere in the output."""
+    text = "\n".join(_texts(output))
+    return next((pattern for pattern in forbid if patterns.find(pattern, text) is not None), None)
+
+
+def _texts(data: Any) -> Iterator[str]:
+    if isinstance(data, dict | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from _texts(part)
+    else:
+        yield as_text(data)
+
+
+def _without_thoughts(reply: str) -> str:
+    """Some servers drop the opening tag, and a reply that is cut short lacks the closing one."""
+    return _THOUGHT_BEGINS.split(_THOUGHT_ENDS.split(reply)[-1])[0].strip()
+
+
+def _parsed(text: str) -> Any:
+    fenced = _FENCED.fullmatch(text.strip())
+    try:
+        return orjson.loads(fenced[1] if fenced else text)
+    except orjson.JSONDecodeError:
+        return _NOT_JSON
+
+
+def _json_within(text: str) -> Iterator[Any]:
+    """The outermost objects and lists among prose."""
+    position = false_starts = 0
+    while false_starts < _FALSE_STARTS and (start := _JSON_BEGINS.search(text, position)):
+        try:
+            position = _DECODER.raw_decode(text, start.start())[1]
+        except json.JSONDecodeError as error:
+            position = max(error.pos, start.start() + 1)
+            false_starts += 1
+        except (RecursionError, ValueError):
+            return
+        else:
+            yield _parsed(text[start.start() : position])

@@ -1,0 +1,71 @@
+"""Numbers a task's events and chains their hashes, so that a replay gives the same ones."""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.event import Event, EventKind
+from retinue.schemas.value import canonical, digest
+
+
+class Chain(Mutable):
+    trace_id: str
+    task_id: str
+    team: str
+    tenant: str
+    chain_id: str
+    secret: str
+    seq: int = 0
+    head: str = ""
+    outbox: list[Event] = Field(default_factory=list)
+    """The events that are neither in the ledger nor on their way."""
+
+    def append(
+        self,
+        kind: EventKind,
+        at: datetime,
+        facts: dict[str, Any],
+        payload: str = "",
+        *,
+        step: str = "",
+        path: str = "",
+        agent: str = "",
+    ) -> Event:
+        self.seq += 1
+        event = Event(
+            **self.model_dump(include={"trace_id", "task_id", "team", "tenant", "chain_id", "seq"}),
+            at=at,
+            kind=kind,
+            step=step,
+            path=path,
+            agent=agent,
+            facts=canonical(facts).decode(),
+            payload=payload,
+            salt=digest(self.secret, self.chain_id, self.seq)[:32],
+            prev_hash=self.head,
+        ).hashed()
+        self.head = event.hash
+        self.outbox.append(event)
+        return event
+
+    def branch(self, chain_id: str, at: datetime) -> None:
+        """Go on in a new chain after a reset. The old one may have gone further, and stays as it is."""
+        origin = {"from_chain_id": self.chain_id, "from_seq": self.seq}
+        self.chain_id, self.seq = chain_id, 0
+        self.append("task_reset", at, origin)
+
+    def take(self, limit_bytes: int) -> list[Event]:
+        """Remove the oldest events that fit."""
+        count = 0
+        for event in self.outbox:
+            limit_bytes -= event.carried_bytes
+            if limit_bytes < 0:
+                break
+            count += 1
+        taken, self.outbox = self.outbox[:count], self.outbox[count:]
+        return taken
+
+    def put_back(self, events: list[Event]) -> None:
+        self.outbox[:0] = events

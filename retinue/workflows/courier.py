@@ -1,0 +1,90 @@
+"""Gets a task's events into the ledger without ever making the task wait for ClickHouse.
+
+Most events ride on the task's next model or tool call. The courier takes those that find no ride
+within a second. What it cannot deliver it hands to a `Delivery` workflow, which outlives the task.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import ActivityError, WorkflowAlreadyStartedError
+
+from retinue.schemas.calls import Deliver
+from retinue.schemas.limits import KIB, PAYLOAD_BYTES
+from retinue.workflows.chain import Chain
+from retinue.workflows.dispatch import ONCE, PATIENTLY, Dispatcher
+
+RIDE_BYTES = 256 * KIB
+
+_LINGER_SECONDS = 1
+_LINGER_IN_OUTAGE_SECONDS = 10
+_FULL_EVENTS = 200
+_TIMEOUT_SECONDS = 4
+
+
+@workflow.defn(name="Delivery", sandboxed=False)
+class Delivery:
+    """Keeps trying, for as long as ClickHouse is away."""
+
+    @workflow.run
+    async def run(self, batch: Deliver) -> None:
+        await workflow.execute_activity(
+            batch.activity, batch, start_to_close_timeout=timedelta(seconds=15), retry_policy=PATIENTLY
+        )
+
+
+class Courier:
+    def __init__(self, chain: Chain, dispatcher: Dispatcher) -> None:
+        self._chain = chain
+        self._dispatcher = dispatcher
+        self._outage = False
+
+    async def work(self, until: Callable[[], bool]) -> None:
+        """Deliver in the background. When `until` holds, deliver whatever is left, and return."""
+        while not until():
+            await workflow.wait_condition(lambda: bool(self._chain.outbox) or until())
+            if not until():
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(
+                        lambda: not 0 < len(self._chain.outbox) < _FULL_EVENTS or until(),
+                        timeout=_LINGER_IN_OUTAGE_SECONDS if self._outage else _LINGER_SECONDS,
+                        timeout_summary="gathering events for the ledger",
+                    )
+            self._outage = False
+            await self.flush()
+
+    async def flush(self) -> None:
+        while self._chain.outbox:
+            batch = Deliver(events=self._chain.take(PAYLOAD_BYTES))
+            load = sum(event.carried_bytes for event in batch.events)
+            if not self._outage:
+                await self._dispatcher.make_room(load)
+                await self._deliver(batch)
+            if self._outage:
+                await self._dispatcher.make_room(load)
+                await _hand_over(batch)
+
+    async def _deliver(self, batch: Deliver) -> None:
+        summary = f"{len(batch.events)} events to the ledger"
+        try:
+            await self._dispatcher.execute(
+                batch, type(None), seconds=_TIMEOUT_SECONDS, summary=summary, retry=ONCE
+            )
+        except ActivityError:
+            self._outage = True
+
+
+async def _hand_over(batch: Deliver) -> None:
+    first, last = batch.events[0], batch.events[-1]
+    # After a reset, the run before may have handed over the very same events.
+    with suppress(WorkflowAlreadyStartedError):
+        await workflow.start_child_workflow(
+            Delivery.run,
+            batch,
+            id=f"retinue-delivery-{first.chain_id}-{first.seq}-{len(batch.events)}-{last.hash[:16]}",
+            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+            id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
+        )

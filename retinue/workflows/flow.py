@@ -1,0 +1,259 @@
+"""The interpreter: runs a list of steps from wherever its track stands. Each kind has one handler."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import singledispatch
+
+from temporalio import workflow
+
+from retinue.schemas.calls import Adapt, Join, Page
+from retinue.schemas.envelope import Envelope, Error, Meta, Status
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.limits import FOR_EACH_ITEMS, KIB
+from retinue.schemas.steps import (
+    AgentStep,
+    FailStep,
+    ForEachStep,
+    ParallelStep,
+    RepeatStep,
+    Step,
+    SwitchStep,
+    ToolStep,
+    visible_ids,
+)
+from retinue.schemas.value import NONE, Value, as_text
+from retinue.teams.expressions.syntax import bare
+from retinue.workflows.agent import take_turn
+from retinue.workflows.fan_out import Branches, fan_out
+from retinue.workflows.scope import Scope, Stopped
+from retinue.workflows.state import Branch, Call, FanOut, Frame, Pass, Track
+from retinue.workflows.tool_calls import call_tool
+from retinue.workflows.values import carried, check_size, data_of, evaluate, joined, page_of
+
+_HELD_RESULT_BYTES = 256 * KIB
+
+
+async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
+    while track.index < len(steps):
+        step = steps[track.index]
+        agent = step.agent if isinstance(step, AgentStep) else ""
+        here = replace(scope, step=step.id, path=f"{scope.path}/{step.id}".removeprefix("/"), agent=agent)
+        try:
+            result = await _run_step(step, here, track)
+        except (Failure, Stopped):
+            _forget(scope, [step.id, *visible_ids(steps[track.index + 1 :])])
+            raise
+        if result is None:
+            _forget(scope, visible_ids([step]))
+        else:
+            track.previous = result
+            if step.id in scope.definition.kept:
+                scope.names[step.id] = result
+        track.index, track.frame = track.index + 1, None
+    return track.previous
+
+
+def _forget(scope: Scope, step_ids: Iterable[str]) -> None:
+    """Inside a `repeat`, a step that does not run would otherwise keep its result of the round before."""
+    for step_id in step_ids:
+        scope.names.pop(step_id, None)
+
+
+async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
+    """The step's result, or None if it is skipped."""
+    previous = track.previous
+    if track.frame is None:
+        await scope.checkpoint()
+    try:
+        if track.frame is None:
+            if step.when and not await evaluate(scope, step.when, previous=previous, args=_outer_args(scope)):
+                scope.record("step_skipped", {"kind": step.kind, "when": bare(step.when)})
+                return None
+            args = previous
+            if step.input is not None:
+                args = await evaluate(scope, step.input, previous=previous, args=_outer_args(scope))
+            track.frame = _begin(step, scope, args)
+        if isinstance(step, AgentStep | ToolStep):
+            scope.run.working[scope.path] = None
+        result = await _handle(
+            step, replace(scope, frames=(*scope.frames, track.frame)), track.frame, previous
+        )
+    except Stopped:
+        _end(step, scope, track.frame, "cancelled")
+        raise
+    except Exception as error:
+        failure = Failure.of(error)
+        _end(step, scope, track.frame, "failed", error=Error.of(failure))
+        raise failure from error
+    _end(step, scope, track.frame, "success", result)
+    return result
+
+
+def _outer_args(scope: Scope) -> Value:
+    """Until a step has its own input, `args` is that of the step around it, or the task's."""
+    return scope.frames[-1].args if scope.frames else scope.names["input"]
+
+
+def _begin(step: Step, scope: Scope, args: Value) -> Frame:
+    # Only an agent is sent a message. What a tool is given and returns is in its call's own event.
+    scope.record("step_started", {"kind": step.kind}, {"input": args.shown} if scope.agent else None)
+    return Frame(args=args, started_at=workflow.now())
+
+
+def _end(
+    step: Step,
+    scope: Scope,
+    frame: Frame | None,
+    status: Status,
+    result: Value = NONE,
+    error: Error | None = None,
+) -> None:
+    scope.run.working.pop(scope.path, None)
+    frame = frame or _begin(step, scope, NONE)
+    meta = Meta.of(frame.spend, (workflow.now() - frame.started_at).total_seconds())
+    envelope = Envelope(
+        trace_id=scope.state.chain.trace_id, status=status, data=result.shown, error=error, meta=meta
+    )
+    scope.record(
+        "step_ended", {"kind": step.kind} | envelope.facts, envelope.model_dump() if scope.agent else None
+    )
+
+
+@singledispatch
+async def _handle(step: Step, scope: Scope, frame: Frame, previous: Value) -> Value:
+    raise NotImplementedError(step.kind)
+
+
+_handle.register(AgentStep, take_turn)
+
+
+@_handle.register
+async def _tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    call = frame.progress = frame.progress or Call()
+    assert isinstance(call, Call)
+    spec = scope.definition.tools[step.tool]
+    if frame.args.ref is None:
+        arguments = Value.of(spec.arguments_from(frame.args.data))
+    else:
+        arguments = await scope.compute(Adapt(value=frame.args, spec=spec), Value)
+    return (await call_tool(scope, call, spec, arguments, position=None)).result
+
+
+@_handle.register
+async def _parallel(step: ParallelStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    fan = frame.progress = frame.progress or FanOut()
+    assert isinstance(fan, FanOut)
+
+    async def open_branch(_index: int) -> Branch:
+        return Branch(track=Track(previous=frame.args))
+
+    async def run_branch(inner: Scope, index: int, branch: Branch) -> None:
+        await follow(step.parallel[index], inner, branch.track)
+
+    def failed_step(index: int, branch: Branch) -> str:
+        return step.parallel[index][branch.track.index].id
+
+    count = len(step.parallel)
+    await fan_out(scope, fan, Branches(count, count, step.tolerate, open_branch, run_branch, failed_step))
+    fields = {member: scope.names.get(member, NONE) for member in step.members}
+    if step.tolerate:
+        fields["failures"] = await carried(scope, fan.failures)
+    return await joined(scope, Join(fields=fields))
+
+
+@_handle.register
+async def _for_each(step: ForEachStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    if frame.progress is None:
+        frame.progress = FanOut(
+            items=await evaluate(scope, step.for_each, args=frame.args, previous=previous)
+        )
+    fan = frame.progress
+    assert isinstance(fan, FanOut)
+    page = await page_of(scope, fan.items, fan.started)
+    count = _count_of(step, page)
+
+    async def open_branch(index: int) -> Branch:
+        if fan.held_bytes > _HELD_RESULT_BYTES:
+            await _spill(scope, fan)
+        if not page.items:
+            page.items.extend((await page_of(scope, fan.items, index)).items)
+        item = page.items.pop(0)
+        return Branch(track=Track(previous=item), names={"item": item})
+
+    async def run_branch(inner: Scope, index: int, branch: Branch) -> None:
+        result = NONE
+        try:
+            own = replace(inner.at(index), names=inner.names.new_child(branch.names))
+            result = await follow(step.do, own, branch.track)
+        finally:
+            fan.results[str(index)] = result
+            fan.held_bytes += result.carried_bytes
+            fan.total_bytes += result.size_bytes
+
+    def failed_item(index: int, _branch: Branch) -> str:
+        return f"{step.id}[{index}]"
+
+    await fan_out(
+        scope, fan, Branches(count, step.concurrency, step.tolerate, open_branch, run_branch, failed_item)
+    )
+    return await joined(scope, Join(mappings=fan.spilled, fields=fan.results, as_list=True))
+
+
+def _count_of(step: ForEachStep, page: Page) -> int:
+    if page.total is None:
+        raise Failure("expression_error", f"`for_each: {bare(as_text(step.for_each))}` does not give a list")
+    if page.total > FOR_EACH_ITEMS:
+        raise Failure(
+            "too_large", f"`{step.id}` has {page.total:,} items, and the limit is {FOR_EACH_ITEMS:,}"
+        )
+    return page.total
+
+
+async def _spill(scope: Scope, fan: FanOut) -> None:
+    check_size(fan.total_bytes)
+    # Branches go on adding results while these are being stored.
+    taken = dict(fan.results)
+    fan.spilled.append(await joined(scope, Join(fields=taken)))
+    for key, value in taken.items():
+        del fan.results[key]
+        fan.held_bytes -= value.carried_bytes
+
+
+@_handle.register
+async def _switch(step: SwitchStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    if frame.progress is None:
+        taken = None
+        for number, case in enumerate(step.switch):
+            if case.when is None or await evaluate(scope, case.when, args=frame.args, previous=previous):
+                taken, frame.progress = case, Pass(number=number, track=Track(previous=frame.args))
+                break
+        _forget(
+            scope, visible_ids([inner for case in step.switch if case is not taken for inner in case.steps])
+        )
+    if not isinstance(frame.progress, Pass):
+        return previous
+    return await follow(step.switch[frame.progress.number].steps, scope, frame.progress.track)
+
+
+@_handle.register
+async def _repeat(step: RepeatStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    if frame.progress is None:
+        _forget(scope, visible_ids(step.repeat))
+        frame.progress = Pass(number=0, track=Track(previous=frame.args))
+    assert isinstance(frame.progress, Pass)
+    while True:
+        number = frame.progress.number
+        result = await follow(step.repeat, scope.at(number), frame.progress.track)
+        if await evaluate(scope, step.until, args=frame.args, previous=result):
+            return result
+        if number + 1 >= step.max:
+            raise Failure(
+                "loop_limit", f"`{bare(step.until)}` did not hold after {step.max} rounds of `{step.id}`"
+            )
+        frame.progress = Pass(number=number + 1, track=Track(previous=result))
+
+
+@_handle.register
+async def _fail(step: FailStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    text = await evaluate(scope, step.fail, args=frame.args, previous=previous)
+    raise Failure("flow_failed", clip(as_text(await data_of(scope, text, "the text of `fail`")), 4000))

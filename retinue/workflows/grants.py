@@ -1,0 +1,147 @@
+"""The tools of one agent. A call runs only if it is granted, and bound arguments are never the model's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from retinue.schemas.calls import Join, RequestedCall, ToolOffer
+from retinue.schemas.definition import ToolSpec
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.limits import EXCERPT_BYTES, KIB, NESTING_LEVELS, in_units
+from retinue.schemas.team import Agent, Grant
+from retinue.schemas.value import Value, as_text, digest, encode
+from retinue.workflows.scope import Scope
+from retinue.workflows.state import Call, Turn
+from retinue.workflows.tool_calls import MASKED, NothingDone, call_facts, call_tool
+from retinue.workflows.values import carried, evaluate, joined
+
+_RESULT_BYTES_PER_ROUND = 128 * KIB
+
+
+@dataclass(frozen=True)
+class Grants:
+    scope: Scope
+    agent: Agent
+    turn: Turn
+    visible: dict[str, Value]
+    """The step's `args` and `previous`."""
+
+    def offers(self) -> list[ToolOffer]:
+        return [_offer(self.scope.definition.tools[grant.tool], grant) for grant in self.agent.tools]
+
+    async def finish_round(self) -> None:
+        """Make the calls of the current round one after another, as the model ordered them."""
+        current = self.turn.round
+        assert current is not None
+        share = min(EXCERPT_BYTES, _RESULT_BYTES_PER_ROUND // len(current.calls))
+        for requested in current.calls[len(current.results) :]:
+            await self.scope.checkpoint(len(requested.arguments))
+            told = await self._call(requested)
+            current.results.append(clip(told, max(share, 64)))
+            self.turn.call = None
+        self.turn.conversation.add(current)
+        self.turn.round = None
+
+    async def _call(self, requested: RequestedCall) -> str:
+        """Returns what the agent is told."""
+        tools = self.scope.definition.tools
+        for grant in self.agent.tools:
+            if requested.name in (grant.tool, tools[grant.tool].wire_name):
+                return await self._call_granted(grant, tools[grant.tool], requested)
+        granted = ", ".join(tools[grant.tool].wire_name for grant in self.agent.tools) or "none"
+        return self._turn_down(requested, "denied", f"you are not granted this tool. Your tools: {granted}")
+
+    async def _call_granted(self, grant: Grant, spec: ToolSpec, requested: RequestedCall) -> str:
+        scope, turn = self.scope, self.turn
+        if (chosen := _arguments_of(requested)) is None:
+            return self._turn_down(requested, "error", "the arguments are not a JSON object")
+        bound = await evaluate(scope, grant.bind, **self.visible)
+        arguments = await joined(scope, Join(mappings=[await carried(scope, chosen), bound]))
+        signature = digest(spec.name, _with_defaults(spec, arguments))[:24]
+        changes_things = spec.effect != "read"
+        self._refuse_a_loop(spec.name, signature, changes_things=changes_things)
+
+        occurrence = turn.occurrences.get(signature, 0)
+        if occurrence < len(turn.record.get(signature, ())):
+            scope.record("tool_reused", call_facts(spec, arguments))
+            told = turn.record[signature][occurrence]
+        else:
+            turn.call = turn.call or Call()
+            try:
+                reply = await call_tool(scope, turn.call, spec, arguments, (signature, occurrence))
+            except NothingDone as failure:
+                turn.repetition.note(signature, "error")
+                return f"Error: {failure.message}"
+            told = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
+            if changes_things:
+                turn.record.setdefault(signature, []).append(told)
+            if spec.name not in turn.ran:
+                turn.ran.append(spec.name)
+        if changes_things:
+            turn.occurrences[signature] = occurrence + 1
+        turn.repetition.note(signature, "" if changes_things else digest(told)[:12])
+        return told
+
+    def _turn_down(self, requested: RequestedCall, outcome: str, reason: str) -> str:
+        known = self.scope.definition.tool_called(requested.name)
+        name = known.name if known else clip(requested.name, 200)
+        signature = digest(requested.name, requested.arguments)[:24]
+        self._refuse_a_loop(name, signature, changes_things=False)
+        self.turn.repetition.note(signature, "")
+        sensitive = bool(known and known.sensitive)
+        arguments = MASKED if sensitive else _arguments_of(requested) or clip(requested.arguments, 4 * KIB)
+        facts = {"tool": name, "arguments": arguments, "sensitive": sensitive, "attempt": 1}
+        self.scope.record("tool_call", facts | {"outcome": outcome, "error": reason})
+        return f"{outcome.capitalize()}: {reason}"
+
+    def _refuse_a_loop(self, name: str, signature: str, *, changes_things: bool) -> None:
+        if self.turn.repetition.is_loop(signature, changes_things=changes_things):
+            message = (
+                f"`{self.agent.name}` keeps calling `{name}` with the same arguments, and gets no further"
+            )
+            raise Failure("loop_limit", message)
+
+
+def _offer(spec: ToolSpec, grant: Grant) -> ToolOffer:
+    properties = {
+        name: part for name, part in spec.parameters["properties"].items() if name not in grant.bind
+    }
+    required = [name for name in spec.required if name not in grant.bind]
+    parameters = spec.parameters | {"properties": properties, "required": required}
+    return ToolOffer(name=spec.wire_name, description=spec.description, parameters=parameters)
+
+
+def _arguments_of(requested: RequestedCall) -> dict[str, Any] | None:
+    try:
+        arguments = orjson.loads(requested.arguments.strip() or "{}")
+        encode(arguments, NESTING_LEVELS)
+    except (orjson.JSONDecodeError, Failure):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _with_defaults(spec: ToolSpec, arguments: Value) -> Any:
+    """The arguments in one spelling, so that a write is known again however the model words it."""
+    if arguments.ref:
+        return arguments.ref
+    defaults = {
+        name: part["default"] for name, part in spec.parameters["properties"].items() if "default" in part
+    }
+    return _normalised(defaults | arguments.data)
+
+
+def _normalised(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _normalised(part) for key, part in data.items()}
+    if isinstance(data, list):
+        return [_normalised(part) for part in data]
+    return as_text(data).removesuffix(".0") if isinstance(data, int | float) else data
+
+
+def _excerpt(text: str, size_bytes: int) -> str:
+    if len(text.encode()) <= EXCERPT_BYTES - 100:
+        return text
+    return (
+        f"{clip(text, EXCERPT_BYTES - 100)}\n[This is only the start of a result of {in_units(size_bytes)}.]"
+    )

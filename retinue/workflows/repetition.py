@@ -1,0 +1,29 @@
+"""Notices an agent that is going round in circles."""
+
+from pydantic import Field
+
+from retinue.schemas.base import Mutable
+
+SAME_READS = 3
+SAME_WRITES = 2
+
+
+class Repetition(Mutable):
+    """Counts each call since the agent last did or learnt something new.
+
+    So start, stop, start is no loop, and nor is polling while the result changes. A call that
+    changes things is new only in its arguments: a second receipt does not excuse a third payment.
+    """
+
+    seen: dict[str, list[str]] = Field(default_factory=dict)
+    counts: dict[str, int] = Field(default_factory=dict)
+
+    def is_loop(self, signature: str, *, changes_things: bool) -> bool:
+        return self.counts.get(signature, 0) >= (SAME_WRITES if changes_things else SAME_READS)
+
+    def note(self, signature: str, learnt: str) -> None:
+        results = self.seen.setdefault(signature, [])
+        if learnt not in results:
+            results.append(learnt)
+            self.counts.clear()
+        self.counts[signature] = self.counts.get(signature, 0) + 1

@@ -1,0 +1,48 @@
+"""Whether to try again, and when."""
+
+from datetime import datetime, timedelta
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.calls import Fault
+
+LOST_ATTEMPTS = 5
+LONGEST_WAIT_SECONDS = 3600
+
+_FIRST_BACKOFF_SECONDS = 0.5
+_LONGEST_BACKOFF_SECONDS = 30
+
+
+class Attempts(Mutable):
+    """Errors in a row and refused answers share one allowance. A lost worker is no fault of the call."""
+
+    made: int = 0
+    errors: int = 0
+    refusals: int = 0
+    lost: int = 0
+    not_before: datetime | None = None
+
+    def succeeded(self) -> None:
+        """A reply moved the work on, so the errors before it no longer count."""
+        self.errors = self.lost = 0
+
+    def retry_after_fault(self, fault: Fault, retries: int, now: datetime, jitter: float) -> bool:
+        """Count a fault, and say whether another attempt is due. `jitter` is between 0 and 1."""
+        if fault.kind == "lost":
+            self.lost += 1
+            return self.lost < LOST_ATTEMPTS
+        self.errors += 1
+        asked = fault.retry_after or 0
+        heals = fault.kind in ("transient", "timeout") and asked <= LONGEST_WAIT_SECONDS
+        if not heals or self.errors + self.refusals > retries:
+            return False
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(self.errors - 1, 16), _LONGEST_BACKOFF_SECONDS)
+        self.not_before = now + timedelta(seconds=max(backoff, asked) + backoff * jitter / 2)
+        return True
+
+    def retry_after_refusal(self, retries: int) -> bool:
+        self.refusals += 1
+        return self.errors + self.refusals <= retries
+
+    def renewed(self) -> "Attempts":
+        """A fresh allowance. The numbering goes on."""
+        return Attempts(made=self.made)

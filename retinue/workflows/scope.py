@@ -1,0 +1,182 @@
+"""Where in a task a coroutine is, and all that it may do from there."""
+
+from collections import ChainMap
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.exceptions import ActivityError, CancelledError, TimeoutType
+from temporalio.exceptions import TimeoutError as ActivityTimeout
+
+from retinue.schemas.calls import Attempt, Fault, Reply, Request
+from retinue.schemas.definition import Definition
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.event import EventKind
+from retinue.schemas.limits import PAYLOAD_BYTES, in_units
+from retinue.schemas.value import Value, canonical
+from retinue.workflows.courier import RIDE_BYTES
+from retinue.workflows.dispatch import ONCE, Dispatcher
+from retinue.workflows.state import FanOut, Frame, TaskState
+
+AnyReply = TypeVar("AnyReply", bound=Reply)
+
+_WARNINGS = 20
+_LOAD_OF_AN_EVENT = 1500
+# An activity enforces its own timeout. Temporal's only has to outlast the storing of a result in an outage.
+_OUTAGE_SECONDS = 30 * 86400
+
+
+class Stopped(Exception):
+    """The task was cancelled, or a sibling branch has failed the step that this one is part of."""
+
+
+@dataclass
+class Run:
+    """What the coroutines of one Temporal run share. Only `state` passes to the next run."""
+
+    state: TaskState
+    dispatcher: Dispatcher
+    restored_bytes: int = 0
+    """The size of this run's history once its state was restored."""
+    halt: Exception | None = None
+    """What is ending the task from outside its flow: `Stopped` for a cancellation, or a `Failure`."""
+    branches: int = 0
+    working: dict[str, None] = field(default_factory=dict)
+    """The paths of the agent and tool steps under way."""
+
+    @property
+    def interrupted(self) -> bool:
+        """A halt stops the flow, and leaves `finally` to run."""
+        return self.halt is not None and self.state.outcome is None
+
+    @property
+    def draining(self) -> bool:
+        """Time to continue as new. A halt would not pass to the next run, so the task ends in this one."""
+        info = workflow.info()
+        return (
+            info.is_continue_as_new_suggested()
+            and info.get_current_history_size() > 1.5 * self.restored_bytes
+            and self.halt is None
+        )
+
+
+@dataclass(frozen=True)
+class Scope:
+    run: Run
+    names: ChainMap[str, Value]
+    step: str = ""
+    path: str = ""
+    """The instance of the step, such as `answers[2]/pick`."""
+    agent: str = ""
+    frames: tuple[Frame, ...] = ()
+    fan_outs: tuple[FanOut, ...] = ()
+
+    @property
+    def state(self) -> TaskState:
+        return self.run.state
+
+    @property
+    def definition(self) -> Definition:
+        return self.run.state.definition
+
+    @property
+    def stopped(self) -> bool:
+        return self.run.interrupted or any(fan_out.error for fan_out in self.fan_outs)
+
+    def at(self, number: int) -> "Scope":
+        """The scope of one item or round."""
+        return replace(self, path=f"{self.path}[{number}]")
+
+    def record(self, kind: EventKind, facts: dict[str, Any], payload: Any = None) -> None:
+        body = "" if payload is None else canonical(payload).decode()
+        self.state.chain.append(
+            kind, workflow.now(), facts, body, step=self.step, path=self.path, agent=self.agent
+        )
+        self.run.dispatcher.add_load(_LOAD_OF_AN_EVENT)
+
+    def warn(self, message: str) -> None:
+        """Say something in the ledger and in the task's envelope."""
+        message = clip(message, 1000)
+        self.record("warning", {"message": message})
+        if message not in self.state.warnings and len(self.state.warnings) < _WARNINGS:
+            self.state.warnings.append(message)
+
+    async def checkpoint(self, load: int = 0, until: Callable[[], bool] = lambda: True) -> None:
+        """Return at a moment when new work of this load may start, and `until` holds.
+
+        This is where coroutines rest while the task continues as new, and where they learn to stop.
+        """
+        run = self.run
+        while not self.stopped:
+            if run.draining or not until():
+                await workflow.wait_condition(lambda: self.stopped or (not run.draining and until()))
+            elif not run.dispatcher.has_room(load):
+                await run.dispatcher.breathe()
+            else:
+                run.dispatcher.add_load(load)
+                return
+        raise Stopped
+
+    async def sleep_until(self, moment: datetime | None, why: str) -> None:
+        if moment is not None and moment > workflow.now():
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: self.stopped, timeout=moment - workflow.now(), timeout_summary=why
+                )
+
+    async def attempt(self, request: Attempt, reply_type: type[AnyReply], summary: str) -> AnyReply:
+        """Make one model or tool attempt, with the newest events riding along. Follows a checkpoint."""
+        dispatcher, chain = self.run.dispatcher, self.state.chain
+        riders = chain.take(RIDE_BYTES)
+        dispatcher.add_load(sum(event.carried_bytes for event in riders))
+        started_at = workflow.now()
+        try:
+            reply = await dispatcher.execute(
+                request.model_copy(update={"events": riders}),
+                reply_type,
+                seconds=request.timeout + _OUTAGE_SECONDS,
+                summary=summary,
+                retry=ONCE,
+                cancel_when=lambda: self.run.interrupted,
+            )
+        except ActivityError as error:
+            latency_ms = round((workflow.now() - started_at).total_seconds() * 1000)
+            reply = reply_type(fault=_fault_of(error), latency_ms=latency_ms)
+        chain.put_back(riders[reply.delivered :])
+        return reply
+
+    async def compute(self, request: Request, result_type: type[Any]) -> Any:
+        """Have an activity work on values that are stored, or too much for a workflow task."""
+        await self.run.dispatcher.make_room(load_of(request, "the values that this step reads"))
+        try:
+            return await self.run.dispatcher.execute(
+                request,
+                result_type,
+                seconds=_OUTAGE_SECONDS,
+                summary=f"{self.path or 'task'}: {request.activity} a large value",
+                cancel_when=lambda: self.run.interrupted,
+            )
+        except ActivityError as error:
+            if isinstance(error.cause, CancelledError) or self.run.interrupted:
+                raise Stopped from None
+            raise Failure.of(error.cause) from None
+
+
+def load_of(request: Request, described: str) -> int:
+    size_bytes = len(request.__pydantic_serializer__.to_json(request))
+    if size_bytes > PAYLOAD_BYTES:
+        limit = in_units(PAYLOAD_BYTES)
+        raise Failure("too_large", f"{described} come to {in_units(size_bytes)}, and the limit is {limit}")
+    return size_bytes
+
+
+def _fault_of(error: ActivityError) -> Fault:
+    """An activity returns its faults. So one that fails was cancelled, or went down with its worker."""
+    if isinstance(error.cause, CancelledError):
+        return Fault(kind="cancelled", message="it was cancelled", may_have_acted=True)
+    silent = isinstance(error.cause, ActivityTimeout) and error.cause.type == TimeoutType.HEARTBEAT
+    message = "its worker stopped answering" if silent else f"its worker dropped it ({error.cause})"
+    return Fault(kind="lost", message=clip(message, 500), may_have_acted=True)

@@ -1,0 +1,135 @@
+"""How a run gets its state: from the caller's request, or from the run before."""
+
+import base64
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import pydantic_core
+from pydantic import Field, ValidationError
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.calls import Fetch, Identify, Pin, Pinned, Request
+from retinue.schemas.definition import Definition
+from retinue.schemas.envelope import TaskRequest
+from retinue.schemas.errors import Failure
+from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
+from retinue.schemas.team import Budget
+from retinue.schemas.value import NONE, Value
+from retinue.workflows.budget import Purse
+from retinue.workflows.chain import Chain
+from retinue.workflows.dispatch import Dispatcher
+from retinue.workflows.scope import Scope
+from retinue.workflows.state import TaskState, Track
+from retinue.workflows.values import stored
+
+Result = TypeVar("Result")
+
+_PART_BYTES = 768 * KIB
+_STATE_BYTES = 12 * MIB
+_USAGE = 'start a task with one argument, {"input": ...}'
+
+
+class Resume(Frozen):
+    """The second argument of a continued run: the state, or the stored parts of a large one."""
+
+    state: TaskState | None = None
+    parts: list[Value] = Field(default_factory=list)
+
+
+async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Failure | None]:
+    """A new task's state, its input, and what is wrong with the request. A refused task is recorded too."""
+    try:
+        request, refusal = _request_in(arguments), None
+    except Failure as failure:
+        request, refusal = TaskRequest(input=None), failure
+    pinned = await _locally(Pin(input=request.input), Pinned)
+    definition = Definition.model_validate(pinned.definition)
+    if refusal is None and pinned.input_error:
+        refusal = Failure(pinned.input_error.code, pinned.input_error.message)
+    team, info = definition.team, workflow.info()
+    state = TaskState(
+        definition=definition,
+        version=pinned.version,
+        priority=request.priority,
+        started_at=workflow.now(),
+        chain=Chain(
+            trace_id=info.workflow_id,
+            task_id=info.original_execution_run_id,
+            team=team.name,
+            tenant=request.tenant,
+            chain_id=pinned.run_id,
+            secret=pinned.secret,
+        ),
+        purse=Purse(
+            owner="the task",
+            budget=Budget(tokens=team.budget.tokens or DEFAULT_TASK_TOKENS, usd=team.budget.usd),
+        ),
+        agent_purses={
+            agent.name: Purse(owner=f"`{agent.name}`", budget=agent.budget) for agent in team.agents
+        },
+        track=Track(previous=NONE),
+        was_reset=_is_rerun(pinned.run_id),
+    )
+    return state, request.input, refusal
+
+
+async def resumed_state(argument: RawValue) -> TaskState:
+    resume = Resume.model_validate_json(argument.payload.data)
+    state = resume.state
+    if state is None:
+        dispatcher = Dispatcher(urgent=False)
+        parts = [
+            await dispatcher.execute(Fetch(value=part), Value, seconds=60, summary="restore the task's state")
+            for part in resume.parts
+        ]
+        state = TaskState.model_validate_json(b"".join(base64.b64decode(part.data) for part in parts))
+    if _is_rerun(run_id := await _locally(Identify(), str)):
+        state.was_reset = True
+        state.chain.branch(run_id, workflow.now())
+    return state
+
+
+async def packed(scope: Scope, snapshot: bytes) -> Resume:
+    """The argument for the next run, given the state as JSON."""
+    if len(snapshot) <= MIB:
+        return Resume(state=scope.state)
+    if len(snapshot) > _STATE_BYTES:
+        raise Failure("too_large", f"the task's state is over {in_units(_STATE_BYTES)}, which is the limit")
+    pieces = (snapshot[start : start + _PART_BYTES] for start in range(0, len(snapshot), _PART_BYTES))
+    return Resume(parts=[await stored(scope, base64.b64encode(piece).decode()) for piece in pieces])
+
+
+def _is_rerun(run_id: str) -> bool:
+    """The run was reset to its very start, or a client's retry policy has started it again."""
+    info = workflow.info()
+    return run_id != info.original_execution_run_id or info.attempt > 1
+
+
+def _request_in(arguments: Sequence[RawValue]) -> TaskRequest:
+    if len(arguments) != 1:
+        raise Failure("invalid_input", f"the workflow was given {len(arguments)} arguments; {_USAGE}")
+    try:
+        data = pydantic_core.from_json(arguments[0].payload.data, allow_inf_nan=False)
+        request = TaskRequest.model_validate(data)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        where = "".join(f"`{key}`: " for key in error["loc"])
+        problem = error["msg"].removeprefix("Value error, ").partition(" or instance")[0]
+        raise Failure("invalid_input", f"the argument is wrong ({where}{problem}); {_USAGE}") from None
+    except ValueError as error:
+        raise Failure("invalid_input", f"the argument is not usable JSON ({error}); {_USAGE}") from None
+    return request.within_limits()
+
+
+async def _locally(request: Request, result_type: type[Result]) -> Result:
+    result: Result = await workflow.execute_local_activity(
+        request.activity,
+        request,
+        result_type=result_type,
+        start_to_close_timeout=timedelta(seconds=60),
+        retry_policy=RetryPolicy(maximum_attempts=5),
+    )
+    return result
