@@ -58,7 +58,7 @@ class TaskHandle:
         self._handle = handle
 
     async def result(self) -> Envelope:
-        """Wait for the task to end, through any outage. One that fails is an envelope too, not an exception."""
+        """Wait for the task to end, through any outage. A failure is an envelope, not an exception."""
         while True:
             try:
                 envelope = await self._ending()
@@ -205,6 +205,16 @@ class Client:
         page = f"namespaces/{quote(temporal.namespace, safe='')}/workflows/{quote(id, safe='')}"
         ui = self.services.temporal_ui
         return TaskHandle(self.services, temporal.get_workflow_handle(id), ui and f"{ui.rstrip('/')}/{page}")
+
+    async def has_task(self, id: str) -> bool:
+        temporal = await self.services.temporal()
+        try:
+            await temporal.get_workflow_handle(id).describe()
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise _explained(error, id) from error
+            return False
+        return True
 
     async def has_worker(self, team: str) -> bool:
         """Temporal goes on listing a worker for some minutes after it is killed."""

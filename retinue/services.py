@@ -1,17 +1,28 @@
 """Connects to Temporal and ClickHouse: those that the settings name, or else the embedded ones."""
 
 import asyncio
+import logging
+from functools import cache
 from pathlib import Path
 
 from temporalio.client import Client as TemporalClient
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
 
 from retinue.analytics.database import Database
 from retinue.embedded import clickhouse, ollama, temporal
 from retinue.embedded.home import Home
 from retinue.schemas.errors import RetinueError
 from retinue.settings import Settings
+
+
+@cache
+def _runtime() -> Runtime:
+    """Left alone, the SDK's core writes its logs to standard output."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
+    logs = LoggingConfig(TelemetryFilter(core_level="ERROR", other_level="ERROR"), forwarding)
+    return Runtime(telemetry=TelemetryConfig(logging=logs))
 
 
 class Services:
@@ -37,15 +48,12 @@ class Services:
         return self._database
 
     async def local_model(self, name: str, folder: Path) -> ollama.LocalModel:
-        """`name` is a model on the hub, or a folder: beside the team's file, or as the shell would find it."""
         if self.settings.deployed:
             raise RetinueError(
                 "TEMPORAL_ADDRESS is set, so no local model starts; name a model in the team file, "
                 "with --model or in RETINUE_MODEL"
             )
-        folders = [base / Path(name).expanduser() for base in (folder, Path.cwd())]
-        source = next((str(found.resolve()) for found in folders if found.is_dir()), name)
-        return await asyncio.to_thread(ollama.serve, self.home, source)
+        return await asyncio.to_thread(ollama.serve, self.home, name, folder)
 
     async def close(self) -> None:
         """Closes connections. Embedded services keep running."""
@@ -61,7 +69,9 @@ class Services:
             config = {"target_host": temporal.address(record)}
             self.temporal_ui = temporal.ui(record)
         try:
-            return await TemporalClient.connect(**config, data_converter=pydantic_data_converter)
+            return await TemporalClient.connect(
+                **config, data_converter=pydantic_data_converter, runtime=_runtime()
+            )
         except (RuntimeError, ValueError) as error:
             reason = "does not answer" if "ConnectError" in str(error) else f"cannot be used ({error})"
             raise RetinueError(

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Running:
-    """One call of a function, sync or async, in a daemon thread: a tool that hangs cannot keep a worker alive."""
+    """One call, sync or async, in a daemon thread: a tool that hangs cannot keep a worker alive."""
 
     def __init__(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> None:
         self._coroutine: Future[Any] | None = None

@@ -54,16 +54,17 @@ async def cost(
     return await database.rows(query, parameters)
 
 
-async def events(database: Database, trace_id: str) -> list[dict[str, Any]]:
+async def events(database: Database, trace_id: str, after_seq: int = 0) -> list[dict[str, Any]]:
     """The events of the newest task with this id, in order, with their facts and no payloads."""
     query = """
         SELECT task_id, team, tenant, chain_id, seq, at, kind, step, path, agent, facts,
             if(kind = 'answer_refused', JSONExtractString(payload, 'reason'), '') AS reason
         FROM events
-        WHERE trace_id = {id:String}
+        WHERE trace_id = {id:String} AND seq > {after:UInt64}
             AND task_id = (SELECT argMax(task_id, at) FROM events WHERE trace_id = {id:String} AND seq = 1)
         ORDER BY min(at) OVER (PARTITION BY chain_id), chain_id, seq
     """
     return [
-        row | {"facts": orjson.loads(row["facts"])} for row in await database.rows(query, {"id": trace_id})
+        row | {"facts": orjson.loads(row["facts"])}
+        for row in await database.rows(query, {"id": trace_id, "after": after_seq})
     ]

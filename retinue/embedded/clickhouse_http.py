@@ -1,4 +1,4 @@
-"""Enough of ClickHouse's HTTP interface for its drivers and for curl, in front of chdb, which cannot listen."""
+"""Enough of ClickHouse's HTTP interface for drivers and curl, in front of chdb, which cannot listen."""
 
 import asyncio
 import hmac

@@ -28,7 +28,7 @@ log = logging.getLogger("retinue")
 
 
 class Record(BaseModel):
-    """What outlasts a service's process, so that it comes back at the same address with the same passwords."""
+    """Outlasts a service's process, so that it comes back at the same address with the same passwords."""
 
     pid: int | None = None
     ready: bool = False
@@ -179,7 +179,7 @@ def _is_free(port: int) -> bool:
 
 
 def _any_port() -> int:
-    """One below the range that the system lends to outgoing connections, so that it is still free at a restart."""
+    """One below the range that outgoing connections take, so that it is still free at a restart."""
     while not _is_free(port := 10_000 + secrets.randbelow(6_000)):
         pass
     return port

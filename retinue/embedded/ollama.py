@@ -53,15 +53,21 @@ class Ollama(Service):
         return is_listening(record.ports[0])
 
 
-def serve(home: Home, source: str) -> LocalModel:
-    """`source` is a name on the hub, or the absolute path of a folder of safetensors."""
-    address = f"{HOST}:{home.ensure(Ollama()).ports[0]}"
+def url(record: Record) -> str:
+    return f"http://{HOST}:{record.ports[0]}"
+
+
+def serve(home: Home, model: str, team_folder: Path) -> LocalModel:
+    """`model` is a name on the hub, or a folder of safetensors: beside the team's file, or under this one."""
+    folders = [base / Path(model).expanduser() for base in (team_folder, Path.cwd())]
+    source = next((str(found.resolve()) for found in folders if found.is_dir()), model)
+    address = url(home.ensure(Ollama()))
     name = _name_for(source)
     with FileLock(downloads() / "models.lock"):
         if (capabilities := _capabilities(address, name)) is None:
             _import(home, address, name, Path(source) if Path(source).is_absolute() else _download(source))
             capabilities = _capabilities(address, name) or []
-    return LocalModel(f"http://{address}/v1", name, "tools" in capabilities)
+    return LocalModel(f"{address}/v1", name, "tools" in capabilities)
 
 
 def _name_for(source: str) -> str:
@@ -76,7 +82,7 @@ def _name_for(source: str) -> str:
 def _capabilities(address: str, name: str) -> list[str] | None:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(f"http://{address}/api/show", orjson.dumps({"model": name}), timeout=60) as reply:
+        with direct.open(f"{address}/api/show", orjson.dumps({"model": name}), timeout=60) as reply:
             return list(orjson.loads(reply.read()).get("capabilities", []))
     except HTTPError:
         return None
@@ -100,10 +106,7 @@ def _download(repository: str) -> Path:
 def _import(home: Home, address: str, name: str, weights: Path) -> None:
     log.info("Importing the model into Ollama.")
     recipe = home.path / "ollama" / "Modelfile"
-    recipe.write_text("FROM weights\n")
-    link = recipe.with_name("weights")
-    link.unlink(missing_ok=True)
-    link.symlink_to(weights)
+    recipe.write_text(f'FROM """{weights}"""\n', encoding="utf-8")
     environment = plain_environment() | {"OLLAMA_HOST": address, "HOME": str(recipe.parent)}
     command = [*Ollama().program(), "create", name, "--file", str(recipe)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")

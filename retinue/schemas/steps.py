@@ -118,7 +118,7 @@ KINDS: dict[str, type[Step]] = {kind.kind: kind for kind in Step.__subclasses__(
 def _kind_of(step: Any) -> str:
     if isinstance(step, Step):
         return step.kind
-    return next(key for key in step if key in KINDS)
+    return next(kind for kind in KINDS if kind in step)
 
 
 def _has_one_kind(step: Any) -> Any:
@@ -151,7 +151,8 @@ AnyStep = Annotated[
 ]
 Steps = Annotated[list[AnyStep], Field(min_length=1), BeforeValidator(_listed)]
 
-for _section in (Case, *KINDS.values()):
+Case.model_rebuild()
+for _section in KINDS.values():
     _section.model_rebuild()
 
 

@@ -16,6 +16,7 @@ from retinue.schemas.steps import AgentStep, Step, ToolStep
 from retinue.schemas.team import Llm, LlmOrName, Team
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
 from retinue.teams.document import Document
+from retinue.teams.expressions.library import kind_of
 from retinue.teams.models import SMALLEST_LOCAL_MODEL, models_for, names_a_model
 from retinue.teams.problems import Problem, TeamError
 from retinue.teams.tools import Tool, load_tools
@@ -100,7 +101,7 @@ def _reworded(error: ErrorDetails) -> Mistake:
         return Mistake(f"`{key}` is missing", "add it")
     if error["type"] == "too_short" or given is None:
         return Mistake(f"`{key}` is empty", "fill it in, or remove it")
-    shown = {dict: "a mapping", list: "a list"}.get(type(given)) or f"`{clip(str(given), 60)}`"
+    shown = kind_of(given) if isinstance(given, dict | list) else f"`{clip(str(given), 60)}`"
     if error["type"] == "literal_error":
         return Mistake(
             f"`{key}` cannot be {shown}", suggest(str(given), context["expected"].split("'")[1::2])

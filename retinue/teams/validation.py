@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing.jsonschema import DRAFT202012
 
@@ -50,7 +50,7 @@ def mismatch(data: Any, schema: JsonSchema) -> str | None:
 def check_schema(schema: JsonSchema) -> None:
     """Raise a `Mistake` unless `mismatch` can use this schema."""
     try:
-        Draft202012Validator.check_schema(schema, format_checker=None)
+        Draft202012Validator.check_schema(schema, format_checker=FormatChecker(formats=()))
     except SchemaError as error:
         raise Mistake("this is not valid JSON Schema", clip(error.message, 200)) from None
     for part in subschemas(schema):

@@ -29,7 +29,10 @@ def opening(request: ModelRequest, step_input: Any) -> str:
 
 
 def messages_of(request: ModelRequest, step_input: Any) -> list[ai.ModelMessage]:
-    first = [ai.SystemPromptPart(request.instructions), ai.UserPromptPart(opening(request, step_input))]
+    first: list[ai.ModelRequestPart] = [
+        ai.SystemPromptPart(request.instructions),
+        ai.UserPromptPart(opening(request, step_input)),
+    ]
     messages: list[ai.ModelMessage] = [ai.ModelRequest(first)]
     for exchange in request.rounds:
         told: list[ai.ModelRequestPart] = [

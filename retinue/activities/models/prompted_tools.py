@@ -20,13 +20,18 @@ def messages_of(request: ModelRequest, step_input: Any) -> list[ai.ModelMessage]
     listed = "\n".join(
         f"- {tool.name}: {tool.description} {as_text(tool.parameters)}" for tool in request.tools
     )
-    how = f'Reply with {{"tool": name, "arguments": {{...}}}} to call a tool, or {{"answer": ...}}. Tools:\n{listed}'
+    how = (
+        'Reply with {"tool": name, "arguments": {...}} to call a tool, or {"answer": ...}. Tools:\n' + listed
+    )
     story = [opening(request, step_input)]
     for exchange in request.rounds:
         pairs = zip(exchange.calls, exchange.results, strict=True)
         story += [f"You called {call.name}({call.arguments}), which gave: {result}" for call, result in pairs]
         story += filter(None, [exchange.refusal])
-    parts = [ai.SystemPromptPart(f"{request.instructions}\n\n{how}"), ai.UserPromptPart("\n\n".join(story))]
+    parts: list[ai.ModelRequestPart] = [
+        ai.SystemPromptPart(f"{request.instructions}\n\n{how}"),
+        ai.UserPromptPart("\n\n".join(story)),
+    ]
     return [ai.ModelRequest(parts)]
 
 

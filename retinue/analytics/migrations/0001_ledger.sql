@@ -112,3 +112,23 @@ SELECT
 FROM retinue.events
 WHERE kind IN ('task_started', 'task_reset', 'task_ended', 'model_call')
 GROUP BY trace_id, task_id, team, tenant;
+
+CREATE VIEW IF NOT EXISTS retinue.holds AS
+WITH
+    e.kind = 'hold_opened' AS opens,
+    anyIf(facts, opens) AS opening,
+    argMaxIf((facts, at), at, e.kind = 'hold_closed') AS closing
+SELECT
+    trace_id, task_id, team, tenant,
+    JSONExtractString(facts, 'hold_id') AS hold_id,
+    JSONExtractString(opening, 'kind') AS kind,
+    anyIf(e.step, opens) AS step,
+    anyIf(JSONExtractString(payload, 'summary'), opens) AS summary,
+    minIf(at, opens) AS opened_at,
+    if(closing.1 = '', NULL, closing.2) AS closed_at,
+    JSONExtract(closing.1, 'decision', 'Nullable(String)') AS decision,
+    JSONExtract(closing.1, 'by', 'Nullable(String)') AS decided_by,
+    JSONExtract(closing.1, 'note', 'Nullable(String)') AS note
+FROM retinue.events AS e
+WHERE e.kind IN ('hold_opened', 'hold_closed')
+GROUP BY trace_id, task_id, team, tenant, hold_id;

@@ -162,7 +162,7 @@ class Evaluator:
                 raise
             subject = None
         arguments = [self._whole(argument) for argument in node.args]
-        keywords = {keyword.key: self._whole(keyword.value) for keyword in node.kwargs}
+        keywords = {str(keyword.key): self._whole(keyword.value) for keyword in node.kwargs}
         if node.name not in (*_CONSTANT_TIME, *library.ABSENCE_TESTS):
             self._weighed(subject)
         if node.name in _SELECTING and isinstance(subject, list):

@@ -123,6 +123,6 @@ def _check_call(node: nodes.Filter | nodes.Test | nodes.Call) -> None:
     if node.name not in known:
         raise Mistake(f"unknown {noun} `{node.name}`", suggest(node.name, known))
     try:
-        inspect.signature(known[node.name]).bind(None, *node.args, **{kw.key: kw for kw in node.kwargs})
+        inspect.signature(known[node.name]).bind(None, *node.args, **{str(kw.key): kw for kw in node.kwargs})
     except TypeError as error:
         raise Mistake(f"wrong arguments for `{node.name}`", str(error)) from None

@@ -1,0 +1,57 @@
+"""The `retinue` command. Heavy libraries are imported inside commands, so that `--help` answers at once."""
+
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from retinue.cli import ledger, services, tasks, teams
+from retinue.cli.output import complain, show_logs
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Teams": [teams.new, teams.check, teams.graph],
+    "Tasks": [tasks.run, tasks.worker, tasks.cancel],
+    "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql],
+    "Embedded services": [services.up, services.down, services.status],
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"retinue {version('retinue')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _retinue(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Runs teams of LLM agents as durable, budgeted Temporal workflows, with a ledger in ClickHouse.
+
+    Start with: retinue new myteam
+    """
+
+
+def main() -> None:
+    from retinue.schemas.base import Mistake
+    from retinue.schemas.errors import RetinueError
+
+    show_logs()
+    try:
+        app(prog_name="retinue")
+    except (RetinueError, Mistake) as error:
+        complain(str(error))
+        sys.exit(2)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(2)

@@ -1,0 +1,52 @@
+"""Reads the INPUT of a command: JSON, text, `@file` or `-`."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
+
+# Indentation and UTF-16 make a file larger than the input in it.
+_FILE_BYTES = 16 * TASK_INPUT_BYTES
+_MEANT_AS_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*[{"'])""")
+
+
+def read_input(argument: str | None, *, as_text: bool = False) -> Any:
+    """`as_text` is for a team that takes text, to which `42` is not a number."""
+    if argument is None:
+        return None
+    text = argument
+    if argument == "-":
+        text = _text_of(sys.stdin.buffer, "standard input")
+    elif argument.startswith("@"):
+        try:
+            with Path(argument[1:]).expanduser().open("rb") as file:
+                text = _text_of(file, argument[1:])
+        except OSError as error:
+            raise RetinueError(
+                f"cannot read {argument[1:201]} ({error.strerror}); text that starts with @ can be piped"
+            ) from None
+    try:
+        data = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        if not as_text and (
+            _MEANT_AS_JSON.match(text) or re.fullmatch(r"@.*\.json", argument, re.IGNORECASE)
+        ):
+            raise RetinueError(f"the input looks like JSON, but is not: {error}") from None
+        return text
+    return text if as_text and not isinstance(data, str) else data
+
+
+def _text_of(file: BinaryIO, name: str) -> str:
+    content = file.read(_FILE_BYTES + 1)
+    if len(content) > _FILE_BYTES:
+        raise RetinueError(f"{name} is over the limit for an input, which is {in_units(TASK_INPUT_BYTES)}")
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
+    except UnicodeDecodeError:
+        raise RetinueError(f"{name} is not UTF-8 text; save it as UTF-8") from None

@@ -1,0 +1,106 @@
+"""`tasks`, `trace`, `cost` and `sql`."""
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from rich.text import Text
+
+from retinue.cli.options import Json, OfTeam, OfTenant, TaskId, blocking, connected
+from retinue.cli.output import figures, line, print_json, print_rows, print_tree
+
+if TYPE_CHECKING:
+    from retinue.analytics.trace import Span
+
+_STYLES = {"success": "green", "ok": "green", "running": "cyan", "skipped": "dim", "reused": "dim"}
+
+
+@blocking
+async def tasks(
+    team: OfTeam = None,
+    tenant: OfTenant = None,
+    status: Annotated[
+        Literal["running", "waiting", "success", "rejected", "failed", "cancelled"] | None,
+        typer.Option(help="Only those with this status."),
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many to list.")] = 20,
+    json: Json = False,
+) -> None:
+    """List tasks, the newest first."""
+    async with connected() as client:
+        rows = await client.tasks(team=team, tenant=tenant, status=status, limit=limit)
+    if json:
+        print_json(rows)
+        return
+    shown = [
+        {key: row[key] for key in ("trace_id", "team", "tenant")}
+        | {
+            "status": ": ".join(filter(None, [row["status"], row["error_code"]])),
+            "started_at (UTC)": row["started_at"][:19],
+            "tokens": row["input_tokens"] + row["output_tokens"],
+            "cost_usd": row["cost_usd"],
+        }
+        for row in rows
+    ]
+    print_rows(shown, empty="No tasks.")
+    if len(rows) == limit:
+        print(f"These are the newest {limit}; --limit shows more.", file=sys.stderr)
+
+
+@blocking
+async def trace(id: TaskId, json: Json = False) -> None:
+    """Show a task as a tree, with time, tokens and cost per step."""
+    async with connected() as client:
+        root = await client.trace(id)
+    if json:
+        print_json(asdict(root))
+    else:
+        print_tree(root, described, lambda span: span.children)
+
+
+def described(span: "Span") -> Text:
+    measured = figures(span.latency_ms, span.tokens, span.cost_usd) + (
+        ", estimated" if span.estimated else ""
+    )
+    parts = [
+        line(span.name, "" if span.kind.endswith("_call") else "bold"),
+        line(span.status, _STYLES.get(span.status, "red")),
+        line(measured, "dim"),
+        line(span.detail, "yellow"),
+    ]
+    return Text("  ").join(part for part in parts if part)
+
+
+@blocking
+async def cost(
+    by: Annotated[
+        Literal["team", "agent", "model", "day", "tenant"], typer.Option(help="One row for each.")
+    ] = "agent",
+    team: OfTeam = None,
+    tenant: OfTenant = None,
+    task: Annotated[str | None, typer.Option(metavar="ID", help="Only this task's.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="DURATION", help="Such as 24h or 7d.")] = None,
+    json: Json = False,
+) -> None:
+    """Sum up calls, tokens and USD."""
+    async with connected() as client:
+        rows = await client.cost(by, team=team, tenant=tenant, trace_id=task, since=since)
+    if json:
+        print_json(rows)
+    else:
+        print_rows(rows, empty="No model calls.")
+
+
+@blocking
+async def sql(
+    query: Annotated[str, typer.Argument(help="A query, or - to read it from standard input.")],
+    json: Json = False,
+) -> None:
+    """Run a read-only query on the ledger. `SHOW TABLES` lists the views."""
+    async with connected() as client:
+        rows = await client.sql(sys.stdin.read() if query == "-" else query)
+    if json:
+        print_json(rows)
+    else:
+        print_rows(rows, empty="No rows.")

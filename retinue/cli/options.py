@@ -1,0 +1,39 @@
+"""What several commands take, and how they reach the client."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
+
+import typer
+
+if TYPE_CHECKING:
+    from retinue.client import Client
+
+Parameters = ParamSpec("Parameters")
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="PROVIDER:NAME", help="Serves the agents that name no model. Default: RETINUE_MODEL."
+    ),
+]
+TeamPath = Annotated[str, typer.Argument(metavar="TEAM", help="A team's file, or its folder.")]
+TaskId = Annotated[str, typer.Argument(metavar="ID", help="The task's id, which is its trace_id.")]
+OfTeam = Annotated[str | None, typer.Option("--team", metavar="NAME", help="Only this team's.")]
+OfTenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Only this tenant's.")]
+
+
+def blocking(command: Callable[Parameters, Coroutine[Any, Any, None]]) -> Callable[Parameters, None]:
+    @functools.wraps(command)
+    def wait(*args: Parameters.args, **kwargs: Parameters.kwargs) -> None:
+        asyncio.run(command(*args, **kwargs))
+
+    return wait
+
+
+def connected() -> "Client":
+    from retinue.client import Client
+
+    return Client()

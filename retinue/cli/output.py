@@ -1,0 +1,125 @@
+"""Results go to standard output, all else to standard error. Outside text never acts on a terminal."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import orjson
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+Node = TypeVar("Node")
+
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+# Control characters, and those that reverse the direction of text.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_WIDEST_PADDING = 60
+
+
+def inert(text: str) -> str:
+    """The escapes are JSON's, so JSON keeps its meaning."""
+    return _ACTIVE.sub(lambda active: f"\\u{ord(active[0]):04x}", text)
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(inert(text).replace("\n", "\\n").replace("\t", " "), style)
+
+
+def say(message: str, style: str = "dim") -> None:
+    err.print(Text(inert(message), style))
+
+
+def complain(message: str) -> None:
+    say(message, "red")
+
+
+def print_text(text: str) -> None:
+    print(inert(text), flush=True)
+
+
+def print_json(data: Any) -> None:
+    print_text(orjson.dumps(data, option=orjson.OPT_INDENT_2).decode())
+
+
+def print_rows(rows: Sequence[dict[str, Any]], *, empty: str) -> None:
+    """A table in which no cell is cut or wrapped, so that ids can be copied and lines searched."""
+    if not rows:
+        say(empty)
+        return
+    columns = []
+    for name in rows[0]:
+        cells = [line(name, "bold"), *(line(_cell(row.get(name))) for row in rows)]
+        numeric = any(type(row.get(name)) in (int, float) for row in rows)
+        width = min(max(cell_len(cell.plain) for cell in cells), _WIDEST_PADDING)
+        for cell in cells:
+            (cell.pad_left if numeric else cell.pad_right)(max(width - cell_len(cell.plain), 0))
+        columns.append(cells)
+    for row in zip(*columns, strict=True):
+        text = Text("  ").join(row)
+        text.rstrip()
+        out.print(text)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float) and 1e-12 <= abs(value) < 1e-4:
+        return f"{value:.12f}".rstrip("0")
+    return "-" if value is None else value if isinstance(value, str) else orjson.dumps(value).decode()
+
+
+def print_tree(root: Node, label: Callable[[Node], Text], children: Callable[[Node], Sequence[Node]]) -> None:
+    def draw(node: Node, own: str, below: str) -> None:
+        out.print(Text.assemble((own, "dim"), label(node)))
+        inside = children(node)
+        for index, child in enumerate(inside, 1):
+            last = index == len(inside)
+            draw(child, below + ("└─ " if last else "├─ "), below + ("   " if last else "│  "))
+
+    draw(root, "", "")
+
+
+def figures(latency_ms: int | None, tokens: int | None, cost_usd: float | None) -> str:
+    """Time, tokens and cost, as far as there are any."""
+    parts = []
+    if latency_ms is not None:
+        parts.append(f"{latency_ms} ms" if latency_ms < 1000 else f"{latency_ms / 1000:.1f} s")
+    if tokens:
+        parts += [f"{tokens:,} tokens", "unpriced" if cost_usd is None else usd(cost_usd)]
+    return ", ".join(parts)
+
+
+def usd(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.6f}"
+
+
+@contextmanager
+def stdout_kept_clean() -> Iterator[None]:
+    """Whatever users' tools print, or the programs that they start, goes to standard error."""
+    sys.stdout.flush()
+    real = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(real, 1)
+        os.close(real)
+
+
+class _Logs(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record), "dim" if record.levelno < logging.WARNING else "yellow")
+
+
+def show_logs() -> None:
+    """Retinue's own progress, and the warnings of anything else."""
+    logging.basicConfig(format="%(message)s", handlers=[_Logs()])
+    logging.getLogger("retinue").setLevel(logging.INFO)
+    # The driver logs each error that it also raises.
+    logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)

@@ -1,0 +1,121 @@
+"""Draws a checked flow: as an outline for a terminal, or as a Mermaid flowchart."""
+
+from collections.abc import Iterator, Sequence
+
+from retinue.schemas.definition import Definition
+from retinue.schemas.errors import clip
+from retinue.schemas.steps import (
+    AgentStep,
+    FailStep,
+    ForEachStep,
+    ParallelStep,
+    RepeatStep,
+    Step,
+    SwitchStep,
+    ToolStep,
+)
+from retinue.schemas.value import as_text
+from retinue.teams.expressions.syntax import bare
+
+Outline = tuple[str, list["Outline"]]
+"""A label, and what is under it."""
+
+_Exit = tuple[str, str]
+"""A node that the flow leaves, and the label of that edge."""
+
+
+def outline(definition: Definition) -> Outline:
+    def of_steps(steps: Sequence[Step]) -> list[Outline]:
+        return [(_label(step, definition), list(inside(step))) for step in steps]
+
+    def inside(step: Step) -> Iterator[Outline]:
+        for title, body in _titled_bodies(step):
+            if isinstance(step, SwitchStep) or (isinstance(step, ParallelStep) and len(body) > 1):
+                yield title or "in order", of_steps(body)
+            else:
+                yield from of_steps(body)
+
+    team = definition.team
+    ending = [("finally", of_steps(team.finally_))] if team.finally_ else []
+    return team.name, [*of_steps(team.flow), *ending]
+
+
+def mermaid(definition: Definition) -> str:
+    chart = _Chart(definition)
+    exits = chart.sequence(definition.team.flow, [(chart.node("input", "([{}])", []), "")])
+    result = chart.node("result", "([{}])", exits)
+    chart.sequence(definition.team.finally_ or (), [(result, "finally")])
+    return "\n    ".join(["flowchart TD", *chart.lines])
+
+
+class _Chart:
+    def __init__(self, definition: Definition) -> None:
+        self.lines: list[str] = []
+        self._definition = definition
+
+    def node(self, label: str, shape: str, entries: list[_Exit]) -> str:
+        name = f"n{len(self.lines)}"
+        self.lines.append(name + shape.format(_quoted(label)))
+        self._link(entries, name)
+        return name
+
+    def sequence(self, steps: Sequence[Step], exits: list[_Exit]) -> list[_Exit]:
+        for step in steps:
+            skipped = [(node, label or "skipped") for node, label in exits] if step.when else []
+            exits = self._step(step, exits) + skipped
+        return exits
+
+    def _step(self, step: Step, entries: list[_Exit]) -> list[_Exit]:
+        bodies = list(_titled_bodies(step))
+        shape = "{{{{{}}}}}" if bodies else "({})" if isinstance(step, AgentStep) else "[{}]"
+        node = self.node(_label(step, self._definition), shape, entries)
+        if not bodies:
+            return [] if isinstance(step, FailStep) else [(node, "")]
+        exits = [way for title, body in bodies for way in self.sequence(body, [(node, title)])]
+        if isinstance(step, RepeatStep):
+            self._link([(last, "again") for last, _ in exits], node)
+        if isinstance(step, SwitchStep) and step.switch[-1].when:
+            exits.append((node, "else"))
+        # Without a node in which branches meet, a chart's edges would grow with the square of its steps.
+        return [(self.node(" ", "(({}))", exits), "")] if len(exits) > 1 else exits
+
+    def _link(self, entries: list[_Exit], target: str) -> None:
+        self.lines += [f"{node} -->{label and f'|{_quoted(label)}|'} {target}" for node, label in entries]
+
+
+def _titled_bodies(step: Step) -> Iterator[tuple[str, Sequence[Step]]]:
+    if isinstance(step, SwitchStep):
+        return ((f"when {_short(case.when)}" if case.when else "else", case.steps) for case in step.switch)
+    return (("", body) for _, body in step.bodies())
+
+
+def _label(step: Step, definition: Definition) -> str:
+    subject = step.kind
+    match step:
+        case AgentStep():
+            subject = step.agent
+            granted = ", ".join(grant.tool for grant in definition.agents[subject].tools)
+            text = f"agent {subject}" + (granted and f", granted {granted}")
+        case ToolStep():
+            subject = step.tool
+            text = f"tool {subject} ({definition.tools[subject].effect})"
+        case ForEachStep():
+            text = f"for each of {_short(step.for_each)}"
+        case RepeatStep():
+            text = f"repeat until {_short(step.until)}, at most {step.max} times"
+        case FailStep():
+            text = f"fail: {_short(step.fail)}"
+        case _:
+            text = step.kind
+    if step.id.partition("#")[0] != subject:
+        text = f"{step.id}: {text}"
+    return f"{text}, when {_short(step.when)}" if step.when else text
+
+
+def _short(template: object) -> str:
+    return clip(" ".join(bare(as_text(template)).split()), 120)
+
+
+def _quoted(label: str) -> str:
+    """Mermaid reads HTML, Markdown and its own directives in a label, unless they are written as codes."""
+    return '"' + "".join(c if c.isalnum() or c in " _.,:()-" else f"#{ord(c)};" for c in label) + '"'

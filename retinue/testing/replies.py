@@ -1,0 +1,95 @@
+"""What a script is made of, and what it is asked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import orjson
+
+
+class Call:
+    """A tool call: `Call("host.restart", service="web")`."""
+
+    def __init__(self, tool: str, arguments: dict[str, Any] | str | None = None, /, **named: Any) -> None:
+        self.tool = tool.replace(".", "_")
+        self.arguments = arguments if isinstance(arguments, str) else _json((arguments or {}) | named)
+
+    def __repr__(self) -> str:
+        return f"Call({self.tool!r}, {self.arguments})"
+
+
+@dataclass
+class Gate:
+    """Keeps replies back until it is opened, so that a test can act while calls are in flight."""
+
+    is_open: bool = False
+    waiting: int = 0
+
+    def open(self) -> None:
+        self.is_open = True
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A model's reply in full. A script also takes text, data for JSON, or calls, in place of one."""
+
+    text: str = ""
+    calls: Sequence[Call] = ()
+    reasoning: str = ""
+    finish: Literal["complete", "cut_off", "declined"] = "complete"
+    tokens: tuple[int, int] | None = None
+    """Input and output tokens. By default, one for every four bytes."""
+    cached_tokens: int = 0
+    reports_usage: bool = True
+    gate: Gate | None = None
+
+
+@dataclass(frozen=True)
+class HttpReply:
+    """Any status and body, for a provider's errors and oddities. It is not counted as spend."""
+
+    status: int
+    body: Any = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    agent: str
+    body: dict[str, Any]
+    headers: dict[str, str]
+
+    @property
+    def text(self) -> str:
+        """All that the model was shown, as JSON."""
+        return _json({key: self.body.get(key) for key in ("system", "messages", "tools")})
+
+    @property
+    def input(self) -> str:
+        """The first user message, which is the step's input."""
+        content = next(message["content"] for message in self.body["messages"] if message["role"] == "user")
+        return content if isinstance(content, str) else str(content[0]["text"])
+
+    @property
+    def tools(self) -> list[str]:
+        return [tool.get("function", tool)["name"] for tool in self.body.get("tools", ())]
+
+
+Scripted = Reply | HttpReply | Call | str | dict[str, Any] | list[Any] | Callable[[Request], Any]
+
+
+def reply_to(request: Request, scripted: Scripted) -> Reply | HttpReply:
+    match scripted:
+        case Reply() | HttpReply():
+            return scripted
+        case Call():
+            return Reply(calls=[scripted])
+        case [Call(), *_]:
+            return Reply(calls=scripted)
+        case str():
+            return Reply(scripted)
+    return reply_to(request, scripted(request)) if callable(scripted) else Reply(_json(scripted))
+
+
+def _json(data: Any) -> str:
+    return orjson.dumps(data).decode()

@@ -1,0 +1,134 @@
+"""A model server on loopback that says what a test tells it to."""
+
+import asyncio
+import threading
+from collections import defaultdict, deque
+from dataclasses import replace
+from math import ceil
+from typing import TYPE_CHECKING, Any, Self
+
+from retinue.testing.replies import HttpReply, Reply, Request, Scripted, reply_to
+from retinue.testing.wire import anthropic_body, openai_body
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+    from retinue.teams.load import LoadedTeam
+
+
+class ScriptedModel:
+    """Speaks OpenAI's and Anthropic's APIs, and knows each request's agent from a header."""
+
+    def __init__(self) -> None:
+        self.url = ""
+        self.requests: list[Request] = []
+        self.input_tokens = self.output_tokens = 0
+        """The server's own count."""
+        self._queued: defaultdict[str, deque[Scripted]] = defaultdict(deque)
+        self._standing: dict[str, Scripted] = {}
+        self._faults: list[str] = []
+
+    def script(self, agent: str, *replies: Scripted) -> None:
+        """An agent's next replies, in order. A function is given the `Request` and returns the reply."""
+        self._queued[agent].extend(replies)
+
+    def always(self, agent: str, reply: Scripted) -> None:
+        """An agent's reply whenever none is scripted."""
+        self._standing[agent] = reply
+
+    def requests_of(self, agent: str) -> list[Request]:
+        return [request for request in self.requests if request.agent == agent]
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def assert_finished(self) -> None:
+        """Every request had a reply, and every scripted reply was used."""
+        unused = [f"`{agent}` never asked for {left[0]!r}" for agent, left in self._queued.items() if left]
+        if faults := self._faults + unused:
+            raise AssertionError("the script does not fit what happened: " + "; ".join(faults[:5]))
+
+    def serving(self, team: "LoadedTeam") -> "LoadedTeam":
+        """The team with this server in place of each provider. Models, settings and prices stay."""
+        from retinue.schemas.definition import Definition, Model
+        from retinue.schemas.team import Provider
+
+        def redirected(model: Model) -> Model:
+            kept = model.provider.model_dump(include={"api", "response_format"}) if model.provider else {}
+            return model.model_copy(update={"provider": Provider(base_url=self.url, **kept)})
+
+        parts = {name: getattr(team.definition, name) for name in Definition.model_fields}
+        parts["models"] = {agent: list(map(redirected, models)) for agent, models in parts["models"].items()}
+        return replace(team, definition=Definition(**parts), defaulted=[])
+
+    def __enter__(self) -> Self:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="scripted model", daemon=True)
+        self._thread.start()
+        self._runner = asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _start(self) -> "web.AppRunner":
+        from aiohttp import web
+
+        app = web.Application(client_max_size=2**28)
+        app.add_routes(
+            [web.post("/v1/chat/completions", self._answer), web.post("/v1/messages", self._answer)]
+        )
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        self.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+        return runner
+
+    async def _answer(self, http: "web.Request") -> "web.Response":
+        from aiohttp import web
+
+        agent = http.headers.get("X-Retinue-Agent", "").encode().decode("unicode_escape")
+        request = Request(agent, await http.json(), {key.lower(): text for key, text in http.headers.items()})
+        self.requests.append(request)
+        number, reply = len(self.requests), self._next(request)
+        if isinstance(reply, HttpReply):
+            body = {"error": {"message": reply.body}} if isinstance(reply.body, str) else reply.body
+            return web.json_response(body, status=reply.status, headers=reply.headers)
+        reply = self._billed(request, reply)
+        if gate := reply.gate:
+            gate.waiting += 1
+            try:
+                while not gate.is_open:  # noqa: ASYNC110  (another thread opens it)
+                    await asyncio.sleep(0.01)
+            finally:
+                gate.waiting -= 1
+        write = anthropic_body if http.path.endswith("messages") else openai_body
+        return web.json_response(write(reply, request.body["model"], number))
+
+    def _next(self, request: Request) -> Reply | HttpReply:
+        agent = request.agent
+        fault = f"no reply is scripted for request {len(self.requests_of(agent))} of `{agent}`"
+        if self._queued[agent] or agent in self._standing:
+            try:
+                return reply_to(
+                    request, self._queued[agent].popleft() if self._queued[agent] else self._standing[agent]
+                )
+            except Exception as error:
+                fault = f"the script of `{agent}` raised {error!r}"
+        self._faults.append(fault)
+        return HttpReply(400, fault)
+
+    def _billed(self, request: Request, reply: Reply) -> Reply:
+        """Like a real server, it stops at the request's cap, and bills a reply that nobody waits for."""
+        said = reply.text + reply.reasoning + "".join(call.tool + call.arguments for call in reply.calls)
+        tokens = reply.tokens or (ceil(len(request.text.encode()) / 4), len(said.encode()) // 4 + 1)
+        cap: Any = request.body.get("max_tokens") or request.body.get("max_completion_tokens")
+        if reply.tokens is None and cap and tokens[1] > cap:
+            reply, tokens = replace(reply, text=reply.text[: 4 * cap], finish="cut_off"), (tokens[0], cap)
+        self.input_tokens += tokens[0]
+        self.output_tokens += tokens[1]
+        return replace(reply, tokens=tokens)

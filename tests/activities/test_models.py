@@ -1,0 +1,113 @@
+"""Each kind of server, as its documentation describes it."""
+
+import socket
+from datetime import datetime
+
+import orjson
+import pytest
+
+from retinue import RetinueError
+from retinue.testing import Call, HttpReply, Reply
+
+BALANCE = {"base_resp": {"status_code": 1008, "status_msg": "insufficient balance"}}
+
+
+def team_on(api, model="m", more=""):
+    return f"""
+        providers: {{p: {{api: {api}, base_url: MODEL_URL{more}}}}}
+        llm: {{provider: p, model: {model}, max_tokens: 100}}
+        agents: [{{name: a, tools: [echo], output_schema: {{n: int}}}}, {{name: b, output_schema: {{n: int}}}}]
+        flow: [{{agent: a}}, {{agent: b}}]
+    """
+
+
+@pytest.mark.parametrize(
+    ("api", "constrains"),
+    [("openai", 1), ("vllm", 1), ("ollama", 1), ("anthropic", 0), ("deepseek", 0), ("minimax", 0)],
+)
+async def test_tools_reasoning_and_usage_make_the_round_trip(rig, model, api, constrains):
+    thought = Reply(calls=[Call("echo", value="ping")], reasoning="Let me see.", cached_tokens=7)
+    model.script("a", thought, {"n": 1})
+    model.script("b", {"n": 2})
+    envelope = await rig.run(team_on(api))
+    assert (envelope.data, envelope.meta.tokens) == ({"n": 2}, model.tokens)
+    assert "Let me see." in model.requests[1].text
+    assert all(request.body["max_tokens"] == 100 for request in model.requests)
+    assert ("response_format" in model.requests[2].body) == constrains
+    first = (await rig.rows("model_calls"))[0]
+    assert (first["cached_tokens"], first["reasoning_tokens"]) == (7, 0 if api == "anthropic" else 2)
+
+
+async def test_minimax_gets_its_thoughts_back_whole(rig, model):
+    said = '<think>{"n": 0}</think>\nLooking.'
+    model.script("a", Reply(said, calls=[Call("echo", value=1)]), '<think>{"n": 0}</think>{"n": 1}')
+    model.script("b", {"n": 2})
+    await rig.run(team_on("minimax", "MiniMax-M2"))
+    assert model.requests[1].body["messages"][2]["content"] == said
+    assert model.requests[2].input == '{"n":1}'
+
+
+@pytest.mark.parametrize(
+    ("reply", "tries", "words"),
+    [
+        (HttpReply(400, "bad request"), 1, "bad request"),
+        (HttpReply(401, "wrong key"), 1, "wrong key"),
+        (HttpReply(429, {"error": {"message": "pay up", "code": "insufficient_quota"}}), 1, "pay up"),
+        (HttpReply(500, "insufficient balance (1008)"), 1, "insufficient balance"),
+        (HttpReply(200, BALANCE), 1, "insufficient balance"),
+        (HttpReply(200, {"error": {"message": "upstream hiccup"}}), 3, "upstream hiccup"),
+        (HttpReply(503, "overloaded"), 3, "overloaded"),
+        (HttpReply(429, "tomorrow", {"Retry-After": "86400"}), 1, "tomorrow"),
+    ],
+)
+async def test_only_what_can_heal_is_retried_and_the_providers_words_survive(rig, model, reply, tries, words):
+    model.always("a", reply)
+    envelope = await rig.run("flow: [{agent: a}]")
+    assert (envelope.error.code, len(model.requests), envelope.meta.tokens) == ("model_error", tries, 0)
+    assert words in envelope.error.message
+
+
+async def test_retry_after_is_honoured(rig, model):
+    model.script("a", HttpReply(429, "slow down", {"Retry-After": "2"}), "ok")
+    await rig.run("flow: [{agent: a}]")
+    first, second = map(datetime.fromisoformat, await rig.column("model_calls", "at"))
+    assert (second - first).total_seconds() >= 2
+
+
+async def test_a_server_that_cannot_be_reached_costs_nothing(rig):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        envelope = await rig.run(f'providers: {{scripted: {{base_url: "{url}"}}}}\nflow: [{{agent: a}}]')
+    assert (envelope.error.code, envelope.meta.tokens) == ("model_error", 0)
+    assert "cannot connect" in envelope.error.message
+
+
+async def test_a_silently_trimmed_prompt_is_a_visible_warning(rig, model):
+    model.script("a", Reply("ok", tokens=(2048, 1)))
+    envelope = await rig.run("flow: [{agent: a}]", "word " * 10_000)
+    assert "trimmed the prompt" in envelope.meta.warnings[0]
+
+
+async def test_a_key_reaches_its_server_and_neither_history_nor_ledger(rig, model, monkeypatch):
+    monkeypatch.setenv("SOME_KEY", "sk-marker")
+    model.script("a", HttpReply(401, "the key sk-marker is wrong"))
+    envelope = await rig.run(team_on("openai", more=", api_key_env: SOME_KEY"))
+    assert model.requests[0].headers["authorization"] == "Bearer sk-marker"
+    [history] = await rig.histories(envelope.trace_id)
+    kept = [event.SerializeToString() for event in history.events] + [orjson.dumps(await rig.rows("events"))]
+    assert b"sk-marker" not in b"".join(kept)
+
+
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+async def test_a_key_lying_in_the_environment_is_sent_nowhere(rig, model, monkeypatch, api):
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
+        monkeypatch.setenv(name, "sk-marker")
+    model.script("a", HttpReply(400))
+    await rig.run(team_on(api))
+    assert "sk-marker" not in str(model.requests[0].headers)
+
+
+async def test_a_worker_without_a_providers_variable_does_not_start(rig):
+    with pytest.raises(RetinueError, match="needs the variable NO_SUCH_VARIABLE"):
+        await rig.serve(team_on("openai", more=", api_key_env: NO_SUCH_VARIABLE"))

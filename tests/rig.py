@@ -1,0 +1,179 @@
+"""Runs a team written in a test on the real services, and afterwards audits every task that it started."""
+
+import asyncio
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+from collections import defaultdict
+from contextlib import AsyncExitStack
+
+from temporalio.contrib.pydantic import pydantic_data_converter
+from temporalio.worker import Replayer
+
+from retinue import Client
+from retinue.schemas.event import Event
+from retinue.worker import WORKFLOWS
+
+TOOLS = '''
+import asyncio, os, time
+from pathlib import Path
+from retinue import ToolContext, ToolError, tool
+
+HERE = Path(__file__).parent
+
+def did(what):
+    """Leave a mark that outlives the process, and say how many such marks there are."""
+    with (HERE / "effects").open("a") as effects:
+        effects.write(f"{what}\\n")
+    return (HERE / "effects").read_text().splitlines().count(str(what))
+
+def wait_for(name):
+    while not (HERE / name).exists():
+        time.sleep(0.02)
+
+@tool(effect="read")
+def echo(value):
+    return value
+'''
+
+
+async def until(condition, seconds=60):
+    """Wait for a condition, sync or async, and return what it gave."""
+    async with asyncio.timeout(seconds):
+        while True:
+            result = condition()
+            if result := (await result if inspect.isawaitable(result) else result):
+                return result
+            await asyncio.sleep(0.05)
+
+
+def write_team(folder, body, tools="", *, name="t", base_url="http://127.0.0.1:9/v1"):
+    """The body comes first, so its line numbers are the file's. Keys that it lacks are added."""
+    body = textwrap.dedent(body).strip("\n")
+    defaults = {
+        "team": name,
+        "providers": f'{{scripted: {{base_url: "{base_url}"}}}}',
+        "llm": "{provider: scripted, model: m, max_tokens: 100, price: {input: 1, output: 2}}",
+        "tool_files": "[tools.py]",
+        "on_failure": "fail",
+        "agents": "[{name: a}]" if "agent: a" in body else "[]",
+    }
+    added = [f"{key}: {value}" for key, value in defaults.items() if f"\n{key}:" not in f"\n{body}"]
+    (folder / "team.yaml").write_text("\n".join([body, *added]).replace("MODEL_URL", base_url) + "\n")
+    (folder / "tools.py").write_text(TOOLS + textwrap.dedent(tools))
+    return folder
+
+
+def environment(settings, **more):
+    ours = ("RETINUE_", "TEMPORAL_")
+    kept = {
+        key: text for key, text in os.environ.items() if not (key.startswith(ours) or key.endswith("_KEY"))
+    }
+    url = {"RETINUE_CLICKHOUSE_URL": settings.clickhouse_url} if settings.clickhouse_url else {}
+    return kept | {"RETINUE_HOME": str(settings.home)} | url | more
+
+
+async def replay(history):
+    await Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter).replay_workflow(history)
+
+
+class Rig(AsyncExitStack):
+    def __init__(self, settings, model, folder):
+        super().__init__()
+        self.settings, self.model, self.folder = settings, model, folder
+        self.name = f"t{uuid.uuid4().hex[:10]}"
+        self.client = Client(settings)
+        self.push_async_exit(self.client)
+        self.tasks = []
+        self._serving = False
+
+    def write(self, body, tools=""):
+        return write_team(self.folder, body, tools, name=self.name, base_url=self.model.url)
+
+    async def serve(self, body, tools=""):
+        await self.enter_async_context(self.client.worker(self.write(body, tools)))
+        # Or the worker would wait for a call that a failed test has left in flight.
+        self.push_async_callback(self._end_tasks)
+        self._serving = True
+
+    async def start(self, input=None, **options):
+        self.tasks.append(await self.client.start(self.name, input, **options))
+        return self.tasks[-1]
+
+    async def run(self, body, input=None, tools="", **options):
+        await self.serve(body, tools)
+        return await (await self.start(input, **options)).result()
+
+    def spawn(self, *arguments, **options):
+        """A `retinue` process, which is killed when the test ends."""
+        options.setdefault("env", environment(self.settings))
+        process = subprocess.Popen([sys.executable, "-m", "retinue", *map(str, arguments)], **options)
+        self.callback(lambda: (process.kill(), process.wait()))
+        return process
+
+    def spawn_worker(self):
+        return self.spawn("worker", self.folder)
+
+    async def cli(self, *arguments, stdin=b"", **variables):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        process = self.spawn(
+            *arguments, env=environment(self.settings, **variables), cwd=self.folder, **pipes
+        )
+        out, err = await asyncio.to_thread(process.communicate, stdin)
+        return subprocess.CompletedProcess(arguments, process.returncode, out.decode(), err.decode())
+
+    @property
+    def effects(self):
+        file = self.folder / "effects"
+        return file.read_text().splitlines() if file.exists() else []
+
+    def release(self, name):
+        (self.folder / name).touch()
+
+    async def rows(self, view, columns="*", where="true"):
+        order = {"tasks": "started_at", "holds": "opened_at"}.get(view, "at, seq")
+        query = f"SELECT {columns} FROM {view} WHERE team = {{team:String}} AND ({where}) ORDER BY {order}"
+        return await self.client.sql(query, {"team": self.name})
+
+    async def column(self, view, name, where="true"):
+        return [row["it"] for row in await self.rows(view, f"{name} AS it", where)]
+
+    async def temporal(self):
+        return await self.client.services.temporal()
+
+    async def histories(self, task_id):
+        """Of each run, the first one first."""
+        temporal, found, run_id = await self.temporal(), [], None
+        while run_id != "":
+            found.insert(0, await temporal.get_workflow_handle(task_id, run_id=run_id).fetch_history())
+            run_id = found[0].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+        return found
+
+    async def audit(self):
+        """Each history replays on a cold worker, and each chain is whole."""
+        for task in self.tasks:
+            for history in await self.histories(task.id):
+                await replay(history)
+        await until(self._chains_are_whole, 30)
+
+    async def _chains_are_whole(self):
+        chains = defaultdict(list)
+        for row in await self.rows("event_log FINAL"):
+            chains[row["chain_id"]].append(Event(**row | {"at": row["at"] + "Z"}))
+        for events in chains.values():
+            events.sort(key=lambda event: event.seq)
+            assert len({event.seq for event in events}) == len(events)
+            assert all(event.hashed() == event for event in events)
+            if events[-1].seq != len(events):
+                return False
+            assert [event.prev_hash for event in events[1:]] == [event.hash for event in events[:-1]]
+        return True
+
+    async def _end_tasks(self):
+        for task in self.tasks:
+            if await task.is_running():
+                await task.cancel()
+                await asyncio.wait_for(task.result(), 20)

@@ -1,0 +1,38 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from retinue.schemas.fields import json_schema
+from retinue.schemas.value import as_text
+from retinue.workflows.answers import Refusal, answer_in
+
+SCHEMA = json_schema({"v": "string"})
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [
+        ('Here you go:\n```json\n{"v": "use ```x```"}\n```\nAnything else?', "use ```x```"),
+        ('The form is {like this}. {"v": "real"} See [1].', "real"),
+        ('<think>{"v": "decoy"}</think>{"v": "real"}', "real"),
+        ('maybe {"v": "decoy"}</think>\n{"v": "real"}', "real"),
+        ('{"v": "real"}<think>{"v": "decoy"}', "real"),
+        ('{"v": "a </think> in a value"}', "a </think> in a value"),
+    ],
+)
+def test_the_answer_is_found_without_another_call(reply, value):
+    assert answer_in(reply, SCHEMA) == {"v": value}
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ['<think>{"v": "decoy"}', '<think>{"v": "decoy"}</think>', '{"v": "decoy"}</think>no', "", "[" * 99_999],
+)
+def test_a_thought_is_never_the_answer(reply):
+    with pytest.raises(Refusal):
+        answer_in(reply, SCHEMA)
+
+
+@given(st.text())
+def test_any_value_comes_back_unchanged(text):
+    assert answer_in(as_text({"v": text}), SCHEMA) == {"v": text}

@@ -1,0 +1,125 @@
+"""What a plain Temporal client sees. It needs nothing of ours."""
+
+import subprocess
+import sys
+
+import orjson
+import pytest
+from rig import until
+from temporalio.client import WorkflowFailureError
+
+from retinue import RetinueError
+from retinue.testing import Gate, Reply
+
+PLAIN_CLIENT = """
+import asyncio, json, sys
+from temporalio.client import Client
+
+async def main(address, team):
+    client = await Client.connect(address)
+    print(json.dumps(await client.execute_workflow("Task", {"input": "hi"}, id=team, task_queue=f"retinue.{team}")))
+
+asyncio.run(main(*sys.argv[1:]))
+assert "retinue" not in sys.modules
+"""
+
+
+async def test_a_plain_client_starts_a_task_and_gets_its_envelope(rig, model):
+    model.script("a", Reply("hello", tokens=(10, 3)))
+    await rig.serve("flow: [{agent: a}]")
+    address = (await rig.temporal()).service_client.config.target_host
+    client = subprocess.Popen([sys.executable, "-c", PLAIN_CLIENT, address, rig.name], stdout=subprocess.PIPE)  # noqa: ASYNC220
+    await until(lambda: client.poll() is not None)
+    envelope = orjson.loads(client.communicate()[0])
+    assert envelope["meta"].pop("latency_ms") > 0
+    meta = {"tokens": 13, "input_tokens": 10, "output_tokens": 3, "cost_usd": 0.000016}
+    assert envelope == {
+        "trace_id": rig.name,
+        "status": "success",
+        "data": "hello",
+        "error": None,
+        "meta": meta,
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        ([], "invalid_input"),
+        (["text"], "invalid_input"),
+        ([b"\xff"], "invalid_input"),
+        ([{"input": {"n": 1}}, {"state": {}}], "invalid_input"),
+        ([{"input": {"n": "one"}}], "invalid_input"),
+        ([{"input": {"n": 1}, "priority": "high"}], "invalid_input"),
+        ([{"input": {"n": float("nan")}}], "invalid_input"),
+        ([{"input": {"n": 10**30}}], "too_large"),
+        ([{"input": "x" * 600_000}], "too_large"),
+        ([{"input": orjson.loads("[" * 40 + "]" * 40)}], "too_large"),
+    ],
+)
+async def test_a_bad_request_fails_the_workflow_with_its_envelope(rig, arguments, code):
+    await rig.serve("input_schema: {n: int}\non_failure: hold\nflow: [{agent: a}]")
+    temporal = await rig.temporal()
+    with pytest.raises(WorkflowFailureError) as failed:
+        await temporal.execute_workflow("Task", args=arguments, id=rig.name, task_queue=f"retinue.{rig.name}")
+    cause = failed.value.cause
+    assert (cause.type, cause.non_retryable, cause.details[0]["error"]["code"]) == (code, True, code)
+    assert await rig.column("tasks", "error_code") == [code]
+
+
+async def test_a_reused_workflow_id_overwrites_nothing(rig):
+    await rig.serve("flow: [{tool: echo}]")
+    temporal = await rig.temporal()
+    for text in ("first", "second"):
+        await temporal.execute_workflow(
+            "Task", {"input": text}, id=rig.name, task_queue=f"retinue.{rig.name}"
+        )
+    assert len(set(await rig.column("tasks", "task_id"))) == 2
+    assert await rig.column("tool_calls", "result") == ['"first"', '"second"']
+
+
+async def test_our_client_attaches_to_a_known_id_and_starts_nothing(rig):
+    await rig.run("flow: [{tool: echo}]", "first", id=rig.name)
+    again = await rig.start("second", id=rig.name)
+    assert (again.attached, (await again.result()).data) == (True, "first")
+    with pytest.raises(RetinueError, match="belongs to a task of the team"):
+        await rig.client.start("other", id=rig.name)
+
+
+async def test_cancelling_reaches_the_call_in_flight_records_it_and_runs_finally(rig, model):
+    gate = Gate()
+    model.script("a", Reply(gate=gate))
+    team = 'flow: [{agent: a}, {agent: a}]\nfinally: [{tool: note, input: "{{ outcome.status }}"}]'
+    await rig.serve(team, "@tool\ndef note(text: str): did(text)")
+    task = await rig.start()
+    await until(lambda: gate.waiting)
+    await task.cancel()
+    envelope = await task.result()
+    await until(lambda: not gate.waiting)
+    assert (envelope.status, rig.effects) == ("cancelled", ["cancelled"])
+    assert envelope.meta.tokens >= model.tokens
+    assert await rig.rows("model_calls", "outcome, estimated") == [
+        {"outcome": "cancelled", "estimated": True}
+    ]
+    assert await rig.column("tasks", "status") == ["cancelled"]
+
+
+async def test_a_task_cancelled_before_any_worker_saw_it_calls_nothing(rig):
+    task = await rig.start()
+    await task.cancel()
+    await rig.serve("flow: [{agent: a}]")
+    assert (await task.result()).status == "cancelled"
+
+
+async def test_each_attempt_is_one_activity_with_a_readable_summary(rig, model):
+    model.script("a", "ok")
+    envelope = await rig.run("flow: [{agent: a}, {tool: echo}]")
+    [history] = await rig.histories(envelope.trace_id)
+    attempts = [
+        (orjson.loads(event.user_metadata.summary.data), scheduled.retry_policy.maximum_attempts)
+        for event in history.events
+        if (scheduled := event.activity_task_scheduled_event_attributes).activity_type.name.startswith(
+            "call_"
+        )
+    ]
+    assert attempts == [("a: a asks scripted:m (#1)", 1), ("echo: echo (read, #1)", 1)]

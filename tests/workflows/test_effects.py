@@ -1,0 +1,107 @@
+"""What each kind of tool is promised when it crashes, hangs or is slow."""
+
+import asyncio
+
+import orjson
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+
+from retinue.testing import Call
+
+FLAKY = """
+@tool(effect="%s", timeout="1s")
+def act(how: str, context: ToolContext):
+    if did(context.idempotency_key) == 1:
+        if how == "hang":
+            wait_for("never")
+        raise SystemExit("boom")
+    return "done"
+"""
+
+
+@pytest.mark.parametrize("how", ["crash", "hang"])
+@pytest.mark.parametrize("effect", ["read", "idempotent"])
+async def test_a_safe_tool_is_retried_with_the_same_key(rig, effect, how):
+    assert (await rig.run("flow: [{tool: act}]", how, FLAKY % effect)).data == "done"
+    assert rig.effects[0] == rig.effects[1]
+    assert await rig.column("tool_calls", "outcome") == ["error", "ok"]
+    rig.release("never")
+
+
+@pytest.mark.parametrize("how", ["crash", "hang"])
+async def test_a_write_is_never_started_twice(rig, how):
+    envelope = await rig.run("flow: [{parallel: [{tool: act}], tolerate: 1}]", how, FLAKY % "write")
+    assert (envelope.error.code, len(rig.effects)) == ("in_doubt", 1)
+    assert await rig.column("tool_calls", "outcome") == ["in_doubt"]
+    rig.release("never")
+
+
+async def test_a_key_from_an_argument_is_the_same_in_every_task_of_a_tenant(rig):
+    tools = """
+        @tool(effect="idempotent", key="order")
+        def refund(order: int, context: ToolContext):
+            return context.idempotency_key
+    """
+    await rig.serve("flow: [{tool: refund}]", tools)
+    tasks = [await rig.start(7), await rig.start(7), await rig.start(8), await rig.start(7, tenant="other")]
+    keys = [(await task.result()).data for task in tasks]
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 3
+
+
+async def test_healthy_tools_that_outlast_the_heartbeat_timeout_run_once(rig):
+    tools = """
+        @tool
+        def blocking():
+            did("blocking"), time.sleep(10)
+
+        @tool
+        async def blocks_its_loop():
+            did("async"), time.sleep(10)
+    """
+    envelope = await rig.run("flow: [{parallel: [{tool: blocking}, {tool: blocks_its_loop}]}]", tools=tools)
+    assert (envelope.status, sorted(rig.effects)) == ("success", ["async", "blocking"])
+
+
+async def test_a_sensitive_tool_leaves_neither_arguments_nor_result_in_the_ledger(rig, model):
+    model.script("a", Call("card", number="4111-1111"), "done")
+    tools = '@tool(sensitive=True)\ndef card(number: str): return "pin 90210"'
+    await rig.run("agents: [{name: a, tools: [card]}]\nflow: [{agent: a}]", tools=tools)
+    ledger = orjson.dumps(await rig.rows("events", "facts, payload")).decode()
+    assert "4111-1111" not in ledger
+    assert "pin 90210" not in ledger
+    assert await rig.column("tool_calls", "sensitive") == [True]
+
+
+async def reset(rig, task, history, workflow_task):
+    temporal = await rig.temporal()
+    ends = [e.event_id for e in history.events if e.HasField("workflow_task_completed_event_attributes")]
+    run_id = history.events[0].workflow_execution_started_event_attributes.original_execution_run_id
+    request = ResetWorkflowExecutionRequest(
+        namespace=temporal.namespace,
+        workflow_execution=WorkflowExecution(workflow_id=task.id, run_id=run_id),
+        workflow_task_finish_event_id=ends[workflow_task],
+        reason="test",
+        request_id=f"{task.id}-reset",
+    )
+    await temporal.workflow_service.reset_workflow_execution(request)
+    return await asyncio.wait_for(task.result(), 60)
+
+
+@pytest.mark.parametrize("workflow_task", [0, 1])
+async def test_a_reset_does_not_redo_a_write(rig, workflow_task):
+    await rig.run("flow: [{tool: echo}, {tool: pay}]", 1, '@tool\ndef pay(): did("pay")')
+    [task] = rig.tasks
+    envelope = await reset(rig, task, (await rig.histories(task.id))[0], workflow_task)
+    assert (envelope.error.code, rig.effects) == ("in_doubt", ["pay"])
+    assert await rig.column("tool_calls", "outcome", "tool = 'pay'") == ["ok", "in_doubt"]
+    assert len(set(await rig.column("events", "chain_id"))) == 2
+
+
+async def test_a_reset_of_a_continued_run_does_not_redo_a_write(restless):
+    team = "flow: [{for_each: input, concurrency: 1, do: [{tool: pay}]}]"
+    await restless.run(team, list(range(8)), "@tool\ndef pay(n: int): did(n)")
+    [task] = restless.tasks
+    envelope = await reset(restless, task, (await restless.histories(task.id))[1], 0)
+    assert (envelope.error.code, restless.effects) == ("in_doubt", list("01234567"))
