@@ -1,14 +1,18 @@
 """Runs a team written in a test on the real services, and afterwards audits every task that it started."""
 
 import asyncio
+import gzip
 import inspect
 import os
+import re
+import socket
 import subprocess
 import sys
 import textwrap
 import uuid
 from collections import defaultdict
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
@@ -78,6 +82,14 @@ def environment(settings, **more):
 
 async def replay(history):
     await Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter).replay_workflow(history)
+
+
+def record(history, file):
+    """Without the names and paths of this machine."""
+    text = history.to_json().replace(socket.gethostname(), "host")
+    text = re.sub(r'"stackTrace": ".*"', '"stackTrace": ""', text)
+    with file.open("xb") as new:
+        new.write(gzip.compress(f"{history.workflow_id}\n{text}".encode(), mtime=0))
 
 
 class Rig(AsyncExitStack):
@@ -155,8 +167,10 @@ class Rig(AsyncExitStack):
     async def audit(self):
         """Each history replays on a cold worker, and each chain is whole."""
         for task in self.tasks:
-            for history in await self.histories(task.id):
+            for number, history in enumerate(await self.histories(task.id)):
                 await replay(history)
+                if (folder := os.environ.get("RECORD_HISTORIES")) and number < 3:
+                    record(history, Path(folder, f"{self.folder.name}-{number}.json.gz"))
         await until(self._chains_are_whole, 30)
 
     async def _chains_are_whole(self):

@@ -1,8 +1,7 @@
 """The `retinue` command. Heavy libraries are imported inside commands, so that `--help` answers at once."""
 
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,7 +10,7 @@ from retinue.cli.output import complain, show_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-_PANELS: dict[str, list[Callable[..., None]]] = {
+_PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph],
     "Tasks": [tasks.run, tasks.worker, tasks.cancel],
     "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql],

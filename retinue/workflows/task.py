@@ -99,9 +99,12 @@ class Task:
             halt=self._halt,
         )
 
+        loop = asyncio.get_running_loop()
+
         def on_reset(_seed: int) -> None:
             state.was_reset = True
-            state.chain.branch(str(workflow.uuid4()), workflow.now())
+            # The SDK calls this outside the workflow's loop, where there is no clock.
+            loop.call_soon(lambda: state.chain.branch(str(workflow.uuid4()), workflow.now()))
 
         # Temporal gives a run a new seed at the point to which it was reset, and at no other time.
         workflow.register_random_seed_callback(on_reset)

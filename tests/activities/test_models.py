@@ -16,7 +16,9 @@ def team_on(api, model="m", more=""):
     return f"""
         providers: {{p: {{api: {api}, base_url: MODEL_URL{more}}}}}
         llm: {{provider: p, model: {model}, max_tokens: 100}}
-        agents: [{{name: a, tools: [echo], output_schema: {{n: int}}}}, {{name: b, output_schema: {{n: int}}}}]
+        agents:
+          - {{name: a, tools: [echo], output_schema: {{n: int}}}}
+          - {{name: b, output_schema: {{n: int}}}}
         flow: [{{agent: a}}, {{agent: b}}]
     """
 

@@ -17,7 +17,8 @@ from temporalio.client import Client
 
 async def main(address, team):
     client = await Client.connect(address)
-    print(json.dumps(await client.execute_workflow("Task", {"input": "hi"}, id=team, task_queue=f"retinue.{team}")))
+    envelope = await client.execute_workflow("Task", {"input": "hi"}, id=team, task_queue=f"retinue.{team}")
+    print(json.dumps(envelope))
 
 asyncio.run(main(*sys.argv[1:]))
 assert "retinue" not in sys.modules

@@ -121,7 +121,7 @@ async def test_data_is_never_rendered_a_second_time(rig, model):
     [
         "{{ input.missing }}",
         "{{ 1 / (input.n | length - 3000) }}",
-        "{% for a in input.n %}{% for b in input.n %}{% for c in input.n %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% for a in input.n %}" * 3 + "{% endfor %}" * 3,
     ],
 )
 async def test_a_bad_or_endless_expression_fails_the_task_and_wedges_nothing(rig, template):

@@ -16,7 +16,7 @@ from retinue.teams.expressions import library
 from retinue.teams.expressions.library import expect, kind_of
 from retinue.teams.expressions.syntax import bare, is_template, parse, spelling
 
-WORK_LIMIT = 2_000_000
+WORK_LIMIT = 1_000_000
 """One unit is a node of the tree, an item of a list, or 64 bytes of data handled."""
 
 _BYTES_PER_UNIT = 64

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TICKET ?= I forgot my password and cannot log in. I was also charged twice, can I get that back? And do you have an office in Lisbon?
+# Through the environment and unexpanded, so that quotes and `$` in a ticket stay text.
+override export DEMO_TICKET := $(value TICKET)
+unexport TICKET
+
+.PHONY: demo test lint install pins
+
+demo: install
+	@set -e; id="demo-$$(date +%s)-$$$$"; \
+	printf '%s\n' "$$DEMO_TICKET" | $(BIN)/retinue run examples/support - --id "$$id"; \
+	query="SELECT agent, model, count() AS calls, sum(input_tokens + output_tokens) AS tokens, sum(cost_usd) AS usd FROM model_calls WHERE trace_id = '$$id' GROUP BY ALL"; \
+	printf '\n%s\n\n' "$$query"; $(BIN)/retinue sql "$$query"; \
+	printf '\nA local model has no price. The services keep running until: $(BIN)/retinue down\n'
+
+test: install
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: install
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Retinue needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+pins:
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev --no-header --no-annotate pyproject.toml --output-file constraints.txt
