@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from datetime import timedelta
@@ -43,6 +44,8 @@ Team = str | Path | LoadedTeam
 """A team's file or folder, a team already loaded, or the name of one that workers serve."""
 
 log = logging.getLogger("retinue")
+
+_WORKER_WAIT_SECONDS = 15
 
 
 class TaskHandle:
@@ -119,6 +122,9 @@ class Client:
     def __init__(self, settings: Settings | None = None) -> None:
         self.services = Services(settings or Settings.from_environment())
         self._serving: list[str] = []
+        self._brought: dict[str, AsyncExitStack] = {}
+        self._runs: Counter[str] = Counter()
+        self._bringing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         return self
@@ -191,9 +197,43 @@ class Client:
         """
         team = self._resolved(team, model)
         async with AsyncExitStack() as stack:
-            if self.brings_worker(team):
-                await stack.enter_async_context(self.worker(team))
+            if isinstance(team, LoadedTeam) and (team.name in self._brought or self.brings_worker(team)):
+                await stack.enter_async_context(self._shared_worker(team))
+            elif not (options.get("id") and await self.has_task(options["id"])):
+                await self.await_worker(team if isinstance(team, str) else team.name)
             return await (await self.start(team, input, **options)).result()
+
+    @asynccontextmanager
+    async def _shared_worker(self, team: LoadedTeam) -> AsyncIterator[None]:
+        """Runs of one team that overlap share a worker, which stops after the last."""
+        async with self._bringing:
+            if team.name not in self._brought:
+                stack = AsyncExitStack()
+                self._brought[team.name] = stack
+                try:
+                    await stack.enter_async_context(self.worker(team))
+                except BaseException:
+                    del self._brought[team.name]
+                    raise
+            self._runs[team.name] += 1
+        try:
+            yield
+        finally:
+            async with self._bringing:
+                self._runs[team.name] -= 1
+                if not self._runs[team.name]:
+                    await self._brought[team.name].aclose()
+                    del self._brought[team.name]
+
+    async def await_worker(self, team: str) -> None:
+        """Temporal would accept a task for a misspelt team, and keep it for ever."""
+        for waited in range(2 * _WORKER_WAIT_SECONDS):
+            if team in self._serving or await self.has_worker(team):
+                return
+            if not waited:
+                log.info("Waiting for a worker of the team `%s`.", team)
+            await asyncio.sleep(0.5)
+        raise RetinueError(f"no worker serves a team named `{team}`; start one with `retinue worker PATH`")
 
     def brings_worker(self, team: str | LoadedTeam) -> bool:
         return isinstance(team, LoadedTeam) and not (

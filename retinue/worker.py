@@ -39,6 +39,7 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
     database = await services.database()
     writer, values = Writer(database), Values(database)
     ledger = Ledger(writer)
+    tools = Tools(team.tools, ledger, values)
     models = Models(serve_locally, ledger, values)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(writer.close)
@@ -53,7 +54,7 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
             workflows=WORKFLOWS,
             activities=[
                 *(Start(team.definition).pin, identify, breathe, ledger.deliver),
-                *(models.call_model, Tools(team.tools, ledger, values).call_tool),
+                *(models.call_model, tools.call_tool, tools.understand),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
             ],
             max_concurrent_activities=500,

@@ -10,9 +10,10 @@ from pydantic_core import to_json
 from temporalio import activity
 
 from retinue.activities.ledger import Ledger
+from retinue.activities.patience import heartbeating
 from retinue.activities.tool_threads import Crash, Running
 from retinue.activities.values import Values
-from retinue.schemas.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import EXCERPT_BYTES, TOOL_RESULT_BYTES, in_units
 from retinue.schemas.value import as_text, encode
@@ -31,6 +32,18 @@ class Tools:
     async def call_tool(self, request: ToolRequest) -> ToolReply:
         return await self._ledger.alongside(request, self._attempt(request))
 
+    @activity.defn
+    async def understand(self, request: Understand) -> ToolReply:
+        if request.tool not in self._tools:
+            return _failed("permanent", "the worker no longer has it")
+        async with heartbeating():
+            try:
+                arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
+                understood = self._tools[request.tool].understood(arguments)
+                return ToolReply(result=await self._values.carried(understood))
+            except Exception as error:
+                return _wrong_arguments(error)
+
     async def _attempt(self, request: ToolRequest) -> ToolReply:
         if request.effect == "write" and request.run_id != activity.info().workflow_run_id:
             return _failed(
@@ -46,13 +59,8 @@ class Tools:
             keywords = tool.keywords(
                 arguments, ToolContext(request.trace_id, request.tenant, request.idempotency_key)
             )
-        except ValidationError as invalid:
-            wrong = [
-                f"`{'.'.join(map(str, error['loc']))}`: {error['msg']}" for error in invalid.errors()[:5]
-            ]
-            return _failed("permanent", f"wrong arguments: {'; '.join(wrong)}")
         except Exception as error:
-            return _failed("permanent", f"its arguments could not be read: {error}")
+            return _wrong_arguments(error)
 
         running = Running(lambda: tool.function(**keywords), then=_as_json)
         try:
@@ -90,10 +98,23 @@ def _failed(kind: Any, message: str, *, acted: bool = False) -> ToolReply:
     return ToolReply(fault=Fault(kind=kind, message=clip(message, 2000), may_have_acted=acted))
 
 
+def _wrong_arguments(error: Exception) -> ToolReply:
+    if not isinstance(error, ValidationError):
+        return _failed("permanent", f"its arguments could not be read: {error}")
+    wrong = [f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}" for each in error.errors()[:5]]
+    return _failed("permanent", f"wrong arguments: {'; '.join(wrong)}")
+
+
+def _own_words(unknown: Any) -> str:
+    if str(unknown) == object.__repr__(unknown):
+        raise ValueError(f"it holds an object of the class {type(unknown).__name__}")
+    return str(unknown)
+
+
 def _as_json(returned: Any) -> Any:
     """The result as plain data, or the `Fault` of a call that ran well and whose result cannot be kept."""
     try:
-        encoded = to_json(returned, inf_nan_mode="null", serialize_unknown=True)
+        encoded = to_json(returned, inf_nan_mode="null", fallback=_own_words)
         if len(encoded) > TOOL_RESULT_BYTES:
             limit = in_units(TOOL_RESULT_BYTES)
             raise Failure("too_large", f"its result is {in_units(len(encoded))}, and the limit is {limit}")

@@ -18,6 +18,7 @@ from retinue.schemas.errors import RetinueError, clip
 # Acknowledged means on disk, whatever the server's defaults are.
 _INSERT = {"async_insert": 0}
 _READ = {"database": "retinue", "output_format_json_quote_64bit_integers": 0, "readonly": 1}
+_OWN_FORMAT = re.compile(r"\sFORMAT\s+(CSV|TSV|TabSep|JSON|Pretty|Vertical)\w*[\s;]*$", re.IGNORECASE)
 
 
 class LedgerUnavailable(RetinueError):
@@ -57,6 +58,8 @@ class Database:
 
     async def rows(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """Run a query that cannot change anything. Parameters are bound by the server: `{id:String}`."""
+        if _OWN_FORMAT.search(query):
+            raise RetinueError("leave out the FORMAT clause: rows come as a table, or with --json as JSON")
         answer = await self.read(query, parameters, "JSONEachRow")
         try:
             return [orjson.loads(line) for line in answer.decode(errors="replace").split("\n") if line]

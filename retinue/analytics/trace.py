@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from retinue.schemas.errors import clip
+from retinue.schemas.value import as_text
+
 
 @dataclass
 class Span:
@@ -58,15 +61,22 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
     return root
 
 
+def _call(facts: dict[str, Any]) -> str:
+    arguments = facts["arguments"]
+    if isinstance(arguments, dict):
+        arguments = ", ".join(f"{name}={clip(as_text(value), 40)}" for name, value in arguments.items())
+    return f"{facts['tool']}({clip(as_text(arguments), 120)})"
+
+
 def _leaf(event: dict[str, Any]) -> Span | None:
     facts = event["facts"]
     match event["kind"]:
         case "model_call":
             return Span("model_call", f"{facts['provider']}:{facts['model']}").take(facts)
         case "tool_call":
-            return Span("tool_call", f"{facts['tool']}()").take(facts)
+            return Span("tool_call", _call(facts)).take(facts)
         case "tool_reused":
-            return Span("tool_call", f"{facts['tool']}()", "reused", detail="answered from the earlier call")
+            return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
         case "answer_refused":
             return Span("refusal", "answer", "refused", detail=event["reason"])
         case "warning":

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from retinue.schemas.envelope import Envelope
     from retinue.teams.load import LoadedTeam
 
-_WORKER_WAIT_SECONDS = 15
-
 
 @blocking
 async def run(
@@ -58,7 +56,7 @@ async def run(
                     if model:
                         say("--model has no effect here: the worker chooses the model.", "yellow")
                     if not (detach or known):
-                        await _await_a_worker(client, target if isinstance(target, str) else target.name)
+                        await client.await_worker(target if isinstance(target, str) else target.name)
                 task = await client.start(target, **dict(request), id=id)
                 if task.attached:
                     say(f"A task with the id `{task.id}` exists, so none was started.")
@@ -72,22 +70,6 @@ async def run(
 def _mention_the_model(team: "LoadedTeam") -> None:
     if team.defaulted:
         say("The smallest local model serves. For a better one: --model openai:gpt-5-mini, or RETINUE_MODEL.")
-
-
-async def _await_a_worker(client: "Client", name: str) -> None:
-    """Temporal would accept a task for a misspelt team, and keep it for ever."""
-    from retinue.schemas.errors import RetinueError
-
-    for waited in range(2 * _WORKER_WAIT_SECONDS):
-        if await client.has_worker(name):
-            return
-        if not waited:
-            say(f"Waiting for a worker of the team `{name}`.")
-        await asyncio.sleep(0.5)
-    raise RetinueError(
-        f"no worker serves a team named `{name}`; start one with `retinue worker PATH`, "
-        "or queue the task with --detach"
-    )
 
 
 async def _leave(client: "Client", task: "TaskHandle", team: str, *, json: bool) -> None:

@@ -204,6 +204,15 @@ class Adapt(Request):
     spec: ToolSpec
 
 
+class Understand(Request):
+    """Asks how a tool would take some arguments: `"10.50"` as 10.5, say. The reply is a `ToolReply`."""
+
+    activity = "understand"
+
+    tool: str
+    arguments: Value
+
+
 class Store(Request):
     activity = "store"
 

@@ -1,5 +1,6 @@
 """Turns a team file into a definition, or refuses it with every problem found."""
 
+import inspect
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -130,8 +131,8 @@ def _load_tool_files(team: Team, document: Document, report: Report) -> dict[str
 
 
 def _origin(tool: Tool) -> tuple[Any, ...]:
-    code = tool.function.__code__
-    return code.co_filename, code.co_firstlineno
+    code = getattr(inspect.unwrap(tool.function), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else (tool.function,)
 
 
 def _with_ids(team: Team, report: Report) -> Team:

@@ -1,14 +1,10 @@
 """The `@tool` decorator, and the loading of tool files."""
 
-import hashlib
-import importlib.machinery
-import importlib.util
 import inspect
 import re
-import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
 
@@ -19,6 +15,7 @@ from retinue.schemas.base import Mistake, seconds
 from retinue.schemas.definition import Effect, ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.fields import JsonSchema
+from retinue.teams.modules import run_file
 from retinue.teams.problems import Problem, TeamError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -53,6 +50,13 @@ class Tool:
             str(info.alias): getattr(parsed, key) for key, info in self.arguments.model_fields.items()
         }
         return keywords | ({self.context_parameter: context} if self.context_parameter else {})
+
+    def understood(self, arguments: dict[str, Any]) -> Any:
+        """The arguments as the function would get them, as JSON, with their fixed defaults."""
+        parsed = self.arguments.model_validate(arguments)
+        parameters = self.spec.parameters["properties"].items()
+        defaults = {name: part["default"] for name, part in parameters if "default" in part}
+        return defaults | parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
 
 
 @overload
@@ -95,6 +99,8 @@ def tool(
         tool_name = name or function.__name__
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}", tool_name):
             raise Mistake(f"`{tool_name}` cannot name a tool", "use up to 64 ASCII letters, digits and `_.-`")
+        if inspect.isasyncgenfunction(function):
+            raise Mistake(f"`{tool_name}` is an async generator", "return a list in place of `yield`")
         hints = get_type_hints(function, include_extras=True)
         arguments, context_parameter = _arguments_of(function, hints)
         spec = ToolSpec(
@@ -152,14 +158,8 @@ def _result_schema(hint: Any) -> JsonSchema:
 def load_tools(path: Path) -> list[Tool]:
     """Run a tool file and return the tools in it. It can import the modules beside it."""
     source = path.resolve()
-    name = f"retinue_tools_{hashlib.sha256(bytes(source)).hexdigest()[:12]}"
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
-    module.__file__ = str(source)
-    sys.modules[name] = module
-    if str(source.parent) not in sys.path:
-        sys.path.append(str(source.parent))
     try:
-        exec(compile(source.read_bytes(), source, "exec"), vars(module))
+        module = run_file(source)
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(source)]
@@ -167,5 +167,6 @@ def load_tools(path: Path) -> list[Tool]:
         if not isinstance(error, Mistake):
             error = Mistake(f"{type(error).__name__}: {error}", "fix the file so that it can be imported")
         raise TeamError(Problem(str(path), line, error.problem, error.remedy)) from None
-    found = (getattr(value, _ATTRIBUTE, None) for value in vars(module).values() if callable(value))
-    return [candidate for candidate in found if isinstance(candidate, Tool)]
+    # A decorator above `@tool` copies the attribute to its wrapper, and it is the wrapper that has to run.
+    found = ((value, getattr(value, _ATTRIBUTE, None)) for value in vars(module).values() if callable(value))
+    return [replace(declared, function=value) for value, declared in found if isinstance(declared, Tool)]

@@ -27,15 +27,16 @@ class Refusal(Exception):
 def answer_in(reply: str, schema: JsonSchema | None) -> Any:
     """The text of the answer or, given a schema, its data. It is not yet checked against the schema."""
     # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
-    text = reply.strip() if _parsed(reply) is not _NOT_JSON else _without_thoughts(reply)
+    whole = _parsed(reply) is not _NOT_JSON or (schema is None and _only_mentions_tags(reply))
+    text = reply.strip() if whole else _without_thoughts(reply)
     if not text:
         raise Refusal("the reply holds no answer")
     if schema is None:
         return text
     if schema.get("type") == "string":
         return quoted if isinstance(quoted := _parsed(text), str) else text
-    if (whole := _parsed(text)) is not _NOT_JSON:
-        return whole
+    if (data := _parsed(text)) is not _NOT_JSON:
+        return data
     wanted = list if schema.get("type") == "array" else dict
     found = [data for data in _json_within(text) if isinstance(data, wanted)]
     if found:
@@ -59,6 +60,12 @@ def _texts(data: Any) -> Iterator[str]:
             yield from _texts(part)
     else:
         yield as_text(data)
+
+
+def _only_mentions_tags(reply: str) -> bool:
+    """A thought comes before the answer. A tag that first opens in the middle of a text is part of it."""
+    before, *after = _THOUGHT_BEGINS.split(reply, maxsplit=1)
+    return bool(after and before.strip()) and not _THOUGHT_ENDS.search(before)
 
 
 def _without_thoughts(reply: str) -> str:

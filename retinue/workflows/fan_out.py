@@ -39,7 +39,7 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
         except Stopped:
             pass
         except Exception as error:
-            _note(fan, Failure.of(error), branches.name(index, fan.open[index]), branches.tolerate)
+            _note(scope, fan, Failure.of(error), branches.name(index, fan.open[index]), branches.tolerate)
         del fan.open[index]
         run.branches -= 1
 
@@ -72,8 +72,9 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
         raise Stopped
 
 
-def _note(fan: FanOut, failure: Failure, name: str, tolerate: int) -> None:
+def _note(scope: Scope, fan: FanOut, failure: Failure, name: str, tolerate: int) -> None:
     if failure.code not in _NEVER_TOLERATED and len(fan.failures) < tolerate:
         fan.failures.append({"step": name, "code": failure.code, "message": clip(failure.message, 300)})
+        scope.warn(f"`{name}` failed, which is tolerated: {failure.code}: {failure.message}")
     elif fan.error is None or (failure.code == "in_doubt" and fan.error.code != "in_doubt"):
         fan.error = Error.of(failure)

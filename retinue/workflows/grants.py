@@ -13,7 +13,7 @@ from retinue.schemas.team import Agent, Grant
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Call, Turn
-from retinue.workflows.tool_calls import MASKED, NothingDone, call_facts, call_tool
+from retinue.workflows.tool_calls import MASKED, NothingDone, call_facts, call_tool, understood
 from retinue.workflows.values import carried, evaluate, joined
 
 _RESULT_BYTES_PER_ROUND = 128 * KIB
@@ -58,8 +58,9 @@ class Grants:
             return self._turn_down(requested, "error", "the arguments are not a JSON object")
         bound = await evaluate(scope, grant.bind, **self.visible)
         arguments = await joined(scope, Join(mappings=[await carried(scope, chosen), bound]))
-        signature = digest(spec.name, _with_defaults(spec, arguments))[:24]
         changes_things = spec.effect != "read"
+        meant = await understood(scope, spec, arguments) if changes_things else arguments
+        signature = digest(spec.name, _normalised(meant.shown))[:24]
         self._refuse_a_loop(spec.name, signature, changes_things=changes_things)
 
         occurrence = turn.occurrences.get(signature, 0)
@@ -72,7 +73,7 @@ class Grants:
                 reply = await call_tool(scope, turn.call, spec, arguments, (signature, occurrence))
             except NothingDone as failure:
                 turn.repetition.note(signature, "error")
-                return f"Error: {failure.message}"
+                return f"Error: {failure.for_the_agent}"
             told = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
             if changes_things:
                 turn.record.setdefault(signature, []).append(told)
@@ -80,7 +81,7 @@ class Grants:
                 turn.ran.append(spec.name)
         if changes_things:
             turn.occurrences[signature] = occurrence + 1
-        turn.repetition.note(signature, "" if changes_things else digest(told)[:12])
+        turn.repetition.note(signature, None if changes_things else digest(told)[:12])
         return told
 
     def _turn_down(self, requested: RequestedCall, outcome: str, reason: str) -> str:
@@ -121,17 +122,8 @@ def _arguments_of(requested: RequestedCall) -> dict[str, Any] | None:
     return arguments if isinstance(arguments, dict) else None
 
 
-def _with_defaults(spec: ToolSpec, arguments: Value) -> Any:
-    """The arguments in one spelling, so that a write is known again however the model words it."""
-    if arguments.ref:
-        return arguments.ref
-    defaults = {
-        name: part["default"] for name, part in spec.parameters["properties"].items() if "default" in part
-    }
-    return _normalised(defaults | arguments.data)
-
-
 def _normalised(data: Any) -> Any:
+    """A parameter with no type gets a number as the model wrote it: 5, 5.0 or "5"."""
     if isinstance(data, dict):
         return {key: _normalised(part) for key, part in data.items()}
     if isinstance(data, list):

@@ -12,18 +12,21 @@ class Repetition(Mutable):
     """Counts each call since the agent last did or learnt something new.
 
     So start, stop, start is no loop, and nor is polling while the result changes. A call that
-    changes things is new only in its arguments: a second receipt does not excuse a third payment.
+    changes things is new only in its arguments, and only another such call excuses its repetition:
+    neither a second receipt nor a look at the clock excuses a third payment.
     """
 
-    seen: dict[str, list[str]] = Field(default_factory=dict)
+    seen: dict[str, list[str | None]] = Field(default_factory=dict)
     counts: dict[str, int] = Field(default_factory=dict)
 
     def is_loop(self, signature: str, *, changes_things: bool) -> bool:
         return self.counts.get(signature, 0) >= (SAME_WRITES if changes_things else SAME_READS)
 
-    def note(self, signature: str, learnt: str) -> None:
+    def note(self, signature: str, learnt: str | None) -> None:
+        """`learnt` is None for a call that changed something."""
         results = self.seen.setdefault(signature, [])
         if learnt not in results:
             results.append(learnt)
-            self.counts.clear()
+            writes = () if learnt is None else [key for key in self.counts if None in self.seen[key]]
+            self.counts = {key: self.counts[key] for key in writes}
         self.counts[signature] = self.counts.get(signature, 0) + 1

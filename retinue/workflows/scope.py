@@ -148,7 +148,7 @@ class Scope:
         chain.put_back(riders[reply.delivered :])
         return reply
 
-    async def compute(self, request: Request, result_type: type[Any]) -> Any:
+    async def compute(self, request: Request, result_type: type[Any], summary: str = "") -> Any:
         """Have an activity work on values that are stored, or too much for a workflow task."""
         await self.run.dispatcher.make_room(load_of(request, "the values that this step reads"))
         try:
@@ -156,7 +156,7 @@ class Scope:
                 request,
                 result_type,
                 seconds=_OUTAGE_SECONDS,
-                summary=f"{self.path or 'task'}: {request.activity} a large value",
+                summary=f"{self.path or 'task'}: {summary or f'{request.activity} a large value'}",
                 cancel_when=lambda: self.run.interrupted,
             )
         except ActivityError as error:

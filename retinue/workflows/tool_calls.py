@@ -4,7 +4,7 @@ from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
 from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.value import Value, digest
@@ -17,6 +17,10 @@ MASKED = "[sensitive]"
 
 class NothingDone(Failure):
     """The call failed and is known to have changed nothing, so an agent can be told and go on."""
+
+    def __init__(self, code: ErrorCode, spec: ToolSpec, fault: Fault) -> None:
+        super().__init__(code, f"`{spec.name}` failed: {_told(spec, fault)}")
+        self.for_the_agent = f"`{spec.name}` failed: {fault.message}"
 
 
 async def call_tool(scope: Scope, call: Call, spec: ToolSpec, arguments: Value, position: Any) -> ToolReply:
@@ -46,7 +50,15 @@ async def call_tool(scope: Scope, call: Call, spec: ToolSpec, arguments: Value, 
         ):
             code: ErrorCode = fault.kind if fault.kind in ("timeout", "too_large") else "tool_error"
             harmless = spec.effect == "read" or not (fault.may_have_acted or call.attempts.made > 1)
-            raise (NothingDone if harmless else Failure)(code, f"`{spec.name}` failed: {fault.message}")
+            failure = NothingDone(code, spec, fault)
+            raise failure if harmless else Failure(code, failure.message)
+
+
+async def understood(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
+    """The arguments in one spelling, so that a call is known again however it is worded."""
+    request = Understand(tool=spec.name, arguments=arguments)
+    reply: ToolReply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
+    return arguments if reply.fault else reply.result
 
 
 def call_facts(spec: ToolSpec, arguments: Value) -> dict[str, Any]:
@@ -58,6 +70,7 @@ async def _idempotency_key(scope: Scope, spec: ToolSpec, arguments: Value, posit
     chain = scope.state.chain
     if spec.key is None:
         return digest(chain.task_id, scope.path, position)[:32]
+    arguments = await understood(scope, spec, arguments)
     value = await evaluate(scope, "{{ args[key] | default(none) }}", args=arguments, key=Value.of(spec.key))
     # A model may write an id as a number one time and as text the next.
     return digest(chain.tenant, spec.name, str(value.shown))[:32]

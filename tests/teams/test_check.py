@@ -29,6 +29,13 @@ def problems(folder, body, tools=TOOLS):
         ("flow:\n- tool: bank.pya", ":2: unknown tool `bank.pya`; did you mean `bank.pay`?"),
         ("flow:\n- paralel: []", ":2: unknown kind of step `paralel`; did you mean `parallel`?"),
         ("flow:\n- {tool: bank.pay, input: {account: x}}", ":2: `bank.pay` needs `amount`"),
+        ("flow:\n- {tool: bank.pay, input: {account: 5, amount: 1}}", "takes text as `account`"),
+        ("flow:\n- {tool: bank.pay, input: {account: x, amount: [1]}}", "and is given a list"),
+        (
+            "agents: [{name: a, tools: [echo], max_turns: 1}]\nflow: [{agent: a, requires: [echo]}]",
+            "one turn",
+        ),
+        ("input_schema: {ok: bool}\nflow: [{tool: echo, when: input.ok == 'true'}]", "without quotes"),
         ("flow:\n- {id: x, tool: echo}\n- {id: x, tool: echo}", ":3: `x` is the id of another step"),
         ("flow:\n- fail: no\n- tool: echo", ":3: this step can never run"),
         (

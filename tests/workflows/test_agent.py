@@ -132,10 +132,18 @@ async def test_allowed_values_are_computed_for_each_call(rig, model):
 
 
 async def test_a_write_made_again_after_a_refused_answer_is_answered_from_the_record(rig, model):
-    model.script("a", PAY, "no JSON here", Call("bank.pay", amount=5.0, account="1"), {"ok": True})
+    model.script("a", PAY, "no JSON here", Call("bank.pay", amount="05.00", account="1"), {"ok": True})
     assert (await rig.run(PAYER, tools=TOOLS)).status == "success"
     assert rig.effects == ["pay 1 5"]
     assert told(model.requests[-1]) == "paid"
+
+
+async def test_a_changing_read_does_not_excuse_a_third_payment(rig, model):
+    model.always("a", [PAY, Call("clock")])
+    tools = TOOLS + '\n@tool(effect="read")\ndef clock(): return time.time()'
+    envelope = await rig.run("agents: [{name: a, tools: [bank.pay, clock]}]\nflow: [{agent: a}]", tools=tools)
+    assert envelope.error.code == "loop_limit"
+    assert rig.effects == ["pay 1 5"] * 2
 
 
 async def test_start_stop_start_is_three_calls_with_three_keys(rig, model):

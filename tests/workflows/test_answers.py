@@ -36,3 +36,8 @@ def test_a_thought_is_never_the_answer(reply):
 @given(st.text())
 def test_any_value_comes_back_unchanged(text):
     assert answer_in(as_text({"v": text}), SCHEMA) == {"v": text}
+
+
+def test_a_text_that_mentions_a_tag_stays_whole():
+    text = "Tell it to reason in <thinking> tags, ending with </thinking>, then answer."
+    assert answer_in(text, None) == answer_in(f"<think>hm</think>{text[:7]}", None) + text[7:]

@@ -1,5 +1,6 @@
 """What a plain Temporal client sees. It needs nothing of ours."""
 
+import asyncio
 import subprocess
 import sys
 
@@ -124,3 +125,12 @@ async def test_each_attempt_is_one_activity_with_a_readable_summary(rig, model):
         )
     ]
     assert attempts == [("a: a asks scripted:m (#1)", 1), ("echo: echo (read, #1)", 1)]
+
+
+async def test_runs_that_overlap_share_a_worker_until_the_last_ends(rig):
+    folder = rig.write("flow: [{tool: wait}]", '@tool(effect="read")\ndef wait(name): wait_for(name)')
+    first, second = (asyncio.create_task(rig.client.run(folder, name)) for name in ("one", "two"))
+    rig.release("one")
+    assert (await first).status == "success"
+    rig.release("two")
+    assert (await second).status == "success"

@@ -74,6 +74,23 @@ async def test_a_sensitive_tool_leaves_neither_arguments_nor_result_in_the_ledge
     assert await rig.column("tool_calls", "sensitive") == [True]
 
 
+async def test_a_sensitive_tools_error_stays_out_of_the_ledger(rig):
+    tools = '@tool(sensitive=True)\ndef card(): raise ToolError("4111 declined")'
+    assert (await rig.run("flow: [{tool: card}]", tools=tools)).error.code == "tool_error"
+    assert "4111 declined" not in str(await rig.rows("events", "facts, payload"))
+
+
+async def test_a_key_is_the_same_however_its_argument_is_spelt(rig):
+    tools = '@tool(effect="idempotent", key="order")\ndef refund(order: int): ...'
+    await rig.run("flow: [{for_each: input, do: [{tool: refund}]}]", [7, 7.0, "07"], tools)
+    assert len(set(await rig.column("tool_calls", "idempotency_key"))) == 1
+
+
+async def test_an_object_that_is_not_json_is_no_result(rig):
+    envelope = await rig.run("flow: [{tool: odd}]", tools='@tool(effect="read")\ndef odd(): return object()')
+    assert "not JSON" in envelope.error.message
+
+
 async def reset(rig, task, history, workflow_task):
     temporal = await rig.temporal()
     ends = [e.event_id for e in history.events if e.HasField("workflow_task_completed_event_attributes")]

@@ -95,7 +95,7 @@ def compose(questions: list[str], picks: list[Pick | None]) -> str:
     answers = [
         f"{articles()[pick.article]} (From “{pick.article}”.)"
         if pick
-        else "Our help centre does not cover this, so it needs a person."
+        else "We could not answer this from our help centre, so it needs a person."
         for pick in picks
     ]
     pairs = enumerate(zip(questions, answers, strict=True), 1)

@@ -34,6 +34,15 @@ RESERVED_NAMES = ("input", "args", "previous", "item", "output", "outcome", "fai
 
 _FAILURE = mapping_of({"step": TEXT, "code": Shape("text", choices=get_args(ErrorCode)), "message": TEXT})
 
+# What pydantic can make of an argument. Text may spell a number, but a number is never text.
+_CONVERTS_TO = {
+    "a mapping": ("a mapping",),
+    "a list": ("a list",),
+    "text": ("text", "a number", "true or false"),
+    "a number": ("a number", "true or false"),
+    "true or false": ("a number", "true or false"),
+}
+
 Outcome = tuple[Shape, dict[str, Shape]] | None
 """A result and the results of the steps inside, by id. None where the task always fails."""
 
@@ -144,6 +153,9 @@ class FlowCheck:
                 remedy = add if name in self._tools else suggest(name, granted, add)
                 problem = f"the step requires `{name}`, which `{agent.name}` is not granted"
                 self._report.error((*at, "requires", position), problem, remedy)
+        if step.requires and agent.max_turns == 1:
+            problem = f"`{agent.name}` cannot both call `{step.requires[0]}` and answer in one turn"
+            self._report.error((*at, "requires"), problem, "raise its `max_turns`")
         output = self._declared_result(step)
         self._agent_expressions(agent, output, context, ("agents", index))
         return output, {}
@@ -190,6 +202,14 @@ class FlowCheck:
         if missing and not unknown:
             problem = f"`{spec.name}` needs `{missing[0]}`, which this step's input does not have"
             self._report.error((*at, "input"), problem, f"give it, as in `input: {{{missing[0]}: …}}`")
+        for name, wanted in (shape_of_schema(spec.parameters).fields or {}).items():
+            given = (args.fields or {}).get(name, ANYTHING)
+            # JSON Schema calls a date text, and pydantic makes one of a number too.
+            if "format" in spec.parameters["properties"][name]:
+                continue
+            if wanted.kind not in ("anything", *_CONVERTS_TO.get(given.kind, [wanted.kind])):
+                problem = f"`{spec.name}` takes {wanted.kind} as `{name}`, and is given {given.kind}"
+                self._report.error((*at, "input", name), problem, "convert it, or give another value")
         return self._declared_result(step), {}
 
     @_step.register

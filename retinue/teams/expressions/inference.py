@@ -185,7 +185,7 @@ def _named(name: str, context: Context) -> Shape:
         raise Mistake("unknown name `null`", "write `none`")
     if hyphenated := next((known for known in context.names if known.startswith(f"{name}-")), None):
         raise Mistake(f"`{hyphenated}` reads as a subtraction", "give that step an `id` without `-`")
-    remedy = suggest(name, filter(str.isidentifier, context.names), "put it in quotes if it is text")
+    remedy = suggest(name, filter(str.isidentifier, context.names), f"write text as \"'{name}'\"")
     raise Mistake(f"unknown name `{name}`", remedy)
 
 
@@ -219,6 +219,8 @@ def _check_comparison(node: nodes.Compare, context: Context) -> None:
         sides = [(_present if ordering else _shape)(side, context) for side in (left, operand.expr)]
         if ordering and {sides[0].kind, sides[1].kind} == {"text", "a number"}:
             raise Mistake("this compares text with a number", "convert the text with `| float`")
+        if operand.op in ("eq", "ne") and {sides[0].kind, sides[1].kind} == {"text", "true or false"}:
+            raise Mistake("this compares text with true or false", "write `true` and `false` without quotes")
         literals = operand.expr.items if isinstance(operand.expr, nodes.List | nodes.Tuple) else []
         for literal in [operand.expr] if operand.op in ("eq", "ne") else literals:
             value = literal.value if isinstance(literal, nodes.Const) else None
