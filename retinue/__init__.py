@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from retinue.client import run as run
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
+    from retinue.schemas.hold import Hold as Hold
     from retinue.teams.load import load_team as load_team
     from retinue.teams.problems import TeamError as TeamError
     from retinue.teams.tools import ToolContext as ToolContext
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Client": "client",
     "Envelope": "schemas.envelope",
+    "Hold": "schemas.hold",
     "RetinueError": "schemas.errors",
     "TaskHandle": "client",
     "TeamError": "teams.problems",

@@ -47,12 +47,15 @@ class Services:
             self._database = self._database or Database(await self._clickhouse_url())
         return self._database
 
-    async def local_model(self, name: str, folder: Path) -> ollama.LocalModel:
+    def check_local_models_allowed(self) -> None:
         if self.settings.deployed:
             raise RetinueError(
                 "TEMPORAL_ADDRESS is set, so no local model starts; name a model in the team file, "
                 "with --model or in RETINUE_MODEL"
             )
+
+    async def local_model(self, name: str, folder: Path) -> ollama.LocalModel:
+        self.check_local_models_allowed()
         return await asyncio.to_thread(ollama.serve, self.home, name, folder)
 
     async def close(self) -> None:

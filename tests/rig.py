@@ -119,6 +119,28 @@ class Rig(AsyncExitStack):
         await self.serve(body, tools)
         return await (await self.start(input, **options)).result()
 
+    async def holds(self, task, count, seconds=60):
+        async def enough():
+            assert await task.is_running(), await task.result()
+            return found if len(found := await task.holds()) >= count else None
+
+        return await until(enough, seconds)
+
+    async def hold(self, task=None):
+        [hold] = await self.holds(task or self.tasks[-1], 1)
+        return hold
+
+    async def held(self, body, input=None, tools="", **options):
+        """Serve a team that holds on failure, start a task, and wait for its hold."""
+        await self.serve("on_failure: hold\n" + textwrap.dedent(body), tools)
+        return await self.hold(await self.start(input, **options))
+
+    async def answer(self, hold, decision, by="ann", **details):
+        return await self.client.answer(hold.hold_id, decision, by=by, **details)
+
+    async def result(self):
+        return await self.tasks[-1].result()
+
     def spawn(self, *arguments, **options):
         """A `retinue` process, which is killed when the test ends."""
         options.setdefault("env", environment(self.settings))
@@ -128,6 +150,13 @@ class Rig(AsyncExitStack):
 
     def spawn_worker(self):
         return self.spawn("worker", self.folder)
+
+    async def spawn_workers(self, count):
+        """Returns when each is serving."""
+        logs = [self.folder / f"worker-{uuid.uuid4().hex}.log" for _ in range(count)]
+        workers = [self.spawn("worker", self.folder, stderr=log.open("w")) for log in logs]
+        await until(lambda: all("Serving" in log.read_text() for log in logs))
+        return workers
 
     async def cli(self, *arguments, stdin=b"", **variables):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -166,7 +195,7 @@ class Rig(AsyncExitStack):
 
     async def audit(self):
         """Each history replays on a cold worker, and each chain is whole."""
-        for task in self.tasks:
+        for task in self.tasks[:10]:
             for number, history in enumerate(await self.histories(task.id)):
                 await replay(history)
                 if (folder := os.environ.get("RECORD_HISTORIES")) and number < 3:

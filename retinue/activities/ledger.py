@@ -38,7 +38,7 @@ class Ledger:
                 reply = await call
         finally:
             riding.cancel()
-        latency_ms = round((time.monotonic() - started) * 1000)
+        latency_ms = reply.latency_ms or round((time.monotonic() - started) * 1000)
         return reply.model_copy(
             update={"latency_ms": latency_ms, "delivered": self._writer.written(request.events)}
         )

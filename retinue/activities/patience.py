@@ -1,4 +1,4 @@
-"""How an activity shows that it is alive, and sits out an outage of ClickHouse."""
+"""How an activity shows that it is alive, and sits out an outage."""
 
 import asyncio
 import logging
@@ -7,10 +7,19 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from temporalio import activity
+from temporalio.service import RPCStatusCode
 
 from retinue.schemas.errors import RetinueError
 
 Result = TypeVar("Result")
+
+AWAY = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.UNKNOWN,
+)
+"""How Temporal's client says that the server is not there for now."""
 
 log = logging.getLogger("retinue")
 

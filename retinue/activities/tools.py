@@ -9,6 +9,8 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 from temporalio import activity
 
+from retinue.activities.background import Background
+from retinue.activities.late import report_if_late
 from retinue.activities.ledger import Ledger
 from retinue.activities.patience import heartbeating
 from retinue.activities.tool_threads import Crash, Running
@@ -23,7 +25,8 @@ log = logging.getLogger("retinue")
 
 
 class Tools:
-    def __init__(self, tools: dict[str, Tool], ledger: Ledger, values: Values) -> None:
+    def __init__(self, tools: dict[str, Tool], ledger: Ledger, values: Values, writes: Background) -> None:
+        self._writes = writes
         self._tools = tools
         self._ledger = ledger
         self._values = values
@@ -63,24 +66,28 @@ class Tools:
             return _wrong_arguments(error)
 
         running = Running(lambda: tool.function(**keywords), then=_as_json)
+        outcome = asyncio.create_task(self._reply(tool, running))
+        if request.effect == "write":
+            self._writes.start(report_if_late(activity.client(), request, outcome))
         try:
             await asyncio.wait([running.result], timeout=request.timeout)
         except asyncio.CancelledError:
             details = activity.cancellation_details()
+            if request.effect != "write":
+                outcome.cancel()
             if request.effect != "write" or (details and details.cancel_requested):
                 running.abandon()
             raise
         if running.result.done():
-            return await self._reply(tool, running)
+            return await (asyncio.shield(outcome) if request.effect == "write" else outcome)
         if request.effect != "write":
+            outcome.cancel()
             running.abandon()
-        return _failed(
-            "timeout", f"it gave no result within {request.timeout:g}s, and may still be running", acted=True
-        )
+        return _failed("timeout", f"it gave no result within {request.timeout:g}s", acted=True)
 
     async def _reply(self, tool: Tool, running: Running) -> ToolReply:
         try:
-            data = running.result.result()
+            data = await asyncio.shield(running.result)
         except Crash as crash:
             if isinstance(crash.error, ToolError):
                 return _failed("permanent", str(crash.error))

@@ -61,7 +61,9 @@ async def events(database: Database, trace_id: str, after_seq: int = 0) -> list[
             if(kind = 'answer_refused', JSONExtractString(payload, 'reason'), '') AS reason
         FROM events
         WHERE trace_id = {id:String} AND seq > {after:UInt64}
-            AND task_id = (SELECT argMax(task_id, at) FROM events WHERE trace_id = {id:String} AND seq = 1)
+            AND task_id = (
+                SELECT argMax(task_id, at) FROM events WHERE trace_id = {id:String} AND kind = 'task_started'
+            )
         ORDER BY min(at) OVER (PARTITION BY chain_id), chain_id, seq
     """
     return [

@@ -55,6 +55,12 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
                 span.kind, span.status, span.detail = facts["kind"], "skipped", f"when: {facts['when']}"
             case "step_ended" | "task_ended":
                 span.take(facts)
+            case "hold_closed":
+                for hold in (child for child in span.children if child.name == f"hold {facts['hold_id']}"):
+                    hold.status = facts["decision"]
+                    hold.detail = ": ".join(
+                        filter(None, [f"{facts['kind']}, by {facts['by']}", facts.get("note")])
+                    )
             case _ if leaf := _leaf(event):
                 leaf.at = event["at"]
                 span.children.append(leaf)
@@ -79,6 +85,15 @@ def _leaf(event: dict[str, Any]) -> Span | None:
             return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
         case "answer_refused":
             return Span("refusal", "answer", "refused", detail=event["reason"])
+        case "hold_opened":
+            return Span("hold", f"hold {facts['hold_id']}", "waiting", detail=facts["kind"])
+        case "breaker_tripped":
+            return Span("breaker", "breaker", facts["state"], detail=facts["reason"])
+        case "notice":
+            name = f"notice by {facts['service'] or '?'}"
+            return Span("notice", name, facts["outcome"], detail=facts["error"] or "")
+        case "attribution" if facts["action"] != "retry":
+            return Span("attribution", "cause", "", detail=f"{facts['cause']}, so: {facts['action']}")
         case "warning":
             return Span("warning", "warning", "", detail=facts["message"])
         case "task_reset":

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from retinue.cli import ledger, services, tasks, teams
+from retinue.cli import agents, holds, ledger, services, tasks, teams
 from retinue.cli.output import complain, show_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -13,12 +13,14 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph],
     "Tasks": [tasks.run, tasks.worker, tasks.cancel],
+    "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve],
     "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql],
     "Embedded services": [services.up, services.down, services.status],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
+app.add_typer(agents.app, name="agents", rich_help_panel="People")
 
 
 def _print_version(asked: bool) -> None:

@@ -13,7 +13,11 @@ from retinue.cli.output import figures, line, print_json, print_rows, print_tree
 if TYPE_CHECKING:
     from retinue.analytics.trace import Span
 
-_STYLES = {"success": "green", "ok": "green", "running": "cyan", "skipped": "dim", "reused": "dim"}
+_STYLES = (
+    dict.fromkeys(["success", "ok", "approve", "resolve", "retry", "sent"], "green")
+    | dict.fromkeys(["running", "waiting"], "cyan")
+    | dict.fromkeys(["skipped", "reused", "lapsed"], "dim")
+)
 
 
 @blocking

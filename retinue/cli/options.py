@@ -23,6 +23,8 @@ TeamPath = Annotated[str, typer.Argument(metavar="TEAM", help="A team's file, or
 TaskId = Annotated[str, typer.Argument(metavar="ID", help="The task's id, which is its trace_id.")]
 OfTeam = Annotated[str | None, typer.Option("--team", metavar="NAME", help="Only this team's.")]
 OfTenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Only this tenant's.")]
+By = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who decides. Default: the login name.")]
+Note = Annotated[str | None, typer.Option("--note", metavar="TEXT", help="Why, for the record.")]
 
 
 def blocking(command: Callable[Parameters, Coroutine[Any, Any, None]]) -> Callable[Parameters, None]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from retinue.cli.holds import described
 from retinue.cli.options import Json, Model, TaskId, blocking, connected
 from retinue.cli.output import complain, figures, print_json, print_text, say, stdout_kept_clean
 from retinue.cli.teams import load
@@ -16,6 +17,7 @@ from retinue.cli.teams import load
 if TYPE_CHECKING:
     from retinue.client import Client, TaskHandle
     from retinue.schemas.envelope import Envelope
+    from retinue.schemas.hold import Hold
     from retinue.teams.load import LoadedTeam
 
 
@@ -49,7 +51,8 @@ async def run(
         with stdout_kept_clean():
             async with AsyncExitStack() as stack:
                 known = id is not None and await client.has_task(id)
-                if not isinstance(target, str) and client.brings_worker(target) and not detach:
+                own_worker = client.brings_worker(target) and not detach
+                if own_worker and not isinstance(target, str):
                     _mention_the_model(target)
                     await stack.enter_async_context(client.worker(target))
                 else:
@@ -60,11 +63,13 @@ async def run(
                 task = await client.start(target, **dict(request), id=id)
                 if task.attached:
                     say(f"A task with the id `{task.id}` exists, so none was started.")
-                envelope = None if detach else await watch(client, task)
-        if envelope is None:
+                outcome = None if detach else await watch(client, task, own_worker=own_worker)
+        if outcome is None:
             await _leave(client, task, team, json=json)
+        elif isinstance(outcome, list):
+            _leave_waiting(task, outcome, team, json=json, own_worker=own_worker)
         else:
-            _report(task, envelope, json=json)
+            _report(task, outcome, json=json)
 
 
 def _mention_the_model(team: "LoadedTeam") -> None:
@@ -82,6 +87,21 @@ async def _leave(client: "Client", task: "TaskHandle", team: str, *, json: bool)
     say(f"Follow it: retinue run {shlex.quote(team)} --id {shlex.quote(task.id)}")
 
 
+def _leave_waiting(
+    task: "TaskHandle", holds: "list[Hold]", team: str, *, json: bool, own_worker: bool
+) -> None:
+    if json:
+        listed = [hold.model_dump(mode="json") for hold in holds]
+        print_json({"trace_id": task.id, "status": "waiting", "holds": listed})
+    else:
+        print_text("\n\n\n".join(f"{described(hold)}\n\n{hold.how_to_answer}" for hold in holds))
+    say("\nThe task waits for a person.", "yellow")
+    if own_worker:
+        say(f"An answer needs a running worker: retinue worker {shlex.quote(team)}")
+    say(f"Follow it, or answer at a terminal: retinue run {shlex.quote(team)} --id {shlex.quote(task.id)}")
+    raise typer.Exit(3)
+
+
 def _report(task: "TaskHandle", envelope: "Envelope", *, json: bool) -> None:
     meta, error = envelope.meta, envelope.error
     if json:
@@ -92,6 +112,9 @@ def _report(task: "TaskHandle", envelope: "Envelope", *, json: bool) -> None:
         say(f"warning: {warning}", "yellow")
     if error:
         complain(f"{error.code}: {error.message}")
+    if answer := meta.rejection:
+        who = "nobody answered" if answer.decision == "timeout" else f"{answer.by} rejected"
+        complain(": ".join(filter(None, [f"{who} the hold `{answer.hold_id}`", answer.note])))
     spend = figures(meta.latency_ms, meta.tokens, meta.cost_usd)
     say(f"\n{envelope.status}: {spend}", "green" if envelope.status == "success" else "red")
     say(f"retinue trace {shlex.quote(task.id)}")

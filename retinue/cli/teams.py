@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from retinue.teams.load import LoadedTeam
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
+_LITTER = ("__pycache__", ".demo")
 
 
 def new(
@@ -30,9 +31,9 @@ def new(
         raise RetinueError(f"there is no example `{example}`; {suggest(example, examples)}")
     source = _EXAMPLES / example
     taken = [part.name for part in source.iterdir() if (folder / part.name).exists()]
-    if taken := [name for name in taken if name != "__pycache__"]:
+    if taken := [name for name in taken if name not in _LITTER]:
         raise RetinueError(f"{folder / min(taken)} exists already; choose another folder")
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*_LITTER), dirs_exist_ok=True)
 
     # A team's name is its task queue, so two copies of one example must not share it.
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip(".-")[:64] or example

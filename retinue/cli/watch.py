@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import TypeVar
 
 from rich.status import Status
 
@@ -11,30 +13,60 @@ from retinue.analytics import queries
 from retinue.analytics.trace import Span
 from retinue.cli.ledger import described
 from retinue.cli.output import err, figures, line, say
+from retinue.cli.prompt import Later, ask_about, at_a_terminal
 from retinue.client import Client, TaskHandle
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import RetinueError, clip
+from retinue.schemas.hold import Hold
+
+Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.4
 
 
-async def watch(client: Client, task: TaskHandle) -> Envelope:
+async def watch(client: Client, task: TaskHandle, *, own_worker: bool) -> Envelope | list[Hold]:
+    """The task's envelope, or else the holds that nobody here answers."""
     steps = _FinishedSteps(client, task.id)
     loop = asyncio.get_running_loop()
     if not task.attached:
         loop.add_signal_handler(signal.SIGINT, _Canceller(task))
+    try:
+        while isinstance(outcome := await _shown(task, steps, task.result_or_holds()), list):
+            if at_a_terminal():
+                with suppress(Later):
+                    await ask_about(client, task, outcome[0])
+                    continue
+            if not own_worker or (outcome := await _shown(task, steps, _holds_at_rest(task))):
+                break
+    finally:
+        loop.remove_signal_handler(signal.SIGINT)
+    if own_worker:
+        await task.await_notices()
+    return outcome
+
+
+async def _shown(task: TaskHandle, steps: "_FinishedSteps", waiting: Awaitable[Result]) -> Result:
     with err.status("starting") as spinner:
         showing = [asyncio.create_task(steps.follow())]
         if err.is_terminal:
             showing.append(asyncio.create_task(_show_progress(task, spinner)))
         try:
-            envelope = await task.result()
+            result = await waiting
         finally:
             for display in showing:
                 display.cancel()
-            loop.remove_signal_handler(signal.SIGINT)
     await steps.show_new()
-    return envelope
+    return result
+
+
+async def _holds_at_rest(task: TaskHandle) -> list[Hold]:
+    """The worker is about to stop, so first the branches beside a hold get as far as they can."""
+    while await task.holds():
+        with suppress(RetinueError):
+            if not (progress := await task.status()).busy:
+                return progress.holds
+        await asyncio.sleep(_POLL_SECONDS)
+    return []
 
 
 class _Canceller:
@@ -71,7 +103,8 @@ class _FinishedSteps:
             async with asyncio.timeout(3):
                 database = await self._client.services.database()
                 events = await queries.events(database, self._trace_id, after_seq=self._seq)
-            for event in events:
+            # Each notice has a chain of its own.
+            for event in (event for event in events if event["kind"] != "notice"):
                 if event["seq"] != self._seq + 1:
                     break
                 self._seq += 1

@@ -3,7 +3,15 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from retinue.schemas.errors import suggest
 
@@ -19,6 +27,12 @@ class Mistake(ValueError):
         self.problem = problem
         self.remedy = remedy
         self.at = at
+
+
+def first_fault(invalid: ValidationError) -> str:
+    error = invalid.errors()[0]
+    where = "".join(f"`{key}`: " for key in error["loc"])
+    return where + error["msg"].removeprefix("Value error, ").partition(" or instance")[0]
 
 
 class Frozen(BaseModel):
@@ -90,6 +104,18 @@ def braced(expression: Any) -> Any:
     return text
 
 
+VARIABLE = re.compile(r"\$\{(\w+)}")
+"""A `${VARIABLE}`, which the worker reads from its environment at the moment of use."""
+
+
+def _variable_name(name: str) -> str:
+    # The value is left out of the message, because it is probably a key.
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise Mistake("this is not a variable's name", "write the bare name, such as GATEWAY_KEY")
+    return name
+
+
+VariableName = Annotated[str, AfterValidator(_variable_name)]
 Name = Annotated[str, AfterValidator(_name)]
 Seconds = Annotated[float, BeforeValidator(seconds)]
 Count = Annotated[int, Field(ge=0)]

@@ -6,10 +6,13 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from retinue.schemas.base import Frozen, Template
+from retinue.schemas.breaker import Breaker
 from retinue.schemas.definition import Effect, Model, ToolSpec
 from retinue.schemas.envelope import Error
 from retinue.schemas.event import Event
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.notice import Channel, Notice
+from retinue.schemas.steward import Matter
 from retinue.schemas.value import NONE, Value
 
 
@@ -48,6 +51,20 @@ class Deliver(Request):
     events: list[Event]
 
 
+class Consult(Request):
+    """Takes a matter to the team's steward."""
+
+    activity = "consult"
+
+    matter: Matter
+
+
+class FindEnded(Request):
+    activity = "find_ended"
+
+    trace_ids: list[str]
+
+
 class Breathe(Request):
     """Does nothing. Waiting for it ends a workflow task sooner than the shortest timer would."""
 
@@ -71,6 +88,11 @@ class Fault(Frozen):
     may_have_acted: bool
     """The request may have been billed, or the tool may have had its effect."""
     retry_after: float | None = None
+    rate_limited: bool = False
+
+    @property
+    def may_be_running(self) -> bool:
+        return self.kind in ("timeout", "lost", "cancelled")
 
     @property
     def completed(self) -> bool:
@@ -125,6 +147,12 @@ class ModelRequest(Attempt):
     ran: list[str] = Field(default_factory=list)
     still_required: list[str] = Field(default_factory=list)
     output_schema: JsonSchema | None = None
+    tenant: str
+    caller: str
+    """Tells this step from all others, to a breaker."""
+    is_fallback: bool = False
+    troubled: bool = False
+    """The step has reported a failure, so a worker's copy of the breaker may be too old."""
 
 
 class Usage(Frozen):
@@ -144,6 +172,11 @@ class ModelReply(Reply):
     finish: Literal["complete", "cut_off", "declined"] = "complete"
     usage: Usage | None = None
     warning: str | None = None
+    suspect: bool = False
+    """The agent's breaker has counted failures, so it has to hear of a success."""
+    barred_by: Breaker | None = None
+    busy: bool = False
+    """The provider's caps left no room. With this or `barred_by`, no request was sent."""
 
 
 class ToolRequest(Attempt):
@@ -155,7 +188,8 @@ class ToolRequest(Attempt):
     trace_id: str
     tenant: str
     idempotency_key: str
-    run_id: str
+    attempt_id: str = ""
+    run_id: str = ""
     """The run that asked. A reset hands unfinished activities to a new run, which must not redo a write."""
 
 
@@ -163,6 +197,27 @@ class ToolReply(Reply):
     result: Value = NONE
     excerpt: str = ""
     """The start of a stored result, for an agent to read."""
+
+
+class LateOutcome(Frozen):
+    """The argument of the signal `late_outcome`."""
+
+    attempt_id: str
+    reply: ToolReply
+
+
+class Notify(Request):
+    activity = "notify"
+
+    channel: Channel
+    notice: Notice
+
+
+class Sent(Frozen):
+    service: str
+    fault: Fault | None = None
+    busy: bool = False
+    """The service's rate limit left no room, and nothing was sent."""
 
 
 # Computations: pure work on values that are stored, or too much for a workflow task.

@@ -14,6 +14,7 @@ from retinue.schemas.team import Agent, Price, Provider, Team
 Effect = Literal["read", "idempotent", "write"]
 
 LOCAL = "local"
+HUMAN_ASK = "human.ask"
 
 
 class ToolSpec(Frozen):
@@ -28,6 +29,7 @@ class ToolSpec(Frozen):
     retries: int
     sensitive: bool
     key: str | None
+    approval: bool = False
 
     @property
     def wire_name(self) -> str:
@@ -102,3 +104,7 @@ class Definition(Frozen):
 
 def task_queue(team_name: str) -> str:
     return f"retinue.{team_name}"
+
+
+def team_of(queue: str) -> str:
+    return queue.removeprefix(task_queue(""))

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Frozen, Section
 from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.limits import NESTING_LEVELS, TASK_INPUT_BYTES, in_units
 from retinue.schemas.value import encode
 
@@ -69,6 +70,7 @@ class Meta(Frozen):
     cost_usd: float | None = 0.0
     latency_ms: int = 0
     warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
+    rejection: Answer | None = Field(None, exclude_if=lambda rejection: rejection is None)
     stored: bool = Field(False, exclude_if=lambda stored: not stored)
     """`data` is `{"stored": hash, "bytes": n}`, in place of a result too large to carry."""
 
@@ -101,4 +103,6 @@ class Progress(Frozen):
     state: Status | Literal["running", "waiting"] = "running"
     steps: list[str] = Field(default_factory=list)
     spend: Meta = Field(default_factory=Meta)
-    holds: list[Any] = Field(default_factory=list)
+    holds: list[Hold] = Field(default_factory=list)
+    busy: bool = False
+    """A worker is doing something for it, such as a call in a branch beside a hold."""

@@ -19,6 +19,12 @@ EventKind = Literal[
     "tool_started",
     "tool_call",
     "tool_reused",
+    "hold_opened",
+    "hold_escalated",
+    "hold_closed",
+    "attribution",
+    "breaker_tripped",
+    "notice",
     "warning",
 ]
 

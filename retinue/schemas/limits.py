@@ -11,6 +11,7 @@ MODEL_REPLY_BYTES = 256 * KIB
 FOR_EACH_ITEMS = 10_000
 DEFAULT_TASK_TOKENS = 1_000_000
 BRANCHES_AT_ONCE = 128
+SUMMARY_BYTES = 5 * KIB
 
 # Steps wrap and join one another's results, so a value may grow past what came in.
 VALUE_BYTES = 64 * MIB

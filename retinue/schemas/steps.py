@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from retinue.schemas.base import Count, Expression, Location, Mistake, Section, Template, braced
+from retinue.schemas.base import Count, Expression, Location, Mistake, Seconds, Section, Template, braced
 from retinue.schemas.errors import suggest
+from retinue.schemas.notice import ChannelOrUrl
 
 
-def _listed(steps: Any) -> Any:
-    return [steps] if isinstance(steps, dict) else steps
+def _listed(items: Any) -> Any:
+    return [items] if isinstance(items, dict | str) else items
 
 
 class Step(Section):
@@ -106,6 +107,31 @@ class RepeatStep(Step):
         yield ("repeat",), self.repeat
 
 
+def _in_tiers(approvers: Any) -> Any:
+    """A name, or a plain list of names, is one tier."""
+    tiers = [approvers] if isinstance(approvers, str) else approvers
+    if not (isinstance(tiers, list) and tiers):
+        return tiers
+    return [tiers] if all(isinstance(it, str) for it in tiers) else [_listed(it) for it in tiers]
+
+
+class HoldSettings(Section):
+    """The team's `holds`, any of which an approval may override."""
+
+    approvers: (
+        Annotated[list[Annotated[list[str], Field(min_length=1)]], BeforeValidator(_in_tiers)] | None
+    ) = None
+    notify: Annotated[list[ChannelOrUrl], BeforeValidator(_listed)] | None = None
+    timeout: Seconds | None = None
+    summarizer: str | None = None
+
+
+class ApprovalStep(Step, HoldSettings):
+    kind = "approval"
+
+    approval: str
+
+
 class FailStep(Step):
     kind = "fail"
 
@@ -145,6 +171,7 @@ AnyStep = Annotated[
     | Annotated[SwitchStep, Tag("<switch>")]
     | Annotated[ForEachStep, Tag("<for_each>")]
     | Annotated[RepeatStep, Tag("<repeat>")]
+    | Annotated[ApprovalStep, Tag("<approval>")]
     | Annotated[FailStep, Tag("<fail>")],
     Discriminator(lambda step: f"<{_kind_of(step)}>"),
     BeforeValidator(_has_one_kind),

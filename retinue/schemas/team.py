@@ -1,12 +1,12 @@
 """A team, as its file declares it."""
 
-import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from retinue.schemas.base import (
+    VARIABLE,
     Count,
     Expression,
     Location,
@@ -15,28 +15,19 @@ from retinue.schemas.base import (
     Seconds,
     Section,
     Template,
+    VariableName,
     braced,
 )
 from retinue.schemas.fields import Schema
-from retinue.schemas.steps import Step, Steps, walk
+from retinue.schemas.steps import ApprovalStep, HoldSettings, Step, Steps, walk
 
 Api = Literal["openai", "anthropic", "deepseek", "minimax", "vllm", "ollama"]
-
-VARIABLE = re.compile(r"\$\{(\w+)}")
-"""A `${VARIABLE}`, which the worker reads from its environment at the moment of use."""
 
 Rate = Annotated[float, Field(ge=0)]
 
 
-def _variable_name(name: str) -> str:
-    # The value is left out of the message, because it is probably a key.
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise Mistake("`api_key_env` is not a variable's name", "write the bare name, such as GATEWAY_KEY")
-    return name
-
-
 def _base_url(url: str) -> str:
-    if not url.startswith(("http://", "https://", "${")):
+    if url and not url.startswith(("http://", "https://", "${")):
         raise Mistake("`base_url` is not a URL", "start it with http://, https:// or a ${VARIABLE}")
     return url
 
@@ -45,9 +36,12 @@ class Provider(Section):
     """A server that answers model requests."""
 
     api: Api = "openai"
-    base_url: Annotated[str, AfterValidator(_base_url)]
-    api_key_env: Annotated[str, AfterValidator(_variable_name)] | None = None
+    base_url: Annotated[str, AfterValidator(_base_url)] = ""
+    """May be left out of an entry that only adds settings to a well-known provider."""
+    api_key_env: VariableName | None = None
     response_format: bool = True
+    requests_per_minute: int | None = Field(None, ge=1)
+    concurrency: int | None = Field(None, ge=1)
 
     def variables(self) -> list[str]:
         """The environment variables that a worker needs in order to call it."""
@@ -94,6 +88,37 @@ class Budget(Section):
     usd: float | None = Field(None, gt=0)
 
 
+class PeriodBudget(Budget):
+    per: Literal["team", "tenant"] = "team"
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.tokens is None and self.usd is None:
+            raise Mistake("this budget has no limit", "give `tokens` or `usd`")
+        return self
+
+
+Period = Literal["daily", "monthly"]
+
+
+class TeamBudget(Budget):
+    """`tokens` and `usd` are for one task."""
+
+    daily: PeriodBudget | None = None
+    monthly: PeriodBudget | None = None
+
+    @property
+    def periods(self) -> dict[Period, PeriodBudget]:
+        return {period: budget for period in get_args(Period) if (budget := getattr(self, period))}
+
+
+class BreakerSettings(Section):
+    refusals: int = Field(2, ge=1, le=50)
+    errors: int = Field(5, ge=1, le=50)
+    pause: Seconds = 600
+    freeze_when: Expression | None = None
+
+
 def _bound(value: Any) -> Any:
     return value if isinstance(value, str) and "{{" in value else braced(value)
 
@@ -103,6 +128,7 @@ class Grant(Section):
 
     tool: str
     bind: dict[str, Annotated[Template, BeforeValidator(_bound)]] = Field(default_factory=dict)
+    approval: Expression | None = None
 
 
 def _granted(grant: Any) -> Any:
@@ -123,6 +149,7 @@ class Agent(Section):
     retries: Count = 2
     timeout: Seconds = 120
     max_turns: int = Field(10, ge=1)
+    breaker: BreakerSettings = Field(default_factory=BreakerSettings)
 
 
 class Team(Section):
@@ -132,8 +159,11 @@ class Team(Section):
     llm: LlmOrName = Field(default_factory=Llm)
     tool_files: list[str] = Field(default_factory=list)
     input_schema: Schema = None
-    budget: Budget = Field(default_factory=Budget)
+    budget: TeamBudget = Field(default_factory=TeamBudget)
     on_failure: Literal["hold", "fail"] = "hold"
+    holds: HoldSettings = Field(default_factory=HoldSettings)
+    triage: str | None = None
+    deadline: Seconds | None = None
     agents: list[Agent]
     flow: Steps
     output: Template = None
@@ -142,3 +172,12 @@ class Team(Section):
     def steps(self) -> Iterator[tuple[Location, Step]]:
         yield from walk(self.flow, ("flow",))
         yield from walk(self.finally_ or (), ("finally",))
+
+    def hold_settings(self) -> Iterator[tuple[Location, HoldSettings]]:
+        yield ("holds",), self.holds
+        yield from ((at, step) for at, step in self.steps() if isinstance(step, ApprovalStep))
+
+    def asides(self) -> Iterator[tuple[Location, str]]:
+        """The agents that the engine consults, outside the flow."""
+        named = [((*at, "summarizer"), settings.summarizer) for at, settings in self.hold_settings()]
+        return ((at, name) for at, name in [*named, (("triage",), self.triage)] if name is not None)

@@ -6,6 +6,7 @@ from retinue.schemas.definition import Definition
 from retinue.schemas.errors import clip
 from retinue.schemas.steps import (
     AgentStep,
+    ApprovalStep,
     FailStep,
     ForEachStep,
     ParallelStep,
@@ -103,6 +104,8 @@ def _label(step: Step, definition: Definition) -> str:
             text = f"for each of {_short(step.for_each)}"
         case RepeatStep():
             text = f"repeat until {_short(step.until)}, at most {step.max} times"
+        case ApprovalStep():
+            text = f"approval: {_short(step.approval)}"
         case FailStep():
             text = f"fail: {_short(step.fail)}"
         case _:

@@ -15,12 +15,13 @@ from retinue.schemas.definition import Definition, Model
 from retinue.schemas.errors import RetinueError, clip, suggest
 from retinue.schemas.steps import AgentStep, Step, ToolStep
 from retinue.schemas.team import Llm, LlmOrName, Team
+from retinue.schemas.triage import TRIAGE_SCHEMA
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
 from retinue.teams.document import Document
 from retinue.teams.expressions.library import kind_of
 from retinue.teams.models import SMALLEST_LOCAL_MODEL, models_for, names_a_model
 from retinue.teams.problems import Problem, TeamError
-from retinue.teams.tools import Tool, load_tools
+from retinue.teams.tools import Tool, built_in, load_tools
 
 _EXPECTED = {
     "dict_type": "a mapping",
@@ -52,7 +53,7 @@ def load_team(path: str | Path, *, model: str | None = None) -> LoadedTeam:
     team = _parse(document)
     report = Report()
     tools = _load_tool_files(team, document, report)
-    team = _with_ids(team, report)
+    team = _with_triage_schema(_with_ids(team, report), report)
     models = _choose_models(team, model, report)
     specs = {name: tool.spec for name, tool in sorted(tools.items())}
     definition = check_team(team, models, specs, report)
@@ -115,7 +116,7 @@ def _reworded(error: ErrorDetails) -> Mistake:
 
 
 def _load_tool_files(team: Team, document: Document, report: Report) -> dict[str, Tool]:
-    tools: dict[str, Tool] = {}
+    tools = {tool.spec.name: tool for tool in built_in()}
     folder = document.path.parent
     for index, name in enumerate(team.tool_files):
         if not (folder / name).is_file():
@@ -156,6 +157,18 @@ def _with_ids(team: Team, report: Report) -> Team:
         unique = uses[subject] == 1 and subject not in taken
         _reach(data, at)["id"] = subject if unique else f"{subject}#{numbers[subject]}"
     return Team.model_validate(data)
+
+
+def _with_triage_schema(team: Team, report: Report) -> Team:
+    agents = list(team.agents)
+    for index, agent in enumerate(agents):
+        if agent.name == team.triage:
+            if agent.output_schema is not None:
+                report.error(
+                    ("agents", index, "output_schema"), "the engine sets the schema of `triage`", "remove it"
+                )
+            agents[index] = agent.model_copy(update={"output_schema": TRIAGE_SCHEMA})
+    return team.model_copy(update={"agents": agents})
 
 
 def _subject(step: Step) -> str:

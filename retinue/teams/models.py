@@ -3,10 +3,10 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from retinue.schemas.base import Mistake
+from retinue.schemas.base import VARIABLE, Mistake
 from retinue.schemas.definition import LOCAL, Model
 from retinue.schemas.errors import suggest
-from retinue.schemas.team import VARIABLE, Agent, Api, Llm, Price, Provider, Team
+from retinue.schemas.team import Agent, Api, Llm, Price, Provider, Team
 
 SMALLEST_LOCAL_MODEL = f"{LOCAL}:HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_TOKENS = 2048
@@ -69,15 +69,20 @@ def _model(team: Team, llm: Llm) -> Model:
 
 
 def _provider(team: Team, name: str) -> Provider | None:
-    if name in team.providers:
-        return team.providers[name]
+    declared = team.providers.get(name, Provider())
+    if declared.base_url:
+        return declared
+    if name in team.providers and name not in _WELL_KNOWN:
+        raise Mistake(f"the provider `{name}` has no `base_url`", "add it")
     if name == LOCAL:
         return None
     if name not in _WELL_KNOWN:
         remedy = suggest(name, [*team.providers, *_WELL_KNOWN, LOCAL], "declare it under `providers`")
         raise Mistake(f"unknown provider `{name}`", remedy)
     api, base_url, api_key_env = _WELL_KNOWN[name]
-    return Provider(api=api, base_url=base_url, api_key_env=api_key_env)
+    return declared.model_copy(
+        update={"api": api, "base_url": base_url, "api_key_env": declared.api_key_env or api_key_env}
+    )
 
 
 def _listed_prices(provider_name: str, provider: Provider | None, model: str) -> dict[int, Price]:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapte
 from pydantic.json_schema import GenerateJsonSchema
 
 from retinue.schemas.base import Mistake, seconds
-from retinue.schemas.definition import Effect, ToolSpec
+from retinue.schemas.definition import HUMAN_ASK, Effect, ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.fields import JsonSchema
 from retinue.teams.modules import run_file
@@ -70,6 +70,7 @@ def tool(
     retries: int = 2,
     sensitive: bool = False,
     key: str | None = None,
+    approval: bool = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
     name: Any = None,
@@ -79,6 +80,7 @@ def tool(
     retries: int = 2,
     sensitive: bool = False,
     key: str | None = None,
+    approval: bool = False,
 ) -> Any:
     """Declare a function, sync or async, as a tool. Its signature is the schema; it stays callable.
 
@@ -89,6 +91,7 @@ def tool(
         retries: Further attempts after a `read` or `idempotent` call crashes or times out.
         sensitive: Keeps the call's arguments and result out of its rows in the ledger.
         key: The parameter from which the idempotency key derives. By default each call has its own.
+        approval: Each call waits for a person to approve its exact arguments.
     """
     if callable(name):
         return tool()(name)
@@ -113,6 +116,7 @@ def tool(
             retries=retries,
             sensitive=sensitive,
             key=key,
+            approval=approval,
         )
         if key is not None and key not in spec.required:
             raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
@@ -153,6 +157,16 @@ def _result_schema(hint: Any) -> JsonSchema:
         return TypeAdapter(hint).json_schema(mode="serialization", schema_generator=_Untitled)
     except PydanticUserError as error:
         raise Mistake("the return type has no JSON Schema", str(error).partition("\n")[0]) from None
+
+
+def built_in() -> list[Tool]:
+    """Tools that the workflow itself carries out."""
+
+    @tool(HUMAN_ASK, effect="idempotent")
+    def ask(question: str) -> Any:
+        """Ask a person for something that you need and cannot find out, and wait for the answer."""
+
+    return [getattr(ask, _ATTRIBUTE)]
 
 
 def load_tools(path: Path) -> list[Tool]:

@@ -12,6 +12,7 @@ from retinue.testing.scripted_model import ScriptedModel
 
 if TYPE_CHECKING:
     from retinue.schemas.envelope import Envelope
+    from retinue.schemas.hold import Hold
     from retinue.settings import Settings
 
 
@@ -38,19 +39,46 @@ def scripted_model() -> Iterator[ScriptedModel]:
 
 @pytest.fixture
 def run_team(retinue_settings: "Settings", scripted_model: ScriptedModel) -> Callable[..., "Envelope"]:
-    """`run_team(path, input, **options)` runs one task. The options are those of `Client.start`."""
+    """`run_team(path, input, on_hold=..., **options)` runs one task. The options are those of `Client.start`.
+
+    `on_hold` is given each `Hold`, and returns a decision, or the arguments of `Client.answer` as a dict.
+    """
     from retinue.client import Client
 
-    async def once(path: str | Path, input: Any, model: str | None, options: dict[str, Any]) -> "Envelope":
+    async def once(
+        path: str | Path,
+        input: Any = None,
+        *,
+        model: str | None = None,
+        on_hold: "Callable[[Hold], str | dict[str, Any]]" = _unexpected,
+        **options: Any,
+    ) -> "Envelope":
         async with Client(retinue_settings) as client:
-            return await client.run(scripted_model.serving(client.load(path, model=model)), input, **options)
+            team = scripted_model.serving(client.load(path, model=model))
+            async with client.worker(team):
+                task = await client.start(team, input, **options)
+                try:
+                    while isinstance(outcome := await task.result_or_holds(), list):
+                        hold = await client.hold(outcome[0].hold_id)
+                        given = on_hold(hold)
+                        answer: Any = {"decision": given} if isinstance(given, str) else given
+                        await client.answer(hold.hold_id, **{"by": [*hold.approvers, "test"][0]} | answer)
+                except Exception:
+                    await task.cancel()
+                    await task.result()
+                    raise
+                return outcome
 
-    def run(path: str | Path, input: Any = None, *, model: str | None = None, **options: Any) -> "Envelope":
+    def run(*arguments: Any, **options: Any) -> "Envelope":
         # In a thread, so that an async test can call it too.
         thread = ThreadPoolExecutor(1)
         try:
-            return thread.submit(asyncio.run, once(path, input, model, options)).result()
+            return thread.submit(asyncio.run, once(*arguments, **options)).result()
         finally:
             thread.shutdown(wait=False)
 
     return run
+
+
+def _unexpected(hold: "Hold") -> str:
+    raise AssertionError(f"the task waits for a person, and the test has no `on_hold`:\n{hold.summary}")

@@ -55,7 +55,7 @@ class ScriptedModel:
         from retinue.schemas.team import Provider
 
         def redirected(model: Model) -> Model:
-            kept = model.provider.model_dump(include={"api", "response_format"}) if model.provider else {}
+            kept = model.provider.model_dump(exclude={"base_url", "api_key_env"}) if model.provider else {}
             return model.model_copy(update={"provider": Provider(base_url=self.url, **kept)})
 
         parts = {name: getattr(team.definition, name) for name in Definition.model_fields}

@@ -1,26 +1,29 @@
 """The agent loop: ask the model, run the tools that it calls, and judge its answer."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from retinue.schemas.calls import ModelReply, ModelRequest, Round
-from retinue.schemas.errors import Failure
+from retinue.schemas.envelope import Error
+from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.fields import JsonSchema, allowing, json_schema
 from retinue.schemas.steps import AgentStep
 from retinue.schemas.team import Agent
+from retinue.schemas.triage import Cause
 from retinue.schemas.value import Value, as_text, canonical
 from retinue.teams.expressions.syntax import bare
 from retinue.teams.validation import mismatch
-from retinue.workflows.answers import Refusal, answer_in, forbidden_by
+from retinue.workflows import breakers
+from retinue.workflows.answers import Refusal, answer_in, forbidden_by, without_thoughts
+from retinue.workflows.attribution import asks_for_information
 from retinue.workflows.conversation import system_prompt
 from retinue.workflows.grants import Grants
-from retinue.workflows.model_calls import ask
+from retinue.workflows.model_calls import AttemptsSpent, ask
+from retinue.workflows.recovery import recover
 from retinue.workflows.repetition import Repetition
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Frame, Turn
+from retinue.workflows.state import Frame, Setback, Turn
 from retinue.workflows.values import carried, data_of, evaluate
 
-_ANOTHER_MODEL_MAY_HELP = ("model_error", "timeout", "invalid_output")
 _LOAD_PER_BYTE_JUDGED = 8
 
 
@@ -64,22 +67,22 @@ class _Loop:
     schema: JsonSchema | None
 
     async def run(self) -> Value:
-        turn = self.turn
-        models = self.scope.definition.models[self.agent.name]
-        while True:
+        turn, result = self.turn, None
+        while result is None:
             if turn.round is not None:
                 await self.grants.finish_round()
-            try:
-                if turn.answer is None:
+            elif turn.setback is not None:
+                result = await recover(self.scope, turn, self.grants.visible["args"], self.schema)
+            elif turn.answer is not None:
+                result = await self._judge(turn.answer)
+            else:
+                try:
                     self._take(await ask(self.scope, turn, self._request()))
-                elif (result := await self._judge(turn.answer)) is not None:
-                    return result
-            except Failure as failure:
-                if failure.code not in _ANOTHER_MODEL_MAY_HELP or turn.model_index + 1 == len(models):
-                    raise
-                turn.model_index += 1
-                turn.attempts = turn.attempts.renewed()
-                self.scope.warn(f"{failure.message}; `{models[turn.model_index]}` takes over")
+                except AttemptsSpent as failure:
+                    turn.setback = Setback(error=Error.of(failure), cause=failure.cause)
+                except breakers.Paused as failure:
+                    turn.setback = Setback(error=Error.of(failure), cause="transient")
+        return result
 
     def _request(self) -> ModelRequest:
         definition = self.scope.definition
@@ -95,6 +98,9 @@ class _Loop:
             ran=[definition.tools[name].wire_name for name in self.turn.ran],
             still_required=[definition.tools[name].wire_name for name in self._not_yet_run()],
             output_schema=self.schema,
+            tenant=self.scope.state.chain.tenant,
+            caller=breakers.caller_of(self.scope),
+            is_fallback=self.turn.model_index > 0,
         )
 
     def _not_yet_run(self) -> list[str]:
@@ -114,30 +120,40 @@ class _Loop:
         turn.round = Round(message=reply.message, calls=reply.calls)
 
     async def _judge(self, reply: ModelReply) -> Value | None:
-        """The step's result, or None if the agent is to try again."""
-        turn = self.turn
-        await self.scope.run.dispatcher.make_room(len(reply.text) * _LOAD_PER_BYTE_JUDGED)
+        """The step's result, or None if the answer is refused."""
+        scope, turn = self.scope, self.turn
+        await scope.run.dispatcher.make_room(len(reply.text) * _LOAD_PER_BYTE_JUDGED)
         try:
             return await self._accepted(reply)
         except Refusal as refusal:
-            reason = str(refusal)
-        self.scope.record("answer_refused", {"attempt": turn.attempts.made}, {"reason": reason})
+            reason, broken = str(refusal), isinstance(refusal, _ErrorState)
+        scope.record("answer_refused", {"attempt": turn.attempts.made}, {"reason": reason})
         told = f"Your answer was refused: {reason}. Answer again."
         not_run = ["Not run."] * len(reply.calls)
         turn.conversation.add(Round(message=reply.message, calls=reply.calls, results=not_run, refusal=told))
         turn.answer, turn.occurrences, turn.repetition = None, {}, Repetition()
-        if turn.attempts.retry_after_refusal(self.agent.retries):
-            return None
-        code: Any = "model_error" if reply.finish == "declined" else "invalid_output"
-        raise Failure(code, f"`{self.agent.name}` gave no acceptable answer: {reason}")
+        turn.attempts.note(f"refused, because {reason}")
+
+        code: ErrorCode = "model_error" if reply.finish == "declined" else "invalid_output"
+        error = Error.of(Failure(code, f"`{self.agent.name}` gave no acceptable answer: {reason}"))
+        question = said if asks_for_information(said := without_thoughts(reply.text)) else ""
+        cause: Cause = "missing_information" if question else "beyond_model"
+        if broken:
+            # The next request waits for a person, so this uses up no attempt.
+            await breakers.report(
+                scope, turn, "broken", f"`{bare(self.agent.breaker.freeze_when or '')}` holds"
+            )
+        elif (question and scope.holds_failures) or not turn.attempts.retry_after_refusal(self.agent.retries):
+            turn.setback = Setback(error=error, cause=cause, question=question)
+        else:
+            scope.attribute("transient", "retry", reason)
+        return None
 
     async def _accepted(self, reply: ModelReply) -> Value:
         if reply.finish == "cut_off":
             raise Refusal("the reply was cut off at `max_tokens`, so it has to be shorter")
         if reply.finish == "declined":
             raise Refusal(f"the model declined ({reply.text[:300] or 'it gave no reason'})")
-        if missing := self._not_yet_run():
-            raise Refusal(f"`{missing[0]}` has not run successfully, and the answer counts only once it has")
         output = answer_in(reply.text, self.schema)
         try:
             Value.of(output)
@@ -148,11 +164,21 @@ class _Loop:
         if pattern := forbidden_by(self.agent.forbid, output):
             raise Refusal(f"it holds text that the pattern `{pattern}` forbids")
         result = await carried(self.scope, output)
+        if self.agent.breaker.freeze_when and await self._holds(self.agent.breaker.freeze_when, result):
+            raise _ErrorState("it reports an error state")
+        if missing := self._not_yet_run():
+            raise Refusal(f"`{missing[0]}` has not run successfully, and the answer counts only once it has")
         for check in self.agent.checks:
-            try:
-                passed = await evaluate(self.scope, check, output=result, **self.grants.visible)
-            except Failure as failure:
-                raise Refusal(f"a check could not be made, {failure.message}") from None
-            if not passed:
+            if not await self._holds(check, result):
                 raise Refusal(f"it fails the check `{bare(check)}`")
         return result
+
+    async def _holds(self, condition: str, output: Value) -> bool:
+        try:
+            return bool(await evaluate(self.scope, condition, output=output, **self.grants.visible))
+        except Failure as failure:
+            raise Refusal(f"a check could not be made, {failure.message}") from None
+
+
+class _ErrorState(Refusal):
+    pass

@@ -28,7 +28,7 @@ def answer_in(reply: str, schema: JsonSchema | None) -> Any:
     """The text of the answer or, given a schema, its data. It is not yet checked against the schema."""
     # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
     whole = _parsed(reply) is not _NOT_JSON or (schema is None and _only_mentions_tags(reply))
-    text = reply.strip() if whole else _without_thoughts(reply)
+    text = reply.strip() if whole else without_thoughts(reply)
     if not text:
         raise Refusal("the reply holds no answer")
     if schema is None:
@@ -68,7 +68,7 @@ def _only_mentions_tags(reply: str) -> bool:
     return bool(after and before.strip()) and not _THOUGHT_ENDS.search(before)
 
 
-def _without_thoughts(reply: str) -> str:
+def without_thoughts(reply: str) -> str:
     """Some servers drop the opening tag, and a reply that is cut short lacks the closing one."""
     return _THOUGHT_BEGINS.split(_THOUGHT_ENDS.split(reply)[-1])[0].strip()
 

@@ -6,6 +6,7 @@ from retinue.schemas.base import Mutable
 from retinue.schemas.calls import ModelRequest, Usage
 from retinue.schemas.definition import Model
 from retinue.schemas.envelope import Spend
+from retinue.schemas.steward import Amount, Shortfall
 from retinue.schemas.team import Budget
 from retinue.schemas.value import encode
 
@@ -20,21 +21,14 @@ class Purse(Mutable):
     spent: Spend = Field(default_factory=Spend)
     reserved: list[Spend] = Field(default_factory=list)
 
-    def shortfall(self, need: Spend) -> str | None:
+    def shortfall(self, need: Spend) -> Shortfall | None:
         """Why a call does not fit beside what is spent and reserved, if it does not."""
-        claims = [self.spent, *self.reserved, need]
-        tokens, usd = self.budget.tokens, self.budget.usd
-        if tokens is not None and sum(claim.tokens for claim in claims) > tokens:
-            return (
-                f"{self.owner} has spent {self.spent.tokens:,} of its {tokens:,} tokens, "
-                f"and the next call could take {need.tokens:,}"
-            )
-        if usd is not None and round(sum(claim.cost_usd or 0 for claim in claims), 12) > usd:
-            return (
-                f"{self.owner} has spent ${self.spent.cost_usd or 0:.6g} of its ${usd:g}, "
-                f"and the next call could cost ${need.cost_usd or 0:.6g}"
-            )
-        return None
+        if not (excess := Amount.of(self.spent, *self.reserved, need).over(self.budget)):
+            return None
+        return Shortfall.of(self.owner, "its", self.budget, Amount.of(self.spent), Amount.of(need), excess)
+
+    def top_up(self, more: Amount) -> None:
+        self.budget = more.added_to(self.budget)
 
     def reserve(self, need: Spend) -> None:
         self.reserved.append(need)

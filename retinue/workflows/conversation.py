@@ -6,7 +6,7 @@ from retinue.schemas.base import Mutable
 from retinue.schemas.calls import Round
 from retinue.schemas.errors import clip
 from retinue.schemas.fields import JsonSchema
-from retinue.schemas.limits import KIB
+from retinue.schemas.limits import EXCERPT_BYTES, KIB
 from retinue.schemas.team import Agent
 from retinue.schemas.value import as_text
 
@@ -21,6 +21,11 @@ class Conversation(Mutable):
     rounds: list[Round] = Field(default_factory=list)
     condensed: list[str] = Field(default_factory=list)
     dropped: int = 0
+    from_people: list[str] = Field(default_factory=list)
+
+    def tell(self, text: str) -> None:
+        """What a person says is never condensed."""
+        self.from_people = [*self.from_people[-4:], clip(text, EXCERPT_BYTES)]
 
     def add(self, finished: Round) -> None:
         self.rounds.append(finished)
@@ -41,9 +46,9 @@ class Conversation(Mutable):
     @property
     def earlier(self) -> str:
         if not self.condensed:
-            return ""
+            return "\n\n".join(self.from_people)
         left_out = [f"- ({self.dropped} before these are left out)"] if self.dropped else []
-        return "\n".join(["Your earlier steps, shortened:", *left_out, *self.condensed])
+        return "\n".join(["Your earlier steps, shortened:", *left_out, *self.condensed, *self.from_people])
 
 
 def _line(text: str, limit_bytes: int) -> str:

@@ -9,8 +9,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
-from temporalio.common import WorkflowIDReusePolicy
-from temporalio.exceptions import ActivityError, WorkflowAlreadyStartedError
+from temporalio.exceptions import ActivityError
 
 from retinue.schemas.calls import Deliver
 from retinue.schemas.limits import KIB, PAYLOAD_BYTES
@@ -65,7 +64,9 @@ class Courier:
                 await self._deliver(batch)
             if self._outage:
                 await self._dispatcher.make_room(load)
-                await _hand_over(batch)
+                first, last = batch.events[0], batch.events[-1]
+                name = f"retinue-delivery-{first.chain_id}-{first.seq}-{len(batch.events)}-{last.hash[:16]}"
+                await self._dispatcher.spawn("Delivery", batch, name)
 
     async def _deliver(self, batch: Deliver) -> None:
         summary = f"{len(batch.events)} events to the ledger"
@@ -75,16 +76,3 @@ class Courier:
             )
         except ActivityError:
             self._outage = True
-
-
-async def _hand_over(batch: Deliver) -> None:
-    first, last = batch.events[0], batch.events[-1]
-    # After a reset, the run before may have handed over the very same events.
-    with suppress(WorkflowAlreadyStartedError):
-        await workflow.start_child_workflow(
-            Delivery.run,
-            batch,
-            id=f"retinue-delivery-{first.chain_id}-{first.seq}-{len(batch.events)}-{last.hash[:16]}",
-            parent_close_policy=workflow.ParentClosePolicy.ABANDON,
-            id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
-        )

@@ -1,12 +1,14 @@
-"""The one door through which a task starts activities."""
+"""The one door through which a task starts activities and other workflows."""
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from retinue.schemas.calls import Breathe, Request
 from retinue.schemas.errors import clip
@@ -85,5 +87,21 @@ class Dispatcher:
             result: Result = await handle
             self._past_load = max(self._past_load, load)
             return result
+        finally:
+            self.in_flight -= 1
+
+    async def spawn(self, workflow_type: str, argument: Any, id: str) -> None:
+        """Start a workflow that outlives this one."""
+        self.in_flight += 1
+        try:
+            # After a reset, the run before may have started the very same one.
+            with suppress(WorkflowAlreadyStartedError):
+                await workflow.start_child_workflow(
+                    workflow_type,
+                    argument,
+                    id=id,
+                    parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                    cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+                )
         finally:
             self.in_flight -= 1

@@ -12,15 +12,11 @@ from retinue.schemas.limits import BRANCHES_AT_ONCE
 from retinue.workflows.scope import Scope, Stopped
 from retinue.workflows.state import Branch, FanOut
 
-# An author's `fail` is meant, and a write in doubt needs a person.
-_NEVER_TOLERATED = ("flow_failed", "in_doubt")
-
 
 @dataclass(frozen=True)
 class Branches:
     count: int
     concurrency: int
-    tolerate: int
     open: Callable[[int], Awaitable[Branch]]
     run: Callable[[Scope, int, Branch], Awaitable[None]]
     name: Callable[[int, Branch], str]
@@ -39,7 +35,7 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
         except Stopped:
             pass
         except Exception as error:
-            _note(scope, fan, Failure.of(error), branches.name(index, fan.open[index]), branches.tolerate)
+            _note(scope, fan, Failure.of(error), branches.name(index, fan.open[index]))
         del fan.open[index]
         run.branches -= 1
 
@@ -72,9 +68,10 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
         raise Stopped
 
 
-def _note(scope: Scope, fan: FanOut, failure: Failure, name: str, tolerate: int) -> None:
-    if failure.code not in _NEVER_TOLERATED and len(fan.failures) < tolerate:
+def _note(scope: Scope, fan: FanOut, failure: Failure, name: str) -> None:
+    # An author's `fail` is meant.
+    if failure.code != "flow_failed" and len(fan.failures) < fan.tolerate:
         fan.failures.append({"step": name, "code": failure.code, "message": clip(failure.message, 300)})
         scope.warn(f"`{name}` failed, which is tolerated: {failure.code}: {failure.message}")
-    elif fan.error is None or (failure.code == "in_doubt" and fan.error.code != "in_doubt"):
+    elif fan.error is None:
         fan.error = Error.of(failure)

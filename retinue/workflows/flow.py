@@ -12,6 +12,7 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import FOR_EACH_ITEMS, KIB
 from retinue.schemas.steps import (
     AgentStep,
+    ApprovalStep,
     FailStep,
     ForEachStep,
     ParallelStep,
@@ -24,10 +25,12 @@ from retinue.schemas.steps import (
 from retinue.schemas.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent import take_turn
+from retinue.workflows.approvals import seek_approval
 from retinue.workflows.fan_out import Branches, fan_out
-from retinue.workflows.scope import Scope, Stopped
+from retinue.workflows.holds import withdraw
+from retinue.workflows.scope import Rejected, Scope, Stopped
 from retinue.workflows.state import Branch, Call, FanOut, Frame, Pass, Track
-from retinue.workflows.tool_calls import call_tool
+from retinue.workflows.tool_calls import ToolCall
 from retinue.workflows.values import carried, check_size, data_of, evaluate, joined, page_of
 
 _HELD_RESULT_BYTES = 256 * KIB
@@ -37,7 +40,13 @@ async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
     while track.index < len(steps):
         step = steps[track.index]
         agent = step.agent if isinstance(step, AgentStep) else ""
-        here = replace(scope, step=step.id, path=f"{scope.path}/{step.id}".removeprefix("/"), agent=agent)
+        here = replace(
+            scope,
+            step=step.id,
+            path=f"{scope.path}/{step.id}".removeprefix("/"),
+            agent=agent,
+            approval=track.approval or scope.approval,
+        )
         try:
             result = await _run_step(step, here, track)
         except (Failure, Stopped):
@@ -46,7 +55,12 @@ async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
         if result is None:
             _forget(scope, visible_ids([step]))
         else:
-            track.previous = result
+            if isinstance(step, ApprovalStep):
+                track.approval = result.data["hold_id"]
+            else:
+                track.previous = result
+            if track.frame and isinstance(inner := track.frame.progress, Pass):
+                track.approval = inner.track.approval or track.approval
             if step.id in scope.definition.kept:
                 scope.names[step.id] = result
         track.index, track.frame = track.index + 1, None
@@ -73,13 +87,13 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
             if step.input is not None:
                 args = await evaluate(scope, step.input, previous=previous, args=_outer_args(scope))
             track.frame = _begin(step, scope, args)
-        if isinstance(step, AgentStep | ToolStep):
+        if isinstance(step, AgentStep | ToolStep | ApprovalStep):
             scope.run.working[scope.path] = None
         result = await _handle(
             step, replace(scope, frames=(*scope.frames, track.frame)), track.frame, previous
         )
-    except Stopped:
-        _end(step, scope, track.frame, "cancelled")
+    except Stopped as stop:
+        _end(step, scope, track.frame, "rejected" if isinstance(stop, Rejected) else "cancelled")
         raise
     except Exception as error:
         failure = Failure.of(error)
@@ -109,6 +123,7 @@ def _end(
     error: Error | None = None,
 ) -> None:
     scope.run.working.pop(scope.path, None)
+    withdraw(scope)
     frame = frame or _begin(step, scope, NONE)
     meta = Meta.of(frame.spend, (workflow.now() - frame.started_at).total_seconds())
     envelope = Envelope(
@@ -125,6 +140,7 @@ async def _handle(step: Step, scope: Scope, frame: Frame, previous: Value) -> Va
 
 
 _handle.register(AgentStep, take_turn)
+_handle.register(ApprovalStep, seek_approval)
 
 
 @_handle.register
@@ -136,12 +152,12 @@ async def _tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value) -> 
         arguments = Value.of(spec.arguments_from(frame.args.data))
     else:
         arguments = await scope.compute(Adapt(value=frame.args, spec=spec), Value)
-    return (await call_tool(scope, call, spec, arguments, position=None)).result
+    return (await ToolCall(scope, call, spec, arguments).make()).result
 
 
 @_handle.register
 async def _parallel(step: ParallelStep, scope: Scope, frame: Frame, previous: Value) -> Value:
-    fan = frame.progress = frame.progress or FanOut()
+    fan = frame.progress = frame.progress or FanOut(tolerate=step.tolerate)
     assert isinstance(fan, FanOut)
 
     async def open_branch(_index: int) -> Branch:
@@ -154,7 +170,7 @@ async def _parallel(step: ParallelStep, scope: Scope, frame: Frame, previous: Va
         return step.parallel[index][branch.track.index].id
 
     count = len(step.parallel)
-    await fan_out(scope, fan, Branches(count, count, step.tolerate, open_branch, run_branch, failed_step))
+    await fan_out(scope, fan, Branches(count, count, open_branch, run_branch, failed_step))
     fields = {member: scope.names.get(member, NONE) for member in step.members}
     if step.tolerate:
         fields["failures"] = await carried(scope, fan.failures)
@@ -165,7 +181,8 @@ async def _parallel(step: ParallelStep, scope: Scope, frame: Frame, previous: Va
 async def _for_each(step: ForEachStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     if frame.progress is None:
         frame.progress = FanOut(
-            items=await evaluate(scope, step.for_each, args=frame.args, previous=previous)
+            tolerate=step.tolerate,
+            items=await evaluate(scope, step.for_each, args=frame.args, previous=previous),
         )
     fan = frame.progress
     assert isinstance(fan, FanOut)
@@ -193,9 +210,7 @@ async def _for_each(step: ForEachStep, scope: Scope, frame: Frame, previous: Val
     def failed_item(index: int, _branch: Branch) -> str:
         return f"{step.id}[{index}]"
 
-    await fan_out(
-        scope, fan, Branches(count, step.concurrency, step.tolerate, open_branch, run_branch, failed_item)
-    )
+    await fan_out(scope, fan, Branches(count, step.concurrency, open_branch, run_branch, failed_item))
     return await joined(scope, Join(mappings=fan.spilled, fields=fan.results, as_list=True))
 
 

@@ -6,14 +6,16 @@ from typing import Any
 import orjson
 
 from retinue.schemas.calls import Join, RequestedCall, ToolOffer
-from retinue.schemas.definition import ToolSpec
+from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, NESTING_LEVELS, in_units
 from retinue.schemas.team import Agent, Grant
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Call, Turn
-from retinue.workflows.tool_calls import MASKED, NothingDone, call_facts, call_tool, understood
+from retinue.workflows.summaries import MASKED
+from retinue.workflows.tool_attempts import call_facts
+from retinue.workflows.tool_calls import Declined, NothingDone, ToolCall, understand
 from retinue.workflows.values import carried, evaluate, joined
 
 _RESULT_BYTES_PER_ROUND = 128 * KIB
@@ -59,7 +61,13 @@ class Grants:
         bound = await evaluate(scope, grant.bind, **self.visible)
         arguments = await joined(scope, Join(mappings=[await carried(scope, chosen), bound]))
         changes_things = spec.effect != "read"
-        meant = await understood(scope, spec, arguments) if changes_things else arguments
+        meant = arguments
+        if (changes_things or grant.approval or spec.approval) and spec.name != HUMAN_ASK:
+            # So that a call is known again, and judged the same, however the model words it.
+            reading = await understand(scope, spec, arguments)
+            if reading.fault:
+                return self._turn_down(requested, "error", reading.fault.message)
+            meant = reading.result
         signature = digest(spec.name, _normalised(meant.shown))[:24]
         self._refuse_a_loop(spec.name, signature, changes_things=changes_things)
 
@@ -67,13 +75,21 @@ class Grants:
         if occurrence < len(turn.record.get(signature, ())):
             scope.record("tool_reused", call_facts(spec, arguments))
             told = turn.record[signature][occurrence]
+        elif signature in turn.declined:
+            turn.repetition.note(signature, "error")
+            return turn.declined[signature]
         else:
             turn.call = turn.call or Call()
+            gated = await self._needs_approval(grant, meant)
             try:
-                reply = await call_tool(scope, turn.call, spec, arguments, (signature, occurrence))
-            except NothingDone as failure:
+                reply = await ToolCall(
+                    scope, turn.call, spec, arguments, (signature, occurrence), gated
+                ).make()
+            except NothingDone as nothing:
+                if isinstance(nothing, Declined):
+                    turn.declined[signature] = str(nothing)
                 turn.repetition.note(signature, "error")
-                return f"Error: {failure.for_the_agent}"
+                return str(nothing)
             told = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
             if changes_things:
                 turn.record.setdefault(signature, []).append(told)
@@ -84,6 +100,15 @@ class Grants:
         turn.repetition.note(signature, None if changes_things else digest(told)[:12])
         return told
 
+    async def _needs_approval(self, grant: Grant, call: Value) -> bool:
+        """A condition that cannot be worked out asks a person."""
+        try:
+            return bool(
+                grant.approval and await evaluate(self.scope, grant.approval, call=call, **self.visible)
+            )
+        except Failure:
+            return True
+
     def _turn_down(self, requested: RequestedCall, outcome: str, reason: str) -> str:
         known = self.scope.definition.tool_called(requested.name)
         name = known.name if known else clip(requested.name, 200)
@@ -93,7 +118,7 @@ class Grants:
         sensitive = bool(known and known.sensitive)
         arguments = MASKED if sensitive else _arguments_of(requested) or clip(requested.arguments, 4 * KIB)
         facts = {"tool": name, "arguments": arguments, "sensitive": sensitive, "attempt": 1}
-        self.scope.record("tool_call", facts | {"outcome": outcome, "error": reason})
+        self.scope.record("tool_call", facts | {"outcome": outcome, "error": MASKED if sensitive else reason})
         return f"{outcome.capitalize()}: {reason}"
 
     def _refuse_a_loop(self, name: str, signature: str, *, changes_things: bool) -> None:

@@ -6,48 +6,72 @@ from retinue.schemas.calls import ModelReply, ModelRequest, Usage
 from retinue.schemas.envelope import Spend
 from retinue.schemas.errors import ErrorCode, Failure, clip
 from retinue.schemas.limits import INLINE_BYTES
-from retinue.workflows.budget import Purse, charge_for, most_input_tokens, reservation_for
+from retinue.schemas.triage import Cause
+from retinue.workflows import breakers
+from retinue.workflows.answers import without_thoughts
+from retinue.workflows.attribution import cause_of, is_refusal
+from retinue.workflows.budget import charge_for, most_input_tokens, reservation_for
+from retinue.workflows.funding import reserve
+from retinue.workflows.retry import next_look
 from retinue.workflows.scope import Scope, Stopped, load_of
 from retinue.workflows.state import Turn
 
 _CODES: dict[str, ErrorCode] = {"timeout": "timeout", "too_large": "too_large"}
 
 
+class AttemptsSpent(Failure):
+    def __init__(self, code: ErrorCode, message: str, cause: Cause) -> None:
+        super().__init__(code, message)
+        self.cause = cause
+
+
 async def ask(scope: Scope, turn: Turn, request: ModelRequest) -> ModelReply:
-    """Raises a `Failure` once this model's attempts are spent."""
     retries = scope.definition.agents[request.agent].retries
+    since = workflow.now()
     while True:
         await scope.sleep_until(turn.attempts.not_before, f"{scope.path}: waiting to retry")
-        reply = await _attempt(scope, turn, request)
+        reply = await _attempt(scope, turn, request.model_copy(update={"troubled": turn.troubled}))
+        if reply.barred_by is not None:
+            await breakers.wait_out(scope, turn, reply.barred_by)
+            continue
+        if reply.busy:
+            turn.attempts.not_before = next_look(since, workflow.now(), 30, workflow.random().random())
+            continue
+        turn.barred_since = None
+        await breakers.observe(scope, turn, reply)
         if (fault := reply.fault) is None:
             return reply
         if scope.stopped:
             raise Stopped
+        turn.attempts.note(f"{request.model}: {fault.message}")
         if not turn.attempts.retry_after_fault(fault, retries, workflow.now(), workflow.random().random()):
             tries = turn.attempts.errors + turn.attempts.lost
             after = f" {tries} times" if tries > 1 else ""
             message = f"`{request.model}` failed `{request.agent}`{after}: {fault.message}"
-            raise Failure(_CODES.get(fault.kind, "model_error"), message)
+            raise AttemptsSpent(_CODES.get(fault.kind, "model_error"), message, cause_of(fault))
+        scope.attribute(cause_of(fault), "retry", fault.message)
 
 
 async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelReply:
     model = request.model
     purses = [scope.state.agent_purses[request.agent], scope.state.purse]
-    load = load_of(request, f"the instructions and rounds of `{request.agent}`")
     reservation = reservation_for(model, most_input_tokens(request))
-    await scope.checkpoint(load, until=lambda: _is_decided(purses, reservation))
-    for purse in purses:
-        if not purse.reserved and (shortfall := purse.shortfall(reservation)):
-            raise Failure("budget_exceeded", shortfall)
-    for purse in purses:
-        purse.reserve(reservation)
+    await reserve(
+        scope, purses, reservation, load_of(request, f"the instructions and rounds of `{request.agent}`")
+    )
 
-    turn.attempts.made += 1
-    number = turn.attempts.made
+    number = turn.attempts.made + 1
     reply = await scope.attempt(
         request, ModelReply, f"{scope.path}: {request.agent} asks {model} (#{number})"
     )
+    if reply.barred_by or reply.busy:
+        for purse in purses:
+            purse.settle(reservation, Spend())
+        return reply
 
+    turn.attempts.made = number
+    if not reply.calls and is_refusal(without_thoughts(reply.text)):
+        reply = reply.model_copy(update={"finish": "declined"})
     estimated = reply.usage is None and (reply.fault is None or reply.fault.may_have_acted)
     usage = reply.usage or Usage()
     charge = reservation if estimated else charge_for(model, usage)
@@ -63,12 +87,6 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
     if charge.tokens > reservation.tokens:
         scope.warn(f"`{model}` reported more tokens than a call can take, so a budget may have been passed")
     return reply
-
-
-def _is_decided(purses: list[Purse], need: Spend) -> bool:
-    """A call that does not fit waits for those in flight, which may cost less than they reserved."""
-    short = [purse for purse in purses if purse.shortfall(need)]
-    return not short or any(not purse.reserved for purse in short)
 
 
 def _record(scope: Scope, reply: ModelReply, facts: dict[str, object]) -> None:

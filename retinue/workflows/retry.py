@@ -2,12 +2,16 @@
 
 from datetime import datetime, timedelta
 
+from pydantic import Field
+
 from retinue.schemas.base import Mutable
 from retinue.schemas.calls import Fault
+from retinue.schemas.errors import clip
 
 LOST_ATTEMPTS = 5
 LONGEST_WAIT_SECONDS = 3600
 
+_LOGGED = 12
 _FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 30
 
@@ -20,6 +24,11 @@ class Attempts(Mutable):
     refusals: int = 0
     lost: int = 0
     not_before: datetime | None = None
+    log: list[str] = Field(default_factory=list)
+    """What went wrong in the last attempts, for a person to read."""
+
+    def note(self, error: str) -> None:
+        self.log = [*self.log[1 - _LOGGED :], f"#{self.made} {clip(error, 300)}"]
 
     def succeeded(self) -> None:
         """A reply moved the work on, so the errors before it no longer count."""
@@ -45,4 +54,10 @@ class Attempts(Mutable):
 
     def renewed(self) -> "Attempts":
         """A fresh allowance. The numbering goes on."""
-        return Attempts(made=self.made)
+        return Attempts(made=self.made, log=self.log)
+
+
+def next_look(since: datetime, now: datetime, longest_seconds: float, jitter: float) -> datetime:
+    """When to look again for something that gives no word: the longer the wait so far, the later."""
+    pause = min(max((now - since).total_seconds() / 4, 0.5), longest_seconds)
+    return now + timedelta(seconds=pause * (1 - jitter / 4))

@@ -1,7 +1,7 @@
 """Where in a task a coroutine is, and all that it may do from there."""
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -11,15 +11,18 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, CancelledError, TimeoutType
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
-from retinue.schemas.calls import Attempt, Fault, Reply, Request
+from retinue.schemas.calls import Attempt, Consult, Fault, Reply, Request
 from retinue.schemas.definition import Definition
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.event import EventKind
 from retinue.schemas.limits import PAYLOAD_BYTES, in_units
+from retinue.schemas.steps import Step
+from retinue.schemas.steward import Matter, Ruling
+from retinue.schemas.triage import Action, Cause
 from retinue.schemas.value import Value, canonical
 from retinue.workflows.courier import RIDE_BYTES
 from retinue.workflows.dispatch import ONCE, Dispatcher
-from retinue.workflows.state import FanOut, Frame, TaskState
+from retinue.workflows.state import FanOut, Frame, TaskState, Track, Waiting
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 
@@ -33,19 +36,26 @@ class Stopped(Exception):
     """The task was cancelled, or a sibling branch has failed the step that this one is part of."""
 
 
+class Rejected(Stopped):
+    """A person, or the silence of all of them, has refused to let the task go on."""
+
+
 @dataclass
 class Run:
     """What the coroutines of one Temporal run share. Only `state` passes to the next run."""
 
     state: TaskState
     dispatcher: Dispatcher
+    follow: Callable[[Sequence[Step], "Scope", Track], Awaitable[Value]]
+    """The interpreter, for the parts of it that run a step of their own."""
     restored_bytes: int = 0
     """The size of this run's history once its state was restored."""
     halt: Exception | None = None
     """What is ending the task from outside its flow: `Stopped` for a cancellation, or a `Failure`."""
     branches: int = 0
+    leasing: bool = False
     working: dict[str, None] = field(default_factory=dict)
-    """The paths of the agent and tool steps under way."""
+    """The paths of the agent, tool and approval steps under way."""
 
     @property
     def interrupted(self) -> bool:
@@ -73,6 +83,8 @@ class Scope:
     agent: str = ""
     frames: tuple[Frame, ...] = ()
     fan_outs: tuple[FanOut, ...] = ()
+    approval: str = ""
+    is_aside: bool = False
 
     @property
     def state(self) -> TaskState:
@@ -84,7 +96,21 @@ class Scope:
 
     @property
     def stopped(self) -> bool:
-        return self.run.interrupted or any(fan_out.error for fan_out in self.fan_outs)
+        rejected = self.state.rejection is not None and self.state.outcome is None
+        return self.run.interrupted or rejected or any(fan_out.error for fan_out in self.fan_outs)
+
+    @property
+    def hold(self) -> Waiting | None:
+        return self.state.holds.get(self.path)
+
+    @property
+    def may_hold(self) -> bool:
+        """Whether trouble here waits for a person. In `finally`, nothing is left to save."""
+        return self.definition.team.on_failure == "hold" and not self.is_aside and self.state.outcome is None
+
+    @property
+    def holds_failures(self) -> bool:
+        return self.may_hold and not any(len(it.failures) < it.tolerate for it in self.fan_outs)
 
     def at(self, number: int) -> "Scope":
         """The scope of one item or round."""
@@ -96,6 +122,10 @@ class Scope:
             kind, workflow.now(), facts, body, step=self.step, path=self.path, agent=self.agent
         )
         self.run.dispatcher.add_load(_LOAD_OF_AN_EVENT)
+
+    def attribute(self, cause: Cause, action: Action, reason: str, by: str = "rules") -> None:
+        """Record why something failed, and what is done about it."""
+        self.record("attribution", {"cause": cause, "action": action, "by": by}, {"reason": reason})
 
     def warn(self, message: str) -> None:
         """Say something in the ledger and in the task's envelope."""
@@ -147,6 +177,16 @@ class Scope:
             reply = reply_type(fault=_fault_of(error), latency_ms=latency_ms)
         chain.put_back(riders[reply.delivered :])
         return reply
+
+    async def consult(self, matter: Matter, summary: str) -> Ruling:
+        """Ask the team's steward. A cancellation waits for the answer, so that no lease is lost."""
+        return await self.run.dispatcher.execute(
+            Consult(matter=matter),
+            Ruling,
+            seconds=_OUTAGE_SECONDS,
+            summary=f"{self.path or 'task'}: {summary}",
+            cancel_when=lambda: False,
+        )
 
     async def compute(self, request: Request, result_type: type[Any], summary: str = "") -> Any:
         """Have an activity work on values that are stored, or too much for a workflow task."""

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 
-from retinue.schemas.base import Frozen
+from retinue.schemas.base import Frozen, first_fault
 from retinue.schemas.calls import Fetch, Identify, Pin, Pinned, Request
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import TaskRequest
@@ -115,10 +115,7 @@ def _request_in(arguments: Sequence[RawValue]) -> TaskRequest:
         data = pydantic_core.from_json(arguments[0].payload.data, allow_inf_nan=False)
         request = TaskRequest.model_validate(data)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        where = "".join(f"`{key}`: " for key in error["loc"])
-        problem = error["msg"].removeprefix("Value error, ").partition(" or instance")[0]
-        raise Failure("invalid_input", f"the argument is wrong ({where}{problem}); {_USAGE}") from None
+        raise Failure("invalid_input", f"the argument is wrong ({first_fault(invalid)}); {_USAGE}") from None
     except ValueError as error:
         raise Failure("invalid_input", f"the argument is not usable JSON ({error}); {_USAGE}") from None
     return request.within_limits()

@@ -9,17 +9,23 @@ from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
-from retinue.schemas.calls import Join
+from retinue.schemas.calls import Join, LateOutcome
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Meta, Progress, Status
 from retinue.schemas.errors import Failure
+from retinue.schemas.hold import HOLD_MEMO, Answer, Hold
 from retinue.schemas.limits import PAYLOAD_BYTES
 from retinue.schemas.value import NONE, Value
+from retinue.workflows import holds, verdicts
 from retinue.workflows.courier import Courier
+from retinue.workflows.deadline import keep_deadline
 from retinue.workflows.dispatch import Dispatcher
 from retinue.workflows.flow import follow
+from retinue.workflows.leases import give_back
+from retinue.workflows.notices import notify
 from retinue.workflows.scope import Run, Scope, Stopped
 from retinue.workflows.start import fresh_state, packed, resumed_state
 from retinue.workflows.state import TaskState, Track
+from retinue.workflows.tool_attempts import take_late_outcome
 from retinue.workflows.values import carried, data_of, evaluate, joined
 
 
@@ -28,7 +34,7 @@ from retinue.workflows.values import carried, data_of, evaluate, joined
 @workflow.defn(dynamic=True, sandboxed=False)
 class Task:
     def __init__(self) -> None:
-        self._run: Run | None = None
+        self._scope: Scope | None = None
         self._halt: Exception | None = None
         self._ended = False
 
@@ -44,8 +50,8 @@ class Task:
             except asyncio.CancelledError:
                 # Cancelling coroutines would lose the record of calls in flight, so they are asked to stop.
                 self._halt = Stopped()
-                if self._run is not None:
-                    self._run.halt = self._halt
+                if self._scope is not None:
+                    self._scope.run.halt = self._halt
         try:
             envelope = life.result()
         except Exception as error:
@@ -61,14 +67,53 @@ class Task:
 
     @workflow.query
     def status(self) -> Progress:
-        if self._run is None:
-            return Progress()
-        state = self._run.state
+        if self._scope is None:
+            return Progress(busy=True)
+        run, state = self._scope.run, self._scope.state
+        waits = [waiting.listed for waiting in state.holds.values() if waiting.is_open]
         return Progress(
-            state=state.outcome.status if self._ended and state.outcome else "running",
-            steps=list(self._run.working),
+            state=state.outcome.status
+            if self._ended and state.outcome
+            else "waiting"
+            if waits
+            else "running",
+            steps=list(run.working),
             spend=_meta_of(state),
+            holds=waits,
+            busy=bool(run.dispatcher.in_flight or state.chain.outbox),
         )
+
+    @workflow.query
+    def hold(self, hold_id: str) -> Hold | str | None:
+        """An open hold in full, or why there is none. None while the state is being restored."""
+        if self._scope is None:
+            return None
+        try:
+            return verdicts.open_hold_named(self._scope.state, hold_id).hold
+        except verdicts.Refused as refused:
+            return refused.message
+
+    @workflow.update(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
+    async def answer(self, argument: Any) -> Answer:
+        scope = self._scope or await self._restored()
+        waiting, answer = verdicts.judged(scope.state, argument)
+        holds.close(scope, waiting, answer)
+        return answer
+
+    @answer.validator
+    def _refuse_early(self, argument: Any) -> None:
+        """An answer that is refused here leaves nothing in the history."""
+        if self._scope is not None:
+            verdicts.judged(self._scope.state, argument)
+
+    @workflow.signal(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
+    async def late_outcome(self, late: LateOutcome) -> None:
+        take_late_outcome(self._scope or await self._restored(), late)
+
+    async def _restored(self) -> Scope:
+        await workflow.wait_condition(lambda: self._scope is not None)
+        assert self._scope is not None
+        return self._scope
 
     async def _live(self, arguments: Sequence[RawValue]) -> Envelope:
         # Only Temporal can continue a run, so no caller can pass a state of its own making.
@@ -82,19 +127,24 @@ class Task:
         run = scope.run
         courier = Courier(run.state.chain, run.dispatcher)
         work = asyncio.create_task(_work(scope))
+        seconds = scope.definition.team.deadline
+        deadline = asyncio.create_task(keep_deadline(scope, seconds)) if seconds else None
         while not work.done():
             await courier.work(until=lambda: work.done() or (run.draining and not run.dispatcher.in_flight))
             if not work.done():
                 await _continue_as_new(scope)
+        if deadline is not None:
+            deadline.cancel()
         envelope = await _end(scope)
         await courier.flush()
         self._ended = True
         return envelope
 
     def _enter(self, state: TaskState) -> Scope:
-        self._run = Run(
+        run = Run(
             state,
             Dispatcher(urgent=state.priority == "urgent"),
+            follow,
             restored_bytes=workflow.info().get_current_history_size(),
             halt=self._halt,
         )
@@ -108,7 +158,8 @@ class Task:
 
         # Temporal gives a run a new seed at the point to which it was reset, and at no other time.
         workflow.register_random_seed_callback(on_reset)
-        return Scope(self._run, ChainMap(state.names))
+        self._scope = Scope(run, ChainMap(state.names))
+        return self._scope
 
 
 async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
@@ -134,6 +185,11 @@ async def _work(scope: Scope) -> None:
             _conclude(state, result)
         except Exception as ending:
             _conclude(state, scope.run.halt or ending)
+        if state.outcome and (error := state.outcome.error) and error.code == "loop_limit":
+            title = f"{team.name} was stopped in a loop"
+            await notify(
+                scope, topic="loop_limit", title=title, body=f"Task {state.chain.trace_id}: {error.message}"
+            )
     assert state.outcome is not None
     if team.finally_:
         try:
@@ -142,8 +198,10 @@ async def _work(scope: Scope) -> None:
                 outcome = await joined(scope, Join(mappings=[envelope], fields={"data": state.result}))
                 state.names["outcome"] = state.track.previous = outcome
             await follow(team.finally_, scope, state.track)
-        except Exception as error:
-            failure = Failure.of(error)
+        except Stopped:
+            scope.warn("`finally` stopped at a hold that was rejected, or that could not wait")
+        except Exception as ending:
+            failure = Failure.of(ending)
             scope.warn(f"`finally` failed with {failure.code}: {failure.message}")
 
 
@@ -154,7 +212,7 @@ def _conclude(state: TaskState, ending: Value | Exception) -> None:
     if isinstance(ending, Value):
         state.result = ending
     elif isinstance(ending, Stopped):
-        status = "cancelled"
+        status = "cancelled" if state.rejection is None else "rejected"
     else:
         status, error = "failed", Error.of(Failure.of(ending))
     state.outcome = Envelope(trace_id=state.chain.trace_id, status=status, error=error, meta=_meta_of(state))
@@ -172,15 +230,20 @@ async def _continue_as_new(scope: Scope) -> None:
         return
     if run.draining and not run.dispatcher.in_flight and scope.state.model_dump_json().encode() == snapshot:
         request = {"input": scope.names["input"].shown, "tenant": scope.state.chain.tenant}
-        workflow.continue_as_new(args=[request, resume])
+        # Given no memos at all, Temporal would pass on those with which this run started.
+        own = {key: memo for key, memo in workflow.memo().items() if not key.startswith(HOLD_MEMO)}
+        memos = own | holds.memos_of(scope.state.holds) | {"team_version": scope.state.version}
+        workflow.continue_as_new(args=[request, resume], memo=memos)
 
 
 async def _end(scope: Scope) -> Envelope:
     state = scope.state
     assert state.outcome is not None
+    await give_back(scope)
     too_large = state.result.size_bytes > PAYLOAD_BYTES
     data = state.result.shown if too_large else await data_of(scope, state.result, "the result")
-    meta = _meta_of(state, warnings=state.warnings, stored=too_large)
+    state.doubts.clear()  # Nothing may follow the last event.
+    meta = _meta_of(state, rejection=state.rejection, warnings=state.warnings, stored=too_large)
     envelope = state.outcome.model_copy(update={"data": state.result.shown, "meta": meta})
     scope.record("task_ended", envelope.facts, envelope.model_dump())
     return envelope.model_copy(update={"data": data})

@@ -1,121 +1,192 @@
-"""Makes one tool call, and retries it only as far as its effect allows."""
+"""Makes one tool call: once it is approved, retried only as far as its effect allows, and held if need be."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from temporalio import workflow
 
 from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
-from retinue.schemas.definition import ToolSpec
+from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import ErrorCode, Failure
-from retinue.schemas.value import Value, digest
-from retinue.workflows.scope import Scope, Stopped, load_of
-from retinue.workflows.state import Call
-from retinue.workflows.values import evaluate
-
-MASKED = "[sensitive]"
-
-
-class NothingDone(Failure):
-    """The call failed and is known to have changed nothing, so an agent can be told and go on."""
-
-    def __init__(self, code: ErrorCode, spec: ToolSpec, fault: Fault) -> None:
-        super().__init__(code, f"`{spec.name}` failed: {_told(spec, fault)}")
-        self.for_the_agent = f"`{spec.name}` failed: {fault.message}"
+from retinue.schemas.hold import Answer, HoldKind
+from retinue.schemas.value import Value, as_text, digest
+from retinue.workflows import holds
+from retinue.workflows.attribution import cause_of
+from retinue.workflows.scope import Scope, Stopped
+from retinue.workflows.state import Call, Waiting
+from retinue.workflows.summaries import call_described, facts_in
+from retinue.workflows.tool_attempts import STILL_RUNNING, attempt, call_facts, in_doubt, record, told
+from retinue.workflows.values import data_of, evaluate
 
 
-async def call_tool(scope: Scope, call: Call, spec: ToolSpec, arguments: Value, position: Any) -> ToolReply:
-    """`position` tells this call from the others of its step, and stays the same over retries."""
-    chain = scope.state.chain
-    request = ToolRequest(
-        tool=spec.name,
-        effect=spec.effect,
-        arguments=arguments,
-        timeout=spec.timeout,
-        trace_id=chain.trace_id,
-        tenant=chain.tenant,
-        idempotency_key=await _idempotency_key(scope, spec, arguments, position),
-        run_id="",
-    )
-    while True:
-        await scope.sleep_until(call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}")
-        reply = await _attempt(scope, call, spec, request)
+class NothingDone(Exception):
+    """An agent's call is known to have changed nothing, so the agent is told why and goes on."""
+
+
+class Declined(NothingDone):
+    pass
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    scope: Scope
+    call: Call
+    spec: ToolSpec
+    arguments: Value
+    position: Any = None
+    """Tells an agent's call from the others of its step, and stays the same over retries."""
+    needs_approval: bool = False
+
+    async def make(self) -> ToolReply:
+        scope, call, spec = self.scope, self.call, self.spec
+        request = ToolRequest(
+            tool=spec.name,
+            effect=spec.effect,
+            arguments=self.arguments,
+            timeout=spec.timeout,
+            trace_id=scope.state.chain.trace_id,
+            tenant=scope.state.chain.tenant,
+            idempotency_key=await self._idempotency_key(),
+        )
+        reply = None
+        while reply is None:
+            if scope.hold is not None:
+                reply = await self._follow(scope.hold)
+            elif spec.name == HUMAN_ASK:
+                await self._ask()
+            elif (self.needs_approval or spec.approval) and not call.hold_id:
+                await self._seek_approval()
+            else:
+                await scope.sleep_until(
+                    call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}"
+                )
+                reply = self._take(*await attempt(scope, call, spec, request))
+        return reply
+
+    def _take(self, reply: ToolReply, attempt_id: str) -> ToolReply | None:
+        """The reply if it is the call's result. None if a retry or a hold comes next."""
+        scope, spec, attempts = self.scope, self.spec, self.call.attempts
         if (fault := reply.fault) is None:
             return reply
-        if _in_doubt(spec, fault) and not scope.run.interrupted:
-            raise Failure("in_doubt", f"`{spec.name}` may or may not have acted: {_told(spec, fault)}")
-        if scope.stopped:
+        attempts.note(told(spec, fault))
+        if in_doubt(spec, fault):
+            advice = [STILL_RUNNING] if attempt_id in scope.state.doubts else []
+            advice.append(
+                "Look at the other system. If it acted, `resolve` with its result; if not, `retry`."
+            )
+            headline = f"`{spec.name}` may or may not have acted: {told(spec, fault)}."
+            self._open("in_doubt", headline, {"What to do": advice}, subject=attempt_id)
+        elif scope.stopped:
             raise Stopped
-        if not call.attempts.retry_after_fault(
-            fault, spec.retries, workflow.now(), workflow.random().random()
-        ):
-            code: ErrorCode = fault.kind if fault.kind in ("timeout", "too_large") else "tool_error"
-            harmless = spec.effect == "read" or not (fault.may_have_acted or call.attempts.made > 1)
-            failure = NothingDone(code, spec, fault)
-            raise failure if harmless else Failure(code, failure.message)
+        elif attempts.retry_after_fault(fault, spec.retries, workflow.now(), workflow.random().random()):
+            scope.attribute(cause_of(fault), "retry", told(spec, fault))
+        else:
+            self._give_up(fault)
+        return None
+
+    def _give_up(self, fault: Fault) -> None:
+        scope, spec = self.scope, self.spec
+        repeated = spec.effect == "idempotent" and self.call.attempts.made > 1
+        if scope.agent and (spec.effect == "read" or not (fault.may_have_acted or repeated)):
+            raise NothingDone(f"Error: `{spec.name}` failed: {fault.message}")
+        code: ErrorCode = fault.kind if fault.kind in ("timeout", "too_large") else "tool_error"
+        message = f"`{spec.name}` failed: {told(spec, fault)}"
+        scope.attribute(cause_of(fault), "hold" if scope.holds_failures else "fail", message)
+        if not scope.holds_failures:
+            raise Failure(code, message)
+        # It ran to its end, so a retry would be a second write.
+        once = {"decisions": ["resolve", "reject"]} if fault.completed and spec.effect == "write" else {}
+        self._open("failure", f"{code}: {message}", {}, **once)
+
+    def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
+        sections = sections | call_described(self.spec, self.arguments) | {"Attempts": self.call.attempts.log}
+        details |= {"arguments": self.arguments.shown, "data_schema": self.spec.returns}
+        holds.open_hold(self.scope, kind, headline, sections, **details)
+
+    async def _seek_approval(self) -> None:
+        scope = self.scope
+        meant = await understood(scope, self.spec, self.arguments)
+        sections = call_described(self.spec, meant)
+        if scope.agent:
+            sections["It was given"] = list(facts_in("", scope.frames[-1].args.shown))
+        who = f"`{scope.agent}`" if scope.agent else "the flow"
+        holds.open_hold(
+            scope, "approval", f"May {who} call `{self.spec.name}`?", sections, arguments=meant.shown
+        )
+
+    async def _ask(self) -> None:
+        scope = self.scope
+        question = as_text((await data_of(scope, self.arguments, "the question")).get("question") or "")
+        if not question.strip() and scope.agent:
+            raise NothingDone("Error: give a `question`")
+        headline = f"`{scope.agent or scope.state.chain.team}` asks: {question}"
+        sections = {"It was given": list(facts_in("", scope.frames[-1].args.shown)) if scope.agent else []}
+        holds.open_hold(
+            scope,
+            "question",
+            headline,
+            sections,
+            arguments=self.arguments.shown,
+            data_schema=holds.ANY_ANSWER,
+        )
+
+    async def _follow(self, waiting: Waiting) -> ToolReply | None:
+        """Wait for the answer to the call's hold, and do as it says."""
+        scope, call, kind = self.scope, self.call, waiting.hold.kind
+        try:
+            answer = await holds.answer(scope)
+            if kind == "approval" and answer.decision != "approve":
+                self._decline(answer)
+            holds.accepted(scope, answer)
+        except Stopped:
+            if kind == "in_doubt":
+                scope.warn(f"`{self.spec.name}` at `{scope.path}` may or may not have acted")
+            raise
+        if waiting.late is not None:
+            return self._take(waiting.late, "")
+        if answer.decision == "resolve":
+            reply = ToolReply(result=Value.of(answer.data))
+            if kind == "question":
+                record(scope, self.spec, self._facts(answer), reply)
+            return reply
+        call.hold_id = answer.hold_id
+        if answer.decision == "retry":
+            call.attempts = call.attempts.renewed()
+        if kind == "in_doubt":
+            call.cleared_in = scope.state.chain.chain_id
+        return None
+
+    def _decline(self, answer: Answer) -> None:
+        said = (
+            "nobody approved this call in time"
+            if answer.decision == "timeout"
+            else "a person refused this call"
+        )
+        said += f": {answer.note}" if answer.note else ""
+        self.scope.record("tool_call", self._facts(answer) | {"outcome": "denied", "error": said})
+        if self.scope.agent:
+            raise Declined(f"Denied: {said}")
+
+    def _facts(self, answer: Answer) -> dict[str, Any]:
+        return call_facts(self.spec, self.arguments) | {"attempt": 1, "hold_id": answer.hold_id}
+
+    async def _idempotency_key(self) -> str:
+        scope, spec = self.scope, self.spec
+        if spec.key is None:
+            return digest(scope.state.chain.task_id, scope.path, self.position)[:32]
+        meant = await understood(scope, spec, self.arguments)
+        value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
+        # A model may write an id as a number one time and as text the next.
+        return digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
 
 
-async def understood(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
-    """The arguments in one spelling, so that a call is known again however it is worded."""
+async def understand(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:
+    """The arguments as the tool would get them, or why it would not take them."""
     request = Understand(tool=spec.name, arguments=arguments)
     reply: ToolReply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
-    return arguments if reply.fault else reply.result
-
-
-def call_facts(spec: ToolSpec, arguments: Value) -> dict[str, Any]:
-    shown = MASKED if spec.sensitive else arguments.shown
-    return {"tool": spec.name, "effect": spec.effect, "sensitive": spec.sensitive, "arguments": shown}
-
-
-async def _idempotency_key(scope: Scope, spec: ToolSpec, arguments: Value, position: Any) -> str:
-    chain = scope.state.chain
-    if spec.key is None:
-        return digest(chain.task_id, scope.path, position)[:32]
-    arguments = await understood(scope, spec, arguments)
-    value = await evaluate(scope, "{{ args[key] | default(none) }}", args=arguments, key=Value.of(spec.key))
-    # A model may write an id as a number one time and as text the next.
-    return digest(chain.tenant, spec.name, str(value.shown))[:32]
-
-
-async def _attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest) -> ToolReply:
-    await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
-    call.attempts.made += 1
-    number = call.attempts.made
-    facts = call_facts(spec, request.arguments) | {
-        "attempt": number,
-        "idempotency_key": request.idempotency_key,
-    }
-    if spec.effect == "write" and scope.state.was_reset:
-        message = "the workflow was reset, and the run before may have made this call"
-        reply = ToolReply(fault=Fault(kind="lost", message=message, may_have_acted=True))
-    else:
-        if spec.effect != "read":
-            scope.record("tool_started", facts)
-        request = request.model_copy(update={"run_id": workflow.info().run_id})
-        reply = await scope.attempt(
-            request, ToolReply, f"{scope.path}: {spec.name} ({spec.effect}, #{number})"
-        )
-
-    facts["latency_ms"] = reply.latency_ms
-    if (fault := reply.fault) is None:
-        result = MASKED if spec.sensitive else reply.result.shown
-        scope.record(
-            "tool_call",
-            facts | {"outcome": "ok", "result_bytes": reply.result.size_bytes},
-            {"result": result},
-        )
-    else:
-        acted = fault.completed and spec.effect != "read"
-        outcome = "in_doubt" if _in_doubt(spec, fault) else "ok" if acted else "error"
-        scope.record("tool_call", facts | {"outcome": outcome, "error": _told(spec, fault)})
-        if outcome == "in_doubt" and scope.stopped:
-            scope.warn(f"`{spec.name}` at `{scope.path}` may or may not have acted: {_told(spec, fault)}")
     return reply
 
 
-def _in_doubt(spec: ToolSpec, fault: Fault) -> bool:
-    return spec.effect == "write" and fault.may_have_acted and not fault.completed
-
-
-def _told(spec: ToolSpec, fault: Fault) -> str:
-    """What the ledger may say of a fault. A tool's own message may quote its arguments."""
-    return MASKED if spec.sensitive and fault.kind in ("permanent", "transient") else fault.message
+async def understood(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
+    reply = await understand(scope, spec, arguments)
+    return arguments if reply.fault else reply.result

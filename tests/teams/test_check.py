@@ -59,6 +59,19 @@ def problems(folder, body, tools=TOOLS):
         (SCHEMA + "flow:\n- {agent: a, when: input}\n- {tool: echo, when: a.score > 1}", "may be skipped"),
         (SCHEMA + "flow:\n- parallel:\n  - agent: a\n  - {tool: echo, when: a.score}", "at the same time"),
         ("flow:\n- {tool: echo, when: input.upper()}", "cannot be called"),
+        ("flow:\n- {id: ok, approval: Go}\n- {tool: echo, when: ok.bye}", "did you mean `by`?"),
+        ("flow:\n- {approval: '{{ nothing }}'}", ":2: "),
+        ("flow: [{agent: a}]\nbudget: {daily: {tokens: 50}}", ":2: this budget is too small for one call"),
+        ("flow: [{agent: a}]\nbudget: {daily: {per: tenant}}", ":2: this budget has no limit"),
+        ("flow: [{agent: a}]\ntriage: medic", ":2: unknown agent `medic`"),
+        (
+            "flow: [{approval: Go}]\nholds: {notify: ['dingtalk://key']}",
+            ":2: this kind of URL can lose a notice",
+        ),
+        (
+            "agents: [{name: a, tools: [{tool: bank.pay, approval: call.amont > 1}]}]\nflow: [{agent: a}]",
+            "did you mean `amount`?",
+        ),
         ("flow:\n- {tool: echo, when: item}", "use it inside a `for_each`"),
         (
             "input_schema: {json_schema: {$ref: 'http://127.0.0.1/x'}}\nflow: [{tool: echo}]",
@@ -73,6 +86,26 @@ def test_a_mistake_is_reported_where_it_is(tmp_path, body, expected):
 def test_a_guard_makes_a_skipped_step_safe_to_read(tmp_path):
     body = SCHEMA + "flow:\n- {agent: a, when: input}\n- {tool: echo, when: a and a.score > 1}"
     assert load_team(write_team(tmp_path, body)).warnings == []
+
+
+PAYS = "{tool: bank.pay, input: {account: x, amount: 1}}"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (f"flow: [{PAYS}]", ["nobody approves the write `bank.pay`"]),
+        (f"flow: [{{approval: Go}}, {PAYS}]", []),
+        (f"flow: [{{parallel: [{{approval: Go}}, {PAYS}]}}]", ["nobody approves the write `bank.pay`"]),
+        ("agents: [{name: a, tools: [{tool: bank.pay, approval: true}]}]\nflow: [{agent: a}]", []),
+        (
+            "agents: [{name: a, tools: [echo], max_turns: 1}]\nflow: [{agent: a}]",
+            ["`a` cannot use `echo`, as its `max_turns` leaves no turn for a call"],
+        ),
+    ],
+)
+def test_unapproved_writes_and_unused_grants_are_warned_of(tmp_path, body, expected):
+    assert [it.problem for it in load_team(write_team(tmp_path, body, TOOLS)).warnings] == expected
 
 
 def test_a_broken_tool_file_is_reported_at_its_own_line(tmp_path):

@@ -1,7 +1,5 @@
 """What each kind of tool is promised when it crashes, hangs or is slow."""
 
-import asyncio
-
 import orjson
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
@@ -31,8 +29,10 @@ async def test_a_safe_tool_is_retried_with_the_same_key(rig, effect, how):
 
 @pytest.mark.parametrize("how", ["crash", "hang"])
 async def test_a_write_is_never_started_twice(rig, how):
-    envelope = await rig.run("flow: [{parallel: [{tool: act}], tolerate: 1}]", how, FLAKY % "write")
-    assert (envelope.error.code, len(rig.effects)) == ("in_doubt", 1)
+    await rig.serve("flow: [{parallel: [{tool: act}], tolerate: 1}]", FLAKY % "write")
+    hold = await rig.hold(await rig.start(how))
+    await rig.answer(hold, "reject")
+    assert (hold.kind, (await rig.result()).status, len(rig.effects)) == ("in_doubt", "rejected", 1)
     assert await rig.column("tool_calls", "outcome") == ["in_doubt"]
     rig.release("never")
 
@@ -103,15 +103,17 @@ async def reset(rig, task, history, workflow_task):
         request_id=f"{task.id}-reset",
     )
     await temporal.workflow_service.reset_workflow_execution(request)
-    return await asyncio.wait_for(task.result(), 60)
+    return await rig.hold(task)
 
 
 @pytest.mark.parametrize("workflow_task", [0, 1])
 async def test_a_reset_does_not_redo_a_write(rig, workflow_task):
     await rig.run("flow: [{tool: echo}, {tool: pay}]", 1, '@tool\ndef pay(): did("pay")')
     [task] = rig.tasks
-    envelope = await reset(rig, task, (await rig.histories(task.id))[0], workflow_task)
-    assert (envelope.error.code, rig.effects) == ("in_doubt", ["pay"])
+    hold = await reset(rig, task, (await rig.histories(task.id))[0], workflow_task)
+    assert (hold.kind, rig.effects) == ("in_doubt", ["pay"])
+    await rig.answer(hold, "resolve", data=None)
+    assert (await task.result()).status == "success"
     assert await rig.column("tool_calls", "outcome", "tool = 'pay'") == ["ok", "in_doubt"]
     assert len(set(await rig.column("events", "chain_id"))) == 2
 
@@ -120,5 +122,5 @@ async def test_a_reset_of_a_continued_run_does_not_redo_a_write(restless):
     team = "flow: [{for_each: input, concurrency: 1, do: [{tool: pay}]}]"
     await restless.run(team, list(range(8)), "@tool\ndef pay(n: int): did(n)")
     [task] = restless.tasks
-    envelope = await reset(restless, task, (await restless.histories(task.id))[1], 0)
-    assert (envelope.error.code, restless.effects) == ("in_doubt", list("01234567"))
+    hold = await reset(restless, task, (await restless.histories(task.id))[1], 0)
+    assert (hold.kind, restless.effects) == ("in_doubt", list("01234567"))

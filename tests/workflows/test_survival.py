@@ -62,8 +62,9 @@ async def test_a_write_whose_worker_is_killed_acts_once_and_is_in_doubt(rig):
     worker.kill()
     rig.release("go")
     rig.spawn_worker()
-    assert (await task.result()).error.code == "in_doubt"
-    assert rig.effects == ["pay"]
+    hold = await rig.hold(task)
+    await rig.answer(hold, "resolve", data="it was paid")
+    assert (hold.kind, (await task.result()).data, rig.effects) == ("in_doubt", "it was paid", ["pay"])
 
 
 async def test_a_worker_that_is_told_to_stop_finishes_its_write(rig):

@@ -1,6 +1,7 @@
 """The activity."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Any
@@ -20,11 +21,14 @@ from retinue.activities.models.messages import (
     reply_of,
     settings_of,
 )
+from retinue.activities.steward import StewardLine
+from retinue.activities.throttle import Busy, Throttle
 from retinue.activities.values import Values
 from retinue.schemas.calls import Fault, ModelReply, ModelRequest
 from retinue.schemas.definition import Model
 from retinue.schemas.errors import Failure, RetinueError, clip
 from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
+from retinue.schemas.steward import Caps
 from retinue.schemas.value import encode
 
 # Ordinary text takes 2 to 5 bytes a token. Far fewer tokens than that, and the server dropped some of it.
@@ -34,8 +38,15 @@ _LONG_PROMPT_BYTES = 8 * KIB
 
 class Models:
     def __init__(
-        self, serve_locally: Callable[[str], Awaitable[Endpoint]], ledger: Ledger, values: Values
+        self,
+        serve_locally: Callable[[str], Awaitable[Endpoint]],
+        ledger: Ledger,
+        values: Values,
+        steward: StewardLine,
+        throttle: Throttle,
     ) -> None:
+        self._steward = steward
+        self._throttle = throttle
         self._serve_locally = serve_locally
         self._ledger = ledger
         self._values = values
@@ -61,7 +72,26 @@ class Models:
 
     @activity.defn
     async def call_model(self, request: ModelRequest) -> ModelReply:
-        return await self._ledger.alongside(request, self._attempt(request))
+        return await self._ledger.alongside(request, self._if_admitted(request))
+
+    async def _if_admitted(self, request: ModelRequest) -> ModelReply:
+        try:
+            if breaker := await self._steward.breaker_against(request):
+                return ModelReply(barred_by=breaker)
+        except asyncio.CancelledError:
+            return ModelReply(busy=True)
+        try:
+            async with self._throttle.slot(
+                f"provider {request.model.provider_name}", _caps_of(request.model)
+            ):
+                started = time.monotonic()
+                reply = await self._attempt(request)
+                latency_ms = round((time.monotonic() - started) * 1000)
+        except Busy:
+            return ModelReply(busy=True)
+        return reply.model_copy(
+            update={"latency_ms": latency_ms, "suspect": self._steward.counts_against(request)}
+        )
 
     async def _attempt(self, request: ModelRequest) -> ModelReply:
         try:
@@ -98,6 +128,13 @@ class Models:
             model_request_parameters=parameters,
         )
         return prompted_tools.unwrapped(reply_of(response)) if prompted else reply_of(response)
+
+
+def _caps_of(model: Model) -> Caps:
+    if (provider := model.provider) is None:
+        return Caps()
+    per_minute = provider.requests_per_minute
+    return Caps(concurrency=provider.concurrency, rates=[(per_minute, 60)] if per_minute else [])
 
 
 def _checked(request: ModelRequest, reply: ModelReply) -> ModelReply:

@@ -1,14 +1,14 @@
 """Finds a model's server, and knows how each kind of server differs from OpenAI's."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_ai.models import Model as Connection
 
+from retinue.activities.variables import filled, variables
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.team import VARIABLE, Api, Provider
+from retinue.schemas.team import Api, Provider
 
 # Left to parse thoughts, Pydantic AI would cut up an answer that mentions the tags. With tags that never
 # occur, the text reaches the workflow whole, and goes back to MiniMax whole, as MiniMax requires.
@@ -31,17 +31,14 @@ class Endpoint:
 
     @classmethod
     def of(cls, provider_name: str, provider: Provider, model: str) -> "Endpoint":
-        if unset := [name for name in provider.variables() if not os.environ.get(name)]:
-            raise RetinueError(
-                f"the provider `{provider_name}` needs the variable {unset[0]}; set it for the worker"
-            )
+        values = variables(provider.variables(), f"the provider `{provider_name}`")
         return cls(
             provider_name=provider_name,
             api=provider.api,
-            base_url=VARIABLE.sub(lambda variable: os.environ[variable[1]].strip(), provider.base_url),
+            base_url=filled(provider.base_url, values),
             model=model,
-            api_key=provider.api_key_env and os.environ[provider.api_key_env].strip(),
-            secrets=tuple(os.environ[name].strip() for name in provider.variables()),
+            api_key=provider.api_key_env and values[provider.api_key_env],
+            secrets=tuple(values.values()),
             # MiniMax ignores `response_format`, DeepSeek refuses it, and Anthropic takes few schemas.
             obeys_schema=provider.response_format and provider.api in ("openai", "vllm", "ollama"),
         )

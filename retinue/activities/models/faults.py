@@ -14,6 +14,7 @@ _MAYBE_BILLED_STATUSES = (408, 502, 504, 524)
 
 # MiniMax sends these under HTTP 200, 402, 429 or 500, in `base_resp` or at the end of the message.
 _MINIMAX_PERMANENT = (1004, 1008, 1026, 1039, 2013, 2049)
+_MINIMAX_RATE_LIMIT = 1002
 _NO_MONEY = re.compile(r"insufficient[ _](balance|quota)|\(1008\)", re.IGNORECASE)
 
 
@@ -42,6 +43,8 @@ def fault_of(error: Exception) -> Fault:
         message=message,
         may_have_acted=billed,
         retry_after=retry_after,
+        rate_limited=not final
+        and (getattr(error, "status_code", None) == 429 or code == _MINIMAX_RATE_LIMIT),
     )
 
 

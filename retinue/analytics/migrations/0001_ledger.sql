@@ -74,6 +74,7 @@ SELECT
     JSONExtractRaw(payload, 'result') AS result,
     JSONExtractUInt(facts, 'result_bytes') AS result_bytes,
     JSONExtract(facts, 'sensitive', 'Bool') AS sensitive,
+    JSONExtract(facts, 'late', 'Bool') AS late,
     JSONExtractUInt(facts, 'latency_ms') AS latency_ms,
     JSONExtract(facts, 'error', 'Nullable(String)') AS error
 FROM retinue.events
@@ -95,12 +96,14 @@ CREATE VIEW IF NOT EXISTS retinue.tasks AS
 WITH
     kind = 'model_call' AS is_call,
     JSONExtract(facts, 'cost_usd', 'Nullable(Float64)') AS call_cost,
-    argMaxIf((kind, facts, at), (at, seq), NOT is_call) AS latest,
-    latest.1 = 'task_ended' AS ended
+    argMaxIf((kind, facts, at), (at, seq), kind LIKE 'task%') AS latest,
+    latest.1 = 'task_ended' AS ended,
+    groupUniqArrayIf(JSONExtractString(facts, 'hold_id'), kind = 'hold_opened') AS opened,
+    groupUniqArrayIf(JSONExtractString(facts, 'hold_id'), kind = 'hold_closed') AS closed
 SELECT
     trace_id, task_id, team, tenant,
     anyIf(JSONExtractString(facts, 'team_version'), kind = 'task_started') AS team_version,
-    if(ended, JSONExtractString(latest.2, 'status'), 'running') AS status,
+    multiIf(ended, JSONExtractString(latest.2, 'status'), hasAll(closed, opened), 'running', 'waiting') AS status,
     JSONExtract(latest.2, 'error_code', 'Nullable(String)') AS error_code,
     JSONExtract(latest.2, 'error', 'Nullable(String)') AS error,
     min(at) AS started_at,
@@ -110,25 +113,5 @@ SELECT
     if(countIf(is_call) = 0, 0, round(sumIf(call_cost, is_call), 12)) AS cost_usd,
     countIf(is_call AND call_cost IS NULL) AS unpriced_calls
 FROM retinue.events
-WHERE kind IN ('task_started', 'task_reset', 'task_ended', 'model_call')
+WHERE kind IN ('task_started', 'task_reset', 'task_ended', 'model_call', 'hold_opened', 'hold_closed')
 GROUP BY trace_id, task_id, team, tenant;
-
-CREATE VIEW IF NOT EXISTS retinue.holds AS
-WITH
-    e.kind = 'hold_opened' AS opens,
-    anyIf(facts, opens) AS opening,
-    argMaxIf((facts, at), at, e.kind = 'hold_closed') AS closing
-SELECT
-    trace_id, task_id, team, tenant,
-    JSONExtractString(facts, 'hold_id') AS hold_id,
-    JSONExtractString(opening, 'kind') AS kind,
-    anyIf(e.step, opens) AS step,
-    anyIf(JSONExtractString(payload, 'summary'), opens) AS summary,
-    minIf(at, opens) AS opened_at,
-    if(closing.1 = '', NULL, closing.2) AS closed_at,
-    JSONExtract(closing.1, 'decision', 'Nullable(String)') AS decision,
-    JSONExtract(closing.1, 'by', 'Nullable(String)') AS decided_by,
-    JSONExtract(closing.1, 'note', 'Nullable(String)') AS note
-FROM retinue.events AS e
-WHERE e.kind IN ('hold_opened', 'hold_closed')
-GROUP BY trace_id, task_id, team, tenant, hold_id;

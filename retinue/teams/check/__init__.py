@@ -4,6 +4,7 @@ from retinue.schemas.definition import Definition, Model, ToolSpec
 from retinue.schemas.team import Team
 from retinue.teams.check.agents import check_agents, check_budgets
 from retinue.teams.check.flow import RESERVED_NAMES, FlowCheck
+from retinue.teams.check.oversight import check_oversight
 from retinue.teams.check.report import Report
 from retinue.teams.check.schemas import checked_schema, optional_fields
 
@@ -21,6 +22,7 @@ def check_team(
     }
     check_agents(team, tools, report)
     check_budgets(team, models, report)
+    check_oversight(team, tools, report)
     flow = FlowCheck(team, tools, output_schemas, report)
     flow.check(input_schema)
 

@@ -14,6 +14,7 @@ DECLARE_A_TOOL = "declare it with @tool in one of the `tool_files`"
 
 def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:
     working = {step.agent for _, step in team.steps() if isinstance(step, AgentStep)}
+    working |= {name for _, name in team.asides()}
     names: set[str] = set()
     for index, agent in enumerate(team.agents):
         at = ("agents", index)
@@ -22,6 +23,14 @@ def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None
         names.add(agent.name)
         if agent.name not in working:
             report.warn(at, f"no step uses the agent `{agent.name}`", "add a step for it, or remove it")
+        if agent.name not in working or agent.max_turns == 1:
+            why = "its `max_turns` leaves no turn for a call" if agent.name in working else "it never works"
+            for position, grant in enumerate(agent.tools):
+                report.warn(
+                    (*at, "tools", position),
+                    f"`{agent.name}` cannot use `{grant.tool}`, as {why}",
+                    "remove the grant",
+                )
         for position, pattern in enumerate(agent.forbid):
             with report.catching((*at, "forbid", position)):
                 patterns.compiled(pattern)
@@ -52,6 +61,8 @@ def check_budgets(team: Team, models: dict[str, list[Model]], report: Report) ->
         for model in models.get(agent.name, ()):
             _check_budget(task_budget, model, ("budget",), report)
             _check_budget(agent.budget, model, ("agents", index, "budget"), report)
+            for period, budget in team.budget.periods.items():
+                _check_budget(budget, model, ("budget", period), report)
 
 
 def _check_budget(budget: Budget, model: Model, at: Location, report: Report) -> None:

@@ -13,6 +13,7 @@ from retinue.schemas.errors import ErrorCode, suggest
 from retinue.schemas.fields import JsonSchema, json_schema
 from retinue.schemas.steps import (
     AgentStep,
+    ApprovalStep,
     FailStep,
     ForEachStep,
     ParallelStep,
@@ -30,9 +31,23 @@ from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING, TEXT, Shape, list_of, mapping_of, shape_of_schema
 from retinue.teams.expressions.syntax import names_in
 
-RESERVED_NAMES = ("input", "args", "previous", "item", "output", "outcome", "failures", "loop", "range")
+RESERVED_NAMES = (
+    "input",
+    "args",
+    "previous",
+    "item",
+    "output",
+    "outcome",
+    "call",
+    "failures",
+    "loop",
+    "range",
+)
 
 _FAILURE = mapping_of({"step": TEXT, "code": Shape("text", choices=get_args(ErrorCode)), "message": TEXT})
+_APPROVAL = mapping_of(
+    dict.fromkeys(["hold_id", "decision", "by"], TEXT) | {"note": TEXT.maybe("it is optional")}
+)
 
 # What pydantic can make of an argument. Text may spell a number, but a number is never text.
 _CONVERTS_TO = {
@@ -62,6 +77,10 @@ class FlowCheck:
     def check(self, input_schema: JsonSchema | None) -> None:
         task_input = ANYTHING if input_schema is None else shape_of_schema(input_schema)
         start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._out_of_reach())
+        for _, name in self._team.asides():
+            if name in self._agents:
+                step = AgentStep(agent=name)
+                self._step(step, start.seeing(args=ANYTHING, previous=ANYTHING), ())
         result, named = self._sequence(self._team.flow, start, ("flow",)) or (ANYTHING, {})
         if self._team.output is not None:
             result = self._infer(self._team.output, start.seeing(**named, previous=result), ("output",))
@@ -98,7 +117,7 @@ class FlowCheck:
             return TEXT if schema is None else shape_of_schema(schema)
         if isinstance(step, ToolStep) and step.tool in self._tools:
             return shape_of_schema(self._tools[step.tool].returns)
-        return ANYTHING
+        return _APPROVAL if isinstance(step, ApprovalStep) else ANYTHING
 
     def _sequence(self, steps: Sequence[Step], context: Context, at: Location) -> Outcome:
         named: dict[str, Shape] = {}
@@ -112,7 +131,7 @@ class FlowCheck:
 
             if outcome is not None:
                 result, inside = outcome
-                inside = inside | {step.id: result}
+                inside = {step.id: result} | inside
             elif step.when is None:
                 if index + 1 < len(steps):
                     self._report.error(
@@ -171,6 +190,11 @@ class FlowCheck:
         for index, grant in enumerate(agent.tools):
             for name, bound in grant.bind.items():
                 self._infer(bound, context, (*at, "tools", index, "bind", name))
+            call = (
+                shape_of_schema(self._tools[grant.tool].parameters) if grant.tool in self._tools else ANYTHING
+            )
+            self._infer(grant.approval, context.seeing(call=call), (*at, "tools", index, "approval"))
+        self._infer(agent.breaker.freeze_when, context.seeing(output=output), (*at, "breaker", "freeze_when"))
         for index, check in enumerate(agent.checks):
             self._infer(check, context.seeing(output=output), (*at, "checks", index))
 
@@ -259,11 +283,19 @@ class FlowCheck:
     @_step.register
     def _repeat(self, step: RepeatStep, context: Context, at: Location) -> Outcome:
         earlier = _maybe(self._declared(step.repeat), "in the first round its step has not run yet")
-        previous = context.names["args"] | self._declared_result(step.repeat[-1])
+        last = step.repeat[-1]
+        previous = context.names["args"] | (
+            ANYTHING if isinstance(last, ApprovalStep) else self._declared_result(last)
+        )
         outcome = self._sequence(step.repeat, context.seeing(**earlier, previous=previous), (*at, "repeat"))
         if outcome is not None:
             self._infer(step.until, context.seeing(**outcome[1], previous=outcome[0]), (*at, "until"))
         return outcome
+
+    @_step.register
+    def _approval(self, step: ApprovalStep, context: Context, at: Location) -> Outcome:
+        self._infer(step.approval, context, (*at, "approval"))
+        return context.names["previous"], {step.id: _APPROVAL}
 
     @_step.register
     def _fail(self, step: FailStep, context: Context, at: Location) -> Outcome:

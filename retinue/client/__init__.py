@@ -2,40 +2,36 @@
 
 import asyncio
 import logging
+import shlex
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-import orjson
 from pydantic import ValidationError
 from temporalio import exceptions
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
-from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, WorkflowHandle
 from temporalio.common import Priority as TemporalPriority
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from retinue.analytics import queries, store
+from retinue.analytics import queries
 from retinue.analytics.trace import Span, tree_of
-from retinue.schemas.base import seconds
+from retinue.client import agents
+from retinue.client.holds import HoldHandle, open_holds
+from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining
+from retinue.client.task import TaskHandle as TaskHandle
+from retinue.schemas.base import first_fault, seconds
 from retinue.schemas.definition import task_queue
-from retinue.schemas.envelope import (
-    OUTCOME_MEMO,
-    WORKFLOW_TYPE,
-    Envelope,
-    Error,
-    Priority,
-    Progress,
-    TaskRequest,
-)
+from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Priority, TaskRequest
 from retinue.schemas.errors import Failure, RetinueError
+from retinue.schemas.hold import Answer, Decision, Hold
+from retinue.schemas.steward import Order
 from retinue.services import Services
 from retinue.settings import Settings
 from retinue.teams.load import LoadedTeam, is_path, load_team
@@ -45,79 +41,9 @@ Team = str | Path | LoadedTeam
 
 log = logging.getLogger("retinue")
 
-_WORKER_WAIT_SECONDS = 15
-
-
-class TaskHandle:
-    """A task, running or ended."""
-
-    def __init__(self, services: Services, handle: WorkflowHandle[Any, Any], url: str | None) -> None:
-        self.id = handle.id
-        self.url = url
-        """Its page in Temporal's UI, if the UI's address is known."""
-        self.attached = False
-        """`start` found that a task had this id already, and started nothing."""
-        self._services = services
-        self._handle = handle
-
-    async def result(self) -> Envelope:
-        """Wait for the task to end, through any outage. A failure is an envelope, not an exception."""
-        while True:
-            try:
-                envelope = await self._ending()
-            except RPCError as error:
-                if error.status not in _AWAY:
-                    raise _explained(error, self.id) from error
-                await asyncio.sleep(1)
-            else:
-                return await self._with_stored_data(envelope) if envelope.meta.stored else envelope
-
-    async def status(self, *, timeout: float = 10) -> Progress:
-        """Its state, current steps and spend. A worker has to answer this."""
-        with _explaining(self.id):
-            progress: Progress = await self._handle.query(
-                "status", result_type=Progress, rpc_timeout=timedelta(seconds=timeout)
-            )
-        return progress
-
-    async def is_running(self) -> bool:
-        with _explaining(self.id):
-            return (await self._handle.describe()).status == WorkflowExecutionStatus.RUNNING
-
-    async def team(self) -> str:
-        with _explaining(self.id):
-            return (await self._handle.describe()).task_queue.removeprefix(task_queue(""))
-
-    async def cancel(self) -> None:
-        """Ask it to stop. Calls in flight are cancelled and recorded, and `finally` runs."""
-        if not await self.is_running():
-            raise RetinueError(f"the task `{self.id}` has already ended")
-        with _explaining(self.id):
-            await self._handle.cancel()
-
-    async def _ending(self) -> Envelope:
-        try:
-            return Envelope.model_validate(await self._handle.result())
-        except WorkflowFailureError as failure:
-            cause = failure.cause
-        if isinstance(cause, exceptions.ApplicationError) and cause.details:
-            return Envelope.model_validate(cause.details[0])
-        if isinstance(cause, exceptions.CancelledError):
-            left = await (await self._handle.describe()).memo_value(OUTCOME_MEMO, None)
-            return Envelope.model_validate(left or {"trace_id": self.id, "status": "cancelled"})
-        code: Any = "timeout" if isinstance(cause, exceptions.TimeoutError) else "flow_failed"
-        error = Error(code=code, message=f"Temporal ended the workflow: {cause}")
-        return Envelope(trace_id=self.id, status="failed", error=error)
-
-    async def _with_stored_data(self, envelope: Envelope) -> Envelope:
-        data = orjson.loads(await store.get(await self._services.database(), envelope.data["stored"]))
-        return envelope.model_copy(
-            update={"data": data, "meta": envelope.meta.model_copy(update={"stored": False})}
-        )
-
 
 class Client:
-    """Starts tasks and reads the ledger. Use it as `async with Client() as client`."""
+    """Starts tasks, answers holds and reads the ledger. Use it as `async with Client() as client`."""
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.services = Services(settings or Settings.from_environment())
@@ -167,7 +93,7 @@ class Client:
         id = id or f"{name}-{uuid.uuid4().hex[:12]}"
         temporal = await self.services.temporal()
         attached = False
-        with _explaining(id):
+        with explaining(id):
             try:
                 await temporal.start_workflow(
                     WORKFLOW_TYPE,
@@ -193,7 +119,7 @@ class Client:
     ) -> Envelope:
         """Run one task to its end. A path brings its own worker, unless TEMPORAL_ADDRESS is set.
 
-        `options` are those of `start`.
+        It waits for people to answer the task's holds. `options` are those of `start`.
         """
         team = self._resolved(team, model)
         async with AsyncExitStack() as stack:
@@ -201,7 +127,14 @@ class Client:
                 await stack.enter_async_context(self._shared_worker(team))
             elif not (options.get("id") and await self.has_task(options["id"])):
                 await self.await_worker(team if isinstance(team, str) else team.name)
-            return await (await self.start(team, input, **options)).result()
+            task, known = await self.start(team, input, **options), set[str]()
+            while isinstance(outcome := await task.result_or_holds(known), list):
+                for hold in outcome:
+                    known.add(hold.hold_id)
+                    log.warning("The task waits for a person: retinue holds %s", shlex.quote(hold.hold_id))
+            if isinstance(team, LoadedTeam) and team.name in self._brought:
+                await task.await_notices()
+            return outcome
 
     @asynccontextmanager
     async def _shared_worker(self, team: LoadedTeam) -> AsyncIterator[None]:
@@ -227,7 +160,7 @@ class Client:
 
     async def await_worker(self, team: str) -> None:
         """Temporal would accept a task for a misspelt team, and keep it for ever."""
-        for waited in range(2 * _WORKER_WAIT_SECONDS):
+        for waited in range(2 * WORKER_WAIT_SECONDS):
             if team in self._serving or await self.has_worker(team):
                 return
             if not waited:
@@ -252,7 +185,7 @@ class Client:
             await temporal.get_workflow_handle(id).describe()
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
-                raise _explained(error, id) from error
+                raise explained(error, id) from error
             return False
         return True
 
@@ -264,8 +197,38 @@ class Client:
             task_queue=TaskQueue(name=task_queue(team)),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
-        with _explaining(team):
+        with explaining(team):
             return bool((await temporal.workflow_service.describe_task_queue(request, retry=True)).pollers)
+
+    async def holds(self, *, team: str | None = None, tenant: str | None = None) -> list[Hold]:
+        """The open holds, the oldest first. Temporal's list may be a moment behind."""
+        return await open_holds(self.services, team, tenant)
+
+    async def hold(self, hold_id: str) -> Hold:
+        """One open hold. If a worker is running, it comes with `arguments` and `data_schema`."""
+        return await (await HoldHandle.of(self.services, hold_id)).read()
+
+    async def answer(self, hold_id: str, decision: Decision, *, by: str, **details: Any) -> Answer:
+        """`details` are `note`, `data`, `tokens` and `usd`. A refusal is raised, with its reason."""
+        with _validating():
+            answer = Answer(hold_id=hold_id, decision=decision, by=by, **details).within_limits()
+        return await (await HoldHandle.of(self.services, hold_id)).answer(answer)
+
+    async def agents(self, *, team: str | None = None) -> list[dict[str, Any]]:
+        """A row for each agent, or one for each of its breakers that has something to show."""
+        return await agents.agents(self.services, team)
+
+    async def freeze(
+        self, team: str, agent: str, *, by: str, tenant: str | None = None, note: str = ""
+    ) -> bool:
+        """Keep work from an agent until it is released. False if the order awaits a worker."""
+        order = Order(action="freeze", agent=agent, tenant=tenant, by=by, note=note)
+        return await agents.give(self.services, team, order)
+
+    async def release(self, team: str, agent: str, *, by: str, tenant: str | None = None) -> bool:
+        """End a freeze or a pause. False if the order awaits a worker."""
+        order = Order(action="release", agent=agent, tenant=tenant, by=by)
+        return await agents.give(self.services, team, order)
 
     async def sql(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """Run a read-only query in the database `retinue`. Write a parameter as `{name:String}`."""
@@ -323,33 +286,16 @@ def run(team: Team, input: Any = None, **options: Any) -> Envelope:
 
 
 def task_request(input: Any, tenant: str, priority: Priority) -> TaskRequest:
-    """Refuse here what Temporal would refuse less clearly."""
-    try:
+    with _validating():
         return TaskRequest(input=input, tenant=tenant, priority=priority).within_limits()
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise RetinueError(f"`{error['loc'][0]}` is wrong: {error['msg']}") from None
-    except Failure as failure:
-        raise RetinueError(failure.message) from None
-
-
-_AWAY = (
-    RPCStatusCode.UNAVAILABLE,
-    RPCStatusCode.DEADLINE_EXCEEDED,
-    RPCStatusCode.CANCELLED,
-    RPCStatusCode.UNKNOWN,
-)
 
 
 @contextmanager
-def _explaining(id: str) -> Iterator[None]:
+def _validating() -> Iterator[None]:
+    """Refuse here what Temporal would refuse less clearly."""
     try:
         yield
-    except RPCError as error:
-        raise _explained(error, id) from error
-
-
-def _explained(error: RPCError, id: str) -> RetinueError:
-    if error.status == RPCStatusCode.NOT_FOUND and "amespace" not in error.message:
-        return RetinueError(f"Temporal has no task `{id}`; `retinue tasks` lists the tasks")
-    return RetinueError(f"Temporal says: {error.message}")
+    except ValidationError as invalid:
+        raise RetinueError(first_fault(invalid)) from None
+    except Failure as failure:
+        raise RetinueError(failure.message) from None

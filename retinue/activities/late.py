@@ -1,0 +1,48 @@
+"""Tells a task what became of a write that it may have given up on."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from temporalio.client import Client
+from temporalio.service import RPCError
+
+from retinue.activities.patience import AWAY
+from retinue.schemas.calls import LateOutcome, ToolReply, ToolRequest
+
+# Half the heartbeat timeout. An outcome that Temporal could hear by then was not lost.
+_IN_TIME_SECONDS = 4
+
+log = logging.getLogger("retinue")
+
+
+async def report_if_late(client: Client, request: ToolRequest, outcome: Awaitable[ToolReply]) -> None:
+    """A worker is not told when Temporal refuses a result, so it goes by the clock."""
+    started = time.monotonic()
+    reply = await outcome
+    latency_ms = round((time.monotonic() - started) * 1000)
+    await _reaching_temporal(client.service_client.check_health)
+    if time.monotonic() - started < min(_IN_TIME_SECONDS, 0.9 * request.timeout):
+        return
+    late = LateOutcome(
+        attempt_id=request.attempt_id, reply=reply.model_copy(update={"latency_ms": latency_ms})
+    )
+    heard = await _reaching_temporal(
+        lambda: client.get_workflow_handle(request.trace_id).signal("late_outcome", late)
+    )
+    if not heard and latency_ms > request.timeout * 1000:
+        ending = "failed" if reply.fault else "succeeded"
+        log.warning("`%s` %s after its task, `%s`, had ended.", request.tool, ending, request.trace_id)
+
+
+async def _reaching_temporal(request: Callable[[], Awaitable[object]]) -> bool:
+    while True:
+        try:
+            await request()
+        except RPCError as error:
+            if error.status not in AWAY:
+                return False
+            await asyncio.sleep(1)
+        else:
+            return True

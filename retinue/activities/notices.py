@@ -1,0 +1,110 @@
+"""Makes one attempt to send a notice."""
+
+import asyncio
+import re
+import time
+from urllib.parse import urlsplit
+
+import aiohttp
+from temporalio import activity
+
+from retinue.activities import chat
+from retinue.activities.patience import heartbeating
+from retinue.activities.throttle import Busy, Throttle
+from retinue.activities.variables import filled, variables
+from retinue.schemas.base import Mistake
+from retinue.schemas.calls import Fault, Notify, Sent
+from retinue.schemas.errors import RetinueError, clip
+from retinue.schemas.notice import Channel, Notice, Service, checked_url
+from retinue.schemas.value import digest
+
+_TIMEOUT_SECONDS = 15
+_OWNER = "`holds.notify`"
+
+
+class Notices:
+    def __init__(self, throttle: Throttle) -> None:
+        self._throttle = throttle
+
+    @activity.defn
+    async def notify(self, request: Notify) -> Sent:
+        try:
+            url, secret = address_of(request.channel)
+        except RetinueError as error:
+            return Sent(service="", fault=Fault(kind="transient", message=str(error), may_have_acted=False))
+        async with heartbeating():
+            if (name := urlsplit(url).scheme) not in ("http", "https"):
+                fault = await asyncio.to_thread(_through_apprise, url, request.notice)
+            else:
+                name = service = request.channel.service or chat.service_at(url)
+                try:
+                    async with self._throttle.slot(f"notices {digest(url)[:16]}", chat.RULES[service].caps):
+                        fault = await _post(service, url, secret, request.notice)
+                except Busy:
+                    return Sent(service=name, busy=True)
+        if fault is not None:
+            fault = fault.model_copy(update={"message": clip(_redacted(fault.message, url, secret), 500)})
+        return Sent(service=name, fault=fault)
+
+
+def address_of(channel: Channel) -> tuple[str, str | None]:
+    """Its URL and its secret, from the environment."""
+    values = variables(channel.variables(), _OWNER)
+    url = filled(channel.url, values)
+    try:
+        if urlsplit(checked_url(url)).scheme not in ("http", "https"):
+            import apprise
+
+            if not apprise.Apprise().add(url):
+                raise Mistake("Apprise cannot use it", "see docs/holds.md for the forms that it takes")
+    except ValueError as error:
+        named = ", ".join(f"${name}" for name in values) or "the team file"
+        reason = error if isinstance(error, Mistake) else "it is malformed"
+        raise RetinueError(f"a URL of {_OWNER}, from {named}, is wrong: {reason}") from None
+    return url, channel.secret_env and values[channel.secret_env]
+
+
+async def _post(service: Service, url: str, secret: str | None, notice: Notice) -> Fault | None:
+    post = chat.post_for(service, notice, secret, time.time())
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS), trust_env=True) as session,
+            session.post(
+                url,
+                params=post.query,
+                data=post.body,
+                headers={"Content-Type": "application/json; charset=utf-8"} | post.headers,
+                allow_redirects=False,
+            ) as reply,
+        ):
+            try:
+                body = await reply.content.readexactly(4096)
+            except asyncio.IncompleteReadError as whole:
+                body = whole.partial
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        return Fault(kind="transient", message=f"no reply ({type(error).__name__})", may_have_acted=True)
+    retry_after = reply.headers.get("Retry-After", "")
+    return chat.refusal_in(service, reply.status, body.decode(errors="replace"), retry_after)
+
+
+def _through_apprise(url: str, notice: Notice) -> Fault | None:
+    import apprise
+
+    result = apprise.Apprise(url).notify(
+        chat.text_of(notice, chat.RULES["webhook"].text_bytes),
+        title=clip(chat.inert(notice.title), 200),
+        body_format=apprise.NotifyFormat.TEXT,
+        timeout=2 * _TIMEOUT_SECONDS,
+    )
+    if result:
+        return None
+    said = "; ".join(entry.message for entry in result.logs()) or "it was not delivered"
+    return Fault(kind="transient", message=said, may_have_acted=False)
+
+
+def _redacted(message: str, url: str, secret: str | None) -> str:
+    """A webhook's URL is its credential, and a server may quote any part of it."""
+    parts = urlsplit(url)
+    for piece in [secret, parts.password, *re.findall(r"[\w-]{12,}", f"{parts.path} {parts.query}")]:
+        message = message.replace(piece, "[hidden]") if piece else message
+    return message

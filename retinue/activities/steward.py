@@ -1,0 +1,147 @@
+"""A worker's line to its team's steward."""
+
+import asyncio
+import time
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+from temporalio import activity
+from temporalio.client import (
+    Client,
+    WithStartWorkflowOperation,
+    WorkflowExecutionStatus,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from retinue.activities.background import Background
+from retinue.activities.patience import heartbeating, keep_trying
+from retinue.schemas.breaker import Breaker, breaker_key
+from retinue.schemas.calls import Consult, FindEnded, ModelRequest
+from retinue.schemas.definition import Definition, task_queue
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.steward import (
+    COPY_SECONDS,
+    STEWARD_TYPE,
+    Matter,
+    Roll,
+    Ruling,
+    Trial,
+    breakers_in,
+    steward_id,
+)
+
+_MOST_MATTERS = 200
+_TRIAL_GRACE_SECONDS = 30
+
+
+class StewardLine:
+    """Temporal lets a workflow have ten updates in flight, so all of a worker's matters share one."""
+
+    def __init__(self, client: Client, definition: Definition, background: Background) -> None:
+        self._client = client
+        self._team = definition.team.name
+        self._background = background
+        self._queue: list[tuple[Matter, asyncio.Future[Ruling]]] = []
+        self._sending: asyncio.Task[None] | None = None
+        self._breakers: dict[str, Breaker] = {}
+        self._copied_at = float("-inf")
+        self._copying = asyncio.Lock()
+        self._rulings = 0
+        roll = Roll(agents=list(definition.agents))
+        self._rolled = background.start(self.ask(roll)) if roll.agents else None
+
+    @activity.defn
+    async def consult(self, request: Consult) -> Ruling:
+        async with heartbeating():
+            return await self.ask(request.matter)
+
+    @activity.defn
+    async def find_ended(self, request: FindEnded) -> list[str]:
+        async def has_ended(trace_id: str) -> bool:
+            try:
+                status = (await self._client.get_workflow_handle(trace_id).describe()).status
+            except RPCError as error:
+                return error.status == RPCStatusCode.NOT_FOUND
+            return status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+
+        return [trace_id for trace_id in request.trace_ids if await has_ended(trace_id)]
+
+    async def ask(self, matter: Matter) -> Ruling:
+        """Waits out an outage of Temporal. Each kind of matter is safe to repeat."""
+        ruling: asyncio.Future[Ruling] = asyncio.get_running_loop().create_future()
+        self._queue.append((matter, ruling))
+        if self._sending is None or self._sending.done():
+            self._sending = self._background.start(self._send_all())
+        return await ruling
+
+    async def breaker_against(self, request: ModelRequest) -> Breaker | None:
+        """The breaker that bars a request, if one does. A pause does not bar a fallback model."""
+        if self._rolled is not None:
+            await asyncio.shield(self._rolled)
+        await self._copy_breakers(0 if request.troubled else COPY_SECONDS)
+        for tenant in (None, request.tenant):
+            breaker = self._breakers.get(breaker_key(request.agent, tenant))
+            if breaker is None or (request.is_fallback and not breaker.frozen):
+                continue
+            if breaker.trial_is_due(request.caller, datetime.now(UTC)):
+                seconds = request.timeout + _TRIAL_GRACE_SECONDS
+                trial = Trial(
+                    agent=request.agent, tenant=request.tenant, caller=request.caller, seconds=seconds
+                )
+                breaker = (await self.ask(trial)).breaker
+                assert breaker is not None
+            if breaker.frozen or (breaker.state == "paused" and breaker.trial != request.caller):
+                return breaker
+        return None
+
+    def counts_against(self, request: ModelRequest) -> bool:
+        return breaker_key(request.agent, request.tenant) in self._breakers
+
+    async def _copy_breakers(self, older_than: float) -> None:
+        asked_at = time.monotonic()
+        async with self._copying:
+            if asked_at - self._copied_at <= older_than:
+                return
+            self._copied_at, rulings = time.monotonic(), self._rulings
+            with suppress(RPCError):
+                steward = self._client.get_workflow_handle(steward_id(self._team))
+                memos = await (await steward.describe(rpc_timeout=timedelta(seconds=2))).memo()
+                # A ruling that came in the meantime may be newer than this copy.
+                newer = self._breakers if rulings != self._rulings else {}
+                self._breakers = {breaker.key: breaker for breaker in breakers_in(memos)} | newer
+
+    async def _send_all(self) -> None:
+        while self._queue:
+            batch, self._queue = self._queue[:_MOST_MATTERS], self._queue[_MOST_MATTERS:]
+            for (_, future), ruling in zip(batch, await self._send([it for it, _ in batch]), strict=True):
+                if (breaker := ruling.breaker) is not None:
+                    self._rulings += 1
+                    self._breakers[breaker.key] = breaker
+                    if breaker.is_clean:
+                        del self._breakers[breaker.key]
+                if not future.done():
+                    future.set_result(ruling)
+
+    async def _send(self, matters: list[Matter]) -> list[Ruling]:
+        async def once() -> list[Ruling]:
+            start = WithStartWorkflowOperation[None, None](
+                STEWARD_TYPE,
+                "",
+                id=steward_id(self._team),
+                task_queue=task_queue(self._team),
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+            )
+            try:
+                rulings: list[Ruling] = await self._client.execute_update_with_start_workflow(
+                    "consult", matters, start_workflow_operation=start, result_type=list[Ruling]
+                )
+            except (RPCError, WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
+                if isinstance(error.__cause__, asyncio.CancelledError):
+                    raise error.__cause__ from None
+                raise RetinueError(str(error.__cause__ or error)) from error
+            return rulings
+
+        return await keep_trying(once, waiting_to="reach the team's steward")

@@ -1,0 +1,17 @@
+"""Reads the variables that a team file names. Only a worker ever sees their values."""
+
+import os
+
+from retinue.schemas.base import VARIABLE
+from retinue.schemas.errors import RetinueError
+
+
+def variables(names: list[str], owner: str) -> dict[str, str]:
+    values = {name: os.environ.get(name, "").strip() for name in names}
+    if unset := [name for name, value in values.items() if not value]:
+        raise RetinueError(f"{owner} needs the variable {unset[0]}; set it for the worker")
+    return values
+
+
+def filled(text: str, values: dict[str, str]) -> str:
+    return VARIABLE.sub(lambda variable: values[variable[1]], text)

@@ -1,0 +1,100 @@
+"""`holds`, and the four commands that answer one."""
+
+import getpass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from retinue.cli.options import By, Json, Note, OfTeam, OfTenant, blocking, connected
+from retinue.cli.output import print_json, print_rows, print_text
+
+if TYPE_CHECKING:
+    from retinue.schemas.hold import Decision, Hold
+
+HoldId = Annotated[str, typer.Argument(metavar="HOLD", help="A hold's id, as `retinue holds` lists it.")]
+
+
+@blocking
+async def holds(
+    hold_id: Annotated[str | None, typer.Argument(metavar="[HOLD]", help="Show this one in full.")] = None,
+    team: OfTeam = None,
+    tenant: OfTenant = None,
+    json: Json = False,
+) -> None:
+    """List what waits for a person, the oldest first."""
+    from retinue.schemas.errors import clip
+
+    async with connected() as client:
+        found = [await client.hold(hold_id)] if hold_id else await client.holds(team=team, tenant=tenant)
+    if json:
+        print_json([hold.model_dump(mode="json") for hold in found])
+    elif hold_id or len(found) == 1:
+        print_text(f"{described(found[0])}\n\n{found[0].how_to_answer}")
+    else:
+        rows = [
+            {"hold_id": hold.hold_id, "team": hold.team, "kind": hold.kind}
+            | {"approvers": ", ".join(hold.approvers) or "anyone"}
+            | {"until (UTC)": f"{hold.deadline:%Y-%m-%d %H:%M}"}
+            | {"summary": clip(hold.summary.partition("\n")[0], 100)}
+            for hold in found
+        ]
+        print_rows(rows, empty="Nothing waits for a person.")
+
+
+def described(hold: "Hold") -> str:
+    from retinue.schemas.value import as_text
+
+    parts = [f"Hold {hold.hold_id} ({hold.kind}, team {hold.team})", hold.summary]
+    if hold.arguments is not None and hold.kind != "question":
+        parts.append(f"The arguments, whole: {as_text(hold.arguments)}")
+    if hold.data_schema and hold.kind != "question":
+        parts.append(f"`resolve` takes data of this schema: {as_text(hold.data_schema)}")
+    return "\n\n".join(parts)
+
+
+@blocking
+async def approve(
+    hold_id: HoldId,
+    tokens: Annotated[int | None, typer.Option(min=1, help="Tokens to add to a spent budget.")] = None,
+    usd: Annotated[float | None, typer.Option(help="USD to add to a spent budget.")] = None,
+    by: By = None,
+    note: Note = None,
+    json: Json = False,
+) -> None:
+    """Approve an action, or top a budget up."""
+    await _answer(hold_id, "approve", by, json, note=note, tokens=tokens, usd=usd)
+
+
+@blocking
+async def reject(hold_id: HoldId, by: By = None, note: Note = None, json: Json = False) -> None:
+    """End the task as rejected. If the hold is about an agent's tool call, the agent is told instead."""
+    await _answer(hold_id, "reject", by, json, note=note)
+
+
+@blocking
+async def retry(hold_id: HoldId, by: By = None, note: Note = None, json: Json = False) -> None:
+    """Try a failed step again, or make a write that you have found did not act."""
+    await _answer(hold_id, "retry", by, json, note=note)
+
+
+@blocking
+async def resolve(
+    hold_id: HoldId,
+    data: Annotated[str, typer.Option(help="JSON, text, @file, or - for standard input.")],
+    by: By = None,
+    note: Note = None,
+    json: Json = False,
+) -> None:
+    """Answer a question, or give the result of a step that failed or is in doubt."""
+    from retinue.cli.inputs import read_input
+
+    await _answer(hold_id, "resolve", by, json, note=note, data=read_input(data))
+
+
+async def _answer(hold_id: str, decision: "Decision", by: str | None, json: bool, **more: Any) -> None:
+    async with connected() as client:
+        taken = await client.answer(hold_id, decision, by=getpass.getuser() if by is None else by, **more)
+    if json:
+        print_json(taken.model_dump(mode="json"))
+    else:
+        print_text(f"The task has taken `{taken.decision}` from {taken.by}.")

@@ -1,0 +1,142 @@
+"""Lists holds and answers them. Listing needs only Temporal; answering needs a worker too."""
+
+import asyncio
+import logging
+import time
+import uuid
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import (
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowHandle,
+    WorkflowQueryFailedError,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError, RPCStatusCode
+
+from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining
+from retinue.schemas.definition import team_of
+from retinue.schemas.envelope import WORKFLOW_TYPE
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.hold import REFUSED, Answer, Hold, holds_in, task_id_of, why_closed
+from retinue.services import Services
+
+log = logging.getLogger("retinue")
+
+
+async def open_holds(services: Services, team: str | None, tenant: str | None) -> list[Hold]:
+    temporal = await services.temporal()
+    found: list[Hold] = []
+    with explaining(""):
+        running = f"WorkflowType = '{WORKFLOW_TYPE}' AND ExecutionStatus = 'Running'"
+        async for task in temporal.list_workflows(running):
+            if team in (None, team_of(task.task_queue)):
+                found += [hold for hold in holds_in(await task.memo()) if tenant in (None, hold.tenant)]
+    return sorted(found, key=lambda hold: hold.opened_at)
+
+
+async def holds_of(task: WorkflowExecutionDescription) -> list[Hold]:
+    """A workflow that was terminated keeps its memos."""
+    return holds_in(await task.memo()) if task.status == WorkflowExecutionStatus.RUNNING else []
+
+
+class HoldHandle:
+    def __init__(self, services: Services, task: WorkflowHandle[Any, Any], hold_id: str) -> None:
+        self._services = services
+        self._task = task
+        self._id = hold_id
+
+    @classmethod
+    async def of(cls, services: Services, hold_id: str) -> "HoldHandle":
+        """A task's id does not stand for its hold, which may no longer be the one that was read."""
+        temporal = await services.temporal()
+        for task_id in filter(None, [task_id_of(hold_id), hold_id]):
+            task = temporal.get_workflow_handle(task_id)
+            try:
+                description = await task.describe()
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise explained(error, task_id) from error
+                continue
+            if task_id != hold_id:
+                return cls(services, task, hold_id)
+            listed = ", ".join(f"`{hold.hold_id}`" for hold in await holds_of(description)) or "none"
+            raise RetinueError(f"`{hold_id}` is a task, not a hold; its open holds: {listed}")
+        raise RetinueError(f"there is no hold `{hold_id}`; `retinue holds` lists the open ones")
+
+    async def read(self) -> Hold:
+        """In full, if a worker answers soon. Otherwise as it is listed."""
+        listed = await self._listed()
+        return await self._from_worker(seconds=4) or listed
+
+    async def answer(self, answer: Answer) -> Answer:
+        team = (await self._listed()).team
+        # Temporal would keep an update for the next worker, which could take it after we had given up.
+        if await self._from_worker(seconds=WORKER_WAIT_SECONDS) is None:
+            raise RetinueError(
+                f"no worker serves the team `{team}`, so the answer was not taken; "
+                "start one with `retinue worker PATH`, and answer again"
+            )
+        try:
+            async with asyncio.timeout(2 * WORKER_WAIT_SECONDS):
+                taken: Answer = await self._task.execute_update(
+                    "answer", answer, id=uuid.uuid4().hex, result_type=Answer
+                )
+        except (
+            WorkflowUpdateFailedError,
+            WorkflowUpdateRPCTimeoutOrCancelledError,
+            RPCError,
+            TimeoutError,
+        ) as error:
+            if isinstance(cause := error.__cause__, ApplicationError) and cause.type == REFUSED:
+                raise RetinueError(cause.message) from None
+            await self._listed()
+            raise RetinueError(
+                "the task did not confirm the answer, and may yet take it; look at `retinue holds`"
+            ) from error
+        return taken
+
+    async def _listed(self) -> Hold:
+        with explaining(self._task.id):
+            description = await self._task.describe()
+        for hold in await holds_of(description):
+            if hold.hold_id == self._id:
+                return hold
+        if description.status == WorkflowExecutionStatus.RUNNING and (hold_now := await self._from_worker(4)):
+            return hold_now
+        raise RetinueError(await self._from_ledger())
+
+    async def _from_worker(self, seconds: float) -> Hold | None:
+        """None if no worker answers in time."""
+        give_up_at = time.monotonic() + seconds
+        waiting = asyncio.get_running_loop().call_later(5, log.info, "Waiting for a worker of the team.")
+        try:
+            while (left := give_up_at - time.monotonic()) > 0:
+                with suppress(RPCError, WorkflowQueryFailedError):
+                    found = await self._task.query("hold", self._id, rpc_timeout=timedelta(seconds=left + 1))
+                    if isinstance(found, str):
+                        raise RetinueError(found)
+                    if found is not None:
+                        return Hold.model_validate(found)
+                await asyncio.sleep(0.25)
+        finally:
+            waiting.cancel()
+        return None
+
+    async def _from_ledger(self) -> str:
+        """Why the hold is not open, as far as that can be learnt without a worker."""
+        query = (
+            "SELECT decision, decided_by FROM holds "
+            "WHERE trace_id = {task:String} AND hold_id = {hold:String} AND decision IS NOT NULL"
+        )
+        with suppress(RetinueError, TimeoutError):
+            database = await self._services.database()
+            rows = await asyncio.wait_for(database.rows(query, {"task": self._task.id, "hold": self._id}), 3)
+            if rows:
+                return why_closed(rows[0]["decision"], rows[0]["decided_by"])
+        return f"the hold `{self._id}` is not open; `retinue holds` lists those that are"

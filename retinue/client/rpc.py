@@ -1,0 +1,24 @@
+"""Turns Temporal's errors into ones that say what to do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from temporalio.service import RPCError, RPCStatusCode
+
+from retinue.schemas.errors import RetinueError
+
+WORKER_WAIT_SECONDS = 15
+
+
+@contextmanager
+def explaining(id: str) -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        raise explained(error, id) from error
+
+
+def explained(error: RPCError, id: str) -> RetinueError:
+    if error.status == RPCStatusCode.NOT_FOUND and "amespace" not in error.message:
+        return RetinueError(f"Temporal has no task `{id}`; `retinue tasks` lists the tasks")
+    return RetinueError(f"Temporal says: {error.message}")

@@ -1,0 +1,120 @@
+"""One task, as its caller sees it."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import orjson
+from temporalio import exceptions
+from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, WorkflowHandle
+from temporalio.service import RPCError
+
+from retinue.activities.patience import AWAY
+from retinue.analytics import store
+from retinue.client.holds import holds_of
+from retinue.client.rpc import explained, explaining
+from retinue.schemas.definition import team_of
+from retinue.schemas.envelope import OUTCOME_MEMO, Envelope, Error, Progress
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.hold import Hold
+from retinue.schemas.notice import NOTICE_TYPE
+from retinue.services import Services
+
+_NOTICE_SECONDS = 10
+
+
+class TaskHandle:
+    """A task, running or ended."""
+
+    def __init__(self, services: Services, handle: WorkflowHandle[Any, Any], url: str | None) -> None:
+        self.id = handle.id
+        self.url = url
+        """Its page in Temporal's UI, if the UI's address is known."""
+        self.attached = False
+        """`start` found that a task had this id already, and started nothing."""
+        self._services = services
+        self._handle = handle
+
+    async def result(self) -> Envelope:
+        """Wait for the task to end, through any outage. A failure is an envelope, not an exception."""
+        while True:
+            try:
+                envelope = await self._ending()
+            except RPCError as error:
+                if error.status not in AWAY:
+                    raise explained(error, self.id) from error
+                await asyncio.sleep(1)
+            else:
+                return await self._with_stored_data(envelope) if envelope.meta.stored else envelope
+
+    async def result_or_holds(self, known: Collection[str] = ()) -> Envelope | list[Hold]:
+        """Wait for the task to end, or to have open holds whose ids are not `known`."""
+        ending, pause = asyncio.create_task(self.result()), 0.1
+        try:
+            while not (await asyncio.wait([ending], timeout=pause))[0]:
+                with suppress(RetinueError):
+                    if new := [hold for hold in await self.holds() if hold.hold_id not in known]:
+                        return new
+                pause = min(pause * 1.2, 2)
+            return ending.result()
+        finally:
+            ending.cancel()
+
+    async def holds(self) -> list[Hold]:
+        """Those that are open, the oldest first."""
+        with explaining(self.id):
+            return await holds_of(await self._handle.describe())
+
+    async def status(self, *, timeout: float = 10) -> Progress:
+        """Its state, current steps and spend. A worker has to answer this."""
+        with explaining(self.id):
+            progress: Progress = await self._handle.query(
+                "status", result_type=Progress, rpc_timeout=timedelta(seconds=timeout)
+            )
+        return progress
+
+    async def is_running(self) -> bool:
+        with explaining(self.id):
+            return (await self._handle.describe()).status == WorkflowExecutionStatus.RUNNING
+
+    async def team(self) -> str:
+        with explaining(self.id):
+            return team_of((await self._handle.describe()).task_queue)
+
+    async def cancel(self) -> None:
+        """Ask it to stop. Calls in flight are cancelled and recorded, and `finally` runs."""
+        if not await self.is_running():
+            raise RetinueError(f"the task `{self.id}` has already ended")
+        with explaining(self.id):
+            await self._handle.cancel()
+
+    async def await_notices(self) -> None:
+        """Give its notices a few seconds to go out, before the only worker stops."""
+        temporal = await self._services.temporal()
+        with suppress(RPCError, TimeoutError, WorkflowFailureError):
+            async with asyncio.timeout(_NOTICE_SECONDS):
+                for child in (await self._handle.describe()).raw_description.pending_children:
+                    if child.workflow_type_name == NOTICE_TYPE:
+                        await temporal.get_workflow_handle(child.workflow_id).result()
+
+    async def _ending(self) -> Envelope:
+        try:
+            return Envelope.model_validate(await self._handle.result())
+        except WorkflowFailureError as failure:
+            cause = failure.cause
+        if isinstance(cause, exceptions.ApplicationError) and cause.details:
+            return Envelope.model_validate(cause.details[0])
+        if isinstance(cause, exceptions.CancelledError):
+            left = await (await self._handle.describe()).memo_value(OUTCOME_MEMO, None)
+            return Envelope.model_validate(left or {"trace_id": self.id, "status": "cancelled"})
+        code: Any = "timeout" if isinstance(cause, exceptions.TimeoutError) else "flow_failed"
+        error = Error(code=code, message=f"Temporal ended the workflow: {cause}")
+        return Envelope(trace_id=self.id, status="failed", error=error)
+
+    async def _with_stored_data(self, envelope: Envelope) -> Envelope:
+        data = orjson.loads(await store.get(await self._services.database(), envelope.data["stored"]))
+        return envelope.model_copy(
+            update={"data": data, "meta": envelope.meta.model_copy(update={"stored": False})}
+        )

@@ -1,0 +1,97 @@
+"""A hold is the one way in which a task waits for a person."""
+
+import shlex
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, Literal, Self
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen, Section
+from retinue.schemas.errors import Failure
+from retinue.schemas.fields import JsonSchema
+from retinue.schemas.limits import INLINE_BYTES, NESTING_LEVELS, in_units
+from retinue.schemas.value import encode
+
+HoldKind = Literal["approval", "budget", "failure", "in_doubt", "question"]
+Decision = Literal["approve", "reject", "retry", "resolve"]
+
+# A write in doubt takes no `approve`: someone who saw that the payment went through would press it.
+DECISIONS: dict[HoldKind, list[Decision]] = {
+    "approval": ["approve", "reject"],
+    "budget": ["approve", "reject"],
+    "failure": ["retry", "resolve", "reject"],
+    "in_doubt": ["retry", "resolve", "reject"],
+    "question": ["resolve", "reject"],
+}
+
+REFUSED = "refused"
+"""The type of the error with which the update `answer` fails."""
+
+HOLD_MEMO = "hold "
+"""Each open hold is in a memo of its workflow, so listing them needs neither ClickHouse nor a worker."""
+
+
+class Hold(Frozen):
+    hold_id: str
+    """The task's id, a colon, and a part that no other hold has, even if that id is reused."""
+    trace_id: str
+    team: str
+    tenant: str
+    kind: HoldKind
+    step: str
+    summary: str
+    decisions: list[Decision]
+    approvers: list[str]
+    """Who may answer until `deadline`. If it is empty, anyone may."""
+    opened_at: datetime
+    deadline: datetime
+    top_up: dict[str, int | float] = Field(default_factory=dict)
+    """For a budget: the least `tokens` or `usd` with which the next call fits."""
+    arguments: Any = None
+    """Of the tool call that it is about, whole. Only the query `hold` gives this and `data_schema`."""
+    data_schema: JsonSchema | None = None
+    """What the `data` of a `resolve` has to match."""
+
+    @property
+    def how_to_answer(self) -> str:
+        top_up = "".join(f" --{unit} {amount}" for unit, amount in self.top_up.items())
+        options = {"approve": top_up, "resolve": " --data " + ("TEXT" if self.kind == "question" else "JSON")}
+        commands = [f"retinue {it} {shlex.quote(self.hold_id)}{options.get(it, '')}" for it in self.decisions]
+        who = " or ".join(self.approvers) or "Anyone"
+        return "\n".join([f"{who} may answer until {self.deadline:%Y-%m-%d %H:%M:%S} UTC:", *commands])
+
+
+class Answer(Section):
+    """The argument of the update `answer`."""
+
+    hold_id: str
+    decision: str
+    by: str = Field(min_length=1, max_length=200)
+    note: str | None = Field(None, max_length=4000)
+    data: Any = None
+    tokens: int | None = Field(None, ge=0, le=10**15)
+    usd: float | None = Field(None, ge=0, le=10**9)
+
+    def within_limits(self) -> Self:
+        if len(encode(self.data, NESTING_LEVELS)) > INLINE_BYTES:
+            raise Failure("too_large", f"`data` is over {in_units(INLINE_BYTES)}, which is the limit")
+        return self
+
+
+def holds_in(memos: Mapping[str, Any]) -> list[Hold]:
+    found = [Hold.model_validate(memo) for key, memo in memos.items() if key.startswith(HOLD_MEMO) and memo]
+    return sorted(found, key=lambda hold: (hold.opened_at, hold.step))
+
+
+def why_closed(decision: str, by: str) -> str:
+    endings = {
+        "timeout": "it timed out",
+        "cancelled": "its step was stopped",
+        "lapsed": "it is no longer needed",
+    }
+    return f"the hold is closed: {endings.get(decision, f'{by} has already answered `{decision}`')}"
+
+
+def task_id_of(hold_id: str) -> str:
+    return hold_id.rpartition(":")[0]

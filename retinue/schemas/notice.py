@@ -1,0 +1,53 @@
+"""A message to people, and where it goes."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from retinue.schemas.base import VARIABLE, Frozen, Mistake, Section, VariableName
+from retinue.schemas.hold import Hold
+
+NOTICE_TYPE = "Notice"
+
+Service = Literal["wecom", "dingtalk", "feishu", "slack", "webhook"]
+
+# Apprise's own plugins for these lose a refused message, or cannot sign one.
+_LOSSY = ("wecombot://", "dingtalk://", "feishu://", "lark://")
+
+
+def checked_url(url: str) -> str:
+    # The URL is left out of the messages, because it is a credential.
+    if url.lower().startswith(_LOSSY):
+        raise Mistake("this kind of URL can lose a notice", "give the robot's own https:// webhook URL")
+    if "://" not in url and not url.startswith("${"):
+        raise Mistake(
+            "this is not a URL", "give a webhook's URL, a mailto:// URL, or a ${VARIABLE} holding one"
+        )
+    return url
+
+
+class Channel(Section):
+    url: Annotated[str, AfterValidator(checked_url)]
+    service: Service | None = None
+    """By default, the URL shows it."""
+    secret_env: VariableName | None = None
+
+    def variables(self) -> list[str]:
+        return [*VARIABLE.findall(self.url), *filter(None, [self.secret_env])]
+
+
+ChannelOrUrl = Annotated[Channel, BeforeValidator(lambda it: {"url": it} if isinstance(it, str) else it)]
+
+
+class Notice(Frozen):
+    notice_id: str
+    """The same for each attempt, since a notice may arrive twice."""
+    topic: Literal["hold", "deadline", "breaker", "loop_limit"]
+    trace_id: str
+    team: str
+    tenant: str
+    title: str
+    body: str
+    footer: str = ""
+    """What to do about it. Where a service needs a notice cut, the body is cut and this stays."""
+    hold: Hold | None = None

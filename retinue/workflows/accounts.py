@@ -1,0 +1,108 @@
+"""A team's daily and monthly budgets. Tasks lease from them, so that most calls need not ask."""
+
+from datetime import date
+
+from pydantic import Field
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.steward import Amount, Lease, Leased, Shortfall
+from retinue.schemas.team import Budget, Period, PeriodBudget
+
+MOST_ACCOUNTS = 20_000
+
+_CALLS_PER_LEASE = 4
+# Near the limit, a lease covers one call, or tasks would wait for what others hold and do not need.
+_AMPLE_CALLS = 100
+
+
+class Account(Mutable):
+    """One budget, in one day or month."""
+
+    spent: Amount = Amount()
+    held: Amount = Amount()
+    top_ups: dict[str, Amount] = Field(default_factory=dict)
+
+    def topped_up(self, budget: Budget) -> Budget:
+        return sum(self.top_ups.values(), Amount()).added_to(budget)
+
+    def excess(self, budget: Budget, more: Amount) -> dict[str, int | float]:
+        return (self.spent + more).over(self.topped_up(budget))
+
+
+class Holding(Mutable):
+    trace_id: str
+    number: int
+    held: Amount
+    accounts: list[str]
+
+
+class Accounts(Mutable):
+    today: date | None = None
+    accounts: dict[str, Account] = Field(default_factory=dict)
+    holdings: dict[str, Holding] = Field(default_factory=dict)
+
+    def lease(self, asked: Lease, today: date) -> Leased:
+        """Asking twice changes nothing. Spend counts for the day on which it was leased."""
+        if (old := self.holdings.get(asked.holder)) is not None:
+            if asked.number < old.number:
+                return Leased(held=Amount(), day=today)
+            self._close(asked.holder, asked.spent if asked.number > old.number else Amount())
+        self._turn_to(today)
+        names = {
+            period: _name(period, budget, asked.tenant, today) for period, budget in asked.budgets.items()
+        }
+        if len(self.accounts) >= MOST_ACCOUNTS and not all(name in self.accounts for name in names.values()):
+            message = f"the team keeps {MOST_ACCOUNTS:,} daily and monthly budgets, which is the limit"
+            return Leased(held=Amount(), day=today, shortfall=Shortfall(message=message, top_up={}))
+        accounts = {period: self.accounts.setdefault(name, Account()) for period, name in names.items()}
+
+        def fits(calls: int) -> bool:
+            more = asked.in_flight + asked.need * calls
+            return not any(
+                it.excess(asked.budgets[period], it.held + more) for period, it in accounts.items()
+            )
+
+        shortfalls = [_shortfall(period, account, asked) for period, account in accounts.items()]
+        held = asked.in_flight + asked.need * (_CALLS_PER_LEASE if fits(_AMPLE_CALLS) else int(fits(1)))
+        if held:
+            self.holdings[asked.holder] = Holding(
+                trace_id=asked.trace_id, number=asked.number, held=held, accounts=list(names.values())
+            )
+            for account in accounts.values():
+                account.held += held
+        return Leased(held=held, day=today, shortfall=next(filter(None, shortfalls), None))
+
+    def forfeit(self, holder: str) -> None:
+        """Nobody knows what a task that has vanished spent, so it is charged all that it held."""
+        if holder in self.holdings:
+            self._close(holder, self.holdings[holder].held)
+
+    def _close(self, holder: str, spent: Amount) -> None:
+        holding = self.holdings.pop(holder)
+        for name in holding.accounts:
+            self.accounts[name].held -= holding.held
+            self.accounts[name].spent += spent
+
+    def _turn_to(self, today: date) -> None:
+        if today != self.today:
+            current = (f"{today} ", f"{today:%Y-%m} ")
+            self.accounts = {
+                name: it for name, it in self.accounts.items() if it.held or name.startswith(current)
+            }
+            self.today = today
+
+
+def _name(period: Period, budget: PeriodBudget, tenant: str, today: date) -> str:
+    when = today.isoformat() if period == "daily" else f"{today:%Y-%m}"
+    return f"{when} {tenant if budget.per == 'tenant' else ''}"
+
+
+def _shortfall(period: Period, account: Account, asked: Lease) -> Shortfall | None:
+    """Why the call would not fit even if every lease came back unspent. A top-up goes where it is needed."""
+    budget = asked.budgets[period]
+    if asked.need and account.excess(budget, asked.need):
+        account.top_ups |= asked.top_ups
+    if not (asked.need and (excess := account.excess(budget, asked.need))):
+        return None
+    owner = f"the tenant `{asked.tenant}`" if budget.per == "tenant" else "the team"
+    return Shortfall.of(owner, f"its {period}", account.topped_up(budget), account.spent, asked.need, excess)

@@ -1,0 +1,148 @@
+"""The `Steward` workflow: one for each team, for ever. It keeps breakers, budgets and caps."""
+
+import base64
+import zlib
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Literal
+
+from pydantic import Field
+from temporalio import workflow
+from temporalio.exceptions import ActivityError
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.breaker import Breaker, breaker_key
+from retinue.schemas.calls import FindEnded
+from retinue.schemas.errors import clip
+from retinue.schemas.steward import (
+    AGENTS_MEMO,
+    BREAKER_MEMO,
+    STEWARD_TYPE,
+    Claim,
+    Lease,
+    Matter,
+    Order,
+    Report,
+    Roll,
+    Ruling,
+    Trial,
+)
+from retinue.workflows.accounts import Accounts
+from retinue.workflows.dispatch import ONCE
+from retinue.workflows.turnstile import Turnstile
+
+# Temporal caps a workflow's memos at 2 MiB.
+_MOST_BREAKERS = 1000
+_SWEEP_SECONDS = 5
+
+
+class StewardState(Mutable):
+    format: Literal[1] = 1
+    agents: list[str] = Field(default_factory=list)
+    breakers: dict[str, Breaker] = Field(default_factory=dict)
+    accounts: Accounts = Field(default_factory=Accounts)
+    turnstiles: dict[str, Turnstile] = Field(default_factory=dict)
+
+
+@workflow.defn(name=STEWARD_TYPE, sandboxed=False)
+class Steward:
+    """No handler awaits, so each matter is settled whole, in the order of its arrival."""
+
+    @workflow.init
+    def __init__(self, packed: str) -> None:
+        self._state = StewardState.model_validate_json(
+            zlib.decompress(base64.b64decode(packed)) if packed else "{}"
+        )
+        self._suspicious = False
+
+    @workflow.run
+    async def run(self, packed: str) -> None:
+        def is_long() -> bool:
+            return workflow.info().is_continue_as_new_suggested()
+
+        while not is_long():
+            await workflow.wait_condition(lambda: self._suspicious or is_long())
+            if self._suspicious:
+                await self._sweep()
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(is_long, timeout=_SWEEP_SECONDS)
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        state = self._state
+        memos: dict[str, Any] = {BREAKER_MEMO + key: breaker for key, breaker in state.breakers.items()}
+        packed = base64.b64encode(
+            zlib.compress(state.model_dump_json(exclude_defaults=True).encode())
+        ).decode()
+        workflow.continue_as_new(packed, memo=memos | {AGENTS_MEMO: state.agents})
+
+    @workflow.update
+    def consult(self, matters: list[Matter]) -> list[Ruling]:
+        return [self._rule_on(matter) for matter in matters]
+
+    @workflow.signal
+    def order(self, order: Order) -> None:
+        if order.action == "freeze":
+            reason = ": ".join(filter(None, [f"{order.by} froze it", order.note]))
+            self._keep(Breaker(agent=order.agent, tenant=order.tenant, frozen=True, reason=clip(reason, 300)))
+            return
+        for breaker in list(self._state.breakers.values()):
+            if order.covers(breaker):
+                self._keep(Breaker(agent=breaker.agent, tenant=breaker.tenant))
+
+    def _rule_on(self, matter: Matter) -> Ruling:
+        state, now = self._state, workflow.now()
+        match matter:
+            case Roll():
+                if matter.agents != state.agents:
+                    state.agents = matter.agents
+                    workflow.upsert_memo({AGENTS_MEMO: matter.agents})
+                return Ruling()
+            case Report() | Trial():
+                known = state.breakers.get(breaker_key(matter.agent, matter.tenant))
+                breaker = (known or Breaker(agent=matter.agent, tenant=matter.tenant)).model_copy(deep=True)
+                if isinstance(matter, Trial):
+                    breaker.start_trial(matter.caller, matter.seconds, now)
+                else:
+                    breaker.note(
+                        matter.caller, matter.attempt, matter.health, matter.said, matter.settings, now
+                    )
+                self._keep(breaker)
+                return Ruling(breaker=breaker)
+            case Claim():
+                turnstile = state.turnstiles.setdefault(matter.name, Turnstile())
+                return Ruling(admitted=turnstile.admit(matter, now.timestamp()))
+            case Lease():
+                new_day = state.accounts.today not in (None, now.date())
+                leased = state.accounts.lease(matter, now.date())
+                must_wait = bool(matter.need) and leased.held == matter.in_flight and not leased.shortfall
+                self._suspicious |= must_wait or new_day
+                return Ruling(leased=leased)
+
+    def _keep(self, breaker: Breaker) -> None:
+        breakers = self._state.breakers
+        known = breakers.pop(breaker.key, None)
+        kept = None if breaker.is_clean else breaker
+        if kept is not None:
+            breakers[breaker.key] = kept
+        if kept != known:
+            workflow.upsert_memo({BREAKER_MEMO + breaker.key: kept})
+        if len(breakers) > _MOST_BREAKERS:
+            least = min(breakers.values(), key=lambda it: (it.frozen, it.tenant is None, it.state != "ok"))
+            self._keep(Breaker(agent=least.agent, tenant=least.tenant))
+
+    async def _sweep(self) -> None:
+        """A task that is terminated never returns its lease."""
+        self._suspicious = False
+        holders = {holder: holding.trace_id for holder, holding in self._state.accounts.holdings.items()}
+        request = FindEnded(trace_ids=sorted(set(holders.values()))[:5000])
+        with suppress(ActivityError):
+            ended = await workflow.execute_activity(
+                request.activity,
+                request,
+                result_type=set[str],
+                start_to_close_timeout=timedelta(seconds=60),
+                retry_policy=ONCE,
+                summary="look for leases whose tasks have ended",
+            )
+            for holder, trace_id in holders.items():
+                if trace_id in ended:
+                    self._state.accounts.forfeit(holder)
