@@ -81,6 +81,9 @@ def environment(settings, **more):
 
 
 async def replay(history):
+    # The replayer would wait for ever on a run that no worker has begun.
+    if not any(event.HasField("workflow_task_completed_event_attributes") for event in history.events):
+        return
     await Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter).replay_workflow(history)
 
 

@@ -19,7 +19,8 @@ def summary_of(scope: Scope, headline: str, sections: dict[str, list[str]]) -> s
     spent = scope.state.purse.spent
     cost = "" if spent.cost_usd is None else f", ${spent.cost_usd:.6f}".rstrip("0").rstrip(".")
     tenant = scope.state.chain.tenant
-    about = [f"Input: {one_line(as_text(scope.names['input'].shown), 300)}"]
+    given = scope.names["input"].shown
+    about = [] if given is None else [f"Input: {one_line(as_text(given), 300)}"]
     about += [] if tenant == "default" else [f"Tenant: {one_line(tenant)}"]
     ending = "\n".join(
         [f"Step: {one_line(scope.path)}", *about, f"Spent so far: {spent.tokens:,} tokens{cost}"]
