@@ -11,6 +11,22 @@ if TYPE_CHECKING:
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
     from retinue.schemas.hold import Hold as Hold
+    from retinue.teams.builder import Agent as Agent
+    from retinue.teams.builder import Team as Team
+    from retinue.teams.builder import approval as approval
+    from retinue.teams.builder import ask as ask
+    from retinue.teams.builder import call as call
+    from retinue.teams.builder import chain as chain
+    from retinue.teams.builder import fail as fail
+    from retinue.teams.builder import for_each as for_each
+    from retinue.teams.builder import grant as grant
+    from retinue.teams.builder import handoff as handoff
+    from retinue.teams.builder import parallel as parallel
+    from retinue.teams.builder import publish as publish
+    from retinue.teams.builder import repeat as repeat
+    from retinue.teams.builder import subteam as subteam
+    from retinue.teams.builder import supervisor as supervisor
+    from retinue.teams.builder import switch as switch
     from retinue.teams.load import load_team as load_team
     from retinue.teams.problems import TeamError as TeamError
     from retinue.teams.tools import ToolContext as ToolContext
@@ -31,6 +47,11 @@ _MODULES = {
     "load_team": "teams.load",
     "run": "client",
     "tool": "teams.tools",
+    **dict.fromkeys(
+        ["Agent", "Team", "grant", "ask", "call", "chain", "parallel", "switch"], "teams.builder"
+    ),
+    **dict.fromkeys(["for_each", "repeat", "approval", "fail"], "teams.builder"),
+    **dict.fromkeys(["supervisor", "handoff", "subteam", "publish"], "teams.builder"),
 }
 __all__ = list(_MODULES)
 

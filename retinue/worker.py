@@ -1,4 +1,4 @@
-"""Wires one Temporal worker for one team."""
+"""Wires the Temporal workers: one for each team, and one for the bus."""
 
 import asyncio
 import logging
@@ -9,10 +9,12 @@ from datetime import timedelta
 from temporalio.worker import Worker
 
 from retinue.activities.background import Background
+from retinue.activities.bus import address, announce, signal_running
 from retinue.activities.ledger import Ledger
 from retinue.activities.models.call import Models
 from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.notices import Notices, address_of
+from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
 from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Throttle
@@ -20,15 +22,20 @@ from retinue.activities.tools import Tools
 from retinue.activities.values import Values
 from retinue.analytics.database import Database, LedgerUnavailable
 from retinue.analytics.writer import Writer
+from retinue.cold_queries import ForgetfulRunner
+from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.definition import LOCAL, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
+from retinue.workflows.bus import Broadcast, Routes
 from retinue.workflows.courier import Delivery
 from retinue.workflows.notices import Messenger
 from retinue.workflows.steward import Steward
 from retinue.workflows.task import Task
 
-WORKFLOWS = [Task, Delivery, Messenger, Steward]
+_TEAM_WORKFLOWS = [Task, Delivery, Messenger, Steward]
+_BUS_WORKFLOWS = [Broadcast, Routes, Delivery]
+WORKFLOWS = list(dict.fromkeys([*_TEAM_WORKFLOWS, *_BUS_WORKFLOWS]))
 
 # How long a worker that is stopping waits for writes that have passed their timeouts.
 _LATE_WRITES_SECONDS = 10
@@ -44,12 +51,9 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
         local = await services.local_model(name, team.folder)
         return Endpoint(LOCAL, "ollama", local.base_url, local.name, calls_tools=local.calls_tools)
 
-    _check_variables(team)
     database = await services.database()
     models_in_use = [model for choices in team.definition.models.values() for model in choices]
-    if any(model.provider is None for model in models_in_use):
-        services.check_local_models_allowed()
-    client, _ = await asyncio.gather(services.temporal(), _migrate(database))
+    client = await services.temporal()
     writer, values, chores, writes = Writer(database), Values(database), Background(), Background()
     ledger, steward = Ledger(writer), StewardLine(client, team.definition, chores)
     throttle = Throttle(steward, chores)
@@ -59,18 +63,22 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
         stack.push_async_callback(chores.close)
         stack.push_async_callback(writer.close)
         stack.push_async_callback(models.close)
+        for tool in team.tools.values():
+            stack.push_async_callback(tool.close)
         stack.push_async_callback(writes.close, _LATE_WRITES_SECONDS)
         for model in models_in_use:
             await models.prepare(model)
-        worker = Worker(
+        worker: Worker = Worker(
             client,
             task_queue=task_queue(team.name),
-            workflows=WORKFLOWS,
+            unsandboxed_workflow_runner=ForgetfulRunner(lambda: worker),
+            workflows=_TEAM_WORKFLOWS,
             activities=[
                 *(Start(team.definition).pin, identify, breathe, ledger.deliver),
                 *(models.call_model, tools.call_tool, tools.understand),
                 *(steward.consult, steward.find_ended, Notices(throttle).notify),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
+                *(values.match, forward, cancel_self),
             ],
             max_concurrent_activities=500,
             # How long a task waits for a worker that has died before another takes it over.
@@ -79,10 +87,32 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
             graceful_shutdown_timeout=timedelta(minutes=5),
         )
         await stack.enter_async_context(worker)
+        await announce(client, team.definition.team)
         yield
 
 
-def _check_variables(team: LoadedTeam) -> None:
+@asynccontextmanager
+async def serving_bus(services: Services) -> AsyncIterator[None]:
+    database = await services.database()
+    client, _ = await asyncio.gather(services.temporal(), _migrate(database))
+    writer = Writer(database)
+    worker = Worker(
+        client,
+        task_queue=BUS_QUEUE,
+        workflows=_BUS_WORKFLOWS,
+        activities=[address, signal_running, breathe, Ledger(writer).deliver],
+        # Its histories are short, so none need wait for a worker that has gone.
+        max_cached_workflows=0,
+        graceful_shutdown_timeout=timedelta(seconds=10),
+    )
+    try:
+        async with worker:
+            yield
+    finally:
+        await writer.close()
+
+
+def check_variables(team: LoadedTeam) -> None:
     """Before any service starts."""
     for choices in team.definition.models.values():
         for model in choices:

@@ -84,7 +84,17 @@ async def replay(history):
     # The replayer would wait for ever on a run that no worker has begun.
     if not any(event.HasField("workflow_task_completed_event_attributes") for event in history.events):
         return
-    await Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter).replay_workflow(history)
+    try:
+        await Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter).replay_workflow(history)
+    except Exception as error:
+        error.add_note("\n".join([history.workflow_id, *map(described, history.events)]))
+        raise
+
+
+def described(event):
+    kind = event.WhichOneof("attributes")
+    activity = event.activity_task_scheduled_event_attributes.activity_type.name
+    return f"{event.event_id} {kind.removesuffix('_event_attributes')} {activity}"
 
 
 def record(history, file):
@@ -107,6 +117,14 @@ class Rig(AsyncExitStack):
 
     def write(self, body, tools=""):
         return write_team(self.folder, body, tools, name=self.name, base_url=self.model.url)
+
+    def write_other(self, name, body, tools=""):
+        """Another team, in a folder of that name. Returns the team's name."""
+        (folder := self.folder / name).mkdir(parents=True, exist_ok=True)
+        team = f"{self.name}-{folder.name}"
+        tools = f"HERE = Path({str(self.folder)!r})\n" + textwrap.dedent(tools)
+        write_team(folder, body, tools, name=team, base_url=self.model.url)
+        return team
 
     async def serve(self, body, tools=""):
         await self.enter_async_context(self.client.worker(self.write(body, tools)))
@@ -179,7 +197,8 @@ class Rig(AsyncExitStack):
 
     async def rows(self, view, columns="*", where="true"):
         order = {"tasks": "started_at", "holds": "opened_at"}.get(view, "at, seq")
-        query = f"SELECT {columns} FROM {view} WHERE team = {{team:String}} AND ({where}) ORDER BY {order}"
+        ours = "startsWith(team, {team:String})"
+        query = f"SELECT {columns} FROM {view} WHERE {ours} AND ({where}) ORDER BY {order}"
         return await self.client.sql(query, {"team": self.name})
 
     async def column(self, view, name, where="true"):
@@ -198,11 +217,16 @@ class Rig(AsyncExitStack):
 
     async def audit(self):
         """Each history replays on a cold worker, and each chain is whole."""
-        for task in self.tasks[:10]:
-            for number, history in enumerate(await self.histories(task.id)):
-                await replay(history)
-                if (folder := os.environ.get("RECORD_HISTORIES")) and number < 3:
-                    record(history, Path(folder, f"{self.folder.name}-{number}.json.gz"))
+        histories = [history for task in self.tasks[:10] for history in await self.histories(task.id)]
+        for history in histories:
+            for event in history.events if len(histories) < 20 else ():
+                started = event.child_workflow_execution_started_event_attributes
+                if child := started.workflow_execution.workflow_id:
+                    histories += await self.histories(child)
+        for number, history in enumerate(histories):
+            await replay(history)
+            if (folder := os.environ.get("RECORD_HISTORIES")) and number < 3:
+                record(history, Path(folder, f"{self.folder.name}-{number}.json.gz"))
         await until(self._chains_are_whole, 30)
 
     async def _chains_are_whole(self):

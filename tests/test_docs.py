@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from retinue import load_team
+from retinue.schemas.mcp import McpServer
 from retinue.schemas.steps import KINDS
-from retinue.schemas.team import Agent, Budget, Grant, Llm, Provider, Team
+from retinue.schemas.team import Agent, BreakerSettings, Budget, Grant, Llm, Provider, Team
+from retinue.schemas.verdict import Review
 from retinue.teams.expressions.library import FILTERS
 
 ROOT = Path(__file__).parent.parent
@@ -41,7 +43,18 @@ async def test_every_query_runs_and_the_listed_columns_are_the_views(rig):
 
 
 def test_every_key_and_filter_is_described():
-    sections = [Team, Agent, Budget, Grant, Llm, Provider, *KINDS.values()]
+    sections = [
+        Team,
+        Agent,
+        Budget,
+        Grant,
+        Llm,
+        Provider,
+        BreakerSettings,
+        McpServer,
+        Review,
+        *KINDS.values(),
+    ]
     names = {key for section in sections for key in section.known_keys()} | set(FILTERS)
     assert [name for name in sorted(names) if not re.search(rf"`{name}[`:]", MANUAL)] == []
 
@@ -50,4 +63,7 @@ def test_every_key_and_filter_is_described():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
-        assert anchor in ["", *(re.sub(r"[^\w ]", "", title).lower().replace(" ", "-") for title in headings)]
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings),
+        ]

@@ -41,7 +41,7 @@ RULES: dict[Service, Rules] = {
 
 _INERT = str.maketrans({"@": "＠", "<": "‹", ">": "›"})
 _INVISIBLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-_LINK_DOT = re.compile(r"(?<=www)\.|\.(?=[\w-]{2,63}(?::\d+)?/)", re.IGNORECASE)
+_LINK_DOT = re.compile(r"(?<=www)\.|\.(?=[\w-]{2,63}(?::\d+)?(?:/|[?#]\w))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)

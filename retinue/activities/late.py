@@ -17,7 +17,9 @@ _IN_TIME_SECONDS = 4
 log = logging.getLogger("retinue")
 
 
-async def report_if_late(client: Client, request: ToolRequest, outcome: Awaitable[ToolReply]) -> None:
+async def report_if_late(
+    client: Client, workflow_id: str, request: ToolRequest, outcome: Awaitable[ToolReply]
+) -> None:
     """A worker is not told when Temporal refuses a result, so it goes by the clock."""
     started = time.monotonic()
     reply = await outcome
@@ -29,7 +31,7 @@ async def report_if_late(client: Client, request: ToolRequest, outcome: Awaitabl
         attempt_id=request.attempt_id, reply=reply.model_copy(update={"latency_ms": latency_ms})
     )
     heard = await _reaching_temporal(
-        lambda: client.get_workflow_handle(request.trace_id).signal("late_outcome", late)
+        lambda: client.get_workflow_handle(workflow_id).signal("late_outcome", late)
     )
     if not heard and latency_ms > request.timeout * 1000:
         ending = "failed" if reply.fault else "succeeded"

@@ -11,12 +11,12 @@ from temporalio import activity
 from retinue.activities import chat
 from retinue.activities.patience import heartbeating
 from retinue.activities.throttle import Busy, Throttle
-from retinue.activities.variables import filled, variables
 from retinue.schemas.base import Mistake
 from retinue.schemas.calls import Fault, Notify, Sent
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.notice import Channel, Notice, Service, checked_url
 from retinue.schemas.value import digest
+from retinue.teams.variables import filled, variables
 
 _TIMEOUT_SECONDS = 15
 _OWNER = "`holds.notify`"

@@ -60,14 +60,14 @@ class StewardLine:
 
     @activity.defn
     async def find_ended(self, request: FindEnded) -> list[str]:
-        async def has_ended(trace_id: str) -> bool:
+        async def has_ended(workflow_id: str) -> bool:
             try:
-                status = (await self._client.get_workflow_handle(trace_id).describe()).status
+                status = (await self._client.get_workflow_handle(workflow_id).describe()).status
             except RPCError as error:
                 return error.status == RPCStatusCode.NOT_FOUND
             return status not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
-        return [trace_id for trace_id in request.trace_ids if await has_ended(trace_id)]
+        return [workflow_id for workflow_id in request.workflow_ids if await has_ended(workflow_id)]
 
     async def ask(self, matter: Matter) -> Ruling:
         """Waits out an outage of Temporal. Each kind of matter is safe to repeat."""

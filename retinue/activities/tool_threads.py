@@ -6,8 +6,9 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from functools import cache
 from typing import Any
+
+from retinue.teams.tool_loop import tool_loop
 
 
 class Running:
@@ -34,7 +35,7 @@ class Running:
         try:
             returned = call()
             if inspect.isawaitable(returned):
-                self._coroutine = asyncio.run_coroutine_threadsafe(_contained(returned), _tool_loop())
+                self._coroutine = asyncio.run_coroutine_threadsafe(_contained(returned), tool_loop())
                 if self._abandoned:
                     self._coroutine.cancel()
                 returned = self._coroutine.result()
@@ -55,19 +56,3 @@ async def _contained(awaitable: Awaitable[Any]) -> Any:
         return await awaitable
     except (SystemExit, KeyboardInterrupt) as error:
         raise Crash(error) from None
-
-
-@cache
-def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async tools", daemon=True).start()
-    return loop
-
-
-_starting = threading.Lock()
-
-
-def _tool_loop() -> asyncio.AbstractEventLoop:
-    """All async tools share one loop, so they can share a client."""
-    with _starting:
-        return _start_loop()

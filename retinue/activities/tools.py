@@ -68,7 +68,9 @@ class Tools:
         running = Running(lambda: tool.function(**keywords), then=_as_json)
         outcome = asyncio.create_task(self._reply(tool, running))
         if request.effect == "write":
-            self._writes.start(report_if_late(activity.client(), request, outcome))
+            self._writes.start(
+                report_if_late(activity.client(), str(activity.info().workflow_id), request, outcome)
+            )
         try:
             await asyncio.wait([running.result], timeout=request.timeout)
         except asyncio.CancelledError:
@@ -107,7 +109,7 @@ def _failed(kind: Any, message: str, *, acted: bool = False) -> ToolReply:
 
 def _wrong_arguments(error: Exception) -> ToolReply:
     if not isinstance(error, ValidationError):
-        return _failed("permanent", f"its arguments could not be read: {error}")
+        return _failed("permanent", f"wrong arguments: {error}")
     wrong = [f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}" for each in error.errors()[:5]]
     return _failed("permanent", f"wrong arguments: {'; '.join(wrong)}")
 

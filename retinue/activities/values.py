@@ -13,11 +13,12 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from retinue.activities.patience import heartbeating, keep_trying
 from retinue.analytics import store
 from retinue.analytics.database import Database
-from retinue.schemas.calls import Adapt, Evaluate, Fetch, Join, Page, Slice, Store
+from retinue.schemas.calls import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
 from retinue.schemas.value import Value, encode
 from retinue.teams.expressions.evaluator import Evaluator
+from retinue.teams.validation import mismatch
 
 _CACHED_BYTES = VALUE_BYTES
 _PAGE_BYTES = 128 * KIB
@@ -81,6 +82,14 @@ class Values:
     async def adapt(self, request: Adapt) -> Value:
         async with _computing():
             return await self.carried(request.spec.arguments_from(await self.data_of(request.value)))
+
+    @activity.defn
+    async def match(self, request: Match) -> str:
+        async with _computing():
+            return (
+                await asyncio.to_thread(mismatch, await self.data_of(request.value), request.json_schema)
+                or ""
+            )
 
     @activity.defn
     async def slice(self, request: Slice) -> Page:

@@ -54,19 +54,38 @@ async def cost(
     return await database.rows(query, parameters)
 
 
-async def events(database: Database, trace_id: str, after_seq: int = 0) -> list[dict[str, Any]]:
+_NEWEST_TASK = """
+    trace_id = {id:String} AND task_id = (
+        SELECT argMax(task_id, at) FROM events WHERE trace_id = {id:String} AND kind = 'task_started'
+    )
+"""
+
+
+async def events(database: Database, trace_id: str) -> list[dict[str, Any]]:
     """The events of the newest task with this id, in order, with their facts and no payloads."""
-    query = """
+    query = f"""
         SELECT task_id, team, tenant, chain_id, seq, at, kind, step, path, agent, facts,
-            if(kind = 'answer_refused', JSONExtractString(payload, 'reason'), '') AS reason
-        FROM events
-        WHERE trace_id = {id:String} AND seq > {after:UInt64}
-            AND task_id = (
-                SELECT argMax(task_id, at) FROM events WHERE trace_id = {id:String} AND kind = 'task_started'
-            )
+            if(kind IN ('answer_refused', 'verdict'), JSONExtractString(payload, 'reason'), '') AS reason
+        FROM events WHERE {_NEWEST_TASK}
         ORDER BY min(at) OVER (PARTITION BY chain_id), chain_id, seq
     """
-    return [
-        row | {"facts": orjson.loads(row["facts"])}
-        for row in await database.rows(query, {"id": trace_id, "after": after_seq})
-    ]
+    return _with_facts(await database.rows(query, {"id": trace_id}))
+
+
+async def progress(database: Database, trace_id: str, seen: dict[str, int]) -> list[dict[str, Any]]:
+    """The ends of steps and the starts of waits, after the `seq` that `seen` has for their chain."""
+    query = f"""
+        SELECT chain_id, seq, kind, path, facts FROM events
+        WHERE kind IN ('step_ended', 'waiting') AND {_NEWEST_TASK}
+            AND seq > {{seqs:Array(UInt64)}}[indexOf({{chains:Array(String)}}, chain_id)]
+        ORDER BY at, seq
+    """
+    # A chain that is not listed has the position 0, which gives the default of 0.
+    recent = dict(list(seen.items())[-2000:])
+    return _with_facts(
+        await database.rows(query, {"id": trace_id, "chains": list(recent), "seqs": list(recent.values())})
+    )
+
+
+def _with_facts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row | {"facts": orjson.loads(row["facts"])} for row in rows]

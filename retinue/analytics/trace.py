@@ -85,6 +85,16 @@ def _leaf(event: dict[str, Any]) -> Span | None:
             return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
         case "answer_refused":
             return Span("refusal", "answer", "refused", detail=event["reason"])
+        case "verdict":
+            status = "passed" if facts["passed"] else "failed"
+            return Span("verdict", f"{facts['kind']} {facts['judge']}", status, detail=event["reason"])
+        case "delivery":
+            detail = " ".join(
+                filter(None, [facts["receiver_trace_id"] or facts["receiver"], facts["detail"]])
+            )
+            return Span("delivery", f"message on {facts['topic']}", facts["outcome"], detail=detail)
+        case "waiting":
+            return Span("waiting", "waited", "", detail=facts["why"])
         case "hold_opened":
             return Span("hold", f"hold {facts['hold_id']}", "waiting", detail=facts["kind"])
         case "breaker_tripped":

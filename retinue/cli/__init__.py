@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from retinue.cli import agents, holds, ledger, services, tasks, teams
+from retinue.cli import agents, bus, holds, ledger, schedules, services, tasks, teams
 from retinue.cli.output import complain, show_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph],
-    "Tasks": [tasks.run, tasks.worker, tasks.cancel],
+    "Tasks": [tasks.run, tasks.worker, tasks.cancel, bus.publish],
     "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve],
     "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql],
     "Embedded services": [services.up, services.down, services.status],
@@ -20,6 +20,8 @@ _PANELS: dict[str, list[Any]] = {
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
+app.add_typer(bus.routes_app, name="routes", rich_help_panel="Tasks")
+app.add_typer(schedules.app, name="schedule", rich_help_panel="Tasks")
 app.add_typer(agents.app, name="agents", rich_help_panel="People")
 
 

@@ -86,9 +86,11 @@ async def resolve(
     json: Json = False,
 ) -> None:
     """Answer a question, or give the result of a step that failed or is in doubt."""
-    from retinue.cli.inputs import read_input
+    from retinue.cli.inputs import read_data
 
-    await _answer(hold_id, "resolve", by, json, note=note, data=read_input(data))
+    async with connected() as client:
+        hold = await client.hold(hold_id)
+    await _answer(hold_id, "resolve", by, json, note=note, data=read_data(data, hold))
 
 
 async def _answer(hold_id: str, decision: "Decision", by: str | None, json: bool, **more: Any) -> None:

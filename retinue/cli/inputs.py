@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import orjson
 
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.hold import Hold
 from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
 
 # Indentation and UTF-16 make a file larger than the input in it.
@@ -18,25 +19,36 @@ _MEANT_AS_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*[{"'])""")
 
 def read_input(argument: str | None, *, as_text: bool = False) -> Any:
     """`as_text` is for a team that takes text, to which `42` is not a number."""
-    if argument is None:
-        return None
-    text = argument
+    return None if argument is None else _parsed(_text_in(argument), argument, as_text=as_text)
+
+
+def read_data(argument: str, hold: Hold) -> Any:
+    """For `resolve`. To a step that gives text, `1.10` is text, and a person's answer keeps its spelling."""
+    text = _text_in(argument)
+    data = _parsed(text, argument, as_text=(hold.data_schema or {}).get("type") == "string")
+    return text if hold.kind == "question" and isinstance(data, float) and str(data) != text else data
+
+
+def _text_in(argument: str) -> str:
     if argument == "-":
-        text = _text_of(sys.stdin.buffer, "standard input")
-    elif argument.startswith("@"):
-        try:
-            with Path(argument[1:]).expanduser().open("rb") as file:
-                text = _text_of(file, argument[1:])
-        except OSError as error:
-            raise RetinueError(
-                f"cannot read {argument[1:201]} ({error.strerror}); text that starts with @ can be piped"
-            ) from None
+        return _text_of(sys.stdin.buffer, "standard input")
+    if not argument.startswith("@"):
+        return argument
+    try:
+        with Path(argument[1:]).expanduser().open("rb") as file:
+            return _text_of(file, argument[1:])
+    except OSError as error:
+        raise RetinueError(
+            f"cannot read {argument[1:201]} ({error.strerror}); text that starts with @ can be piped"
+        ) from None
+
+
+def _parsed(text: str, argument: str, *, as_text: bool) -> Any:
     try:
         data = orjson.loads(text)
     except orjson.JSONDecodeError as error:
-        if not as_text and (
-            _MEANT_AS_JSON.match(text) or re.fullmatch(r"@.*\.json", argument, re.IGNORECASE)
-        ):
+        is_meant = _MEANT_AS_JSON.match(text) or re.fullmatch(r"@.*\.json", argument, re.IGNORECASE)
+        if is_meant and not as_text:
             raise RetinueError(f"the input looks like JSON, but is not: {error}") from None
         return text
     return text if as_text and not isinstance(data, str) else data

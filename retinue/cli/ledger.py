@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from retinue.analytics.trace import Span
 
 _STYLES = (
-    dict.fromkeys(["success", "ok", "approve", "resolve", "retry", "sent"], "green")
+    dict.fromkeys(
+        ["success", "ok", "approve", "resolve", "retry", "sent", "passed", "started", "signalled"], "green"
+    )
     | dict.fromkeys(["running", "waiting"], "cyan")
-    | dict.fromkeys(["skipped", "reused", "lapsed"], "dim")
+    | dict.fromkeys(["skipped", "reused", "lapsed", "filtered", "muted"], "dim")
 )
 
 

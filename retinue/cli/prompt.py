@@ -10,7 +10,7 @@ from typing import Any
 from rich.text import Text
 
 from retinue.cli.holds import described
-from retinue.cli.inputs import read_input
+from retinue.cli.inputs import read_data
 from retinue.cli.output import complain, err, say
 from retinue.client import Client, TaskHandle
 from retinue.schemas.errors import RetinueError
@@ -78,7 +78,7 @@ async def _details(hold: Hold, decision: Decision) -> dict[str, Any]:
         typed = await _line("Your answer: " if hold.kind == "question" else "The result, as JSON or text: ")
         if typed in ("", "-"):
             raise RetinueError("`resolve` needs data")
-        return {"data": read_input(typed)}
+        return {"data": read_data(typed, hold)}
     if decision == "approve":
         return {unit: await _line(f"Add {unit} (at least {least}): ") for unit, least in hold.top_up.items()}
     return {}

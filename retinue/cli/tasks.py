@@ -60,7 +60,7 @@ async def run(
                         say("--model has no effect here: the worker chooses the model.", "yellow")
                     if not (detach or known):
                         await client.await_worker(target if isinstance(target, str) else target.name)
-                task = await client.start(target, **dict(request), id=id)
+                task = await client.start(target, request.input, id=id, tenant=tenant, priority=priority)
                 if task.attached:
                     say(f"A task with the id `{task.id}` exists, so none was started.")
                 outcome = None if detach else await watch(client, task, own_worker=own_worker)

@@ -36,31 +36,40 @@ def new(
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*_LITTER), dirs_exist_ok=True)
 
     # A team's name is its task queue, so two copies of one example must not share it.
-    name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip(".-")[:64] or example
+    name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip(".-")[:50] or example
+    for file in (folder / variant.name for variant in source.glob("*.yaml")):
+        text = re.sub(rf"(?m)^team: {example}(.*)", rf'team: "{name}\1"', file.read_text(encoding="utf-8"))
+        file.write_text(text.replace(f"examples/{example}", shlex.quote(str(folder))), encoding="utf-8")
     file = folder / "team.yaml"
-    text = file.read_text(encoding="utf-8").replace(f"team: {example}\n", f'team: "{name}"\n', 1)
-    file.write_text(text.replace(f"examples/{example}", shlex.quote(str(folder))), encoding="utf-8")
     print_text(f"Wrote the team `{name}` to {file}. Try it:")
     for command in re.findall(r"^#   (.+)", file.read_text(encoding="utf-8"), re.MULTILINE):
         print_text(f"  {command}")
 
 
-def check(team: TeamPath, model: Model = None, json: Json = False) -> None:
+def check(
+    teams: Annotated[
+        list[str], typer.Argument(metavar="TEAM...", help="Several show cycles of topics among them.")
+    ],
+    model: Model = None,
+    json: Json = False,
+) -> None:
     """Find a team's faults, each as `file:line: problem; remedy`."""
+    from retinue.teams.load import warnings_on
     from retinue.teams.problems import TeamError
 
     try:
-        loaded = load(team, model, quietly=True)
+        loaded = [load(team, model, quietly=True) for team in teams]
     except TeamError as error:
         if json:
             print_json([asdict(problem) for problem in error.problems])
         raise
     if json:
-        print_json([asdict(problem) for problem in loaded.warnings])
+        print_json([asdict(problem) for problem in warnings_on(loaded)])
         return
-    for warning in loaded.warnings:
+    for warning in warnings_on(loaded):
         say(str(warning), "yellow")
-    print_text(f"The team `{loaded.name}` has no faults. Its version is {loaded.definition.version}.")
+    for team in loaded:
+        print_text(f"The team `{team.name}` has no faults. Its version is {team.definition.version}.")
 
 
 def graph(

@@ -41,7 +41,7 @@ async def watch(client: Client, task: TaskHandle, *, own_worker: bool) -> Envelo
     finally:
         loop.remove_signal_handler(signal.SIGINT)
     if own_worker:
-        await task.await_notices()
+        await task.await_outgoing()
     return outcome
 
 
@@ -63,8 +63,8 @@ async def _holds_at_rest(task: TaskHandle) -> list[Hold]:
     """The worker is about to stop, so first the branches beside a hold get as far as they can."""
     while await task.holds():
         with suppress(RetinueError):
-            if not (progress := await task.status()).busy:
-                return progress.holds
+            if not await task.is_busy():
+                return await task.holds()
         await asyncio.sleep(_POLL_SECONDS)
     return []
 
@@ -90,7 +90,7 @@ class _FinishedSteps:
     def __init__(self, client: Client, trace_id: str) -> None:
         self._client = client
         self._trace_id = trace_id
-        self._seq = 0
+        self._seen: dict[str, int] = {}
 
     async def follow(self) -> None:
         while True:
@@ -102,14 +102,14 @@ class _FinishedSteps:
         with suppress(RetinueError, TimeoutError):
             async with asyncio.timeout(3):
                 database = await self._client.services.database()
-                events = await queries.events(database, self._trace_id, after_seq=self._seq)
-            # Each notice has a chain of its own.
-            for event in (event for event in events if event["kind"] != "notice"):
-                if event["seq"] != self._seq + 1:
-                    break
-                self._seq += 1
-                if event["kind"] == "step_ended" and event["facts"]["kind"] in ("agent", "tool"):
-                    err.print(described(Span("step", event["path"]).take(event["facts"])))
+                events = await queries.progress(database, self._trace_id, self._seen)
+            for event in events:
+                if event["seq"] > self._seen.get(event["chain_id"], 0):
+                    self._seen[event["chain_id"]] = event["seq"]
+                    if event["kind"] == "waiting":
+                        say(f"Waiting: {event['facts']['why']}.", "yellow")
+                    elif event["facts"]["kind"] in ("agent", "tool", "team", "publish"):
+                        err.print(described(Span("step", event["path"]).take(event["facts"])))
 
 
 async def _show_progress(task: TaskHandle, spinner: Status) -> None:

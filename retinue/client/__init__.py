@@ -4,9 +4,14 @@ import asyncio
 import logging
 import shlex
 import uuid
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    contextmanager,
+    nullcontext,
+)
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
@@ -22,21 +27,30 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from retinue.analytics import queries
 from retinue.analytics.trace import Span, tree_of
-from retinue.client import agents
+from retinue.client import agents, bus, schedules
 from retinue.client.holds import HoldHandle, open_holds
 from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining
+from retinue.client.schedules import Order as ScheduleOrder
 from retinue.client.task import TaskHandle as TaskHandle
-from retinue.schemas.base import first_fault, seconds
+from retinue.client.workers import Workers
+from retinue.schemas.base import Mistake, first_fault, seconds
+from retinue.schemas.bus import Header, Message, Published, Route, RouteChange
 from retinue.schemas.definition import task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Priority, TaskRequest
 from retinue.schemas.errors import Failure, RetinueError
+from retinue.schemas.fields import json_schema
 from retinue.schemas.hold import Answer, Decision, Hold
 from retinue.schemas.steward import Order
 from retinue.services import Services
 from retinue.settings import Settings
+from retinue.teams import builder
+from retinue.teams.expressions.inference import Context, infer
+from retinue.teams.expressions.shapes import ANYTHING
 from retinue.teams.load import LoadedTeam, is_path, load_team
+from retinue.teams.validation import mismatch
 
-Team = str | Path | LoadedTeam
+TeamSource = str | Path | builder.Team
+Team = TeamSource | LoadedTeam
 """A team's file or folder, a team already loaded, or the name of one that workers serve."""
 
 log = logging.getLogger("retinue")
@@ -47,10 +61,7 @@ class Client:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.services = Services(settings or Settings.from_environment())
-        self._serving: list[str] = []
-        self._brought: dict[str, AsyncExitStack] = {}
-        self._runs: Counter[str] = Counter()
-        self._bringing = asyncio.Lock()
+        self._workers = Workers(self.services)
 
     async def __aenter__(self) -> Self:
         return self
@@ -58,24 +69,17 @@ class Client:
     async def __aexit__(self, *_error: object) -> None:
         await self.services.close()
 
-    def load(self, path: str | Path, *, model: str | None = None) -> LoadedTeam:
+    def load(self, path: TeamSource, *, model: str | None = None) -> LoadedTeam:
         """Read and check a team. `model`, or else RETINUE_MODEL, serves the agents that name none."""
         return load_team(path, model=model or self.services.settings.model)
 
-    @asynccontextmanager
-    async def worker(self, *teams: str | Path | LoadedTeam, model: str | None = None) -> AsyncIterator[None]:
-        """Serve teams in this process for the length of a block."""
-        from retinue.worker import serving
-
-        loaded = [team if isinstance(team, LoadedTeam) else self.load(team, model=model) for team in teams]
-        async with AsyncExitStack() as stack:
-            for team in loaded:
-                if team.name in self._serving:
-                    raise RetinueError(f"two teams are named `{team.name}`; rename one")
-                self._serving.append(team.name)
-                stack.callback(self._serving.remove, team.name)
-                await stack.enter_async_context(serving(team, self.services))
-            yield
+    def worker(
+        self, *teams: TeamSource | LoadedTeam, model: str | None = None
+    ) -> AbstractAsyncContextManager[None]:
+        """Serve teams, and their sub-teams, in this process for the length of a block."""
+        return self._workers.serving(
+            *(it if isinstance(it, LoadedTeam) else self.load(it, model=model) for it in teams)
+        )
 
     async def start(
         self,
@@ -103,7 +107,7 @@ class Client:
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                     priority=TemporalPriority(priority_key=1 if priority == "urgent" else None),
                     # So that the task pins this process's definition, whoever else serves the team.
-                    request_eager_start=name in self._serving,
+                    request_eager_start=self._workers.serves(name),
                     static_summary=f"A task of the team {name}",
                 )
             except exceptions.WorkflowAlreadyStartedError:
@@ -123,8 +127,8 @@ class Client:
         """
         team = self._resolved(team, model)
         async with AsyncExitStack() as stack:
-            if isinstance(team, LoadedTeam) and (team.name in self._brought or self.brings_worker(team)):
-                await stack.enter_async_context(self._shared_worker(team))
+            if isinstance(team, LoadedTeam) and self.brings_worker(team):
+                await stack.enter_async_context(self.worker(team))
             elif not (options.get("id") and await self.has_task(options["id"])):
                 await self.await_worker(team if isinstance(team, str) else team.name)
             task, known = await self.start(team, input, **options), set[str]()
@@ -132,36 +136,14 @@ class Client:
                 for hold in outcome:
                     known.add(hold.hold_id)
                     log.warning("The task waits for a person: retinue holds %s", shlex.quote(hold.hold_id))
-            if isinstance(team, LoadedTeam) and team.name in self._brought:
-                await task.await_notices()
+            if self.brings_worker(team):
+                await task.await_outgoing()
             return outcome
-
-    @asynccontextmanager
-    async def _shared_worker(self, team: LoadedTeam) -> AsyncIterator[None]:
-        """Runs of one team that overlap share a worker, which stops after the last."""
-        async with self._bringing:
-            if team.name not in self._brought:
-                stack = AsyncExitStack()
-                self._brought[team.name] = stack
-                try:
-                    await stack.enter_async_context(self.worker(team))
-                except BaseException:
-                    del self._brought[team.name]
-                    raise
-            self._runs[team.name] += 1
-        try:
-            yield
-        finally:
-            async with self._bringing:
-                self._runs[team.name] -= 1
-                if not self._runs[team.name]:
-                    await self._brought[team.name].aclose()
-                    del self._brought[team.name]
 
     async def await_worker(self, team: str) -> None:
         """Temporal would accept a task for a misspelt team, and keep it for ever."""
         for waited in range(2 * WORKER_WAIT_SECONDS):
-            if team in self._serving or await self.has_worker(team):
+            if self._workers.serves(team) or await self.has_worker(team):
                 return
             if not waited:
                 log.info("Waiting for a worker of the team `%s`.", team)
@@ -169,9 +151,7 @@ class Client:
         raise RetinueError(f"no worker serves a team named `{team}`; start one with `retinue worker PATH`")
 
     def brings_worker(self, team: str | LoadedTeam) -> bool:
-        return isinstance(team, LoadedTeam) and not (
-            self.services.settings.deployed or team.name in self._serving
-        )
+        return isinstance(team, LoadedTeam) and not self.services.settings.deployed
 
     async def task(self, id: str) -> TaskHandle:
         temporal = await self.services.temporal()
@@ -229,6 +209,94 @@ class Client:
         """End a freeze or a pause. False if the order awaits a worker."""
         order = Order(action="release", agent=agent, tenant=tenant, by=by)
         return await agents.give(self.services, team, order)
+
+    async def publish(
+        self,
+        topic: str,
+        message: Any = None,
+        *,
+        id: str | None = None,
+        tenant: str = "default",
+        sender: str = "user",
+        kind: str = "event",
+        context: Sequence[str] = (),
+        deadline: str | None = None,
+    ) -> Published:
+        """Start a task of each team that subscribes. If a message has had this `id`, nothing is sent."""
+        id = uuid.uuid4().hex[:16] if id is None else id
+        request = task_request(message, tenant, "normal")
+        with _validating():
+            due = None if deadline is None else datetime.now(UTC) + timedelta(seconds=seconds(deadline))
+            header = Header(
+                id=id, topic=topic, sender=sender, kind=kind, context=list(context), deadline=due, trace_id=id
+            )
+        async with self._bus():
+            return await bus.publish(
+                self.services, Message(header=header, tenant=tenant, payload=request.input)
+            )
+
+    async def routes(self) -> list[dict[str, Any]]:
+        """A row for each team and topic: those that an operator has set, then those of the teams' files."""
+        return list((await bus.table(self.services)).rows())
+
+    async def set_route(
+        self, topic: str, weights: Mapping[str, float], *, when: str | None = None, by: str = "user"
+    ) -> None:
+        """Send each message on a topic to one of some teams, by weight. Their own filters still apply."""
+        with _validating():
+            route = Route(weights=dict(weights), when=when, by=by)
+            infer(route.when, Context({"message": ANYTHING}))
+            change = RouteChange(routes={topic: route})
+        async with self._bus():
+            await bus.change(self.services, change)
+
+    async def remove_route(self, topic: str) -> None:
+        if topic not in (await bus.table(self.services)).routes:
+            raise RetinueError(
+                f"no route was set for `{topic}`; to mute a team's own subscription, give it the weight 0"
+            )
+        async with self._bus():
+            await bus.change(self.services, RouteChange(routes={topic: None}))
+
+    async def forget_subscriptions(self, team: str) -> None:
+        """For a team that is retired. They come back if one of its workers starts."""
+        if team not in (await bus.table(self.services)).listeners:
+            raise RetinueError(f"`{team}` has no subscriptions; `retinue routes` lists them")
+        async with self._bus():
+            await bus.change(self.services, RouteChange(listeners={team: None}))
+
+    def _bus(self) -> AbstractAsyncContextManager[None]:
+        """On one machine, the bus works even when no team is served."""
+        return nullcontext() if self.services.settings.deployed else self._workers.serving()
+
+    async def schedule(
+        self,
+        team: Team,
+        input: Any = None,
+        *,
+        cron: str | None = None,
+        every: str | None = None,
+        timezone: str = "UTC",
+        id: str | None = None,
+        tenant: str = "default",
+    ) -> str:
+        """Start a task at each such time, unless the last is still running. Returns the schedule's id."""
+        team = self._resolved(team)
+        name, spec = (team, None) if isinstance(team, str) else (team.name, team.definition.team.input_schema)
+        if spec is not None and (reason := mismatch(input, json_schema(spec, closed=False))):
+            raise RetinueError(f"the input does not match `input_schema`: {reason}")
+        with _validating():
+            await schedules.add(
+                self.services, id or name, name, task_request(input, tenant, "normal"), cron, every, timezone
+            )
+        return id or name
+
+    async def schedules(self) -> list[dict[str, Any]]:
+        """Temporal's list may be a moment behind."""
+        return await schedules.listed(self.services)
+
+    async def change_schedule(self, id: str, order: "ScheduleOrder") -> None:
+        await schedules.give(self.services, id, order)
 
     async def sql(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """Run a read-only query in the database `retinue`. Write a parameter as `{name:String}`."""
@@ -297,5 +365,5 @@ def _validating() -> Iterator[None]:
         yield
     except ValidationError as invalid:
         raise RetinueError(first_fault(invalid)) from None
-    except Failure as failure:
-        raise RetinueError(failure.message) from None
+    except (Failure, Mistake) as error:
+        raise RetinueError(str(error)) from None

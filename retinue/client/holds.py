@@ -20,7 +20,6 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining
-from retinue.schemas.definition import team_of
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.hold import REFUSED, Answer, Hold, holds_in, task_id_of, why_closed
@@ -35,8 +34,8 @@ async def open_holds(services: Services, team: str | None, tenant: str | None) -
     with explaining(""):
         running = f"WorkflowType = '{WORKFLOW_TYPE}' AND ExecutionStatus = 'Running'"
         async for task in temporal.list_workflows(running):
-            if team in (None, team_of(task.task_queue)):
-                found += [hold for hold in holds_in(await task.memo()) if tenant in (None, hold.tenant)]
+            held = holds_in(await task.memo())
+            found += [it for it in held if team in (None, it.team, *it.under) and tenant in (None, it.tenant)]
     return sorted(found, key=lambda hold: hold.opened_at)
 
 
@@ -55,6 +54,8 @@ class HoldHandle:
     async def of(cls, services: Services, hold_id: str) -> "HoldHandle":
         """A task's id does not stand for its hold, which may no longer be the one that was read."""
         temporal = await services.temporal()
+        # A notice cannot hold an `@`, which would mention someone.
+        hold_id = hold_id.replace("＠", "@")
         for task_id in filter(None, [task_id_of(hold_id), hold_id]):
             task = temporal.get_workflow_handle(task_id)
             try:
@@ -131,12 +132,11 @@ class HoldHandle:
     async def _from_ledger(self) -> str:
         """Why the hold is not open, as far as that can be learnt without a worker."""
         query = (
-            "SELECT decision, decided_by FROM holds "
-            "WHERE trace_id = {task:String} AND hold_id = {hold:String} AND decision IS NOT NULL"
+            "SELECT decision, decided_by FROM holds WHERE hold_id = {hold:String} AND decision IS NOT NULL"
         )
         with suppress(RetinueError, TimeoutError):
             database = await self._services.database()
-            rows = await asyncio.wait_for(database.rows(query, {"task": self._task.id, "hold": self._id}), 3)
+            rows = await asyncio.wait_for(database.rows(query, {"hold": self._id}), 3)
             if rows:
                 return why_closed(rows[0]["decision"], rows[0]["decided_by"])
         return f"the hold `{self._id}` is not open; `retinue holds` lists those that are"

@@ -8,15 +8,22 @@ from typing import Any
 
 import orjson
 from temporalio import exceptions
-from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, WorkflowHandle
+from temporalio.client import (
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+    WorkflowHandle,
+)
 from temporalio.service import RPCError
 
 from retinue.activities.patience import AWAY
 from retinue.analytics import store
 from retinue.client.holds import holds_of
 from retinue.client.rpc import explained, explaining
+from retinue.schemas.bus import BROADCAST_TYPE
+from retinue.schemas.commission import WAITING_MEMO
 from retinue.schemas.definition import team_of
-from retinue.schemas.envelope import OUTCOME_MEMO, Envelope, Error, Progress
+from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.notice import NOTICE_TYPE
@@ -63,9 +70,24 @@ class TaskHandle:
             ending.cancel()
 
     async def holds(self) -> list[Hold]:
-        """Those that are open, the oldest first."""
+        """Those that are open, its sub-teams' included, the oldest first."""
         with explaining(self.id):
-            return await holds_of(await self._handle.describe())
+            description = await self._handle.describe()
+        below = [hold for child in await self._waiting_children(description) for hold in await child.holds()]
+        return sorted([*await holds_of(description), *below], key=lambda hold: hold.opened_at)
+
+    async def is_busy(self) -> bool:
+        """Whether a worker is doing something for it, or for a sub-team beside that sub-team's hold."""
+        if (await self.status()).busy:
+            return True
+        with explaining(self.id):
+            children = await self._waiting_children(await self._handle.describe())
+        return any([await child.is_busy() for child in children])
+
+    async def _waiting_children(self, description: WorkflowExecutionDescription) -> list["TaskHandle"]:
+        temporal = await self._services.temporal()
+        ids = await description.memo_value(WAITING_MEMO, None) or []
+        return [TaskHandle(self._services, temporal.get_workflow_handle(id), None) for id in ids]
 
     async def status(self, *, timeout: float = 10) -> Progress:
         """Its state, current steps and spend. A worker has to answer this."""
@@ -90,14 +112,17 @@ class TaskHandle:
         with explaining(self.id):
             await self._handle.cancel()
 
-    async def await_notices(self) -> None:
-        """Give its notices a few seconds to go out, before the only worker stops."""
+    async def await_outgoing(self) -> None:
+        """Give its notices and messages a few seconds to go out, before the only worker stops."""
         temporal = await self._services.temporal()
         with suppress(RPCError, TimeoutError, WorkflowFailureError):
             async with asyncio.timeout(_NOTICE_SECONDS):
                 for child in (await self._handle.describe()).raw_description.pending_children:
-                    if child.workflow_type_name == NOTICE_TYPE:
-                        await temporal.get_workflow_handle(child.workflow_id).result()
+                    handle = temporal.get_workflow_handle(child.workflow_id)
+                    if child.workflow_type_name in (NOTICE_TYPE, BROADCAST_TYPE):
+                        await handle.result()
+                    elif child.workflow_type_name == WORKFLOW_TYPE:
+                        await TaskHandle(self._services, handle, None).await_outgoing()
 
     async def _ending(self) -> Envelope:
         try:

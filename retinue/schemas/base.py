@@ -1,7 +1,7 @@
 """What the parts of a team file have in common."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -104,6 +104,11 @@ def braced(expression: Any) -> Any:
     return text
 
 
+def listed(items: Any) -> Any:
+    """One item may stand for a list of one."""
+    return [items] if isinstance(items, dict | str) else items
+
+
 VARIABLE = re.compile(r"\$\{(\w+)}")
 """A `${VARIABLE}`, which the worker reads from its environment at the moment of use."""
 
@@ -119,6 +124,7 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 Name = Annotated[str, AfterValidator(_name)]
 Seconds = Annotated[float, BeforeValidator(seconds)]
 Count = Annotated[int, Field(ge=0)]
+Effect = Literal["read", "idempotent", "write"]
 Expression = Annotated[str, BeforeValidator(braced)]
 
 Template = Any

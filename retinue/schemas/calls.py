@@ -5,12 +5,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from retinue.schemas.base import Frozen, Template
+from retinue.schemas.base import Effect, Frozen, Template
 from retinue.schemas.breaker import Breaker
-from retinue.schemas.definition import Effect, Model, ToolSpec
+from retinue.schemas.bus import Message
+from retinue.schemas.definition import Model, ToolSpec
 from retinue.schemas.envelope import Error
 from retinue.schemas.event import Event
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.hold import Answer
 from retinue.schemas.notice import Channel, Notice
 from retinue.schemas.steward import Matter
 from retinue.schemas.value import NONE, Value
@@ -62,7 +64,39 @@ class Consult(Request):
 class FindEnded(Request):
     activity = "find_ended"
 
-    trace_ids: list[str]
+    workflow_ids: list[str]
+
+
+class Forward(Request):
+    """Takes an answer to the sub-team whose hold it is for."""
+
+    activity = "forward"
+
+    answer: Answer
+    update_id: str
+
+
+class CancelSelf(Request):
+    """Temporal shows a workflow as cancelled only if someone asked for that, and none may ask for itself."""
+
+    activity = "cancel_self"
+
+
+class Address(Request):
+    """Asks who is to get a message, by the routes as they are now."""
+
+    activity = "address"
+
+    message: Message
+
+
+class SignalRunning(Request):
+    """Shows a message to the running tasks of a team that has `cancel_on`."""
+
+    activity = "signal_running"
+
+    team: str
+    message: Message
 
 
 class Breathe(Request):
@@ -266,6 +300,15 @@ class Understand(Request):
 
     tool: str
     arguments: Value
+
+
+class Match(Request):
+    """Asks why a stored value does not fit a schema. The reply is empty if it does."""
+
+    activity = "match"
+
+    value: Value
+    json_schema: JsonSchema
 
 
 class Store(Request):

@@ -2,16 +2,15 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import Field
 
-from retinue.schemas.base import Frozen
+from retinue.schemas.base import Effect, Frozen
 from retinue.schemas.fields import JsonSchema
 from retinue.schemas.team import Agent, Price, Provider, Team
-
-Effect = Literal["read", "idempotent", "write"]
 
 LOCAL = "local"
 HUMAN_ASK = "human.ask"
@@ -33,8 +32,11 @@ class ToolSpec(Frozen):
 
     @property
     def wire_name(self) -> str:
-        """The name that models see. Providers allow no dots."""
-        return re.sub(r"[^\w-]", "_", self.name)
+        """The name that models see. Providers allow no dots, and 64 characters."""
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", self.name)
+        return (
+            name if len(name) <= 64 else f"{name[:55]}_{hashlib.sha256(self.name.encode()).hexdigest()[:8]}"
+        )
 
     @property
     def parameter_names(self) -> list[str]:
@@ -88,6 +90,8 @@ class Definition(Frozen):
     """The steps whose results something reads. A task forgets the others."""
     optional_fields: list[str]
     """Fields that some schema makes optional. Where one is missing, an expression reads `none`."""
+    teams: dict[str, "Definition"] = Field(default_factory=dict)
+    """Its sub-teams, by their paths as written."""
 
     @cached_property
     def version(self) -> str:
@@ -96,6 +100,18 @@ class Definition(Frozen):
     @cached_property
     def agents(self) -> dict[str, Agent]:
         return {agent.name: agent for agent in self.team.agents}
+
+    def with_team(self, team: Team, **changes: Any) -> "Definition":
+        """A copy that has none of this one's cached properties."""
+        return Definition(
+            **{name: getattr(self, name) for name in Definition.model_fields} | {"team": team} | changes
+        )
+
+    def family(self) -> Iterator["Definition"]:
+        """Itself, and every team below it."""
+        yield self
+        for below in self.teams.values():
+            yield from below.family()
 
     def tool_called(self, name: str) -> ToolSpec | None:
         """The tool that a model means by a name."""

@@ -5,10 +5,12 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from retinue.schemas.base import Frozen, Section
+from retinue.schemas.bus import Header
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.limits import NESTING_LEVELS, TASK_INPUT_BYTES, in_units
 from retinue.schemas.value import encode
+from retinue.schemas.verdict import Repair
 
 Status = Literal["success", "rejected", "failed", "cancelled"]
 Priority = Literal["normal", "urgent"]
@@ -25,6 +27,8 @@ class TaskRequest(Section):
     input: Any
     tenant: str = Field("default", min_length=1, max_length=200)
     priority: Priority = "normal"
+    header: Header | None = Field(None, exclude_if=lambda header: header is None)
+    """Of the message that starts it."""
 
     def within_limits(self) -> Self:
         if (size_bytes := len(encode(self.input, NESTING_LEVELS))) > TASK_INPUT_BYTES:
@@ -53,6 +57,13 @@ class Spend(Frozen):
             cost_usd=None if costs and not priced else round(sum(priced), 12),
         )
 
+    def since(self, earlier: "Spend") -> "Spend":
+        return Spend(
+            input_tokens=self.input_tokens - earlier.input_tokens,
+            output_tokens=self.output_tokens - earlier.output_tokens,
+            cost_usd=self.cost_usd and round(self.cost_usd - (earlier.cost_usd or 0), 12),
+        )
+
 
 class Error(Frozen):
     code: ErrorCode
@@ -71,6 +82,7 @@ class Meta(Frozen):
     latency_ms: int = 0
     warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
     rejection: Answer | None = Field(None, exclude_if=lambda rejection: rejection is None)
+    repairs: list[Repair] = Field(default_factory=list, exclude_if=lambda repairs: not repairs)
     stored: bool = Field(False, exclude_if=lambda stored: not stored)
     """`data` is `{"stored": hash, "bytes": n}`, in place of a result too large to carry."""
 

@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from retinue.schemas.base import Frozen, Section
 from retinue.schemas.errors import Failure
@@ -25,6 +25,9 @@ DECISIONS: dict[HoldKind, list[Decision]] = {
     "question": ["resolve", "reject"],
 }
 
+HOLD_SECONDS = 7 * 86400
+"""How long each tier of approvers has, by default."""
+
 REFUSED = "refused"
 """The type of the error with which the update `answer` fails."""
 
@@ -34,9 +37,11 @@ HOLD_MEMO = "hold "
 
 class Hold(Frozen):
     hold_id: str
-    """The task's id, a colon, and a part that no other hold has, even if that id is reused."""
+    """The workflow's id, a colon, and a part that no other hold has, even if that id is reused."""
     trace_id: str
     team: str
+    under: list[str] = Field(default_factory=list)
+    """For a sub-team: the teams above it."""
     tenant: str
     kind: HoldKind
     step: str
@@ -67,7 +72,7 @@ class Answer(Section):
 
     hold_id: str
     decision: str
-    by: str = Field(min_length=1, max_length=200)
+    by: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
     note: str | None = Field(None, max_length=4000)
     data: Any = None
     tokens: int | None = Field(None, ge=0, le=10**15)

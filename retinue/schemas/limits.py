@@ -12,6 +12,12 @@ FOR_EACH_ITEMS = 10_000
 DEFAULT_TASK_TOKENS = 1_000_000
 BRANCHES_AT_ONCE = 128
 SUMMARY_BYTES = 5 * KIB
+TEAM_LEVELS = 8
+HOPS = 10
+REMEMBERED_WRITES = 200
+
+# With its tools' schemas and its sub-teams. It is part of a payload.
+DEFINITION_BYTES = 768 * KIB
 
 # Steps wrap and join one another's results, so a value may grow past what came in.
 VALUE_BYTES = 64 * MIB

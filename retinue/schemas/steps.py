@@ -1,17 +1,27 @@
 """The steps of a flow. A step's kind is the key that only it has."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from retinue.schemas.base import Count, Expression, Location, Mistake, Seconds, Section, Template, braced
+from retinue.schemas.base import (
+    Count,
+    Expression,
+    Location,
+    Mistake,
+    Name,
+    Seconds,
+    Section,
+    Template,
+    braced,
+    listed,
+)
+from retinue.schemas.bus import Topic
 from retinue.schemas.errors import suggest
 from retinue.schemas.notice import ChannelOrUrl
-
-
-def _listed(items: Any) -> Any:
-    return [items] if isinstance(items, dict | str) else items
+from retinue.schemas.verdict import Review
 
 
 class Step(Section):
@@ -27,18 +37,58 @@ class Step(Section):
         """The lists of steps inside this one."""
         return iter(())
 
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        """Those that do this step's own work."""
+        return iter(())
 
-class AgentStep(Step):
+    def teams(self) -> Iterator[tuple[Location, str]]:
+        """The paths of its sub-teams."""
+        return iter(())
+
+    @property
+    def subject(self) -> str:
+        """Its id, if it is given none."""
+        return self.kind
+
+    @property
+    def names(self) -> list[str]:
+        """What it gives later expressions to read."""
+        return [self.id]
+
+
+class Judged(Section):
+    validator: str | None = None
+    review: Review | None = None
+
+    def judges(self) -> Iterator[tuple[Location, str]]:
+        if self.validator is not None:
+            yield ("validator",), self.validator
+        for index, name in enumerate(self.review.agent if self.review else ()):
+            yield ("review", "agent", index), name
+
+
+class AgentStep(Step, Judged):
     kind = "agent"
 
     agent: str
     requires: list[str] = Field(default_factory=list)
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        yield ("agent",), self.agent
+
+    @property
+    def subject(self) -> str:
+        return self.agent
 
 
 class ToolStep(Step):
     kind = "tool"
 
     tool: str
+
+    @property
+    def subject(self) -> str:
+        return self.tool
 
 
 class ParallelStep(Step):
@@ -112,7 +162,7 @@ def _in_tiers(approvers: Any) -> Any:
     tiers = [approvers] if isinstance(approvers, str) else approvers
     if not (isinstance(tiers, list) and tiers):
         return tiers
-    return [tiers] if all(isinstance(it, str) for it in tiers) else [_listed(it) for it in tiers]
+    return [tiers] if all(isinstance(it, str) for it in tiers) else [listed(it) for it in tiers]
 
 
 class HoldSettings(Section):
@@ -121,7 +171,7 @@ class HoldSettings(Section):
     approvers: (
         Annotated[list[Annotated[list[str], Field(min_length=1)]], BeforeValidator(_in_tiers)] | None
     ) = None
-    notify: Annotated[list[ChannelOrUrl], BeforeValidator(_listed)] | None = None
+    notify: Annotated[list[ChannelOrUrl], BeforeValidator(listed)] | None = None
     timeout: Seconds | None = None
     summarizer: str | None = None
 
@@ -136,6 +186,86 @@ class FailStep(Step):
     kind = "fail"
 
     fail: str
+
+
+class TeamWorker(Section):
+    team: str
+
+
+def _worker(worker: Any) -> Any:
+    """No agent's name has a `/`, so a path needs no `team:`."""
+    is_path = isinstance(worker, str) and ("/" in worker or worker.endswith((".yaml", ".yml", ".py")))
+    return {"team": worker} if is_path else worker
+
+
+Worker = Annotated[
+    Annotated[str, Tag("<name>")] | Annotated[TeamWorker, Tag("<team>")],
+    Discriminator(lambda it: "<team>" if isinstance(it, dict | TeamWorker) else "<name>"),
+    BeforeValidator(_worker),
+]
+
+
+class SupervisorStep(Step, Judged):
+    kind = "supervisor"
+
+    supervisor: str
+    workers: list[Worker] = Field(min_length=1)
+    max_subtasks: int = Field(10, ge=1, le=50)
+    max_replans: int = Field(1, ge=0, le=10)
+    tolerate: Count = 0
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        yield ("supervisor",), self.supervisor
+        yield from ((("workers", n), it) for n, it in enumerate(self.workers) if isinstance(it, str))
+
+    def teams(self) -> Iterator[tuple[Location, str]]:
+        return ((("workers", n), it.team) for n, it in enumerate(self.workers) if not isinstance(it, str))
+
+    @property
+    def subject(self) -> str:
+        return self.supervisor
+
+    @property
+    def names(self) -> list[str]:
+        return [self.id, self.subtasks_name]
+
+    @property
+    def subtasks_name(self) -> str:
+        return f"{self.id}_subtasks"
+
+
+class HandoffStep(Step):
+    kind = "handoff"
+
+    handoff: list[str] = Field(min_length=2)
+    max_exchanges: int = Field(6, ge=1, le=100)
+    max_per_pair: int = Field(3, ge=1)
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        return ((("handoff", index), name) for index, name in enumerate(self.handoff))
+
+
+class TeamStep(Step):
+    kind = "team"
+
+    team: str
+
+    def teams(self) -> Iterator[tuple[Location, str]]:
+        yield ("team",), self.team
+
+    @property
+    def subject(self) -> str:
+        words = re.findall(r"\w[\w-]*", re.sub(r"(/team)?\.(yaml|yml|py)$", "", self.team))
+        return words[-1] if words else self.kind
+
+
+class PublishStep(Step):
+    kind = "publish"
+
+    publish: Topic
+    message_kind: Name = Field("event", alias="kind")
+    context: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    deadline: Seconds | None = None
 
 
 KINDS: dict[str, type[Step]] = {kind.kind: kind for kind in Step.__subclasses__()}
@@ -172,11 +302,15 @@ AnyStep = Annotated[
     | Annotated[ForEachStep, Tag("<for_each>")]
     | Annotated[RepeatStep, Tag("<repeat>")]
     | Annotated[ApprovalStep, Tag("<approval>")]
-    | Annotated[FailStep, Tag("<fail>")],
+    | Annotated[FailStep, Tag("<fail>")]
+    | Annotated[SupervisorStep, Tag("<supervisor>")]
+    | Annotated[HandoffStep, Tag("<handoff>")]
+    | Annotated[TeamStep, Tag("<team>")]
+    | Annotated[PublishStep, Tag("<publish>")],
     Discriminator(lambda step: f"<{_kind_of(step)}>"),
     BeforeValidator(_has_one_kind),
 ]
-Steps = Annotated[list[AnyStep], Field(min_length=1), BeforeValidator(_listed)]
+Steps = Annotated[list[AnyStep], Field(min_length=1), BeforeValidator(listed)]
 
 Case.model_rebuild()
 for _section in KINDS.values():
@@ -194,7 +328,7 @@ def walk(steps: Sequence[Step], at: Location = ()) -> Iterator[tuple[Location, S
 def visible_ids(steps: Sequence[Step]) -> Iterator[str]:
     """The ids that later steps can read. Those inside a `for_each` belong to one item alone."""
     for step in steps:
-        yield step.id
+        yield from step.names
         if not isinstance(step, ForEachStep):
             for _, body in step.bodies():
                 yield from visible_ids(body)

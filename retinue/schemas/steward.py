@@ -108,6 +108,13 @@ class Amount(Frozen):
     def __mul__(self, times: int) -> "Amount":
         return Amount(tokens=self.tokens * times, usd=round(self.usd * times, 12))
 
+    def or_nothing(self) -> "Amount":
+        """Without what is below zero."""
+        return Amount(tokens=max(self.tokens, 0), usd=max(self.usd, 0))
+
+    def as_spend(self) -> Spend:
+        return Spend(input_tokens=self.tokens, cost_usd=self.usd)
+
     def __bool__(self) -> bool:
         return bool(self.tokens or self.usd)
 
@@ -127,7 +134,7 @@ class Lease(Frozen):
     kind: Literal["lease"] = "lease"
     holder: str
     number: int
-    trace_id: str
+    workflow_id: str
     tenant: str
     budgets: dict[Period, PeriodBudget]
     spent: Amount
@@ -164,7 +171,16 @@ class Leased(Frozen):
     shortfall: Shortfall | None = None
 
 
-Matter = Annotated[Roll | Report | Trial | Claim | Lease, Field(discriminator="kind")]
+class Queue(Frozen):
+    """A task joins the queue for a value of `exclusive`, or leaves it."""
+
+    kind: Literal["queue"] = "queue"
+    key: str
+    workflow_id: str
+    leave: bool = False
+
+
+Matter = Annotated[Roll | Report | Trial | Claim | Lease | Queue, Field(discriminator="kind")]
 
 
 class Ruling(Frozen):
@@ -173,3 +189,5 @@ class Ruling(Frozen):
     breaker: Breaker | None = None
     admitted: int = 0
     leased: Leased | None = None
+    first: str | None = None
+    """Whose turn it is in a queue. None if it is empty, or there is no room to join it."""

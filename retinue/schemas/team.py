@@ -17,9 +17,12 @@ from retinue.schemas.base import (
     Template,
     VariableName,
     braced,
+    listed,
 )
-from retinue.schemas.fields import Schema
-from retinue.schemas.steps import ApprovalStep, HoldSettings, Step, Steps, walk
+from retinue.schemas.bus import Subscriptions
+from retinue.schemas.fields import Schema, json_schema
+from retinue.schemas.mcp import McpServer
+from retinue.schemas.steps import ApprovalStep, HoldSettings, Judged, Step, Steps, walk
 
 Api = Literal["openai", "anthropic", "deepseek", "minimax", "vllm", "ollama"]
 
@@ -151,6 +154,21 @@ class Agent(Section):
     max_turns: int = Field(10, ge=1)
     breaker: BreakerSettings = Field(default_factory=BreakerSettings)
 
+    def templates(self) -> list[Template]:
+        computed: dict[str, Any] = {}
+        found: list[Template] = [self.instructions, self.checks, self.breaker.freeze_when]
+        found += [[grant.bind, grant.approval] for grant in self.tools]
+        if self.output_schema is not None:
+            json_schema(
+                self.output_schema, one_of=lambda expression, _at: computed.setdefault(expression, {})
+            )
+        return [*found, *computed]
+
+
+Advice = Literal[
+    "unapproved_write", "unused", "no_validator", "wide_supervisor", "overlap", "small_flow", "cycle"
+]
+
 
 class Team(Section):
     name: Name = Field(alias="team")
@@ -158,12 +176,18 @@ class Team(Section):
     providers: dict[Name, Provider] = Field(default_factory=dict)
     llm: LlmOrName = Field(default_factory=Llm)
     tool_files: list[str] = Field(default_factory=list)
+    mcp: dict[Name, McpServer] = Field(default_factory=dict)
     input_schema: Schema = None
     budget: TeamBudget = Field(default_factory=TeamBudget)
     on_failure: Literal["hold", "fail"] = "hold"
     holds: HoldSettings = Field(default_factory=HoldSettings)
     triage: str | None = None
     deadline: Seconds | None = None
+    fallback: str | None = None
+    subscribe: Subscriptions = Field(default_factory=list)
+    cancel_on: Subscriptions = Field(default_factory=list)
+    exclusive: Expression | None = None
+    silence: Annotated[list[Advice], BeforeValidator(listed)] = Field(default_factory=list)
     agents: list[Agent]
     flow: Steps
     output: Template = None
@@ -176,6 +200,17 @@ class Team(Section):
     def hold_settings(self) -> Iterator[tuple[Location, HoldSettings]]:
         yield ("holds",), self.holds
         yield from ((at, step) for at, step in self.steps() if isinstance(step, ApprovalStep))
+
+    def workers(self) -> Iterator[tuple[Location, str]]:
+        """Each place where an agent is given work."""
+        yield from (((*at, *key), name) for at, step in self.steps() for key, name in step.agents())
+        if self.fallback is not None:
+            yield ("fallback",), self.fallback
+
+    def judges(self) -> Iterator[tuple[Location, str]]:
+        for at, step in self.steps():
+            if isinstance(step, Judged):
+                yield from (((*at, *key), name) for key, name in step.judges())
 
     def asides(self) -> Iterator[tuple[Location, str]]:
         """The agents that the engine consults, outside the flow."""

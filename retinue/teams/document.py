@@ -33,14 +33,13 @@ _HINTS = [
 ]
 
 
-class Document:
+class Source:
+    """A team as plain data, with the line on which each part was written."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.data: Any = None
         self._lines: dict[Location, int] = {}
-        self._bytes_left = TEAM_FILE_BYTES
-        self._yaml = YAML(typ="safe", pure=True)
-        root = self._compose()
-        self.data: Any = None if root is None else self._read(root, ())
 
     def problem(self, mistake: Mistake, at: Location = (), *, warning: bool = False) -> Problem:
         """Place a mistake on the line of the nearest part of its location that the file has."""
@@ -49,6 +48,15 @@ class Document:
             if (*found, key) in self._lines:
                 found = (*found, key)
         return Problem(str(self.path), self._lines.get(found, 1), mistake.problem, mistake.remedy, warning)
+
+
+class Document(Source):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._bytes_left = TEAM_FILE_BYTES
+        self._yaml = YAML(typ="safe", pure=True)
+        if (root := self._compose()) is not None:
+            self.data = self._read(root, ())
 
     def _error(self, line: int, problem: str, remedy: str) -> TeamError:
         return TeamError(Problem(str(self.path), line, problem, remedy))

@@ -9,10 +9,15 @@ from retinue.schemas.steps import (
     ApprovalStep,
     FailStep,
     ForEachStep,
+    HandoffStep,
+    Judged,
     ParallelStep,
+    PublishStep,
     RepeatStep,
     Step,
+    SupervisorStep,
     SwitchStep,
+    TeamStep,
     ToolStep,
 )
 from retinue.schemas.value import as_text
@@ -30,6 +35,9 @@ def outline(definition: Definition) -> Outline:
         return [(_label(step, definition), list(inside(step))) for step in steps]
 
     def inside(step: Step) -> Iterator[Outline]:
+        for _, path in step.teams():
+            below = outline(definition.teams[path])
+            yield from below[1] if isinstance(step, TeamStep) else [below]
         for title, body in _titled_bodies(step):
             if isinstance(step, SwitchStep) or (isinstance(step, ParallelStep) and len(body) > 1):
                 yield title or "in order", of_steps(body)
@@ -38,12 +46,16 @@ def outline(definition: Definition) -> Outline:
 
     team = definition.team
     ending = [("finally", of_steps(team.finally_))] if team.finally_ else []
-    return team.name, [*of_steps(team.flow), *ending]
+    fallback: list[Outline] = [(f"if that fails: agent {team.fallback}", [])] if team.fallback else []
+    return team.name, [*of_steps(team.flow), *fallback, *ending]
 
 
 def mermaid(definition: Definition) -> str:
     chart = _Chart(definition)
-    exits = chart.sequence(definition.team.flow, [(chart.node("input", "([{}])", []), "")])
+    start = chart.node("input", "([{}])", [])
+    exits = chart.sequence(definition.team.flow, [(start, "")])
+    if fallback := definition.team.fallback:
+        exits.append((chart.node(f"agent {fallback}", "({})", [(start, "if the flow fails")]), ""))
     result = chart.node("result", "([{}])", exits)
     chart.sequence(definition.team.finally_ or (), [(result, "finally")])
     return "\n    ".join(["flowchart TD", *chart.lines])
@@ -91,15 +103,25 @@ def _titled_bodies(step: Step) -> Iterator[tuple[str, Sequence[Step]]]:
 
 
 def _label(step: Step, definition: Definition) -> str:
-    subject = step.kind
+    subject = step.subject
     match step:
         case AgentStep():
-            subject = step.agent
             granted = ", ".join(grant.tool for grant in definition.agents[subject].tools)
             text = f"agent {subject}" + (granted and f", granted {granted}")
         case ToolStep():
-            subject = step.tool
             text = f"tool {subject} ({definition.tools[subject].effect})"
+        case SupervisorStep():
+            workers = [
+                it if isinstance(it, str) else f"team {definition.teams[it.team].team.name}"
+                for it in step.workers
+            ]
+            text = f"supervisor {subject} of {', '.join(workers)}"
+        case HandoffStep():
+            text = f"handoff among {', '.join(step.handoff)}, at most {step.max_exchanges} times"
+        case TeamStep():
+            text = f"team {definition.teams[step.team].team.name}"
+        case PublishStep():
+            text = f"publish on {step.publish}"
         case ForEachStep():
             text = f"for each of {_short(step.for_each)}"
         case RepeatStep():
@@ -110,6 +132,9 @@ def _label(step: Step, definition: Definition) -> str:
             text = f"fail: {_short(step.fail)}"
         case _:
             text = step.kind
+    if isinstance(step, Judged):
+        text += f", validated by {step.validator}" if step.validator else ""
+        text += f", reviewed by {' and '.join(step.review.agent)}" if step.review else ""
     if step.id.partition("#")[0] != subject:
         text = f"{step.id}: {text}"
     return f"{text}, when {_short(step.when)}" if step.when else text

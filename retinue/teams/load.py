@@ -1,9 +1,9 @@
 """Turns a team file into a definition, or refuses it with every problem found."""
 
-import inspect
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,20 @@ from pydantic_core import ErrorDetails
 from retinue.schemas.base import NAME, Location, Mistake
 from retinue.schemas.definition import Definition, Model
 from retinue.schemas.errors import RetinueError, clip, suggest
-from retinue.schemas.steps import AgentStep, Step, ToolStep
+from retinue.schemas.limits import TEAM_LEVELS
 from retinue.schemas.team import Llm, LlmOrName, Team
 from retinue.schemas.triage import TRIAGE_SCHEMA
+from retinue.schemas.verdict import VERDICT_SCHEMA
+from retinue.teams import builder
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
-from retinue.teams.document import Document
+from retinue.teams.check.organisation import topic_cycle
+from retinue.teams.document import Document, Source
 from retinue.teams.expressions.library import kind_of
+from retinue.teams.expressions.shapes import Shape
 from retinue.teams.models import SMALLEST_LOCAL_MODEL, models_for, names_a_model
 from retinue.teams.problems import Problem, TeamError
-from retinue.teams.tools import Tool, built_in, load_tools
+from retinue.teams.toolbox import tools_for
+from retinue.teams.tools import Tool, names_in_file
 
 _EXPECTED = {
     "dict_type": "a mapping",
@@ -31,65 +36,167 @@ _EXPECTED = {
 }
 
 
+_SUFFIXES = (".yaml", ".yml", ".py")
+
+
 @dataclass(frozen=True)
 class LoadedTeam:
     """A definition, with the code and the folder that stay on the worker."""
 
     definition: Definition
     tools: dict[str, Tool]
-    folder: Path
+    source: Source
     warnings: list[Problem]
     defaulted: list[str]
     """The agents that the smallest local model serves, because nothing named another."""
+    result: Shape
+    teams: dict[str, "LoadedTeam"]
 
     @property
     def name(self) -> str:
         return self.definition.team.name
 
+    @property
+    def file(self) -> Path:
+        return self.source.path.resolve()
 
-def load_team(path: str | Path, *, model: str | None = None) -> LoadedTeam:
+    @property
+    def folder(self) -> Path:
+        return self.source.path.parent.resolve()
+
+    def family(self) -> Iterator["LoadedTeam"]:
+        """Itself, and every team below it."""
+        yield self
+        for below in self.teams.values():
+            yield from below.family()
+
+
+def load_team(path: str | Path | builder.Team, *, model: str | None = None) -> LoadedTeam:
     """Read and check a team. `model`, written provider:name, serves the agents that name none."""
-    document = Document(_team_file(Path(path)))
-    team = _parse(document)
-    report = Report()
-    tools = _load_tool_files(team, document, report)
-    team = _with_triage_schema(_with_ids(team, report), report)
-    models = _choose_models(team, model, report)
-    specs = {name: tool.spec for name, tool in sorted(tools.items())}
-    definition = check_team(team, models, specs, report)
-    if report.errors:
-        raise TeamError(*(document.problem(mistake, at) for at, mistake in report.errors))
-    return LoadedTeam(
-        definition=definition,
-        tools=tools,
-        folder=document.path.parent.resolve(),
-        warnings=[document.problem(mistake, at, warning=True) for at, mistake in report.warnings],
-        defaulted=[agent.name for agent in team.agents if not (model or names_a_model(team, agent))],
-    )
+    team = _Loader(model).load(path if isinstance(path, builder.Team) else _team_file(Path(path)), ())
+    return replace(team, warnings=warnings_on([team]))
+
+
+def warnings_on(teams: Sequence[LoadedTeam]) -> list[Problem]:
+    """Those of each team, and those that only show when teams are seen together."""
+    family = {member.name: member for team in teams for member in team.family()}
+    found = [warning for member in family.values() for warning in member.warnings]
+    if cycle := topic_cycle([team.definition for team in teams]):
+        definition, at, mistake = cycle
+        found.append(family[definition.team.name].source.problem(mistake, at, warning=True))
+    return list(dict.fromkeys(found))
 
 
 def is_path(team: str) -> bool:
     """Whether a user means a team's file or folder, and not its name."""
-    return (
-        not re.fullmatch(NAME, team) or team.endswith((".yaml", ".yml")) or Path(team, "team.yaml").is_file()
+    in_folder = (
+        any(Path(team, f"team{suffix}").is_file() for suffix in _SUFFIXES)
+        if re.fullmatch(NAME, team)
+        else True
     )
+    return in_folder or team.endswith(_SUFFIXES)
+
+
+class _Loader:
+    """Reads each team once, however many others use it."""
+
+    def __init__(self, model: str | None) -> None:
+        self._model = model
+        self._loaded: dict[Path | builder.Team, LoadedTeam] = {}
+
+    def load(self, origin: Path | builder.Team, above: tuple[Path | builder.Team, ...]) -> LoadedTeam:
+        key = origin.resolve() if isinstance(origin, Path) else origin
+        if key in above:
+            raise Mistake(
+                "this team is part of itself, so it would wait for itself", "use `repeat` for a loop"
+            )
+        if len(above) >= TEAM_LEVELS:
+            raise Mistake(
+                f"teams are nested more than {TEAM_LEVELS} deep, which is the limit", "flatten them"
+            )
+        if key not in self._loaded:
+            self._loaded[key] = self._read(_source_of(origin), (*above, key))
+        return self._loaded[key]
+
+    def _read(self, source: Source, line: tuple[Path | builder.Team, ...]) -> LoadedTeam:
+        team = _parse(source)
+        report = Report(silenced=team.silence)
+        tools = tools_for(team, source, report)
+        below = self._sub_teams(team, source, line)
+        team = _with_set_schemas(_with_ids(team, report), report)
+        models = _choose_models(team, self._model, report)
+        specs = {name: tool.spec for name, tool in sorted(tools.items())}
+        sub_teams = {path: (it.definition, it.result) for path, it in below.items()}
+        definition, result = check_team(team, models, specs, sub_teams, report)
+        if report.errors:
+            raise TeamError(*(source.problem(mistake, at) for at, mistake in report.errors))
+        defaulted = [agent.name for agent in team.agents if not (self._model or names_a_model(team, agent))]
+        return LoadedTeam(
+            definition=definition,
+            tools=tools,
+            source=source,
+            warnings=[source.problem(mistake, at, warning=True) for at, mistake in report.warnings],
+            defaulted=defaulted + [name for it in below.values() for name in it.defaulted],
+            result=result,
+            teams=below,
+        )
+
+    def _sub_teams(
+        self, team: Team, source: Source, line: tuple[Path | builder.Team, ...]
+    ) -> dict[str, LoadedTeam]:
+        found: dict[str, LoadedTeam] = {}
+        named: dict[str, LoadedTeam | None] = {team.name: None}
+        built = source.teams if isinstance(source, builder.Built) else {}
+        for at, step in team.steps():
+            for key, path in step.teams():
+                try:
+                    found[path] = self.load(built.get(path) or _team_file(source.path.parent / path), line)
+                    for member in found[path].family():
+                        if named.setdefault(member.name, member) is not member:
+                            raise Mistake(f"two teams are named `{member.name}`", "rename one")
+                except Mistake as mistake:
+                    raise TeamError(source.problem(mistake, (*at, *key))) from None
+        return found
+
+
+class _NoFile(Mistake, RetinueError):
+    pass
 
 
 def _team_file(path: Path) -> Path:
-    file = path / "team.yaml" if path.is_dir() else path
-    if not file.is_file():
-        raise RetinueError(f"there is no team file at {file}; `retinue new DIR` writes one")
+    files = [path / f"team{suffix}" for suffix in _SUFFIXES] if path.is_dir() else [path]
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        raise _NoFile(f"there is no team file at {files[0]}", "`retinue new DIR` writes one")
     return file
 
 
-def _parse(document: Document) -> Team:
-    if not isinstance(document.data, dict):
+def _source_of(origin: Path | builder.Team) -> Source:
+    if isinstance(origin, builder.Team):
+        return builder.Built(origin)
+    if origin.suffix != ".py":
+        return Document(origin)
+    sources = [
+        builder.Built(it)
+        for it in dict.fromkeys(it for it in names_in_file(origin) if isinstance(it, builder.Team))
+    ]
+    inner = {name for source in sources for name in source.teams}
+    tops = [source for source in sources if source.data["team"] not in inner]
+    if len(tops) != 1:
+        problem = f"the file builds {len(tops) or 'no'} teams"
+        raise TeamError(Problem(str(origin), 1, problem, "build one, as in `team = Team(NAME, flow=...)`"))
+    if tops[0].path == origin.resolve():
+        tops[0].path = origin
+    return tops[0]
+
+
+def _parse(source: Source) -> Team:
+    if not isinstance(source.data, dict):
         mistake = Mistake("this is not a team file", "write a mapping with `team`, `agents` and `flow`")
-        raise TeamError(document.problem(mistake))
+        raise TeamError(source.problem(mistake))
     try:
-        return Team.model_validate(document.data)
+        return Team.model_validate(source.data)
     except ValidationError as invalid:
-        problems = [document.problem(_reworded(error), error["loc"]) for error in invalid.errors()]
+        problems = [source.problem(_reworded(error), error["loc"]) for error in invalid.errors()]
         raise TeamError(*problems) from None
 
 
@@ -115,27 +222,6 @@ def _reworded(error: ErrorDetails) -> Mistake:
     return Mistake(f"`{key}` cannot be {shown}", remedy)
 
 
-def _load_tool_files(team: Team, document: Document, report: Report) -> dict[str, Tool]:
-    tools = {tool.spec.name: tool for tool in built_in()}
-    folder = document.path.parent
-    for index, name in enumerate(team.tool_files):
-        if not (folder / name).is_file():
-            remedy = suggest(name, sorted(file.name for file in folder.glob("*.py")), "create it")
-            raise TeamError(
-                document.problem(Mistake(f"there is no file `{name}`", remedy), ("tool_files", index))
-            )
-        for tool in load_tools(folder / name):
-            # One file may import a tool from another, which runs the same code a second time.
-            if _origin(tools.setdefault(tool.spec.name, tool)) != _origin(tool):
-                report.error(("tool_files", index), f"two tools are named `{tool.spec.name}`", "rename one")
-    return tools
-
-
-def _origin(tool: Tool) -> tuple[Any, ...]:
-    code = getattr(inspect.unwrap(tool.function), "__code__", None)
-    return (code.co_filename, code.co_firstlineno) if code else (tool.function,)
-
-
 def _with_ids(team: Team, report: Report) -> Team:
     """Name each unnamed step after its agent, its tool or its kind, numbered if that is ambiguous."""
     steps = list(team.steps())
@@ -148,8 +234,8 @@ def _with_ids(team: Team, report: Report) -> Team:
             report.error((*at, "id"), f"`{step.id}` cannot be an id", "use letters, digits and `_`")
         taken |= {step.id} - {""}
 
-    unnamed = [(at, _subject(step)) for at, step in steps if not step.id]
-    uses = Counter(_subject(step) for _, step in steps)
+    unnamed = [(at, step.subject) for at, step in steps if not step.id]
+    uses = Counter(step.subject for _, step in steps)
     numbers: Counter[str] = Counter()
     data = team.model_dump()
     for at, subject in unnamed:
@@ -159,8 +245,9 @@ def _with_ids(team: Team, report: Report) -> Team:
     return Team.model_validate(data)
 
 
-def _with_triage_schema(team: Team, report: Report) -> Team:
-    agents = list(team.agents)
+def _with_set_schemas(team: Team, report: Report) -> Team:
+    """The engine reads some agents' answers itself."""
+    agents, judges = list(team.agents), {name for _, name in team.judges()}
     for index, agent in enumerate(agents):
         if agent.name == team.triage:
             if agent.output_schema is not None:
@@ -168,13 +255,9 @@ def _with_triage_schema(team: Team, report: Report) -> Team:
                     ("agents", index, "output_schema"), "the engine sets the schema of `triage`", "remove it"
                 )
             agents[index] = agent.model_copy(update={"output_schema": TRIAGE_SCHEMA})
+        elif agent.name in judges and agent.output_schema is None:
+            agents[index] = agent.model_copy(update={"output_schema": VERDICT_SCHEMA})
     return team.model_copy(update={"agents": agents})
-
-
-def _subject(step: Step) -> str:
-    return (
-        step.agent if isinstance(step, AgentStep) else step.tool if isinstance(step, ToolStep) else step.kind
-    )
 
 
 def _reach(data: Any, at: Location) -> Any:

@@ -3,6 +3,7 @@
 import inspect
 import re
 import traceback
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +12,8 @@ from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from retinue.schemas.base import Mistake, seconds
-from retinue.schemas.definition import HUMAN_ASK, Effect, ToolSpec
+from retinue.schemas.base import Effect, Mistake, seconds
+from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.fields import JsonSchema
 from retinue.teams.modules import run_file
@@ -37,14 +38,28 @@ class ToolContext:
 
 
 @dataclass(frozen=True)
-class Tool:
+class Tool(ABC):
     spec: ToolSpec
     function: Callable[..., Any]
+
+    @abstractmethod
+    def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
+        """What to call the function with. Raises a `ValueError` for wrong arguments."""
+
+    @abstractmethod
+    def understood(self, arguments: dict[str, Any]) -> Any:
+        """The arguments as the function would get them, as JSON, with their fixed defaults."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Its worker is stopping."""
+
+
+@dataclass(frozen=True)
+class _Declared(Tool):
     arguments: type[BaseModel]
     context_parameter: str | None
 
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
-        """What to call the function with. Raises pydantic's `ValidationError` for wrong arguments."""
         parsed = self.arguments.model_validate(arguments)
         keywords = {
             str(info.alias): getattr(parsed, key) for key, info in self.arguments.model_fields.items()
@@ -52,7 +67,6 @@ class Tool:
         return keywords | ({self.context_parameter: context} if self.context_parameter else {})
 
     def understood(self, arguments: dict[str, Any]) -> Any:
-        """The arguments as the function would get them, as JSON, with their fixed defaults."""
         parsed = self.arguments.model_validate(arguments)
         parameters = self.spec.parameters["properties"].items()
         defaults = {name: part["default"] for name, part in parameters if "default" in part}
@@ -120,7 +134,7 @@ def tool(
         )
         if key is not None and key not in spec.required:
             raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
-        setattr(function, _ATTRIBUTE, Tool(spec, function, arguments, context_parameter))
+        setattr(function, _ATTRIBUTE, _Declared(spec, function, arguments, context_parameter))
         return function
 
     return declare
@@ -169,11 +183,13 @@ def built_in() -> list[Tool]:
     return [getattr(ask, _ATTRIBUTE)]
 
 
-def load_tools(path: Path) -> list[Tool]:
-    """Run a tool file and return the tools in it. It can import the modules beside it."""
+def names_in_file(path: Path) -> list[Any]:
+    """Run a Python file of a team, and return what it defines. It can import the modules beside it."""
     source = path.resolve()
     try:
-        module = run_file(source)
+        return list(vars(run_file(source)).values())
+    except TeamError:
+        raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(source)]
@@ -181,6 +197,13 @@ def load_tools(path: Path) -> list[Tool]:
         if not isinstance(error, Mistake):
             error = Mistake(f"{type(error).__name__}: {error}", "fix the file so that it can be imported")
         raise TeamError(Problem(str(path), line, error.problem, error.remedy)) from None
+
+
+def tool_in(value: Any) -> Tool | None:
     # A decorator above `@tool` copies the attribute to its wrapper, and it is the wrapper that has to run.
-    found = ((value, getattr(value, _ATTRIBUTE, None)) for value in vars(module).values() if callable(value))
-    return [replace(declared, function=value) for value, declared in found if isinstance(declared, Tool)]
+    declared = getattr(value, _ATTRIBUTE, None) if callable(value) else None
+    return replace(declared, function=value) if isinstance(declared, Tool) else None
+
+
+def load_tools(path: Path) -> list[Tool]:
+    return list(filter(None, map(tool_in, names_in_file(path))))

@@ -11,11 +11,13 @@ from referencing.jsonschema import DRAFT202012
 from retinue.schemas.base import Mistake
 from retinue.schemas.errors import clip
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.limits import NESTING_LEVELS
 from retinue.schemas.value import canonical
 from retinue.teams import patterns
 
 # References may fetch a URL or recurse. The other two would bring Python's own regular expressions back.
 _REFUSED = ("$ref", "$dynamicRef", "patternProperties", "$schema")
+_MOST_PARTS = 20_000
 
 
 def _pattern(_validator: Any, pattern: str, instance: Any, _schema: Any) -> Iterator[ValidationError]:
@@ -58,6 +60,31 @@ def check_schema(schema: JsonSchema) -> None:
             raise Mistake(f"`{refused}` is not supported", "write the schema out without it")
         if "pattern" in part:
             patterns.compiled(part["pattern"])
+
+
+def without_references(schema: JsonSchema) -> JsonSchema:
+    """A copy with each of its `$defs` written out where it is used."""
+    parts_left = _MOST_PARTS
+
+    def written_out(part: Any, levels: int) -> Any:
+        nonlocal parts_left
+        if (parts_left := parts_left - 1) < 0 or levels < 0:
+            raise Mistake("it refers to itself, or is too large", "write a simpler one")
+        if isinstance(part, list):
+            return [written_out(item, levels - 1) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if isinstance(ref := part.get("$ref"), str) and (
+            known := definitions.get(ref.removeprefix("#/$defs/"))
+        ):
+            return written_out(known | {key: it for key, it in part.items() if key != "$ref"}, levels - 1)
+        return {key: written_out(it, levels - 1) for key, it in part.items()}
+
+    definitions = {name: part for name, part in schema.get("$defs", {}).items() if isinstance(part, dict)}
+    plain: JsonSchema = written_out(
+        {k: it for k, it in schema.items() if k not in ("$defs", "$schema")}, NESTING_LEVELS
+    )
+    return plain
 
 
 def subschemas(schema: Any) -> Iterator[JsonSchema]:

@@ -51,16 +51,20 @@ class ScriptedModel:
 
     def serving(self, team: "LoadedTeam") -> "LoadedTeam":
         """The team with this server in place of each provider. Models, settings and prices stay."""
-        from retinue.schemas.definition import Definition, Model
+        from retinue.schemas.definition import Model
         from retinue.schemas.team import Provider
 
         def redirected(model: Model) -> Model:
             kept = model.provider.model_dump(exclude={"base_url", "api_key_env"}) if model.provider else {}
             return model.model_copy(update={"provider": Provider(base_url=self.url, **kept)})
 
-        parts = {name: getattr(team.definition, name) for name in Definition.model_fields}
-        parts["models"] = {agent: list(map(redirected, models)) for agent, models in parts["models"].items()}
-        return replace(team, definition=Definition(**parts), defaulted=[])
+        teams = {path: self.serving(below) for path, below in team.teams.items()}
+        definition = team.definition.with_team(
+            team.definition.team,
+            models={agent: list(map(redirected, models)) for agent, models in team.definition.models.items()},
+            teams={path: below.definition for path, below in teams.items()},
+        )
+        return replace(team, definition=definition, teams=teams, defaulted=[])
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()

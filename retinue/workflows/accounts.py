@@ -30,7 +30,7 @@ class Account(Mutable):
 
 
 class Holding(Mutable):
-    trace_id: str
+    workflow_id: str
     number: int
     held: Amount
     accounts: list[str]
@@ -66,7 +66,7 @@ class Accounts(Mutable):
         held = asked.in_flight + asked.need * (_CALLS_PER_LEASE if fits(_AMPLE_CALLS) else int(fits(1)))
         if held:
             self.holdings[asked.holder] = Holding(
-                trace_id=asked.trace_id, number=asked.number, held=held, accounts=list(names.values())
+                workflow_id=asked.workflow_id, number=asked.number, held=held, accounts=list(names.values())
             )
             for account in accounts.values():
                 account.held += held

@@ -1,6 +1,7 @@
 """The agent loop: ask the model, run the tools that it calls, and judge its answer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from retinue.schemas.calls import ModelReply, ModelRequest, Round
 from retinue.schemas.envelope import Error
@@ -12,33 +13,61 @@ from retinue.schemas.triage import Cause
 from retinue.schemas.value import Value, as_text, canonical
 from retinue.teams.expressions.syntax import bare
 from retinue.teams.validation import mismatch
-from retinue.workflows import breakers
+from retinue.workflows import breakers, reviews
 from retinue.workflows.answers import Refusal, answer_in, forbidden_by, without_thoughts
+from retinue.workflows.assignments import Assignment
 from retinue.workflows.attribution import asks_for_information
 from retinue.workflows.conversation import system_prompt
+from retinue.workflows.forms import form_in
 from retinue.workflows.grants import Grants
+from retinue.workflows.judging import objection_of
 from retinue.workflows.model_calls import AttemptsSpent, ask
 from retinue.workflows.recovery import recover
-from retinue.workflows.repetition import Repetition
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Frame, Setback, Turn
 from retinue.workflows.values import carried, data_of, evaluate
 
 _LOAD_PER_BYTE_JUDGED = 8
+_SHARED = ("id", "agent", "requires", "validator", "review")
 
 
 async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     agent = scope.definition.agents[step.agent]
-    turn = frame.progress = frame.progress or Turn()
+    assignment = (
+        step
+        if isinstance(step, Assignment)
+        else Assignment(**{key: it for key, it in step if key in _SHARED})
+    )
+    turn = frame.progress = frame.progress or _new_turn(assignment)
     assert isinstance(turn, Turn)
-    visible = {"args": frame.args, "previous": previous}
-    schema = await _output_schema(scope, agent, visible)
+    if step.review is not None:
+        scope = scope.noting(turn.writes)
+    visible = {"args": frame.args, "previous": previous} | assignment.visible
+    form = assignment.form
+    schema = form.schema if form and form.required else await _output_schema(scope, agent, visible)
     instructions = await data_of(
         scope, await evaluate(scope, agent.instructions, **visible), "`instructions`"
     )
     required = [scope.definition.tools[name].wire_name for name in step.requires]
-    prompt = system_prompt(agent, as_text(instructions), required, schema)
-    return await _Loop(scope, step, agent, turn, Grants(scope, agent, turn, visible), prompt, schema).run()
+    either = form and schema and form.offered and not form.required
+    asked_for = {"anyOf": [schema, form.schema]} if form and either else schema
+    prompt = system_prompt(agent, as_text(instructions), assignment.duty, required, asked_for)
+    grants = Grants(scope, agent, turn, visible)
+    result = await _Loop(scope, assignment, agent, turn, frame.args, grants, prompt, schema, asked_for).run()
+    if step.review is not None:
+        await reviews.consider(scope, step.review, visible, result, turn.writes)
+    return result
+
+
+def _new_turn(assignment: Assignment) -> Turn:
+    turn = Turn()
+    if assignment.note:
+        turn.conversation.tell(assignment.note)
+    for write in assignment.writes:
+        turn.record.setdefault(write.signature, []).append(
+            f"This call has been made already. It gave: {write.told}"
+        )
+    return turn
 
 
 async def _output_schema(scope: Scope, agent: Agent, visible: dict[str, Value]) -> JsonSchema | None:
@@ -59,12 +88,15 @@ async def _output_schema(scope: Scope, agent: Agent, visible: dict[str, Value]) 
 @dataclass(frozen=True)
 class _Loop:
     scope: Scope
-    step: AgentStep
+    step: Assignment
     agent: Agent
     turn: Turn
+    input: Value
     grants: Grants
     prompt: str
     schema: JsonSchema | None
+    asked_for: JsonSchema | None
+    """The schema of its answer, or of its answer and the form that it may use instead."""
 
     async def run(self) -> Value:
         turn, result = self.turn, None
@@ -72,7 +104,7 @@ class _Loop:
             if turn.round is not None:
                 await self.grants.finish_round()
             elif turn.setback is not None:
-                result = await recover(self.scope, turn, self.grants.visible["args"], self.schema)
+                result = await recover(self.scope, turn, self.input, self.schema)
             elif turn.answer is not None:
                 result = await self._judge(turn.answer)
             else:
@@ -91,13 +123,13 @@ class _Loop:
             model=definition.models[self.agent.name][self.turn.model_index],
             timeout=self.agent.timeout,
             instructions=self.prompt,
-            input=self.grants.visible["args"],
+            input=self.input,
             earlier=self.turn.conversation.earlier,
             rounds=self.turn.conversation.rounds,
             tools=self.grants.offers(),
             ran=[definition.tools[name].wire_name for name in self.turn.ran],
             still_required=[definition.tools[name].wire_name for name in self._not_yet_run()],
-            output_schema=self.schema,
+            output_schema=self.asked_for,
             tenant=self.scope.state.chain.tenant,
             caller=breakers.caller_of(self.scope),
             is_fallback=self.turn.model_index > 0,
@@ -126,17 +158,27 @@ class _Loop:
         try:
             return await self._accepted(reply)
         except Refusal as refusal:
-            reason, broken = str(refusal), isinstance(refusal, _ErrorState)
+            reason, broken, judged = (
+                str(refusal),
+                isinstance(refusal, _ErrorState),
+                isinstance(refusal, _NotPassed),
+            )
         scope.record("answer_refused", {"attempt": turn.attempts.made}, {"reason": reason})
         told = f"Your answer was refused: {reason}. Answer again."
         not_run = ["Not run."] * len(reply.calls)
         turn.conversation.add(Round(message=reply.message, calls=reply.calls, results=not_run, refusal=told))
-        turn.answer, turn.occurrences, turn.repetition = None, {}, Repetition()
+        turn.begin_again()
         turn.attempts.note(f"refused, because {reason}")
 
-        code: ErrorCode = "model_error" if reply.finish == "declined" else "invalid_output"
+        code: ErrorCode = (
+            "model_error"
+            if reply.finish == "declined"
+            else "validation_failed"
+            if judged
+            else "invalid_output"
+        )
         error = Error.of(Failure(code, f"`{self.agent.name}` gave no acceptable answer: {reason}"))
-        question = said if asks_for_information(said := without_thoughts(reply.text)) else ""
+        question = said if not judged and asks_for_information(said := without_thoughts(reply.text)) else ""
         cause: Cause = "missing_information" if question else "beyond_model"
         if broken:
             # The next request waits for a person, so this uses up no attempt.
@@ -154,6 +196,9 @@ class _Loop:
             raise Refusal("the reply was cut off at `max_tokens`, so it has to be shorter")
         if reply.finish == "declined":
             raise Refusal(f"the model declined ({reply.text[:300] or 'it gave no reason'})")
+        if (form := self.step.form) and (filled := form_in(reply.text, form, self.schema)) is not None:
+            form.used = True
+            return Value.of(filled)
         output = answer_in(reply.text, self.schema)
         try:
             Value.of(output)
@@ -171,6 +216,11 @@ class _Loop:
         for check in self.agent.checks:
             if not await self._holds(check, result):
                 raise Refusal(f"it fails the check `{bare(check)}`")
+        if (validator := self.step.validator) is not None:
+            work, turn = {"input": self.input, "output": result}, self.turn
+            facts: Any = {"kind": "validator", "attempt": turn.attempts.made}
+            if reason := await objection_of(self.scope, validator, work, turn.judgement, **facts):
+                raise _NotPassed(f"`{validator}` did not pass it, and hears no argument: {reason}")
         return result
 
     async def _holds(self, condition: str, output: Value) -> bool:
@@ -181,4 +231,8 @@ class _Loop:
 
 
 class _ErrorState(Refusal):
+    pass
+
+
+class _NotPassed(Refusal):
     pass

@@ -1,5 +1,7 @@
 """A task's side of the breakers: it reports what it sees, and waits for an agent that is paused."""
 
+from datetime import timedelta
+
 from temporalio import workflow
 
 from retinue.schemas.breaker import Breaker, Health
@@ -69,10 +71,14 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     if turn.barred_since is None:
         turn.barred_since = now
         scope.warn(f"`{scope.path}` had to wait: {_described(breaker)}")
+        remedy = f"retinue agents release {scope.state.chain.team} {scope.agent}"
+        scope.record("waiting", {"why": f"{_described(breaker)}; `{remedy}` ends that"})
     # A person may release it at any moment.
     moment = next_look(turn.barred_since, now, _LONGEST_LOOK_SECONDS, workflow.random().random())
-    until = breaker.paused_until
-    turn.attempts.not_before = min(moment, until) if until and until > now else moment
+    if (until := breaker.paused_until) and now < until <= moment:
+        # The work that tripped the breaker would probably fail the trial too, so any other goes first.
+        moment = until + timedelta(seconds=2 if breaker.tripped_by.startswith(caller_of(scope)) else 0)
+    turn.attempts.not_before = moment
     await give_back(scope)
 
 

@@ -56,6 +56,11 @@ class Chain(Mutable):
         self.chain_id, self.seq = chain_id, 0
         self.append("task_reset", at, origin)
 
+    def beside(self, name: str) -> "Chain":
+        """A new chain of the same task, for a workflow that may outlive it. That workflow sets its id."""
+        ids = self.model_dump(include={"trace_id", "task_id", "team", "tenant"})
+        return Chain(**ids, chain_id="", secret=digest(self.secret, name))
+
     def take(self, limit_bytes: int) -> list[Event]:
         """Remove the oldest events that fit."""
         count = 0

@@ -24,7 +24,7 @@ class Conversation(Mutable):
     from_people: list[str] = Field(default_factory=list)
 
     def tell(self, text: str) -> None:
-        """What a person says is never condensed."""
+        """What a person or the engine says is never condensed."""
         self.from_people = [*self.from_people[-4:], clip(text, EXCERPT_BYTES)]
 
     def add(self, finished: Round) -> None:
@@ -55,9 +55,11 @@ def _line(text: str, limit_bytes: int) -> str:
     return " ".join(clip(text, limit_bytes).split())
 
 
-def system_prompt(agent: Agent, instructions: str, requires: list[str], schema: JsonSchema | None) -> str:
+def system_prompt(
+    agent: Agent, instructions: str, duty: str, requires: list[str], schema: JsonSchema | None
+) -> str:
     identity = f"You are {agent.name}" + (f", in the role of {agent.role}." if agent.role else ".")
-    parts = [f"{identity} {agent.description}".strip(), instructions.strip()]
+    parts = [f"{identity} {agent.description}".strip(), instructions.strip(), duty]
     if requires:
         parts.append(f"Before you answer, you must call: {', '.join(requires)}.")
     if schema is not None:

@@ -11,9 +11,11 @@ from retinue.workflows.scope import Scope
 _NOTICE_AT = 0.8
 
 
-async def keep_deadline(scope: Scope, seconds: float) -> None:
+async def keep_deadline(scope: Scope) -> None:
     """Runs beside the flow. Once the flow has ended, the deadline still closes the holds of `finally`."""
     state = scope.state
+    if (seconds := state.seconds_allowed) is None:
+        return
     deadline = state.started_at + timedelta(seconds=seconds)
     if not state.deadline_is_near:
         await scope.sleep_until(

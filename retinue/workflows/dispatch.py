@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import workflow
-from temporalio.common import Priority, RetryPolicy
+from temporalio.common import Priority, RetryPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from retinue.schemas.calls import Breathe, Request
@@ -90,8 +90,8 @@ class Dispatcher:
         finally:
             self.in_flight -= 1
 
-    async def spawn(self, workflow_type: str, argument: Any, id: str) -> None:
-        """Start a workflow that outlives this one."""
+    async def spawn(self, workflow_type: str, argument: Any, id: str, queue: str | None = None) -> None:
+        """Start a workflow that outlives this one, unless there has been one with its id."""
         self.in_flight += 1
         try:
             # After a reset, the run before may have started the very same one.
@@ -100,6 +100,8 @@ class Dispatcher:
                     workflow_type,
                     argument,
                     id=id,
+                    task_queue=queue,
+                    id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                     parent_close_policy=workflow.ParentClosePolicy.ABANDON,
                     cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
                 )

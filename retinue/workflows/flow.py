@@ -15,10 +15,15 @@ from retinue.schemas.steps import (
     ApprovalStep,
     FailStep,
     ForEachStep,
+    HandoffStep,
+    Judged,
     ParallelStep,
+    PublishStep,
     RepeatStep,
     Step,
+    SupervisorStep,
     SwitchStep,
+    TeamStep,
     ToolStep,
     visible_ids,
 )
@@ -26,10 +31,17 @@ from retinue.schemas.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent import take_turn
 from retinue.workflows.approvals import seek_approval
+from retinue.workflows.assignments import Assignment
 from retinue.workflows.fan_out import Branches, fan_out
+from retinue.workflows.handoff import hand_off
 from retinue.workflows.holds import withdraw
+from retinue.workflows.notices import tell_of_a_loop
+from retinue.workflows.publishing import publish
+from retinue.workflows.reviews import MOST_SAMPLES
 from retinue.workflows.scope import Rejected, Scope, Stopped
 from retinue.workflows.state import Branch, Call, FanOut, Frame, Pass, Track
+from retinue.workflows.subteams import delegate
+from retinue.workflows.supervisor import supervise
 from retinue.workflows.tool_calls import ToolCall
 from retinue.workflows.values import carried, check_size, data_of, evaluate, joined, page_of
 
@@ -39,18 +51,10 @@ _HELD_RESULT_BYTES = 256 * KIB
 async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
     while track.index < len(steps):
         step = steps[track.index]
-        agent = step.agent if isinstance(step, AgentStep) else ""
-        here = replace(
-            scope,
-            step=step.id,
-            path=f"{scope.path}/{step.id}".removeprefix("/"),
-            agent=agent,
-            approval=track.approval or scope.approval,
-        )
         try:
-            result = await _run_step(step, here, track)
+            result = await _run_step(step, _inside(step, scope, track), track)
         except (Failure, Stopped):
-            _forget(scope, [step.id, *visible_ids(steps[track.index + 1 :])])
+            _forget(scope, [*step.names, *visible_ids(steps[track.index + 1 :])])
             raise
         if result is None:
             _forget(scope, visible_ids([step]))
@@ -61,10 +65,31 @@ async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
                 track.previous = result
             if track.frame and isinstance(inner := track.frame.progress, Pass):
                 track.approval = inner.track.approval or track.approval
+            elif track.frame and isinstance(inner, FanOut):
+                track.approval = inner.approval or track.approval
             if step.id in scope.definition.kept:
                 scope.names[step.id] = result
         track.index, track.frame = track.index + 1, None
     return track.previous
+
+
+async def perform(step: Step, scope: Scope, track: Track) -> Value:
+    """Run one step that the engine has made up. No expression can read it, so its id may be anything."""
+    if track.index == 0:
+        result = await _run_step(step, _inside(step, scope, track), track)
+        assert result is not None
+        track.previous, track.index, track.frame = result, 1, None
+    return track.previous
+
+
+def _inside(step: Step, scope: Scope, track: Track) -> Scope:
+    return replace(
+        scope,
+        step=step.id,
+        path=f"{scope.path}/{step.id}".removeprefix("/"),
+        agent=step.agent if isinstance(step, AgentStep) else "",
+        approval=track.approval or scope.approval,
+    )
 
 
 def _forget(scope: Scope, step_ids: Iterable[str]) -> None:
@@ -77,7 +102,8 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
     """The step's result, or None if it is skipped."""
     previous = track.previous
     if track.frame is None:
-        await scope.checkpoint()
+        reviewed = isinstance(step, Judged) and step.review is not None
+        await scope.checkpoint(until=lambda: not reviewed or len(scope.state.samples) < MOST_SAMPLES)
     try:
         if track.frame is None:
             if step.when and not await evaluate(scope, step.when, previous=previous, args=_outer_args(scope)):
@@ -87,7 +113,7 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
             if step.input is not None:
                 args = await evaluate(scope, step.input, previous=previous, args=_outer_args(scope))
             track.frame = _begin(step, scope, args)
-        if isinstance(step, AgentStep | ToolStep | ApprovalStep):
+        if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep):
             scope.run.working[scope.path] = None
         result = await _handle(
             step, replace(scope, frames=(*scope.frames, track.frame)), track.frame, previous
@@ -98,6 +124,8 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
     except Exception as error:
         failure = Failure.of(error)
         _end(step, scope, track.frame, "failed", error=Error.of(failure))
+        if failure.code == "loop_limit":
+            await tell_of_a_loop(scope, failure.message)
         raise failure from error
     _end(step, scope, track.frame, "success", result)
     return result
@@ -110,7 +138,8 @@ def _outer_args(scope: Scope) -> Value:
 
 def _begin(step: Step, scope: Scope, args: Value) -> Frame:
     # Only an agent is sent a message. What a tool is given and returns is in its call's own event.
-    scope.record("step_started", {"kind": step.kind}, {"input": args.shown} if scope.agent else None)
+    sender = {"sender": step.sender} if isinstance(step, Assignment) and step.sender else {}
+    scope.record("step_started", {"kind": step.kind} | sender, {"input": args.shown} if scope.agent else None)
     return Frame(args=args, started_at=workflow.now())
 
 
@@ -129,8 +158,11 @@ def _end(
     envelope = Envelope(
         trace_id=scope.state.chain.trace_id, status=status, data=result.shown, error=error, meta=meta
     )
+    receiver = {"receiver": step.receiver} if isinstance(step, Assignment) and step.receiver else {}
     scope.record(
-        "step_ended", {"kind": step.kind} | envelope.facts, envelope.model_dump() if scope.agent else None
+        "step_ended",
+        {"kind": step.kind} | receiver | envelope.facts,
+        envelope.model_dump() if scope.agent else None,
     )
 
 
@@ -141,6 +173,10 @@ async def _handle(step: Step, scope: Scope, frame: Frame, previous: Value) -> Va
 
 _handle.register(AgentStep, take_turn)
 _handle.register(ApprovalStep, seek_approval)
+_handle.register(SupervisorStep, supervise)
+_handle.register(HandoffStep, hand_off)
+_handle.register(TeamStep, delegate)
+_handle.register(PublishStep, publish)
 
 
 @_handle.register
@@ -165,6 +201,7 @@ async def _parallel(step: ParallelStep, scope: Scope, frame: Frame, previous: Va
 
     async def run_branch(inner: Scope, index: int, branch: Branch) -> None:
         await follow(step.parallel[index], inner, branch.track)
+        fan.approval = branch.track.approval or fan.approval
 
     def failed_step(index: int, branch: Branch) -> str:
         return step.parallel[index][branch.track.index].id

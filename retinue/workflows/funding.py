@@ -1,4 +1,4 @@
-"""Finds the money for one model call: in the agent's purse, the task's, and the team's budgets."""
+"""Finds the money for one call: in the agent's purse, the task's, its parent's, and the team's budgets."""
 
 from datetime import datetime, timedelta
 
@@ -10,6 +10,7 @@ from retinue.schemas.hold import Answer
 from retinue.schemas.steward import Amount, Shortfall
 from retinue.workflows import holds, leases
 from retinue.workflows.budget import Purse
+from retinue.workflows.liaison import borrow
 from retinue.workflows.retry import next_look
 from retinue.workflows.scope import Scope
 
@@ -32,6 +33,8 @@ async def reserve(scope: Scope, purses: list[Purse], need: Spend, load: int) -> 
             _run_out(scope, short[0][0].owner, short[0][1])
         elif leases.covers(scope, need):
             break
+        elif not leases.loan_covers(scope, need):
+            await borrow(scope, need)
         else:
             await _lease(scope, need, since)
     for purse in purses:
@@ -43,6 +46,8 @@ def _is_decided(scope: Scope, purses: list[Purse], need: Spend) -> bool:
     held = {waiting.subject for waiting in scope.state.holds.values()}
     if short := [purse for purse in purses if purse.shortfall(need)]:
         return any(not it.reserved for it in short) and not any(it.owner in held for it in short)
+    if not leases.loan_covers(scope, need):
+        return not scope.run.borrowing and scope.state.loan.need is None
     return leases.covers(scope, need) or not (scope.run.leasing or _TEAM in held)
 
 
@@ -50,7 +55,7 @@ async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
     leased = await leases.renew(scope, Amount.of(need), {})
     if leased.shortfall is not None:
         _run_out(scope, _TEAM, leased.shortfall)
-    elif not leases.covers(scope, need):
+    elif not leases.lease_covers(scope, need):
         moment = next_look(since, workflow.now(), 5, workflow.random().random())
         await scope.sleep_until(moment, f"{scope.path}: other tasks hold the rest of the team's budget")
 
@@ -73,13 +78,17 @@ async def _wait_for_the_team(scope: Scope, need: Spend) -> None:
 def _run_out(scope: Scope, owner: str, shortfall: Shortfall) -> None:
     if not (scope.may_hold and shortfall.top_up):
         raise Failure("budget_exceeded", shortfall.message)
-    headline = f"`{scope.agent}` cannot go on: {shortfall.message}."
+    headline = f"`{scope.agent or scope.step}` cannot go on: {shortfall.message}."
     by_agent = [
         f"{name}: {purse.spent.tokens:,} tokens"
         for name, purse in scope.state.agent_purses.items()
         if purse.spent.tokens
     ]
-    holds.open_hold(scope, "budget", headline, {"Spent by": by_agent}, subject=owner, top_up=shortfall.top_up)
+    sections = {
+        "Spent by": by_agent,
+        "A top-up": ["The amount below covers only the next call, so give more."],
+    }
+    holds.open_hold(scope, "budget", headline, sections, subject=owner, top_up=shortfall.top_up)
 
 
 def _amount_in(answer: Answer) -> Amount:

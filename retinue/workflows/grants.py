@@ -15,7 +15,7 @@ from retinue.workflows.scope import Scope
 from retinue.workflows.state import Call, Turn
 from retinue.workflows.summaries import MASKED
 from retinue.workflows.tool_attempts import call_facts
-from retinue.workflows.tool_calls import Declined, NothingDone, ToolCall, understand
+from retinue.workflows.tool_calls import Declined, NothingDone, ToolCall, signature_of, understand
 from retinue.workflows.values import carried, evaluate, joined
 
 _RESULT_BYTES_PER_ROUND = 128 * KIB
@@ -68,7 +68,7 @@ class Grants:
             if reading.fault:
                 return self._turn_down(requested, "error", reading.fault.message)
             meant = reading.result
-        signature = digest(spec.name, _normalised(meant.shown))[:24]
+        signature = signature_of(spec, meant)
         self._refuse_a_loop(spec.name, signature, changes_things=changes_things)
 
         occurrence = turn.occurrences.get(signature, 0)
@@ -80,7 +80,9 @@ class Grants:
             return turn.declined[signature]
         else:
             turn.call = turn.call or Call()
-            gated = await self._needs_approval(grant, meant)
+            # An approval step showed the person one such call, not two in a row.
+            is_encore = spec.effect == "write" and occurrence > 0 and signature in turn.repetition.counts
+            gated = bool(is_encore and scope.approval) or await self._needs_approval(grant, meant)
             try:
                 reply = await ToolCall(
                     scope, turn.call, spec, arguments, (signature, occurrence), gated
@@ -93,8 +95,8 @@ class Grants:
             told = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
             if changes_things:
                 turn.record.setdefault(signature, []).append(told)
-            if spec.name not in turn.ran:
-                turn.ran.append(spec.name)
+        if spec.name not in turn.ran:
+            turn.ran.append(spec.name)
         if changes_things:
             turn.occurrences[signature] = occurrence + 1
         turn.repetition.note(signature, None if changes_things else digest(told)[:12])
@@ -145,15 +147,6 @@ def _arguments_of(requested: RequestedCall) -> dict[str, Any] | None:
     except (orjson.JSONDecodeError, Failure):
         return None
     return arguments if isinstance(arguments, dict) else None
-
-
-def _normalised(data: Any) -> Any:
-    """A parameter with no type gets a number as the model wrote it: 5, 5.0 or "5"."""
-    if isinstance(data, dict):
-        return {key: _normalised(part) for key, part in data.items()}
-    if isinstance(data, list):
-        return [_normalised(part) for part in data]
-    return as_text(data).removesuffix(".0") if isinstance(data, int | float) else data
 
 
 def _excerpt(text: str, size_bytes: int) -> str:

@@ -4,23 +4,25 @@ A step opens a hold, which puts it in the task's state, and then awaits `decisio
 is rebuilt after continue-as-new finds `scope.hold`, and goes straight back to waiting.
 """
 
-from contextlib import suppress
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
 from temporalio import workflow
 
+from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.hold import DECISIONS, HOLD_MEMO, Answer, Hold, HoldKind
+from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
 from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.steps import HoldSettings
 from retinue.schemas.value import as_text, digest
-from retinue.workflows.asides import aside
-from retinue.workflows.leases import give_back
+from retinue.workflows.assignments import aside
 from retinue.workflows.notices import notify
 from retinue.workflows.scope import Rejected, Scope, Stopped
-from retinue.workflows.state import Waiting
+from retinue.workflows.state import FanOut, Waiting
 from retinue.workflows.summaries import one_line, summary_of
 
 ENGINE = "retinue"
@@ -28,8 +30,8 @@ ENGINE = "retinue"
 
 ANY_ANSWER = {"type": ["string", "number", "boolean", "array", "object"]}
 
-_DEFAULT_TIMEOUT_SECONDS = 7 * 86400
 _CLOSED_REMEMBERED = 200
+_PROSE_SECONDS = 4
 _TITLES: dict[HoldKind, str] = {
     "approval": "needs an approval",
     "budget": "has run out of budget",
@@ -53,8 +55,9 @@ def open_hold(
     state, chain = scope.state, scope.state.chain
     state.holds_opened += 1
     hold = Hold(
-        hold_id=f"{chain.trace_id}:{digest(chain.chain_id, state.holds_opened)[:8]}",
+        hold_id=f"{workflow.info().workflow_id}:{digest(chain.chain_id, state.holds_opened)[:8]}",
         **chain.model_dump(include={"trace_id", "team", "tenant"}),
+        under=state.terms.under if state.terms else [],
         kind=kind,
         step=scope.path,
         summary=summary_of(scope, headline, sections),
@@ -94,13 +97,18 @@ async def answer(scope: Scope) -> Answer:
 
 async def answer_before(scope: Scope, moment: datetime | None) -> Answer | None:
     waiting = scope.state.holds[scope.path]
+    async with _prose_added(scope, waiting):
+        await _wait(scope, waiting, moment)
+    if waiting.answer is not None:
+        del scope.state.holds[scope.path]
+    return waiting.answer
 
+
+async def _wait(scope: Scope, waiting: Waiting, moment: datetime | None) -> None:
     def is_moot() -> bool:
         # Somebody has to look into a write in doubt, even if a sibling branch has doomed the task.
         return scope.run.halt is not None or (scope.stopped and waiting.hold.kind != "in_doubt")
 
-    if waiting.tier is None:
-        await _add_prose(scope, waiting)
     while waiting.answer is None:
         if is_moot():
             withdraw(scope)
@@ -108,7 +116,7 @@ async def answer_before(scope: Scope, moment: datetime | None) -> Answer | None:
         if waiting.tier is None or workflow.now() >= waiting.hold.deadline:
             await _next_tier(scope, waiting)
         elif moment is not None and workflow.now() >= moment:
-            return None
+            return
         else:
             with suppress(TimeoutError):
                 await workflow.wait_condition(
@@ -116,8 +124,6 @@ async def answer_before(scope: Scope, moment: datetime | None) -> Answer | None:
                     timeout=min(waiting.hold.deadline, moment or waiting.hold.deadline) - workflow.now(),
                     timeout_summary=clip(f"{scope.path}: waiting for a person ({waiting.hold.kind})", 190),
                 )
-    del scope.state.holds[scope.path]
-    return waiting.answer
 
 
 def close(scope: Scope, waiting: Waiting, given: Answer) -> None:
@@ -154,9 +160,26 @@ def memos_of(holds: dict[str, Waiting]) -> dict[str, Any]:
     return {_memo_key(waiting.hold): waiting.listed for waiting in holds.values() if waiting.is_open}
 
 
-async def _add_prose(scope: Scope, waiting: Waiting) -> None:
+@asynccontextmanager
+async def _prose_added(scope: Scope, waiting: Waiting) -> AsyncIterator[None]:
+    """The hold waits a moment for its summarizer, and then opens without. Prose that is late is added."""
     if waiting.settings.summarizer is None or waiting.answer is not None:
+        yield
         return
+    brake = FanOut(tolerate=0)
+    writing = asyncio.create_task(_add_prose(replace(scope, fan_outs=(*scope.fan_outs, brake)), waiting))
+    try:
+        if waiting.tier is None:
+            with suppress(TimeoutError):
+                await workflow.wait_condition(writing.done, timeout=_PROSE_SECONDS)
+        yield
+    finally:
+        brake.error = Error(code="timeout", message="the hold has closed")
+        await writing
+
+
+async def _add_prose(scope: Scope, waiting: Waiting) -> None:
+    assert waiting.settings.summarizer is not None
     brief = (
         f"In two sentences, tell the person who has to decide what matters here.\n\n{waiting.hold.summary}"
     )
@@ -182,7 +205,7 @@ async def _next_tier(scope: Scope, waiting: Waiting) -> None:
         close(scope, waiting, Answer(hold_id=waiting.hold.hold_id, decision="timeout", by=ENGINE))
         return
     waiting.tier = tier
-    timeout = timedelta(seconds=waiting.settings.timeout or _DEFAULT_TIMEOUT_SECONDS)
+    timeout = timedelta(seconds=waiting.settings.timeout or HOLD_SECONDS)
     post(waiting, approvers=tiers[tier], deadline=workflow.now() + timeout)
     hold = waiting.listed
     if tier == 0:
@@ -199,7 +222,6 @@ async def _next_tier(scope: Scope, waiting: Waiting) -> None:
         footer=hold.how_to_answer,
         hold=hold,
     )
-    await give_back(scope)
 
 
 def _record_opening(scope: Scope, waiting: Waiting) -> None:

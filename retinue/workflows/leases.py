@@ -1,4 +1,6 @@
-"""A task's side of the team's daily and monthly budgets."""
+"""What a task holds of budgets that are not its own: the team's daily and monthly ones, and its parent's."""
+
+from collections.abc import Callable
 
 from temporalio import workflow
 
@@ -8,14 +10,28 @@ from retinue.workflows.scope import Scope
 
 
 def covers(scope: Scope, need: Spend) -> bool:
+    return lease_covers(scope, need) and loan_covers(scope, need)
+
+
+def loan_covers(scope: Scope, need: Spend) -> bool:
+    state = scope.state
+    return state.terms is None or _is_enough(state.loan.unused(state.purse), need)
+
+
+def _is_enough(amount: Amount, need: Spend) -> bool:
+    left = amount - Amount.of(need)
+    # Sums of prices are rounded, each in its own order.
+    return left.tokens >= 0 and left.usd > -1e-9
+
+
+def lease_covers(scope: Scope, need: Spend) -> bool:
     state, lease = scope.state, scope.state.lease
     if not scope.definition.team.budget.periods:
         return True
     # After a reset, the run before may have returned the lease.
     valid = lease.day == workflow.now().date() and lease.holder == state.chain.chain_id
-    left = lease.booked + lease.held - Amount.of(state.purse.spent, *state.purse.reserved, need)
-    # Sums of prices are rounded, each in its own order.
-    return valid and not scope.run.leasing and left.tokens >= 0 and left.usd > -1e-9
+    left = lease.booked + lease.held - Amount.of(state.purse.spent, *state.purse.reserved)
+    return valid and not scope.run.leasing and _is_enough(left, need)
 
 
 async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Leased:
@@ -26,7 +42,7 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Lease
     asked = Lease(
         holder=state.chain.chain_id,
         number=lease.number,
-        trace_id=state.chain.trace_id,
+        workflow_id=workflow.info().workflow_id,
         tenant=state.chain.tenant,
         budgets=scope.definition.team.budget.periods,
         spent=spent - lease.booked,
@@ -46,7 +62,26 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Lease
     return leased
 
 
+async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
+    """Runs beside the flow. A task may wait for a person for days."""
+    run, lease, purse = scope.run, scope.state.lease, scope.state.purse
+
+    def has_spare() -> bool:
+        spare = (
+            lease.held.tokens > Amount.of(*purse.reserved).tokens or lease.booked.tokens < purse.spent.tokens
+        )
+        return bool(lease.held) and spare
+
+    while scope.definition.team.budget.periods:
+        await workflow.wait_condition(lambda: until() or (run.is_at_rest and has_spare()))
+        if until():
+            return
+        await give_back(scope)
+
+
 async def give_back(scope: Scope) -> None:
     """A task that waits or ends keeps nothing that others could use."""
+    if scope.state.terms is not None and not scope.run.borrowing:
+        scope.state.loan.give_back(scope.state.purse)
     if scope.state.lease.held and not scope.run.leasing:
         await renew(scope, Amount(), {})

@@ -9,13 +9,13 @@ from temporalio.exceptions import ActivityError
 from retinue.schemas.base import Frozen
 from retinue.schemas.calls import Fault, Notify, Sent
 from retinue.schemas.notice import NOTICE_TYPE, Channel, Notice
-from retinue.schemas.value import digest
 from retinue.workflows.chain import Chain
 from retinue.workflows.courier import Courier
 from retinue.workflows.dispatch import ONCE, Dispatcher
 from retinue.workflows.scope import Scope, load_of
 
 _ATTEMPTS = 12
+_LOOPS_TOLD = 5
 _LONGEST_BACKOFF_SECONDS = 900
 _LONGEST_QUEUE = timedelta(hours=24)
 
@@ -72,6 +72,15 @@ async def _send(dispatcher: Dispatcher, request: Notify) -> Sent:
         await workflow.sleep(waited / 4 + timedelta(seconds=workflow.random().random() + 1))
 
 
+async def tell_of_a_loop(scope: Scope, message: str) -> None:
+    """Once, however many steps it ends, and even if something then takes the work over."""
+    told, chain = scope.state.loops_told, scope.state.chain
+    if message not in told and len(told) < _LOOPS_TOLD:
+        told.append(message)
+        title, body = f"{chain.team} was stopped in a loop", f"Task {chain.trace_id}: {message}"
+        await notify(scope, topic="loop_limit", title=title, body=body)
+
+
 async def notify(scope: Scope, channels: list[Channel] | None = None, **content: Any) -> None:
     """`content` is a `Notice`'s own fields. By default it goes to the team's `holds.notify`."""
     chain, dispatcher = scope.state.chain, scope.run.dispatcher
@@ -81,11 +90,6 @@ async def notify(scope: Scope, channels: list[Channel] | None = None, **content:
             notice_id=notice_id, **chain.model_dump(include={"trace_id", "team", "tenant"}), **content
         )
         request = Notify(channel=channel, notice=notice)
-        own_chain = Chain(
-            **chain.model_dump(include={"trace_id", "task_id", "team", "tenant"}),
-            chain_id="",
-            secret=digest(chain.secret, notice_id),
-        )
         await dispatcher.make_room(load_of(request, "a notice"))
-        errand = Errand(request=request, chain=own_chain, step=scope.step, path=scope.path)
+        errand = Errand(request=request, chain=chain.beside(notice_id), step=scope.step, path=scope.path)
         await dispatcher.spawn(NOTICE_TYPE, errand, f"retinue-notice-{notice_id}")

@@ -6,11 +6,10 @@ from retinue.schemas.hold import Answer
 from retinue.schemas.triage import TRIAGE_DUTY, Action
 from retinue.schemas.value import Value, as_text
 from retinue.workflows import holds
-from retinue.workflows.asides import aside
-from retinue.workflows.repetition import Repetition
+from retinue.workflows.assignments import aside
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Setback, Turn
-from retinue.workflows.summaries import facts_in
+from retinue.workflows.summaries import input_described
 
 
 async def recover(scope: Scope, turn: Turn, args: Value, schema: JsonSchema | None) -> Value | None:
@@ -31,6 +30,7 @@ async def recover(scope: Scope, turn: Turn, args: Value, schema: JsonSchema | No
         else:
             _start_over(turn, setback, answer)
     turn.setback, turn.attempts = None, turn.attempts.renewed()
+    turn.begin_again()
     return None
 
 
@@ -67,7 +67,7 @@ def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSc
         action = "fallback"
     scope.attribute(setback.cause, action, setback.reason or error.message, by=setback.by)
 
-    sections = {"Attempts": turn.attempts.log, "Its input": list(facts_in("", args.shown))}
+    sections = {"Attempts": turn.attempts.log, "Its input": input_described(scope, args)}
     if action == "fail":
         raise Failure(error.code, error.message)
     if action == "fallback":
@@ -80,6 +80,7 @@ def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSc
         found = {
             "Cause": [": ".join(filter(None, [f"{setback.cause}, says {setback.by}", setback.reason]))],
             "Another plan, which `retry` confirms": [setback.plan] if setback.plan else [],
+            "Calls that were not approved": list(turn.declined.values()),
             "Already done, and not repeated": [
                 name for name in turn.ran if scope.definition.tools[name].effect != "read"
             ],
@@ -91,9 +92,8 @@ def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSc
 
 
 def _start_over(turn: Turn, setback: Setback, answer: Answer) -> None:
-    """The record stays, so a write that is asked for again is not made again."""
     if setback.plan:
         turn.conversation.tell(f"A person has confirmed this plan: {setback.plan}")
     if answer.note:
         turn.conversation.tell(f"A person says: {answer.note}")
-    turn.model_index, turn.tool_rounds, turn.repetition = 0, 0, Repetition()
+    turn.model_index, turn.tool_rounds, turn.declined = 0, 0, {}

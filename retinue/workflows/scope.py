@@ -1,7 +1,8 @@
 """Where in a task a coroutine is, and all that it may do from there."""
 
+import asyncio
 from collections import ChainMap
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -11,25 +12,31 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, CancelledError, TimeoutType
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
+from retinue.schemas.base import Frozen
 from retinue.schemas.calls import Attempt, Consult, Fault, Reply, Request
+from retinue.schemas.commission import Write
 from retinue.schemas.definition import Definition
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.event import EventKind
-from retinue.schemas.limits import PAYLOAD_BYTES, in_units
+from retinue.schemas.hold import Hold
+from retinue.schemas.limits import MIB, PAYLOAD_BYTES, REMEMBERED_WRITES, in_units
 from retinue.schemas.steps import Step
 from retinue.schemas.steward import Matter, Ruling
 from retinue.schemas.triage import Action, Cause
 from retinue.schemas.value import Value, canonical
+from retinue.workflows.children import Child
 from retinue.workflows.courier import RIDE_BYTES
 from retinue.workflows.dispatch import ONCE, Dispatcher
 from retinue.workflows.state import FanOut, Frame, TaskState, Track, Waiting
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 
-_WARNINGS = 20
 _LOAD_OF_AN_EVENT = 1500
 # An activity enforces its own timeout. Temporal's only has to outlast the storing of a result in an outage.
 _OUTAGE_SECONDS = 30 * 86400
+# Half of what Temporal allows a run.
+_LONG_HISTORY_EVENTS = 25_000
+_LONG_HISTORY_BYTES = 25 * MIB
 
 
 class Stopped(Exception):
@@ -46,7 +53,7 @@ class Run:
 
     state: TaskState
     dispatcher: Dispatcher
-    follow: Callable[[Sequence[Step], "Scope", Track], Awaitable[Value]]
+    perform: Callable[[Step, "Scope", Track], Awaitable[Value]]
     """The interpreter, for the parts of it that run a step of their own."""
     restored_bytes: int = 0
     """The size of this run's history once its state was restored."""
@@ -54,8 +61,12 @@ class Run:
     """What is ending the task from outside its flow: `Stopped` for a cancellation, or a `Failure`."""
     branches: int = 0
     leasing: bool = False
+    borrowing: bool = False
+    nudged: bool = False
+    children: dict[str, Child] = field(default_factory=dict)
+    background: set[asyncio.Task[None]] = field(default_factory=set)
     working: dict[str, None] = field(default_factory=dict)
-    """The paths of the agent, tool and approval steps under way."""
+    """The paths of the steps under way that have none inside them."""
 
     @property
     def interrupted(self) -> bool:
@@ -70,7 +81,29 @@ class Run:
             info.is_continue_as_new_suggested()
             and info.get_current_history_size() > 1.5 * self.restored_bytes
             and self.halt is None
+            # That would keep every other branch waiting for the person too, so it is put off.
+            and not (
+                any(child.last.holds for child in self.children.values())
+                and info.get_current_history_length() < _LONG_HISTORY_EVENTS
+                and info.get_current_history_size() < _LONG_HISTORY_BYTES
+            )
         )
+
+    @property
+    def open_holds(self) -> list[Hold]:
+        own = [waiting.listed for waiting in self.state.holds.values() if waiting.is_open]
+        return own + [hold for child in self.children.values() for hold in child.last.holds]
+
+    @property
+    def is_busy(self) -> bool:
+        """A child that waits for a person, or for a top-up here, is not working."""
+        topping_up = any(it.is_open and it.hold.kind == "budget" for it in self.state.holds.values())
+        idle = [it for it in self.children.values() if it.last.holds or (topping_up and it.last.need)]
+        return self.dispatcher.in_flight > len(idle)
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not self.is_busy and bool(self.open_holds)
 
 
 @dataclass(frozen=True)
@@ -85,6 +118,10 @@ class Scope:
     fan_outs: tuple[FanOut, ...] = ()
     approval: str = ""
     is_aside: bool = False
+    logs: tuple[list[Write], ...] = ()
+    """Where writes are noted, for whoever may take the work over."""
+    is_moot: Callable[[], bool] | None = None
+    """Set while finding money for a child. That goes on until the child ends, whatever the task does."""
 
     @property
     def state(self) -> TaskState:
@@ -96,8 +133,13 @@ class Scope:
 
     @property
     def stopped(self) -> bool:
-        rejected = self.state.rejection is not None and self.state.outcome is None
-        return self.run.interrupted or rejected or any(fan_out.error for fan_out in self.fan_outs)
+        return self.is_moot() if self.is_moot else self._is_ending
+
+    @property
+    def _is_ending(self) -> bool:
+        state = self.state
+        called_off = (state.rejection is not None or state.recalled) and state.outcome is None
+        return self.run.interrupted or called_off or any(fan_out.error for fan_out in self.fan_outs)
 
     @property
     def hold(self) -> Waiting | None:
@@ -106,11 +148,23 @@ class Scope:
     @property
     def may_hold(self) -> bool:
         """Whether trouble here waits for a person. In `finally`, nothing is left to save."""
-        return self.definition.team.on_failure == "hold" and not self.is_aside and self.state.outcome is None
+        unattended = self.is_aside or self.state.outcome is not None or (self.is_moot and self._is_ending)
+        return self.definition.team.on_failure == "hold" and not unattended
 
     @property
     def holds_failures(self) -> bool:
-        return self.may_hold and not any(len(it.failures) < it.tolerate for it in self.fan_outs)
+        tolerated = any(len(it.failures) < it.tolerate for it in self.fan_outs)
+        falls_back = self.definition.team.fallback is not None and self.state.failure is None
+        return self.may_hold and not (tolerated or falls_back)
+
+    def noting(self, log: list[Write]) -> "Scope":
+        return replace(self, logs=(*self.logs, log))
+
+    def note(self, write: Write) -> None:
+        """A log grows to one past the limit, which shows that it is not whole."""
+        for log in self.logs:
+            if len(log) <= REMEMBERED_WRITES:
+                log.append(write)
 
     def at(self, number: int) -> "Scope":
         """The scope of one item or round."""
@@ -131,8 +185,7 @@ class Scope:
         """Say something in the ledger and in the task's envelope."""
         message = clip(message, 1000)
         self.record("warning", {"message": message})
-        if message not in self.state.warnings and len(self.state.warnings) < _WARNINGS:
-            self.state.warnings.append(message)
+        self.state.list_warning(message)
 
     async def checkpoint(self, load: int = 0, until: Callable[[], bool] = lambda: True) -> None:
         """Return at a moment when new work of this load may start, and `until` holds.
@@ -140,9 +193,13 @@ class Scope:
         This is where coroutines rest while the task continues as new, and where they learn to stop.
         """
         run = self.run
+
+        def is_ready() -> bool:
+            return (self.is_moot is not None or not run.draining) and until()
+
         while not self.stopped:
-            if run.draining or not until():
-                await workflow.wait_condition(lambda: self.stopped or (not run.draining and until()))
+            if not is_ready():
+                await workflow.wait_condition(lambda: self.stopped or is_ready())
             elif not run.dispatcher.has_room(load):
                 await run.dispatcher.breathe()
             else:
@@ -205,7 +262,7 @@ class Scope:
             raise Failure.of(error.cause) from None
 
 
-def load_of(request: Request, described: str) -> int:
+def load_of(request: Frozen, described: str) -> int:
     size_bytes = len(request.__pydantic_serializer__.to_json(request))
     if size_bytes > PAYLOAD_BYTES:
         limit = in_units(PAYLOAD_BYTES)

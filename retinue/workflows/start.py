@@ -1,4 +1,4 @@
-"""How a run gets its state: from the caller's request, or from the run before."""
+"""How a run gets its state: from the caller's request, from its parent, or from the run before."""
 
 import base64
 from collections.abc import Sequence
@@ -11,9 +11,11 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 
 from retinue.schemas.base import Frozen, first_fault
+from retinue.schemas.bus import Header
 from retinue.schemas.calls import Fetch, Identify, Pin, Pinned, Request
+from retinue.schemas.commission import Commission
 from retinue.schemas.definition import Definition
-from retinue.schemas.envelope import TaskRequest
+from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
 from retinue.schemas.team import Budget
@@ -49,31 +51,64 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     definition = Definition.model_validate(pinned.definition)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
-    team, info = definition.team, workflow.info()
-    state = TaskState(
+    info = workflow.info()
+    chain = Chain(
+        trace_id=info.workflow_id,
+        task_id=info.original_execution_run_id,
+        team=definition.team.name,
+        tenant=request.tenant,
+        chain_id=pinned.run_id,
+        secret=pinned.secret,
+    )
+    state = _new_state(
+        definition, pinned.version, chain, request.priority, request.header, DEFAULT_TASK_TOKENS
+    )
+    if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
+        refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
+    return state, request.input, refusal
+
+
+async def commissioned_state(argument: RawValue) -> TaskState:
+    """A child's. Its parent has pinned its definition and checked its input."""
+    given = Commission.model_validate_json(argument.payload.data)
+    definition, rework = given.definition, given.terms.rework
+    ids = given.model_dump(include={"trace_id", "task_id", "tenant", "secret"})
+    chain = Chain(**ids, team=definition.team.name, chain_id=await _locally(Identify(), str))
+    state = _new_state(definition, given.version, chain, given.priority, given.header, None)
+    state.terms, state.track.previous = given.terms, given.input
+    state.names |= rework.names if rework else {"input": given.input}
+    state.was_reset |= given.was_reset
+    return state
+
+
+def _new_state(
+    definition: Definition,
+    version: str,
+    chain: Chain,
+    priority: Priority,
+    header: Header | None,
+    default_tokens: int | None,
+) -> TaskState:
+    team = definition.team
+    return TaskState(
         definition=definition,
-        version=pinned.version,
-        priority=request.priority,
+        version=version,
+        priority=priority,
+        created_at=workflow.info().workflow_start_time,
         started_at=workflow.now(),
-        chain=Chain(
-            trace_id=info.workflow_id,
-            task_id=info.original_execution_run_id,
-            team=team.name,
-            tenant=request.tenant,
-            chain_id=pinned.run_id,
-            secret=pinned.secret,
-        ),
+        header=header,
+        chain=chain,
         purse=Purse(
-            owner="the task",
-            budget=Budget(tokens=team.budget.tokens or DEFAULT_TASK_TOKENS, usd=team.budget.usd),
+            owner="the task" if default_tokens else f"the sub-team `{team.name}`",
+            budget=Budget(tokens=team.budget.tokens or default_tokens, usd=team.budget.usd),
         ),
         agent_purses={
             agent.name: Purse(owner=f"`{agent.name}`", budget=agent.budget) for agent in team.agents
         },
+        names={"header": Value.of(header.model_dump(mode="json"))} if header else {},
         track=Track(previous=NONE),
-        was_reset=_is_rerun(pinned.run_id),
+        was_reset=_is_rerun(chain.chain_id),
     )
-    return state, request.input, refusal
 
 
 async def resumed_state(argument: RawValue) -> TaskState:

@@ -8,21 +8,28 @@ from datetime import date, datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from temporalio import workflow
 
 from retinue.schemas.base import Mutable
+from retinue.schemas.bus import Header
 from retinue.schemas.calls import ModelReply, Round, ToolReply
+from retinue.schemas.commission import Terms, Write
 from retinue.schemas.definition import Definition
-from retinue.schemas.envelope import Envelope, Error, Priority, Spend
+from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.steps import HoldSettings
 from retinue.schemas.steward import Amount
 from retinue.schemas.triage import Cause
 from retinue.schemas.value import NONE, Value
+from retinue.schemas.verdict import Repair
 from retinue.workflows.budget import Purse
 from retinue.workflows.chain import Chain
 from retinue.workflows.conversation import Conversation
+from retinue.workflows.plans import Subtask
 from retinue.workflows.repetition import Repetition
 from retinue.workflows.retry import Attempts
+
+_WARNINGS = 20
 
 
 class Track(Mutable):
@@ -42,6 +49,8 @@ class Call(Mutable):
 
     kind: Literal["call"] = "call"
     attempts: Attempts = Field(default_factory=Attempts)
+    signature: str = ""
+    """Set if the call is to be noted as a write."""
     hold_id: str = ""
     """The hold in which a person let the next attempt go ahead."""
     cleared_in: str = ""
@@ -81,11 +90,20 @@ class Turn(Mutable):
     """How far into each list of the record the agent is, since an answer was last refused."""
     declined: dict[str, str] = Field(default_factory=dict)
     """What the agent was told of each call that was not approved, by signature. Nobody is asked twice."""
+    judgement: Track = Field(default_factory=_new_track)
+    """The validator's work on `answer`."""
+    writes: list[Write] = Field(default_factory=list)
+    """Kept only for a review."""
     setback: Setback | None = None
     second_chance: bool = False
     """`triage` has once renewed its attempts."""
     troubled: bool = False
     barred_since: datetime | None = None
+
+    def begin_again(self) -> None:
+        """For each new try at the answer: a write that it asks for again is answered from the record."""
+        self.answer, self.occurrences, self.repetition = None, {}, Repetition()
+        self.judgement = _new_track()
 
 
 class Branch(Mutable):
@@ -101,6 +119,7 @@ class FanOut(Mutable):
     items: Value = NONE
     started: int = 0
     open: dict[int, Branch] = Field(default_factory=dict)
+    approval: str = ""
     failures: list[dict[str, str]] = Field(default_factory=list)
     error: Error | None = None
     """Set once the step is bound to fail. Calls under way finish, and no other starts."""
@@ -119,11 +138,47 @@ class Pass(Mutable):
     track: Track
 
 
+class Exchange(Mutable):
+    """A `handoff`."""
+
+    kind: Literal["exchange"] = "exchange"
+    track: Track
+    handoffs: list[dict[str, str]] = Field(default_factory=list)
+    writes: list[Write] = Field(default_factory=list)
+
+
+class Job(Mutable):
+    """A subtask, and what has come of it."""
+
+    subtask: Subtask
+    inherited: list[Write]
+    """The writes of the subtasks that had failed when this one was planned."""
+    writes: list[Write] = Field(default_factory=list)
+    judgement: Track = Field(default_factory=_new_track)
+    has_ended: bool = False
+    result: Value = NONE
+    error: Error | None = None
+
+
+class Supervision(Mutable):
+    kind: Literal["supervision"] = "supervision"
+    track: Track
+    """The supervisor's own turn."""
+    plans: int = 0
+    jobs: dict[str, Job] = Field(default_factory=dict)
+    current: list[str] = Field(default_factory=list)
+    fan: FanOut | None = None
+    """The subtasks in `current`, while they run."""
+    reports: Value = Value.of([])
+
+
 class Frame(Mutable):
     args: Value = NONE
     started_at: datetime
     spend: Spend = Field(default_factory=Spend)
-    progress: Annotated[Call | Turn | FanOut | Pass, Field(discriminator="kind")] | None = None
+    progress: (
+        Annotated[Call | Turn | FanOut | Pass | Exchange | Supervision, Field(discriminator="kind")] | None
+    ) = None
 
 
 class Waiting(Mutable):
@@ -161,6 +216,7 @@ class Doubt(Mutable):
     facts: dict[str, Any]
     recorded: bool = False
     """The ledger has it as `in_doubt`."""
+    retried: bool = False
     outcome: ToolReply | None = None
 
 
@@ -174,20 +230,73 @@ class TeamLease(Mutable):
     day: date | None = None
 
 
+class Loan(Mutable):
+    """A child may spend what its parent has `granted`, less what it has `returned`."""
+
+    granted: Amount = Amount()
+    returned: Amount = Amount()
+    settled_tokens: int = 0
+    """Its spend when it last returned what it did not need."""
+    asked: int = 0
+    need: Spend | None = None
+    """Of the request that awaits an answer."""
+    refusal: Error | None = None
+
+    def unused(self, purse: Purse) -> Amount:
+        return self.granted - self.returned - Amount.of(purse.spent, *purse.reserved)
+
+    def give_back(self, purse: Purse) -> None:
+        self.returned += self.unused(purse).or_nothing()
+        self.settled_tokens = purse.spent.tokens
+
+    def is_settled(self, purse: Purse) -> bool:
+        return self.unused(purse).tokens <= 0 and self.settled_tokens == purse.spent.tokens
+
+
+class Sample(Mutable):
+    """A result that was drawn for review."""
+
+    step: str
+    author: str
+    risk: str
+    names: dict[str, Value]
+    """What its author's and its reviewers' expressions read, as it was then."""
+    output: Value
+    writes: list[Write]
+    tracks: dict[str, Track]
+    """Of the reviewers that have not finished."""
+    objections: list[str] = Field(default_factory=list)
+    repair: Track
+
+
+class Place(Mutable):
+    """In the queue for a value of `exclusive`."""
+
+    key: str
+    value: str
+    behind: str = ""
+    is_first: bool = False
+
+
 class TaskState(Mutable):
     format: Literal[1] = 1
     definition: Definition
     version: str
     priority: Priority
+    created_at: datetime
     started_at: datetime
+    """When a worker first saw it."""
+    header: Header | None = None
     chain: Chain
     purse: Purse
     agent_purses: dict[str, Purse]
     names: dict[str, Value] = Field(default_factory=dict)
     track: Track
-    """The flow, and then `finally`."""
+    """The flow, then the fallback, then `finally`."""
+    failure: Error | None = None
+    flow_has_ended: bool = False
     outcome: Envelope | None = None
-    """Set when the flow has ended. Its data is in `result`."""
+    """Set when only `finally` is left. Its data is in `result`."""
     result: Value = NONE
     warnings: list[str] = Field(default_factory=list)
     was_reset: bool = False
@@ -199,3 +308,32 @@ class TaskState(Mutable):
     doubts: dict[str, Doubt] = Field(default_factory=dict)
     lease: TeamLease = Field(default_factory=TeamLease)
     deadline_is_near: bool = False
+    place: Place | None = None
+    writes: list[Write] = Field(default_factory=list)
+    """Kept only for a fallback or a parent."""
+    samples: dict[str, Sample] = Field(default_factory=dict)
+    repairs: list[Repair] = Field(default_factory=list)
+    loops_told: list[str] = Field(default_factory=list)
+    terms: Terms | None = None
+    """Set in a child, as are the next two."""
+    loan: Loan = Field(default_factory=Loan)
+    recalled: bool = False
+
+    @property
+    def seconds_allowed(self) -> float | None:
+        """By the team's deadline, or by that of the message that started it."""
+        due = self.header.deadline if self.header and not self.terms else None
+        limits = [self.definition.team.deadline, (due - self.started_at).total_seconds() if due else None]
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    @property
+    def employer(self) -> str:
+        """The team that a child works for. A repair works for its own."""
+        return self.terms.under[-1] if self.terms and not self.terms.rework else self.chain.team
+
+    def meta(self, **others: Any) -> Meta:
+        return Meta.of(self.purse.spent, (workflow.now() - self.started_at).total_seconds(), **others)
+
+    def list_warning(self, message: str) -> None:
+        if message not in self.warnings and len(self.warnings) < _WARNINGS:
+            self.warnings.append(message)

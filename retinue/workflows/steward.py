@@ -1,5 +1,6 @@
-"""The `Steward` workflow: one for each team, for ever. It keeps breakers, budgets and caps."""
+"""The `Steward` workflow: one for each team, for ever. It keeps breakers, budgets, caps and queues."""
 
+import asyncio
 import base64
 import zlib
 from contextlib import suppress
@@ -13,6 +14,7 @@ from temporalio.exceptions import ActivityError
 from retinue.schemas.base import Mutable
 from retinue.schemas.breaker import Breaker, breaker_key
 from retinue.schemas.calls import FindEnded
+from retinue.schemas.definition import team_of
 from retinue.schemas.errors import clip
 from retinue.schemas.steward import (
     AGENTS_MEMO,
@@ -22,17 +24,21 @@ from retinue.schemas.steward import (
     Lease,
     Matter,
     Order,
+    Queue,
     Report,
     Roll,
     Ruling,
     Trial,
 )
 from retinue.workflows.accounts import Accounts
-from retinue.workflows.dispatch import ONCE
+from retinue.workflows.chain import Chain
+from retinue.workflows.courier import Courier
+from retinue.workflows.dispatch import ONCE, Dispatcher
 from retinue.workflows.turnstile import Turnstile
 
 # Temporal caps a workflow's memos at 2 MiB.
 _MOST_BREAKERS = 1000
+_MOST_QUEUED = 20_000
 _SWEEP_SECONDS = 5
 
 
@@ -42,6 +48,8 @@ class StewardState(Mutable):
     breakers: dict[str, Breaker] = Field(default_factory=dict)
     accounts: Accounts = Field(default_factory=Accounts)
     turnstiles: dict[str, Turnstile] = Field(default_factory=dict)
+    queues: dict[str, list[str]] = Field(default_factory=dict)
+    """For each value of `exclusive`, the workflow whose turn it is, and then those that wait."""
 
 
 @workflow.defn(name=STEWARD_TYPE, sandboxed=False)
@@ -54,19 +62,30 @@ class Steward:
             zlib.decompress(base64.b64decode(packed)) if packed else "{}"
         )
         self._suspicious = False
+        info = workflow.info()
+        self._chain = Chain(
+            trace_id=info.workflow_id,
+            task_id=info.workflow_id,
+            team=team_of(info.task_queue),
+            tenant="",
+            chain_id=info.original_execution_run_id,
+            secret="",
+        )
 
     @workflow.run
     async def run(self, packed: str) -> None:
         def is_long() -> bool:
             return workflow.info().is_continue_as_new_suggested()
 
+        recording = asyncio.create_task(Courier(self._chain, Dispatcher(urgent=False)).work(until=is_long))
         while not is_long():
             await workflow.wait_condition(lambda: self._suspicious or is_long())
             if self._suspicious:
                 await self._sweep()
                 with suppress(TimeoutError):
                     await workflow.wait_condition(is_long, timeout=_SWEEP_SECONDS)
-        await workflow.wait_condition(workflow.all_handlers_finished)
+        await recording
+        await Courier(self._chain, Dispatcher(urgent=False)).flush()
         state = self._state
         memos: dict[str, Any] = {BREAKER_MEMO + key: breaker for key, breaker in state.breakers.items()}
         packed = base64.b64encode(
@@ -80,6 +99,7 @@ class Steward:
 
     @workflow.signal
     def order(self, order: Order) -> None:
+        self._chain.append("order", workflow.now(), order.model_dump(), agent=order.agent)
         if order.action == "freeze":
             reason = ": ".join(filter(None, [f"{order.by} froze it", order.note]))
             self._keep(Breaker(agent=order.agent, tenant=order.tenant, frozen=True, reason=clip(reason, 300)))
@@ -116,6 +136,24 @@ class Steward:
                 must_wait = bool(matter.need) and leased.held == matter.in_flight and not leased.shortfall
                 self._suspicious |= must_wait or new_day
                 return Ruling(leased=leased)
+            case Queue():
+                first = self._queue(matter)
+                self._suspicious |= not matter.leave and first != matter.workflow_id
+                return Ruling(first=first)
+
+    def _queue(self, matter: Queue) -> str | None:
+        queues = self._state.queues
+        queue = queues.get(matter.key, [])
+        if matter.leave:
+            queue = [it for it in queue if it != matter.workflow_id]
+        elif matter.workflow_id not in queue:
+            if sum(map(len, queues.values())) >= _MOST_QUEUED:
+                return None
+            queue.append(matter.workflow_id)
+        queues[matter.key] = queue
+        if not queue:
+            del queues[matter.key]
+        return queue[0] if queue else None
 
     def _keep(self, breaker: Breaker) -> None:
         breakers = self._state.breakers
@@ -130,10 +168,11 @@ class Steward:
             self._keep(Breaker(agent=least.agent, tenant=least.tenant))
 
     async def _sweep(self) -> None:
-        """A task that is terminated never returns its lease."""
+        """A task that is terminated never returns its lease, nor leaves its queue."""
         self._suspicious = False
-        holders = {holder: holding.trace_id for holder, holding in self._state.accounts.holdings.items()}
-        request = FindEnded(trace_ids=sorted(set(holders.values()))[:5000])
+        holders = {holder: holding.workflow_id for holder, holding in self._state.accounts.holdings.items()}
+        heads = [(key, it) for key, queue in self._state.queues.items() for it in queue[:10]]
+        request = FindEnded(workflow_ids=sorted({*holders.values(), *(it for _, it in heads)})[:5000])
         with suppress(ActivityError):
             ended = await workflow.execute_activity(
                 request.activity,
@@ -141,8 +180,11 @@ class Steward:
                 result_type=set[str],
                 start_to_close_timeout=timedelta(seconds=60),
                 retry_policy=ONCE,
-                summary="look for leases whose tasks have ended",
+                summary="look for tasks that have vanished",
             )
-            for holder, trace_id in holders.items():
-                if trace_id in ended:
+            for holder, workflow_id in holders.items():
+                if workflow_id in ended:
                     self._state.accounts.forfeit(holder)
+            for key, workflow_id in heads:
+                if workflow_id in ended:
+                    self._queue(Queue(key=key, workflow_id=workflow_id, leave=True))

@@ -6,6 +6,7 @@ from typing import Any
 from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import SUMMARY_BYTES
+from retinue.schemas.steps import ToolStep
 from retinue.schemas.value import Value, as_text, encode
 from retinue.workflows.scope import Scope
 
@@ -19,7 +20,7 @@ def summary_of(scope: Scope, headline: str, sections: dict[str, list[str]]) -> s
     spent = scope.state.purse.spent
     cost = "" if spent.cost_usd is None else f", ${spent.cost_usd:.6f}".rstrip("0").rstrip(".")
     tenant = scope.state.chain.tenant
-    given = scope.names["input"].shown
+    given = None if is_secretive(scope) else scope.names["input"].shown
     about = [] if given is None else [f"Input: {one_line(as_text(given), 300)}"]
     about += [] if tenant == "default" else [f"Tenant: {one_line(tenant)}"]
     ending = "\n".join(
@@ -49,6 +50,28 @@ def facts_in(name: str, data: Any) -> Iterator[str]:
             yield from facts_in(f"{name}.{key}".removeprefix("."), part)
     elif data is not None:
         yield f"{name}: {as_text(data)}" if name else as_text(data)
+
+
+def handles_secrets(scope: Scope) -> bool:
+    """A sensitive tool's result may have been passed on to any step."""
+    team, tools = scope.definition.team, scope.definition.tools
+    used = [grant.tool for agent in team.agents for grant in agent.tools]
+    used += [step.tool for _, step in team.steps() if isinstance(step, ToolStep)]
+    below = (
+        spec for it in scope.definition.teams.values() for team in it.family() for spec in team.tools.values()
+    )
+    return any(spec.sensitive for spec in [*(tools[name] for name in used), *below]) or is_secretive(scope)
+
+
+def is_secretive(scope: Scope) -> bool:
+    """It works for a team that handles secrets."""
+    return scope.state.terms is not None and scope.state.terms.secretive
+
+
+def input_described(scope: Scope, args: Value) -> list[str]:
+    if handles_secrets(scope) and (args != scope.names["input"] or is_secretive(scope)):
+        return [f"{MASKED}: it may hold a sensitive tool's result"]
+    return list(facts_in("", args.shown))
 
 
 def call_described(spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:

@@ -7,26 +7,33 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError
 
-from retinue.schemas.calls import Join, LateOutcome
-from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Meta, Progress, Status
+from retinue.schemas.bus import Message
+from retinue.schemas.calls import CancelSelf, Forward, LateOutcome
+from retinue.schemas.commission import Allowance, Ending, Statement
+from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import HOLD_MEMO, Answer, Hold
 from retinue.schemas.limits import PAYLOAD_BYTES
-from retinue.schemas.value import NONE, Value
-from retinue.workflows import holds, verdicts
+from retinue.schemas.value import NONE
+from retinue.workflows import exclusive, holds, verdicts
 from retinue.workflows.courier import Courier
+from retinue.workflows.course import conclude, work
 from retinue.workflows.deadline import keep_deadline
 from retinue.workflows.dispatch import Dispatcher
-from retinue.workflows.flow import follow
-from retinue.workflows.leases import give_back
-from retinue.workflows.notices import notify
+from retinue.workflows.flow import perform
+from retinue.workflows.leases import give_back, give_back_at_rest
+from retinue.workflows.liaison import Liaison, take_allowance
+from retinue.workflows.publishing import heed
 from retinue.workflows.scope import Run, Scope, Stopped
-from retinue.workflows.start import fresh_state, packed, resumed_state
-from retinue.workflows.state import TaskState, Track
+from retinue.workflows.start import commissioned_state, fresh_state, packed, resumed_state
+from retinue.workflows.state import TaskState
+from retinue.workflows.subteams import take_statement
 from retinue.workflows.tool_attempts import take_late_outcome
-from retinue.workflows.values import carried, data_of, evaluate, joined
+from retinue.workflows.values import carried, data_of
+
+_ABANDON = workflow.HandlerUnfinishedPolicy.ABANDON
 
 
 # A dynamic workflow gets its arguments undecoded. A typed one, given arguments of the wrong number or
@@ -70,17 +77,14 @@ class Task:
         if self._scope is None:
             return Progress(busy=True)
         run, state = self._scope.run, self._scope.state
-        waits = [waiting.listed for waiting in state.holds.values() if waiting.is_open]
+        waits = run.open_holds
+        state_now: Any = "waiting" if waits else "running"
         return Progress(
-            state=state.outcome.status
-            if self._ended and state.outcome
-            else "waiting"
-            if waits
-            else "running",
+            state=state.outcome.status if self._ended and state.outcome else state_now,
             steps=list(run.working),
-            spend=_meta_of(state),
+            spend=state.meta(),
             holds=waits,
-            busy=bool(run.dispatcher.in_flight or state.chain.outbox),
+            busy=run.is_busy or bool(state.chain.outbox),
         )
 
     @workflow.query
@@ -93,9 +97,11 @@ class Task:
         except verdicts.Refused as refused:
             return refused.message
 
-    @workflow.update(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
+    @workflow.update(unfinished_policy=_ABANDON)
     async def answer(self, argument: Any) -> Answer:
         scope = self._scope or await self._restored()
+        if _is_for_a_child(scope, argument):
+            return await _forward(scope, verdicts.well_formed(argument))
         waiting, answer = verdicts.judged(scope.state, argument)
         holds.close(scope, waiting, answer)
         return answer
@@ -103,12 +109,36 @@ class Task:
     @answer.validator
     def _refuse_early(self, argument: Any) -> None:
         """An answer that is refused here leaves nothing in the history."""
-        if self._scope is not None:
+        if self._scope is not None and not _is_for_a_child(self._scope, argument):
             verdicts.judged(self._scope.state, argument)
 
-    @workflow.signal(unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
+    @workflow.signal(unfinished_policy=_ABANDON)
     async def late_outcome(self, late: LateOutcome) -> None:
         take_late_outcome(self._scope or await self._restored(), late)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def message(self, message: Message) -> None:
+        await heed(self._scope or await self._restored(), message)
+
+    @workflow.signal
+    def nudge(self) -> None:
+        """The task before this one has left the queue for `exclusive`."""
+        if self._scope is not None:
+            self._scope.run.nudged = True
+
+    @workflow.signal
+    def statement(self, statement: Statement) -> None:
+        if self._scope is not None:
+            take_statement(self._scope, statement)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def allowance(self, allowance: Allowance) -> None:
+        take_allowance(self._scope or await self._restored(), allowance)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def recall(self) -> None:
+        """The parent has no use for the result any more."""
+        (self._scope or await self._restored()).state.recalled = True
 
     async def _restored(self) -> Scope:
         await workflow.wait_condition(lambda: self._scope is not None)
@@ -116,35 +146,64 @@ class Task:
         return self._scope
 
     async def _live(self, arguments: Sequence[RawValue]) -> Envelope:
-        # Only Temporal can continue a run, so no caller can pass a state of its own making.
-        if workflow.info().continued_run_id and len(arguments) == 2:
-            scope = self._enter(await resumed_state(arguments[1]))
-        else:
-            state, task_input, refusal = await fresh_state(arguments)
-            scope = self._enter(state)
-            await _begin(scope, task_input, refusal)
-
-        run = scope.run
-        courier = Courier(run.state.chain, run.dispatcher)
-        work = asyncio.create_task(_work(scope))
-        seconds = scope.definition.team.deadline
-        deadline = asyncio.create_task(keep_deadline(scope, seconds)) if seconds else None
-        while not work.done():
-            await courier.work(until=lambda: work.done() or (run.draining and not run.dispatcher.in_flight))
-            if not work.done():
+        scope = await self._start(arguments)
+        run, state = scope.run, scope.state
+        courier, liaison = Courier(state.chain, run.dispatcher), state.terms and Liaison(scope)
+        working = asyncio.create_task(work(scope))
+        deadline = asyncio.create_task(keep_deadline(scope))
+        beside = [give_back_at_rest(scope, working.done), *([liaison.work(working.done)] if liaison else [])]
+        chores = asyncio.gather(*beside)
+        while not working.done():
+            await courier.work(
+                until=lambda: working.done() or (run.draining and not run.dispatcher.in_flight)
+            )
+            if not working.done():
                 await _continue_as_new(scope)
-        if deadline is not None:
-            deadline.cancel()
-        envelope = await _end(scope)
+        deadline.cancel()
+        await chores
+        envelope, data = await _end(scope)
         await courier.flush()
+        if liaison:
+            facts = state.chain.model_dump(include={"chain_id", "seq", "head"})
+            told = state.loops_told
+            ending = Ending(
+                envelope=envelope.model_copy(update={"data": None}),
+                result=state.result,
+                writes=state.writes,
+                loops_told=told,
+                **facts,
+            )
+            await liaison.tell(ending)
+        if envelope.status == "cancelled" and self._halt is None:
+            await run.dispatcher.execute(CancelSelf(), type(None), seconds=30)
+            await workflow.wait_condition(lambda: self._halt is not None)
         self._ended = True
-        return envelope
+        return envelope.model_copy(update={"data": data})
+
+    async def _start(self, arguments: Sequence[RawValue]) -> Scope:
+        # Only Temporal can continue a run, so no client can pass a state of its own making.
+        info = workflow.info()
+        if info.continued_run_id and len(arguments) == 2:
+            return self._enter(await resumed_state(arguments[1]))
+        if info.parent and len(arguments) == 2:
+            scope = self._enter(await commissioned_state(arguments[1]))
+            facts = {
+                "team_version": scope.state.version,
+                "workflow_id": info.workflow_id,
+                "sender": scope.state.employer,
+            }
+            scope.record("team_started", facts, {"input": scope.state.track.previous.shown})
+            return scope
+        state, task_input, refusal = await fresh_state(arguments)
+        scope = self._enter(state)
+        await _begin(scope, task_input, refusal)
+        return scope
 
     def _enter(self, state: TaskState) -> Scope:
         run = Run(
             state,
             Dispatcher(urgent=state.priority == "urgent"),
-            follow,
+            perform,
             restored_bytes=workflow.info().get_current_history_size(),
             halt=self._halt,
         )
@@ -158,65 +217,49 @@ class Task:
 
         # Temporal gives a run a new seed at the point to which it was reset, and at no other time.
         workflow.register_random_seed_callback(on_reset)
-        self._scope = Scope(run, ChainMap(state.names))
+        terms = state.terms
+        self._scope = Scope(
+            run,
+            ChainMap(state.names),
+            path=terms.path if terms else "",
+            approval=terms.approval if terms else "",
+            logs=(state.writes,) if terms or state.definition.team.fallback else (),
+        )
         return self._scope
 
 
 async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
     state = scope.state
     facts = {"team_version": state.version, "priority": state.priority}
-    scope.record("task_started", facts, {"input": task_input})
-    state.names["input"] = NONE
+    scope.record(
+        "task_started",
+        facts | ({"message_id": state.header.id, "sender": state.header.sender} if state.header else {}),
+        {"input": task_input},
+    )
     try:
         state.names["input"] = state.track.previous = await carried(scope, task_input)
         if refusal is not None:
             raise refusal
     except (Failure, Stopped) as ending:
-        _conclude(state, ending)
+        state.names.setdefault("input", NONE)
+        conclude(state, ending)
 
 
-async def _work(scope: Scope) -> None:
-    state, team = scope.state, scope.definition.team
-    if state.outcome is None:
-        try:
-            result = await follow(team.flow, scope, state.track)
-            if team.output is not None:
-                result = await evaluate(scope, team.output, previous=result, args=state.names["input"])
-            _conclude(state, result)
-        except Exception as ending:
-            _conclude(state, scope.run.halt or ending)
-        if state.outcome and (error := state.outcome.error) and error.code == "loop_limit":
-            title = f"{team.name} was stopped in a loop"
-            await notify(
-                scope, topic="loop_limit", title=title, body=f"Task {state.chain.trace_id}: {error.message}"
-            )
-    assert state.outcome is not None
-    if team.finally_:
-        try:
-            if "outcome" not in state.names:
-                envelope = Value.of(state.outcome.model_dump())
-                outcome = await joined(scope, Join(mappings=[envelope], fields={"data": state.result}))
-                state.names["outcome"] = state.track.previous = outcome
-            await follow(team.finally_, scope, state.track)
-        except Stopped:
-            scope.warn("`finally` stopped at a hold that was rejected, or that could not wait")
-        except Exception as ending:
-            failure = Failure.of(ending)
-            scope.warn(f"`finally` failed with {failure.code}: {failure.message}")
+def _is_for_a_child(scope: Scope, argument: Any) -> bool:
+    shown = [hold.hold_id for child in scope.run.children.values() for hold in child.last.holds]
+    return isinstance(argument, dict) and argument.get("hold_id") in shown
 
 
-def _conclude(state: TaskState, ending: Value | Exception) -> None:
-    """Fix the task's status, and turn its track to `finally`."""
-    status: Status = "success"
-    error = None
-    if isinstance(ending, Value):
-        state.result = ending
-    elif isinstance(ending, Stopped):
-        status = "cancelled" if state.rejection is None else "rejected"
-    else:
-        status, error = "failed", Error.of(Failure.of(ending))
-    state.outcome = Envelope(trace_id=state.chain.trace_id, status=status, error=error, meta=_meta_of(state))
-    state.track = Track(previous=NONE)
+async def _forward(scope: Scope, answer: Answer) -> Answer:
+    update = workflow.current_update_info()
+    assert update is not None
+    request = Forward(answer=answer, update_id=update.id)
+    try:
+        return await scope.run.dispatcher.execute(
+            request, Answer, seconds=60, summary="answer a sub-team's hold"
+        )
+    except ActivityError as error:
+        raise verdicts.Refused(getattr(error.cause, "message", str(error))) from None
 
 
 async def _continue_as_new(scope: Scope) -> None:
@@ -236,21 +279,28 @@ async def _continue_as_new(scope: Scope) -> None:
         workflow.continue_as_new(args=[request, resume], memo=memos)
 
 
-async def _end(scope: Scope) -> Envelope:
+async def _end(scope: Scope) -> tuple[Envelope, Any]:
+    """The envelope as the ledger has it, and the data that the caller gets."""
     state = scope.state
     assert state.outcome is not None
     await give_back(scope)
-    too_large = state.result.size_bytes > PAYLOAD_BYTES
-    data = state.result.shown if too_large else await data_of(scope, state.result, "the result")
+    await exclusive.leave(scope)
+    by_reference = state.result.size_bytes > PAYLOAD_BYTES or bool(state.terms and state.result.ref)
+    data = state.result.shown if by_reference else await data_of(scope, state.result, "the result")
+    for doubt in (doubt for doubt in state.doubts.values() if doubt.retried):
+        scope.warn(
+            f"`{doubt.tool}` at `{doubt.path}` was retried, and its earlier attempt may have acted too"
+        )
     state.doubts.clear()  # Nothing may follow the last event.
-    meta = _meta_of(state, rejection=state.rejection, warnings=state.warnings, stored=too_large)
+    meta = state.meta(
+        rejection=state.rejection, warnings=state.warnings, repairs=state.repairs, stored=by_reference
+    )
     envelope = state.outcome.model_copy(update={"data": state.result.shown, "meta": meta})
-    scope.record("task_ended", envelope.facts, envelope.model_dump())
-    return envelope.model_copy(update={"data": data})
-
-
-def _meta_of(state: TaskState, **others: Any) -> Meta:
-    return Meta.of(state.purse.spent, (workflow.now() - state.started_at).total_seconds(), **others)
+    if state.terms is None:
+        scope.record("task_ended", envelope.facts, envelope.model_dump())
+    else:
+        scope.record("team_ended", envelope.facts | {"receiver": state.employer}, envelope.model_dump())
+    return envelope, data
 
 
 def _as_failure(envelope: Envelope) -> ApplicationError:

@@ -6,15 +6,16 @@ from typing import Any
 from temporalio import workflow
 
 from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
+from retinue.schemas.commission import Write
 from retinue.schemas.definition import HUMAN_ASK, ToolSpec
-from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.errors import ErrorCode, Failure, clip
 from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows import holds
 from retinue.workflows.attribution import cause_of
 from retinue.workflows.scope import Scope, Stopped
 from retinue.workflows.state import Call, Waiting
-from retinue.workflows.summaries import call_described, facts_in
+from retinue.workflows.summaries import MASKED, call_described, input_described
 from retinue.workflows.tool_attempts import STILL_RUNNING, attempt, call_facts, in_doubt, record, told
 from retinue.workflows.values import data_of, evaluate
 
@@ -33,8 +34,8 @@ class ToolCall:
     call: Call
     spec: ToolSpec
     arguments: Value
-    position: Any = None
-    """Tells an agent's call from the others of its step, and stays the same over retries."""
+    position: tuple[str, int] | None = None
+    """An agent's call's signature and occurrence. They stay the same over retries."""
     needs_approval: bool = False
 
     async def make(self) -> ToolReply:
@@ -48,6 +49,12 @@ class ToolCall:
             tenant=scope.state.chain.tenant,
             idempotency_key=await self._idempotency_key(),
         )
+        if scope.logs and spec.effect != "read" and spec.name != HUMAN_ASK and not call.signature:
+            call.signature = (
+                self.position[0]
+                if self.position
+                else signature_of(spec, await understood(scope, spec, self.arguments))
+            )
         reply = None
         while reply is None:
             if scope.hold is not None:
@@ -61,7 +68,16 @@ class ToolCall:
                     call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}"
                 )
                 reply = self._take(*await attempt(scope, call, spec, request))
+        self._note(reply.excerpt or as_text(reply.result.data))
         return reply
+
+    def _note(self, told: str) -> None:
+        if self.call.signature:
+            arguments = MASKED if self.spec.sensitive else clip(as_text(self.arguments.shown), 300)
+            result = MASKED if self.spec.sensitive else clip(told, 700)
+            self.scope.note(
+                Write(signature=self.call.signature, call=f"{self.spec.name}({arguments})", told=result)
+            )
 
     def _take(self, reply: ToolReply, attempt_id: str) -> ToolReply | None:
         """The reply if it is the call's result. None if a retry or a hold comes next."""
@@ -93,6 +109,8 @@ class ToolCall:
         message = f"`{spec.name}` failed: {told(spec, fault)}"
         scope.attribute(cause_of(fault), "hold" if scope.holds_failures else "fail", message)
         if not scope.holds_failures:
+            if fault.completed:
+                self._note("It ran, and its result could not be kept.")
             raise Failure(code, message)
         # It ran to its end, so a retry would be a second write.
         once = {"decisions": ["resolve", "reject"]} if fault.completed and spec.effect == "write" else {}
@@ -108,7 +126,7 @@ class ToolCall:
         meant = await understood(scope, self.spec, self.arguments)
         sections = call_described(self.spec, meant)
         if scope.agent:
-            sections["It was given"] = list(facts_in("", scope.frames[-1].args.shown))
+            sections["It was given"] = input_described(scope, scope.frames[-1].args)
         who = f"`{scope.agent}`" if scope.agent else "the flow"
         holds.open_hold(
             scope, "approval", f"May {who} call `{self.spec.name}`?", sections, arguments=meant.shown
@@ -120,7 +138,7 @@ class ToolCall:
         if not question.strip() and scope.agent:
             raise NothingDone("Error: give a `question`")
         headline = f"`{scope.agent or scope.state.chain.team}` asks: {question}"
-        sections = {"It was given": list(facts_in("", scope.frames[-1].args.shown)) if scope.agent else []}
+        sections = {"It was given": input_described(scope, scope.frames[-1].args) if scope.agent else []}
         holds.open_hold(
             scope,
             "question",
@@ -154,6 +172,8 @@ class ToolCall:
             call.attempts = call.attempts.renewed()
         if kind == "in_doubt":
             call.cleared_in = scope.state.chain.chain_id
+            if doubt := scope.state.doubts.get(waiting.subject):
+                doubt.retried = True
         return None
 
     def _decline(self, answer: Answer) -> None:
@@ -178,6 +198,19 @@ class ToolCall:
         value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
         # A model may write an id as a number one time and as text the next.
         return digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
+
+
+def signature_of(spec: ToolSpec, meant: Value) -> str:
+    return digest(spec.name, _normalised(meant.shown))[:24]
+
+
+def _normalised(data: Any) -> Any:
+    """A parameter with no type gets a number as the model wrote it: 5, 5.0 or "5"."""
+    if isinstance(data, dict):
+        return {key: _normalised(part) for key, part in data.items()}
+    if isinstance(data, list):
+        return [_normalised(part) for part in data]
+    return as_text(data).removesuffix(".0") if isinstance(data, int | float) else data
 
 
 async def understand(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:

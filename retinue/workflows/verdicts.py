@@ -27,17 +27,18 @@ def open_hold_named(state: TaskState, hold_id: str) -> Waiting:
     raise Refused(why_closed(earlier.decision, earlier.by))
 
 
-def judged(state: TaskState, argument: Any) -> tuple[Waiting, Answer]:
+def well_formed(argument: Any) -> Answer:
     try:
-        answer = Answer.model_validate(argument).within_limits()
+        return Answer.model_validate(argument).within_limits()
     except ValidationError as invalid:
         raise Refused(f"the answer is malformed: {first_fault(invalid)}") from None
     except Failure as failure:
         raise Refused(failure.message) from None
+
+
+def judged(state: TaskState, argument: Any) -> tuple[Waiting, Answer]:
+    answer = well_formed(argument)
     waiting = open_hold_named(state, answer.hold_id)
-    # At a command line, `--data 42` may as well be the text that the step returns.
-    if (waiting.hold.data_schema or {}).get("type") == "string" and type(answer.data) in (int, float):
-        answer = answer.model_copy(update={"data": str(answer.data)})
     if reason := _objection(waiting.hold, answer):
         raise Refused(reason)
     return waiting, answer

@@ -7,7 +7,7 @@ from rig import until
 from temporalio.client import WorkflowUpdateFailedError
 
 from retinue import RetinueError
-from retinue.testing import Call, Gate, Reply
+from retinue.testing import Call, Gate, HttpReply, Reply
 
 PAY = '''
 @tool
@@ -249,3 +249,31 @@ async def test_a_sensitive_tools_arguments_are_shown_to_the_decider_alone(rig):
     await rig.answer(hold, "approve")
     await rig.result()
     assert "4111-1111" not in f"{hold} {await rig.rows('events', 'facts, payload')}"
+
+
+async def test_an_approval_step_covers_a_write_once_even_from_a_parallel(rig, model):
+    model.script("a", [Call("pay", amount=5)] * 2, "done")
+    flow = "flow: [{parallel: [{approval: Pay}]}, {agent: a}]"
+    first = await rig.held("agents: [{name: a, tools: [pay]}]\n" + flow, tools=PAY)
+    await rig.answer(first, "approve")
+    await rig.answer(await rig.hold(), "reject")
+    assert ((await rig.result()).data, rig.effects) == ("done", ["pay 5"])
+    assert await rig.column("tool_calls", "hold_id", "outcome = 'ok'") == [first.hold_id]
+
+
+async def test_a_long_argument_hides_no_other(rig):
+    send = "@tool\ndef send(body: str, to: str): ..."
+    arguments = {"body": "x" * 900, "to": "eve"}
+    hold = await rig.held("flow: [{approval: Send}, {tool: send}]", arguments, send)
+    assert 'to="eve"' in hold.summary
+    assert (await rig.client.hold(hold.hold_id)).arguments == {"send": arguments}
+
+
+async def test_no_summary_shows_a_sensitive_result_that_was_passed_on(rig, model):
+    model.script("a", Call("wire", amount=1), HttpReply(400))
+    card = "@tool(effect='read', sensitive=True)\ndef card(): return '4111'"
+    team = "agents: [{name: a, tools: [wire]}]\nflow: [{tool: card}, {agent: a}]"
+    await rig.answer(await rig.held(team, tools=PAY + card), "approve")
+    await rig.answer(await rig.hold(), "reject")
+    await rig.result()
+    assert ["4111" in summary for summary in await rig.column("holds", "summary")] == [False, False]

@@ -166,3 +166,17 @@ def test_a_failed_trial_pauses_again_and_a_repeated_report_counts_once():
 )
 def test_an_apology_is_no_refusal(text, refuses):
     assert is_refusal(text) == refuses
+
+
+async def test_a_freeze_is_in_the_ledger_and_so_is_the_wait_that_it_causes(rig, model):
+    model.always("a", "ok")
+    await rig.serve("on_failure: hold\nflow: [{agent: a}]")
+    await (await rig.start()).result()
+    await rig.client.freeze(rig.name, "a", by="ann")
+    await rig.start()
+    [why] = await until(lambda: rig.column("events", "facts", "kind = 'waiting'"))
+    assert f"retinue agents release {rig.name} a" in why
+    await rig.client.release(rig.name, "a", by="bo")
+    assert (await rig.result()).data == "ok"
+    await until(lambda: rig.rows("events", where="kind = 'order' AND seq = 2"))
+    assert await rig.column("events", "JSONExtractString(facts, 'by')", "kind = 'order'") == ["ann", "bo"]

@@ -123,7 +123,7 @@ async def test_a_failing_triage_or_summarizer_does_not_lose_the_hold(rig, model)
     model.always("a", HttpReply(400))
     model.always("medic", HttpReply(400))
     team = "triage: medic\nholds: {summarizer: medic}\nagents: [{name: a}, {name: medic}]\nflow: [{agent: a}]"
-    await rig.answer(await rig.held(team), "resolve", data=42)
+    await rig.answer(await rig.held(team), "resolve", data="42")
     envelope = await rig.result()
     assert (envelope.data, len(envelope.meta.warnings)) == ("42", 2)
 
@@ -199,3 +199,47 @@ async def test_an_outcome_that_comes_after_a_retry_is_a_warning(rig):
     await until(lambda: rig.rows("tool_calls", where="late"))
     await rig.answer(hold, "approve")
     assert "ended after its hold had closed: it succeeded" in (await rig.result()).meta.warnings[0]
+
+
+@pytest.mark.parametrize("llm", ["{}", "{fallback: ['scripted:other']}"])
+async def test_no_later_try_repeats_a_write_made_before_a_model_error(rig, model, llm):
+    model.script("a", Call("pay"), HttpReply(400), Call("pay"), "done")
+    await rig.serve(
+        f"on_failure: hold\nagents: [{{name: a, tools: [pay], llm: {llm}}}]\nflow: [{{agent: a}}]", PAY
+    )
+    task = await rig.start()
+    for hold in outcome if isinstance(outcome := await task.result_or_holds(), list) else ():
+        await rig.answer(hold, "retry")
+    assert ((await task.result()).data, rig.effects) == ("done", ["pay"])
+
+
+async def test_a_retry_while_the_first_call_still_runs_ends_with_a_warning(rig):
+    await rig.answer(await rig.held("flow: [{tool: pay}]", "slow", PAY), "retry")
+    assert "its earlier attempt may have acted too" in (await rig.result()).meta.warnings[0]
+    rig.release("go")
+
+
+async def test_a_retry_asks_again_about_a_call_that_was_not_approved(rig, model):
+    model.script("a", Call("pay"), "gave up", Call("pay"), "done")
+    team = "agents: [{name: a, retries: 0, tools: [{tool: pay, approval: true}]}]\n"
+    team += "flow: [{agent: a, requires: [pay]}]"
+    await rig.answer(await rig.held(team, tools=PAY), "reject")
+    hold = await rig.hold()
+    assert "a person refused this call" in hold.summary
+    await rig.answer(hold, "retry")
+    await rig.answer(await rig.hold(), "approve")
+    assert ((await rig.result()).data, rig.effects) == ("done", ["pay"])
+
+
+async def test_a_busy_summarizer_keeps_neither_the_hold_nor_its_answer_waiting(rig, model):
+    model.script("a", HttpReply(429, headers={"Retry-After": "1800"}))
+    hold = await rig.held("agents: [{name: a}]\nholds: {summarizer: a}\nflow: [{approval: Go}]")
+    await rig.answer(hold, "approve")
+    assert (await rig.result()).status == "success"
+
+
+@pytest.mark.parametrize("tool", ["{tool: pay, input: crash}", "{tool: human.ask, input: Which}"])
+async def test_resolve_keeps_the_spelling_of_text(rig, tool):
+    hold = await rig.held(f"flow: [{tool}]", tools=PAY)
+    await rig.cli("resolve", hold.hold_id, "--data", "1.10")
+    assert (await rig.result()).data == "1.10"

@@ -109,7 +109,7 @@ def lease(holder, number, spent=0, need=0):
     return Lease(
         holder=holder,
         number=number,
-        trace_id=holder,
+        workflow_id=holder,
         tenant="t",
         in_flight=Amount(),
         budgets={"daily": PeriodBudget(tokens=1000), "monthly": PeriodBudget(tokens=1500)},
@@ -138,3 +138,12 @@ def test_a_new_day_renews_the_daily_budget_and_only_a_new_month_the_monthly():
         "monthly" in accounts.lease(lease("a", 4, spent=500, need=500), date(2026, 1, 31)).shortfall.message
     )
     assert accounts.lease(lease("a", 5, need=900), date(2026, 2, 1)).held.tokens == 900
+
+
+async def test_a_lease_goes_back_when_the_last_call_beside_a_hold_ends(rig, model):
+    gate = Gate()
+    model.script("a", Reply("ok", tokens=(1, 1), gate=gate), Reply("ok", tokens=(1, 1)))
+    flow = "flow: [{parallel: [{agent: a}, [{tool: echo}, {approval: Go, when: input}]]}]"
+    await rig.held("budget: {daily: {tokens: 250}}\n" + flow, True)
+    gate.open()
+    assert (await (await rig.start(False)).result()).status == "success"

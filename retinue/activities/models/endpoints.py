@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from pydantic_ai.models import Model as Connection
 
-from retinue.activities.variables import filled, variables
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.team import Api, Provider
+from retinue.teams.variables import filled, variables
 
 # Left to parse thoughts, Pydantic AI would cut up an answer that mentions the tags. With tags that never
 # occur, the text reaches the workflow whole, and goes back to MiniMax whole, as MiniMax requires.

@@ -59,9 +59,11 @@ def parameters_of(request: ModelRequest, endpoint: Endpoint) -> ModelRequestPara
         ]
         return ModelRequestParameters(function_tools=tools)
     schema = request.output_schema
-    if schema is not None and schema.get("type") == "object" and endpoint.obeys_schema:
-        return constrained_to(schema)
-    return ModelRequestParameters()
+    if schema is None or not endpoint.obeys_schema:
+        return ModelRequestParameters()
+    # OpenAI takes only an object at the top.
+    usable = schema.get("type") == "object" or ("anyOf" in schema and endpoint.api in ("ollama", "vllm"))
+    return constrained_to(schema) if usable else ModelRequestParameters()
 
 
 def constrained_to(schema: JsonSchema) -> ModelRequestParameters:

@@ -81,17 +81,21 @@ FROM retinue.events
 WHERE kind = 'tool_call';
 
 CREATE VIEW IF NOT EXISTS retinue.messages AS
+WITH
+    nullIf(JSONExtractString(facts, 'sender'), '') AS named_sender,
+    nullIf(JSONExtractString(facts, 'receiver'), '') AS named_receiver
 SELECT
     trace_id, task_id, team, tenant, seq, at,
-    multiIf(e.kind = 'task_started', 'user', e.kind = 'step_ended', agent, team) AS sender,
-    multiIf(e.kind = 'task_ended', 'user', e.kind IN ('task_started', 'step_ended'), team, agent) AS receiver,
+    ifNull(named_sender, multiIf(e.kind = 'task_started', 'user', e.kind = 'step_ended', agent, team)) AS sender,
+    ifNull(named_receiver, multiIf(e.kind = 'task_ended', 'user', e.kind IN ('task_started', 'team_started', 'step_ended'), team, agent)) AS receiver,
     multiIf(e.kind LIKE '%started', 'request', e.kind LIKE '%ended', 'result', 'refusal') AS kind,
     step, path, payload
 FROM retinue.events AS e
-WHERE e.kind IN ('task_started', 'task_ended')
+WHERE e.kind IN ('task_started', 'task_ended', 'team_started', 'team_ended')
     OR (e.kind IN ('step_started', 'step_ended', 'answer_refused') AND agent != '');
 
 -- Spend is summed over calls, not read from the envelope, so it is right while a task runs and after a reset.
+-- A sub-team's events have its own name as `team`, and the ids of the task that it works for.
 CREATE VIEW IF NOT EXISTS retinue.tasks AS
 WITH
     kind = 'model_call' AS is_call,
@@ -101,7 +105,9 @@ WITH
     groupUniqArrayIf(JSONExtractString(facts, 'hold_id'), kind = 'hold_opened') AS opened,
     groupUniqArrayIf(JSONExtractString(facts, 'hold_id'), kind = 'hold_closed') AS closed
 SELECT
-    trace_id, task_id, team, tenant,
+    trace_id, task_id,
+    argMin(e.team, (kind != 'task_started', at)) AS team,
+    tenant,
     anyIf(JSONExtractString(facts, 'team_version'), kind = 'task_started') AS team_version,
     multiIf(ended, JSONExtractString(latest.2, 'status'), hasAll(closed, opened), 'running', 'waiting') AS status,
     JSONExtract(latest.2, 'error_code', 'Nullable(String)') AS error_code,
@@ -112,6 +118,6 @@ SELECT
     sumIf(JSONExtractUInt(facts, 'output_tokens'), is_call) AS output_tokens,
     if(countIf(is_call) = 0, 0, round(sumIf(call_cost, is_call), 12)) AS cost_usd,
     countIf(is_call AND call_cost IS NULL) AS unpriced_calls
-FROM retinue.events
+FROM retinue.events AS e
 WHERE kind IN ('task_started', 'task_reset', 'task_ended', 'model_call', 'hold_opened', 'hold_closed')
-GROUP BY trace_id, task_id, team, tenant;
+GROUP BY trace_id, task_id, tenant;

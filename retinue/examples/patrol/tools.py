@@ -96,7 +96,7 @@ def runbooks() -> dict[str, Runbook]:
         }
         fields |= {key: fields[key].lower() for key in ("sign", "action", "risk") if key in fields}
         try:
-            found[title.strip("# ")] = Runbook.model_validate(fields)
+            found[title.strip().lstrip("#").strip()] = Runbook.model_validate(fields)
         except ValidationError as invalid:
             error = invalid.errors()[0]
             raise ToolError(

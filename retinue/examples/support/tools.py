@@ -39,7 +39,7 @@ def articles() -> dict[str, str]:
     """The text of each article, by title."""
     pages = (file.read_text(encoding="utf-8-sig") for file in sorted(Path(__file__).parent.glob("help/*.md")))
     parts = (page.strip().partition("\n") for page in pages if page.strip())
-    return {title.strip("# "): " ".join(body.split()) for title, _, body in parts}
+    return {title.strip().lstrip("#").strip(): " ".join(body.split()) for title, _, body in parts}
 
 
 @cache

@@ -1,36 +1,67 @@
 """Finds what is wrong with a team before it spends a token."""
 
 from retinue.schemas.definition import Definition, Model, ToolSpec
+from retinue.schemas.limits import DEFINITION_BYTES, in_units
+from retinue.schemas.steps import ToolStep
 from retinue.schemas.team import Team
 from retinue.teams.check.agents import check_agents, check_budgets
 from retinue.teams.check.flow import RESERVED_NAMES, FlowCheck
+from retinue.teams.check.organisation import review_organisation
 from retinue.teams.check.oversight import check_oversight
 from retinue.teams.check.report import Report
 from retinue.teams.check.schemas import checked_schema, optional_fields
+from retinue.teams.check.teamwork import check_teamwork
+from retinue.teams.expressions.shapes import Shape
 
 __all__ = ["RESERVED_NAMES", "Report", "check_team"]
 
 
 def check_team(
-    team: Team, models: dict[str, list[Model]], tools: dict[str, ToolSpec], report: Report
-) -> Definition:
-    """Report the team's faults, and return the definition that holds if there are none."""
+    team: Team,
+    models: dict[str, list[Model]],
+    tools: dict[str, ToolSpec],
+    sub_teams: dict[str, tuple[Definition, Shape]],
+    report: Report,
+) -> tuple[Definition, Shape]:
+    """Report the team's faults. If there are none, the definition and the shape of its result hold."""
+    teams = {path: definition for path, (definition, _) in sub_teams.items()}
     input_schema = checked_schema(team.input_schema, ("input_schema",), report, may_compute=False)
     output_schemas = {
         agent.name: checked_schema(agent.output_schema, ("agents", index, "output_schema"), report)
         for index, agent in enumerate(team.agents)
     }
     check_agents(team, tools, report)
-    check_budgets(team, models, report)
+    check_budgets(team, models, teams, report)
     check_oversight(team, tools, report)
-    flow = FlowCheck(team, tools, output_schemas, report)
-    flow.check(input_schema)
+    check_teamwork(team, tools, teams, output_schemas, report)
+    flow = FlowCheck(team, tools, output_schemas, sub_teams, report)
+    result = flow.check(input_schema)
 
+    # A server may offer hundreds of tools, and change those that the team does not use.
+    used = {grant.tool for agent in team.agents for grant in agent.tools}
+    used |= {step.tool for _, step in team.steps() if isinstance(step, ToolStep)}
+    tools = {
+        name: spec
+        for name, spec in tools.items()
+        if name in used or spec.sensitive or name.partition(".")[0] not in team.mcp
+    }
     schemas = [input_schema, *output_schemas.values(), *(spec.returns for spec in tools.values())]
-    return Definition(
-        team=team,
+    definition = Definition(
+        # Where its tools come from stays with the worker.
+        team=team.model_copy(update={"tool_files": [], "mcp": {}}),
         models=models,
         tools=tools,
         kept=sorted(flow.read),
-        optional_fields=optional_fields(schemas),
+        optional_fields=sorted(
+            {*optional_fields(schemas), *(name for it in teams.values() for name in it.optional_fields)}
+        ),
+        teams=teams,
     )
+    if len(definition.model_dump_json().encode()) > DEFINITION_BYTES:
+        problem = (
+            f"with its tools and sub-teams, the team is over {in_units(DEFINITION_BYTES)}, which is the limit"
+        )
+        report.error((), problem, "split it into teams that use `publish`")
+    if not report.errors:
+        review_organisation(definition, report)
+    return definition, result

@@ -1,10 +1,9 @@
 """Checks on agents, grants and budgets that do not depend on where in the flow an agent works."""
 
 from retinue.schemas.base import Location
-from retinue.schemas.definition import Model, ToolSpec
+from retinue.schemas.definition import Definition, Model, ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS
-from retinue.schemas.steps import AgentStep
 from retinue.schemas.team import Agent, Budget, Team
 from retinue.teams import patterns
 from retinue.teams.check.report import Report
@@ -13,8 +12,7 @@ DECLARE_A_TOOL = "declare it with @tool in one of the `tool_files`"
 
 
 def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:
-    working = {step.agent for _, step in team.steps() if isinstance(step, AgentStep)}
-    working |= {name for _, name in team.asides()}
+    working = {name for _, name in [*team.workers(), *team.judges(), *team.asides()]}
     names: set[str] = set()
     for index, agent in enumerate(team.agents):
         at = ("agents", index)
@@ -22,7 +20,9 @@ def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None
             report.error((*at, "name"), f"two agents are named `{agent.name}`", "rename one")
         names.add(agent.name)
         if agent.name not in working:
-            report.warn(at, f"no step uses the agent `{agent.name}`", "add a step for it, or remove it")
+            report.warn(
+                at, f"no step uses the agent `{agent.name}`", "add a step for it, remove it", "unused"
+            )
         if agent.name not in working or agent.max_turns == 1:
             why = "its `max_turns` leaves no turn for a call" if agent.name in working else "it never works"
             for position, grant in enumerate(agent.tools):
@@ -30,6 +30,7 @@ def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None
                     (*at, "tools", position),
                     f"`{agent.name}` cannot use `{grant.tool}`, as {why}",
                     "remove the grant",
+                    "unused",
                 )
         for position, pattern in enumerate(agent.forbid):
             with report.catching((*at, "forbid", position)):
@@ -55,14 +56,18 @@ def _check_grants(agent: Agent, tools: dict[str, ToolSpec], agent_at: Location, 
                 report.error((*at, "bind", name), f"`{spec.name}` has no parameter `{name}`", remedy)
 
 
-def check_budgets(team: Team, models: dict[str, list[Model]], report: Report) -> None:
+def check_budgets(
+    team: Team, models: dict[str, list[Model]], teams: dict[str, Definition], report: Report
+) -> None:
     task_budget = Budget(tokens=team.budget.tokens or DEFAULT_TASK_TOKENS, usd=team.budget.usd)
+    below = [choices for top in teams.values() for it in top.family() for choices in it.models.values()]
+    for model in (model for choices in [*models.values(), *below] for model in choices):
+        _check_budget(task_budget, model, ("budget",), report)
+        for period, budget in team.budget.periods.items():
+            _check_budget(budget, model, ("budget", period), report)
     for index, agent in enumerate(team.agents):
         for model in models.get(agent.name, ()):
-            _check_budget(task_budget, model, ("budget",), report)
             _check_budget(agent.budget, model, ("agents", index, "budget"), report)
-            for period, budget in team.budget.periods.items():
-                _check_budget(budget, model, ("budget", period), report)
 
 
 def _check_budget(budget: Budget, model: Model, at: Location, report: Report) -> None:

@@ -6,30 +6,35 @@ from functools import reduce, singledispatchmethod
 from operator import or_
 from typing import get_args
 
-from retinue.schemas.base import Location, Template
-from retinue.schemas.definition import ToolSpec
+from retinue.schemas.base import Location
+from retinue.schemas.bus import Header
+from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import ErrorCode, suggest
-from retinue.schemas.fields import JsonSchema, json_schema
+from retinue.schemas.fields import JsonSchema
 from retinue.schemas.steps import (
     AgentStep,
     ApprovalStep,
     FailStep,
     ForEachStep,
+    HandoffStep,
     ParallelStep,
+    PublishStep,
     RepeatStep,
     Step,
+    SupervisorStep,
     SwitchStep,
+    TeamStep,
     ToolStep,
     visible_ids,
     walk,
 )
-from retinue.schemas.team import Agent, Team
+from retinue.schemas.team import Team
 from retinue.teams.check.agents import DECLARE_A_TOOL
+from retinue.teams.check.expressions import ExpressionCheck
 from retinue.teams.check.report import Report
-from retinue.teams.expressions.inference import Context, infer
+from retinue.teams.expressions.inference import Context
 from retinue.teams.expressions.shapes import ANYTHING, TEXT, Shape, list_of, mapping_of, shape_of_schema
-from retinue.teams.expressions.syntax import names_in
 
 RESERVED_NAMES = (
     "input",
@@ -40,6 +45,7 @@ RESERVED_NAMES = (
     "outcome",
     "call",
     "failures",
+    "header",
     "loop",
     "range",
 )
@@ -49,72 +55,79 @@ _APPROVAL = mapping_of(
     dict.fromkeys(["hold_id", "decision", "by"], TEXT) | {"note": TEXT.maybe("it is optional")}
 )
 
-# What pydantic can make of an argument. Text may spell a number, but a number is never text.
-_CONVERTS_TO = {
-    "a mapping": ("a mapping",),
-    "a list": ("a list",),
-    "text": ("text", "a number", "true or false"),
-    "a number": ("a number", "true or false"),
-    "true or false": ("a number", "true or false"),
-}
+_HEADER = shape_of_schema(Header.model_json_schema()).maybe("a task may be started without a message")
+_SUBTASKS = list_of(
+    mapping_of(
+        dict.fromkeys(["id", "worker", "status", "error"], TEXT)
+        | dict.fromkeys(["input", "result"], ANYTHING)
+    )
+)
 
 Outcome = tuple[Shape, dict[str, Shape]] | None
 """A result and the results of the steps inside, by id. None where the task always fails."""
 
 
-class FlowCheck:
+class FlowCheck(ExpressionCheck):
     def __init__(
-        self, team: Team, tools: dict[str, ToolSpec], outputs: dict[str, JsonSchema | None], report: Report
+        self,
+        team: Team,
+        tools: dict[str, ToolSpec],
+        outputs: dict[str, JsonSchema | None],
+        sub_teams: dict[str, tuple[Definition, Shape]],
+        report: Report,
     ) -> None:
-        self.read: set[str] = set()
-        """The names that something reads."""
-        self._team = team
-        self._tools = tools
-        self._outputs = outputs
-        self._report = report
-        self._agents = {agent.name: (index, agent) for index, agent in enumerate(team.agents)}
+        super().__init__(team, tools, outputs, report)
+        self._sub_teams = sub_teams
 
-    def check(self, input_schema: JsonSchema | None) -> None:
+    def check(self, input_schema: JsonSchema | None) -> Shape:
+        """Returns the shape of the task's result."""
+        team = self._team
         task_input = ANYTHING if input_schema is None else shape_of_schema(input_schema)
         start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._out_of_reach())
-        for _, name in self._team.asides():
-            if name in self._agents:
-                step = AgentStep(agent=name)
-                self._step(step, start.seeing(args=ANYTHING, previous=ANYTHING), ())
-        result, named = self._sequence(self._team.flow, start, ("flow",)) or (ANYTHING, {})
-        if self._team.output is not None:
-            result = self._infer(self._team.output, start.seeing(**named, previous=result), ("output",))
-        if self._team.finally_:
+        start = start.seeing(header=_HEADER) if team.subscribe else start
+        for _, name in team.asides():
+            self._answer_of(name, start.seeing(args=ANYTHING, previous=ANYTHING))
+        self._infer(team.exclusive, Context({"input": task_input}), ("exclusive",))
+        for key, names in (("subscribe", {}), ("cancel_on", {"input": task_input})):
+            for index, rule in enumerate(getattr(team, key)):
+                self._infer(rule.when, Context(names | {"message": ANYTHING}), (key, index, "when"))
+
+        result, named = self._sequence(team.flow, start, ("flow",)) or (ANYTHING, {})
+        if team.output is not None:
+            result = self._infer(team.output, start.seeing(**named, previous=result), ("output",))
+        named = _maybe(self._declared(team.flow) | named, "the task may have failed before it")
+        if team.fallback is not None:
+            result |= self._answer_of(team.fallback, start.seeing(**named))
+        if team.finally_:
             fields = dict(shape_of_schema(Envelope.model_json_schema()).fields or {})
             outcome = mapping_of(fields | {"data": result.maybe("the task may have failed")})
-            named = _maybe(self._declared(self._team.flow) | named, "the task may have failed before it")
-            context = start.seeing(**named, outcome=outcome, previous=outcome)
-            self._sequence(self._team.finally_, context, ("finally",))
+            self._sequence(
+                team.finally_, start.seeing(**named, outcome=outcome, previous=outcome), ("finally",)
+            )
+        return result
 
     def _out_of_reach(self) -> dict[str, str]:
-        hidden = {"item": "use it inside a `for_each`", "outcome": "use it in `finally`"}
+        hidden = {
+            "item": "use it inside a `for_each`",
+            "outcome": "use it in `finally`",
+            "header": "use it in a team that has `subscribe`",
+        }
         for _, step in self._team.steps():
             hidden.setdefault(step.id, "that step has not finished yet, so move this one after it")
             if isinstance(step, AgentStep) and step.id != step.agent:
                 hidden.setdefault(step.agent, "use the `id` of the step in which that agent works")
         return hidden
 
-    def _infer(self, template: Template, context: Context, at: Location) -> Shape:
-        with self._report.catching(at):
-            shape = infer(template, context)
-            self.read.update(names_in(template))
-            return shape
-        return ANYTHING
-
     def _declared(self, steps: Sequence[Step]) -> dict[str, Shape]:
         """The results of some steps, as far as they are known without following the flow."""
-        by_id = {step.id: step for _, step in walk(steps)}
-        return {step_id: self._declared_result(by_id[step_id]) for step_id in visible_ids(steps)}
+        shapes = {step.id: self._declared_result(step) for _, step in walk(steps)}
+        return {name: shapes.get(name, _SUBTASKS) for name in visible_ids(steps)}
 
     def _declared_result(self, step: Step) -> Shape:
-        if isinstance(step, AgentStep) and step.agent in self._outputs:
-            schema = self._outputs[step.agent]
-            return TEXT if schema is None else shape_of_schema(schema)
+        if isinstance(step, AgentStep | SupervisorStep):
+            return self._output_of(step.subject)
+        if isinstance(step, TeamStep):
+            return self._sub_teams[step.team][1]
         if isinstance(step, ToolStep) and step.tool in self._tools:
             return shape_of_schema(self._tools[step.tool].returns)
         return _APPROVAL if isinstance(step, ApprovalStep) else ANYTHING
@@ -161,10 +174,8 @@ class FlowCheck:
     @_step.register
     def _agent(self, step: AgentStep, context: Context, at: Location) -> Outcome:
         if step.agent not in self._agents:
-            remedy = suggest(step.agent, self._agents, "add it to `agents`")
-            self._report.error((*at, "agent"), f"unknown agent `{step.agent}`", remedy)
             return ANYTHING, {}
-        index, agent = self._agents[step.agent]
+        _, agent = self._agents[step.agent]
         granted = [grant.tool for grant in agent.tools]
         for position, name in enumerate(step.requires):
             if name not in granted:
@@ -175,37 +186,32 @@ class FlowCheck:
         if step.requires and agent.max_turns == 1:
             problem = f"`{agent.name}` cannot both call `{step.requires[0]}` and answer in one turn"
             self._report.error((*at, "requires"), problem, "raise its `max_turns`")
-        output = self._declared_result(step)
-        self._agent_expressions(agent, output, context, ("agents", index))
+        output = self._answer_of(step.agent, context)
+        self._judging(step, output, context, at)
         return output, {}
 
-    def _agent_expressions(self, agent: Agent, output: Shape, context: Context, at: Location) -> None:
-        def one_of(expression: str, inner: Location) -> JsonSchema:
-            self._list(expression, context, (*at, "output_schema", *inner))
-            return {}
+    @_step.register
+    def _supervisor(self, step: SupervisorStep, context: Context, at: Location) -> Outcome:
+        subtask = context.seeing(args=ANYTHING, previous=ANYTHING)
+        outputs = [self._answer_of(it, subtask) if isinstance(it, str) else ANYTHING for it in step.workers]
+        self._judging(step, reduce(or_, outputs), subtask, at)
+        named = {step.subtasks_name: _SUBTASKS}
+        return self._answer_of(step.supervisor, context.seeing(**named)), named
 
-        self._infer(agent.instructions, context, (*at, "instructions"))
-        if agent.output_schema is not None:
-            json_schema(agent.output_schema, one_of=one_of)
-        for index, grant in enumerate(agent.tools):
-            for name, bound in grant.bind.items():
-                self._infer(bound, context, (*at, "tools", index, "bind", name))
-            call = (
-                shape_of_schema(self._tools[grant.tool].parameters) if grant.tool in self._tools else ANYTHING
-            )
-            self._infer(grant.approval, context.seeing(call=call), (*at, "tools", index, "approval"))
-        self._infer(agent.breaker.freeze_when, context.seeing(output=output), (*at, "breaker", "freeze_when"))
-        for index, check in enumerate(agent.checks):
-            self._infer(check, context.seeing(output=output), (*at, "checks", index))
+    @_step.register
+    def _handoff(self, step: HandoffStep, context: Context, at: Location) -> Outcome:
+        return reduce(or_, [self._answer_of(name, context) for name in step.handoff]), {}
 
-    def _list(self, template: Template, context: Context, at: Location) -> Shape:
-        """Check that a template gives a list, and return the shape of an item."""
-        shape = self._infer(template, context, at)
-        if shape.kind not in ("a list", "anything"):
-            self._report.error(at, f"`{at[-1]}` is given {shape.kind}", "give it a list")
-        elif shape.absent:
-            self._report.error(at, f"the list may be none, because {shape.absent}", "add `| default([])`")
-        return shape.item or ANYTHING
+    @_step.register
+    def _sub_team(self, step: TeamStep, context: Context, at: Location) -> Outcome:
+        definition, result = self._sub_teams[step.team]
+        self._input_of(definition.team, context.names["args"], at)
+        return result, {}
+
+    @_step.register
+    def _publish(self, step: PublishStep, context: Context, at: Location) -> Outcome:
+        self._infer(step.context, context, (*at, "context"))
+        return mapping_of({"id": TEXT, "topic": TEXT}), {}
 
     @_step.register
     def _tool(self, step: ToolStep, context: Context, at: Location) -> Outcome:
@@ -213,27 +219,7 @@ class FlowCheck:
             remedy = suggest(step.tool, self._tools, DECLARE_A_TOOL)
             self._report.error((*at, "tool"), f"unknown tool `{step.tool}`", remedy)
             return ANYTHING, {}
-        written = step.input if isinstance(step.input, dict) else {}
-        unknown = [name for name in written if name not in spec.parameter_names]
-        for name in unknown:
-            remedy = suggest(name, spec.parameter_names)
-            self._report.error((*at, "input", name), f"`{spec.name}` has no parameter `{name}`", remedy)
-        args = context.names["args"]
-        if args.kind in ("anything", "a mapping"):
-            missing = [name for name in spec.required if args.fields is not None and name not in args.fields]
-        else:
-            missing = [] if spec.sole_parameter else spec.required
-        if missing and not unknown:
-            problem = f"`{spec.name}` needs `{missing[0]}`, which this step's input does not have"
-            self._report.error((*at, "input"), problem, f"give it, as in `input: {{{missing[0]}: …}}`")
-        for name, wanted in (shape_of_schema(spec.parameters).fields or {}).items():
-            given = (args.fields or {}).get(name, ANYTHING)
-            # JSON Schema calls a date text, and pydantic makes one of a number too.
-            if "format" in spec.parameters["properties"][name]:
-                continue
-            if wanted.kind not in ("anything", *_CONVERTS_TO.get(given.kind, [wanted.kind])):
-                problem = f"`{spec.name}` takes {wanted.kind} as `{name}`, and is given {given.kind}"
-                self._report.error((*at, "input", name), problem, "convert it, or give another value")
+        self._arguments(step, spec, context, at)
         return self._declared_result(step), {}
 
     @_step.register

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from retinue.schemas.base import Location
 from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import suggest
-from retinue.schemas.steps import AgentStep, ApprovalStep, Step, ToolStep, walk
+from retinue.schemas.hold import HOLD_SECONDS
+from retinue.schemas.steps import AgentStep, ApprovalStep, FailStep, Judged, Step, SwitchStep, ToolStep
 from retinue.schemas.team import Team
 from retinue.teams.check.report import Report
 
@@ -19,21 +20,41 @@ def check_oversight(team: Team, tools: dict[str, ToolSpec], report: Report) -> N
             report.error(at, f"`{name}` only gives an opinion here, and has tools", "name an agent with none")
 
     # `finally` is left out: it is for cleaning up, which should not wait for anybody.
-    for at, step in _unapproved(team.flow, ("flow",)):
+    callers: list[tuple[Location, Step]] = list(_unapproved(team.flow, ("flow",)))
+    if team.fallback is not None:
+        callers.append((("fallback",), AgentStep(agent=team.fallback)))
+    for at, step in callers:
         names = [step.tool] if isinstance(step, ToolStep) else []
-        if isinstance(step, AgentStep) and step.agent in agents:
-            names = [grant.tool for grant in agents[step.agent].tools if grant.approval is None]
+        granted = [grant for _, name in step.agents() if name in agents for grant in agents[name].tools]
+        names += [grant.tool for grant in granted if grant.approval is None]
         for spec in (tools[name] for name in names if name in tools):
             if spec.effect == "write" and not spec.approval:
-                remedy = "add an `approval` step, or `approval` to the tool or its grant"
-                report.warn(at, f"nobody approves the write `{spec.name}`", remedy)
+                remedy = "put an `approval` step or a `validator` before it, give the grant `approval`"
+                report.warn(at, f"nobody approves the write `{spec.name}`", remedy, "unapproved_write")
+
+    for at, settings in team.hold_settings():
+        tiers, timeout = (
+            settings.approvers or team.holds.approvers or [],
+            settings.timeout or team.holds.timeout,
+        )
+        if team.deadline and len(tiers) > 1 and (len(tiers) - 1) * (timeout or HOLD_SECONDS) >= team.deadline:
+            problem = "the task's `deadline` comes before the last tier of approvers is asked"
+            report.warn(at, problem, "shorten the `timeout` of each tier", "unused")
 
 
 def _unapproved(steps: Sequence[Step], at: Location) -> Iterator[tuple[Location, Step]]:
-    """The steps with no approval before them. One with a `when` counts: its author has weighed the risk."""
+    """The steps with no approval or validator before them."""
     for index, step in enumerate(steps):
         yield (*at, index), step
         for key, body in step.bodies():
             yield from _unapproved(body, (*at, index, *key))
-        if any(isinstance(inner, ApprovalStep) for _, inner in walk([step])):
+        if _guards(step):
             return
+
+
+def _guards(step: Step) -> bool:
+    """An approval with a `when` counts: its author has weighed the risk."""
+    if isinstance(step, ApprovalStep | FailStep) or (isinstance(step, Judged) and step.validator is not None):
+        return not (isinstance(step, FailStep) and step.when)
+    guarded = [any(map(_guards, body)) for _, body in step.bodies()]
+    return all(guarded) and not step.switch[-1].when if isinstance(step, SwitchStep) else any(guarded)

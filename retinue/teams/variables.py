@@ -1,4 +1,4 @@
-"""Reads the variables that a team file names. Only a worker ever sees their values."""
+"""Reads the variables that a team file names. Their values never enter a definition."""
 
 import os
 

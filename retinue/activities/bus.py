@@ -1,0 +1,135 @@
+"""Reads the routes, and works out who gets a message."""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import Client, WithStartWorkflowOperation, WorkflowUpdateFailedError
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from retinue.activities.patience import heartbeating
+from retinue.schemas.bus import (
+    BUS_QUEUE,
+    ROUTES_ID,
+    ROUTES_MEMO,
+    ROUTES_TYPE,
+    Listener,
+    Message,
+    Receipt,
+    RouteChange,
+    RouteTable,
+    matches,
+)
+from retinue.schemas.calls import Address, SignalRunning
+from retinue.schemas.definition import task_queue
+from retinue.schemas.envelope import WORKFLOW_TYPE
+from retinue.schemas.errors import Failure, RetinueError, clip
+from retinue.schemas.team import Team
+from retinue.teams.expressions.evaluator import Evaluator
+from retinue.teams.expressions.syntax import bare
+
+# Temporal's list of workflows may be this far behind.
+_LIST_LAG_SECONDS = 2
+
+
+async def route_table(client: Client) -> RouteTable:
+    try:
+        routes = await client.get_workflow_handle(ROUTES_ID).describe()
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return RouteTable()
+    return RouteTable.model_validate(await routes.memo_value(ROUTES_MEMO, {}))
+
+
+async def change_routes(client: Client, change: RouteChange) -> None:
+    # If someone has terminated the workflow, its memo still has the table.
+    table = await route_table(client)
+    start = WithStartWorkflowOperation[None, None](
+        ROUTES_TYPE,
+        table,
+        id=ROUTES_ID,
+        task_queue=BUS_QUEUE,
+        memo={ROUTES_MEMO: table},
+        id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+    )
+    try:
+        await client.execute_update_with_start_workflow("change", change, start_workflow_operation=start)
+    except WorkflowUpdateFailedError as error:
+        raise RetinueError(getattr(error.cause, "message", str(error))) from None
+
+
+async def announce(client: Client, team: Team) -> None:
+    """The team's file replaces what its earlier versions asked for."""
+    listener = Listener(subscribe=team.subscribe, cancel_on=team.cancel_on)
+    if (await route_table(client)).listeners.get(team.name, Listener()) != listener:
+        await change_routes(
+            client, RouteChange(listeners={team.name: None if listener == Listener() else listener})
+        )
+
+
+@activity.defn
+async def address(request: Address) -> list[Receipt]:
+    table = await route_table(activity.client())
+    return await asyncio.to_thread(receipts_for, request.message, table, datetime.now(UTC))
+
+
+@activity.defn
+async def signal_running(request: SignalRunning) -> None:
+    client, told = activity.client(), set[str]()
+    running = f"WorkflowType = '{WORKFLOW_TYPE}' AND ExecutionStatus = 'Running'"
+    query = f"{running} AND TaskQueue = '{task_queue(request.team)}'"
+    async with heartbeating():
+        for pause in (0, _LIST_LAG_SECONDS):
+            await asyncio.sleep(pause)
+            for workflow_id in [it.id async for it in client.list_workflows(query) if it.id not in told]:
+                told.add(workflow_id)
+                try:
+                    await client.get_workflow_handle(workflow_id).signal("message", request.message)
+                except RPCError as error:
+                    if error.status != RPCStatusCode.NOT_FOUND:
+                        raise
+
+
+def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Receipt]:
+    """At most one to start and one to signal for each team, and never none at all."""
+    header = message.header
+    if header.deadline is not None and header.deadline <= now:
+        return [Receipt(outcome="expired")]
+    filters = {
+        team: found
+        for team, listener in table.listeners.items()
+        if (found := [it.when for it in listener.subscribe if matches(it.topic, header.topic)])
+    }
+    routed: dict[str, bool] = {}
+    for topic, route in table.routes.items():
+        if matches(topic, header.topic) and not _objection(route.when, message.payload):
+            picked = route.pick(header.id, topic)
+            routed |= {team: routed.get(team) or team == picked for team in route.weights}
+
+    receipts = []
+    for team in sorted({*filters, *routed}):
+        objections = [_objection(when, message.payload) for when in filters.get(team, [None])]
+        if not routed.get(team, True):
+            receipts.append(Receipt(receiver=team, outcome="muted", detail="by a route's weights"))
+        elif all(objections):
+            receipts.append(Receipt(receiver=team, outcome="filtered", detail=objections[0]))
+        else:
+            receipts.append(
+                Receipt(receiver=team, outcome="started", receiver_trace_id=f"{team}:{header.id}")
+            )
+    for team, listener in sorted(table.listeners.items()):
+        if any(matches(it.topic, header.topic) for it in listener.cancel_on):
+            receipts.append(Receipt(receiver=team, outcome="signalled"))
+    reached = any(it.outcome in ("started", "signalled") for it in receipts)
+    return receipts if reached else [Receipt(outcome="unmatched"), *receipts]
+
+
+def _objection(when: str | None, payload: Any) -> str:
+    try:
+        holds = when is None or Evaluator({"message": payload}).evaluate(when)
+    except Failure as failure:
+        return clip(failure.message, 300)
+    return "" if holds else clip(f"`{bare(when or '')}` does not hold", 300)

@@ -1,0 +1,33 @@
+"""What a workflow cannot ask of Temporal by itself."""
+
+from temporalio import activity
+from temporalio.client import WorkflowUpdateFailedError
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError, RPCStatusCode
+
+from retinue.schemas.calls import CancelSelf, Forward
+from retinue.schemas.hold import REFUSED, Answer, task_id_of
+
+
+@activity.defn
+async def forward(request: Forward) -> Answer:
+    child = activity.client().get_workflow_handle(task_id_of(request.answer.hold_id))
+    try:
+        taken: Answer = await child.execute_update(
+            "answer", request.answer, id=request.update_id, result_type=Answer
+        )
+    except WorkflowUpdateFailedError as error:
+        raise ApplicationError(
+            getattr(error.cause, "message", str(error)), type=REFUSED, non_retryable=True
+        ) from None
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        raise ApplicationError("the sub-team has ended", type=REFUSED, non_retryable=True) from None
+    return taken
+
+
+@activity.defn
+async def cancel_self(_request: CancelSelf) -> None:
+    info = activity.info()
+    await activity.client().get_workflow_handle(str(info.workflow_id), run_id=info.workflow_run_id).cancel()

@@ -1,0 +1,129 @@
+"""`publish` and `routes`."""
+
+import getpass
+from typing import Annotated
+
+import typer
+
+from retinue.cli.options import By, Json, blocking, connected
+from retinue.cli.output import print_json, print_rows, say
+
+routes_app = typer.Typer()
+
+Pattern = Annotated[
+    str, typer.Argument(metavar="TOPIC", help="`*` stands for one word, and a last `**` for more.")
+]
+
+
+@blocking
+async def publish(
+    topic: Annotated[str, typer.Argument(help="Words joined by dots.")],
+    message: Annotated[str | None, typer.Argument(help="JSON, text, @file, or - for standard input.")] = None,
+    id: Annotated[str | None, typer.Option(help="If a message has had this id, nothing is sent.")] = None,
+    tenant: Annotated[str, typer.Option(help="Whose tasks it starts or cancels.")] = "default",
+    kind: Annotated[str, typer.Option(help="What sort of message it is.")] = "event",
+    context: Annotated[
+        list[str] | None, typer.Option(help="A reference for the receivers. Repeatable.")
+    ] = None,
+    deadline: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="For the tasks that it starts.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sender. Default: the login name.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Send a message to every team that subscribes to its topic."""
+    from retinue.cli.inputs import read_input
+
+    payload = read_input(message)
+    async with connected() as client:
+        sent = await client.publish(
+            topic,
+            payload,
+            id=id,
+            tenant=tenant,
+            sender=by or getpass.getuser(),
+            kind=kind,
+            context=context or (),
+            deadline=deadline,
+        )
+    if json:
+        print_json(sent.model_dump())
+    elif sent.receipts:
+        print_rows([receipt.model_dump() for receipt in sent.receipts], empty="")
+    if sent.duplicate:
+        say(f"A message has had the id `{sent.id}`, so nothing was sent again.", "yellow")
+    elif sent.receipts is None:
+        say(f"The message `{sent.id}` is kept, and goes out when a worker of any team starts.", "yellow")
+    elif sent.receipts[0].outcome == "unmatched":
+        say(f"The message `{sent.id}` reached nobody; `retinue routes` shows who listens.", "yellow")
+    else:
+        say(f"The message's id is `{sent.id}`.")
+
+
+@routes_app.callback(invoke_without_command=True)
+@blocking
+async def routes(context: typer.Context, json: Json = False) -> None:
+    """List who gets which messages; change that without a restart."""
+    if context.invoked_subcommand is None:
+        await _show(json)
+
+
+@routes_app.command("set")
+@blocking
+async def set_route(
+    topic: Pattern,
+    teams: Annotated[list[str], typer.Argument(metavar="TEAM[=WEIGHT]...", help="Such as old=90 new=10.")],
+    when: Annotated[
+        str | None, typer.Option(metavar="EXPR", help="Only for messages that meet this.")
+    ] = None,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Send each message on a topic to one of these teams, by weight. A weight of 0 mutes a team."""
+    from retinue.schemas.errors import RetinueError
+
+    weights = {}
+    for given in teams:
+        team, equals, weight = given.partition("=")
+        try:
+            weights[team] = float(weight.removesuffix("%")) if equals else 1
+        except ValueError:
+            raise RetinueError(f"`{given}` has no usable weight; write it like {team}=90") from None
+    async with connected() as client:
+        await client.set_route(topic, weights, when=when, by=by or getpass.getuser())
+        for team in weights:
+            if weights[team] and not await client.has_worker(team):
+                say(f"No worker serves `{team}` now, so its tasks will wait for one.", "yellow")
+    await _show(json)
+
+
+@routes_app.command()
+@blocking
+async def remove(topic: Pattern, json: Json = False) -> None:
+    """Drop the route that was set for a topic. Teams' own subscriptions apply again."""
+    async with connected() as client:
+        await client.remove_route(topic)
+    await _show(json)
+
+
+@routes_app.command()
+@blocking
+async def forget(team: Annotated[str, typer.Argument(help="A team's name.")], json: Json = False) -> None:
+    """Drop a retired team's subscriptions. They come back if one of its workers starts."""
+    async with connected() as client:
+        await client.forget_subscriptions(team)
+    await _show(json)
+
+
+async def _show(json: bool) -> None:
+    async with connected() as client:
+        rows = await client.routes()
+    if json:
+        print_json(rows)
+    else:
+        print_rows(
+            [row | {"share": f"{row['share'] * 100:.4g}%"} for row in rows],
+            empty="No team listens to any topic.",
+        )

@@ -1,0 +1,69 @@
+"""The workers of one process. Each is shared by all that need it, and stops after the last."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from retinue.schemas.bus import BUS_QUEUE
+from retinue.schemas.definition import task_queue
+from retinue.schemas.errors import RetinueError
+from retinue.services import Services
+from retinue.teams.load import LoadedTeam
+
+
+@dataclass
+class _Running:
+    source: Path | None
+    stack: AsyncExitStack
+    users: int = 0
+
+
+class Workers:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._running: dict[str, _Running] = {}
+        self._changing = asyncio.Lock()
+
+    def serves(self, team: str) -> bool:
+        return task_queue(team) in self._running
+
+    @asynccontextmanager
+    async def serving(self, *teams: LoadedTeam) -> AsyncIterator[None]:
+        """The teams, their sub-teams, and the bus."""
+        from retinue import worker
+
+        family = [member for team in teams for member in team.family()]
+        for team in family:
+            worker.check_variables(team)
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(
+                self._shared(BUS_QUEUE, None, partial(worker.serving_bus, self._services))
+            )
+            for team in reversed(family):
+                start = partial(worker.serving, team, self._services)
+                await stack.enter_async_context(self._shared(task_queue(team.name), team.file, start))
+            yield
+
+    @asynccontextmanager
+    async def _shared(
+        self, queue: str, source: Path | None, start: Callable[[], AbstractAsyncContextManager[None]]
+    ) -> AsyncIterator[None]:
+        async with self._changing:
+            if queue not in self._running:
+                stack = AsyncExitStack()
+                await stack.enter_async_context(start())
+                self._running[queue] = _Running(source, stack)
+            running = self._running[queue]
+            if running.source != source:
+                raise RetinueError(f"two teams have one name, in {running.source} and {source}; rename one")
+            running.users += 1
+        try:
+            yield
+        finally:
+            async with self._changing:
+                running.users -= 1
+                if not running.users:
+                    await self._running.pop(queue).stack.aclose()

@@ -1,0 +1,174 @@
+"""Messages between teams, and the routes that say who gets each."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from retinue.schemas.base import Expression, Frozen, Mistake, Mutable, Name, Section, listed
+from retinue.schemas.verdict import draw
+
+BUS_QUEUE = "retinue-bus"
+"""Every worker polls it, since its work needs no team's code."""
+
+BROADCAST_TYPE = "Broadcast"
+ROUTES_TYPE = "Routes"
+ROUTES_ID = "retinue-routes"
+ROUTES_MEMO = "routes"
+
+_WORD = r"[\w-]+"
+
+
+def _topic(topic: str) -> str:
+    if len(topic) > 200 or not re.fullmatch(rf"{_WORD}(\.{_WORD})*", topic):
+        raise Mistake(
+            f"`{topic[:200]}` is not a topic", "write words joined by dots, such as alert.disk.full"
+        )
+    return topic
+
+
+def _pattern(pattern: str) -> str:
+    if len(pattern) > 200 or not re.fullmatch(rf"(({_WORD}|\*)\.)*({_WORD}|\*\*?)", pattern):
+        remedy = "write words joined by dots; `*` stands for one word, and a last `**` for one or more"
+        raise Mistake(f"`{pattern[:200]}` is not a topic", remedy)
+    return pattern
+
+
+Topic = Annotated[str, AfterValidator(_topic)]
+Pattern = Annotated[str, AfterValidator(_pattern)]
+
+
+def matches(pattern: str, topic: str) -> bool:
+    wanted, words = pattern.split("."), topic.split(".")
+    if wanted[-1] == "**":
+        wanted = wanted[:-1] + ["*"] * max(len(words) - len(wanted) + 1, 1)
+    return len(wanted) == len(words) and all(
+        it in ("*", word) for it, word in zip(wanted, words, strict=True)
+    )
+
+
+class Subscription(Section):
+    topic: Pattern
+    when: Expression | None = None
+
+
+Subscriptions = Annotated[
+    list[Annotated[Subscription, BeforeValidator(lambda it: {"topic": it} if isinstance(it, str) else it)]],
+    BeforeValidator(listed),
+]
+
+
+class Header(Frozen):
+    """All that a message carries besides its payload."""
+
+    id: str = Field(min_length=1, max_length=200)
+    topic: Topic
+    sender: str = Field(max_length=200)
+    receiver: str = ""
+    kind: Name = "event"
+    context: list[Annotated[str, Field(max_length=1000)]] = Field(default_factory=list, max_length=100)
+    """References to things that the receiver may need, such as a ticket's id."""
+    deadline: datetime | None = None
+    trace_id: str
+    """Of the task that published it. For a message from outside, its own id."""
+    trail: list[str] = Field(default_factory=list)
+    """The topics of the messages that led to this one."""
+    attempt: int = 1
+    """How often this topic has come up along the trail."""
+
+
+class Message(Frozen):
+    header: Header
+    tenant: str
+    payload: Any = None
+    sent_at: datetime | None = None
+    """By Temporal's clock."""
+
+
+class Receipt(Frozen):
+    """What became of a message, for one team."""
+
+    receiver: str = ""
+    outcome: Literal["started", "filtered", "muted", "signalled", "cancelled", "unmatched", "expired"]
+    receiver_trace_id: str = ""
+    detail: str = ""
+
+
+class Published(Frozen):
+    id: str
+    duplicate: bool = False
+    """A message had this id already. The receipts are that one's, and nothing was sent."""
+    receipts: list[Receipt] | None
+    """None while it waits for a worker."""
+
+
+def broadcast_id(message_id: str) -> str:
+    return f"retinue-message-{message_id}"
+
+
+class Listener(Frozen):
+    """What a team's file asks for. Its workers announce it when they start."""
+
+    subscribe: list[Subscription] = Field(default_factory=list)
+    cancel_on: list[Subscription] = Field(default_factory=list)
+
+
+class Route(Frozen):
+    """An operator's rule: each message on a topic goes to one of some teams, by weight."""
+
+    weights: dict[Name, Annotated[float, Field(ge=0, le=10**9)]] = Field(min_length=1)
+    when: Expression | None = None
+    by: str
+
+    def pick(self, *position: str) -> str | None:
+        point = draw(*position) * sum(self.weights.values())
+        for team, weight in sorted(self.weights.items()):
+            if (point := point - weight) < 0:
+                return team
+        return None
+
+
+class RouteChange(Frozen):
+    """The argument of the update `change`. None removes an entry."""
+
+    listeners: dict[Name, Listener | None] = Field(default_factory=dict)
+    routes: dict[Pattern, Route | None] = Field(default_factory=dict)
+
+
+class RouteTable(Mutable):
+    format: Literal[1] = 1
+    listeners: dict[str, Listener] = Field(default_factory=dict)
+    routes: dict[str, Route] = Field(default_factory=dict)
+
+    def changed(self, change: RouteChange) -> "RouteTable":
+        routes = dict(change.routes)
+        for topic, route in change.routes.items():
+            # Or a team that traffic has been moved away from would get it all again, by its own subscription.
+            if route and (old := self.routes.get(topic)):
+                routes[topic] = route.model_copy(
+                    update={"weights": dict.fromkeys(old.weights, 0.0) | route.weights}
+                )
+        return RouteTable(
+            listeners={team: it for team, it in (self.listeners | change.listeners).items() if it},
+            routes={topic: it for topic, it in (self.routes | routes).items() if it},
+        )
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for topic, route in sorted(self.routes.items()):
+            total = sum(route.weights.values()) or 1
+            for team, weight in sorted(route.weights.items()):
+                yield _row(topic, team, "start", route.when, round(weight / total, 6), route.by)
+        for team, listener in sorted(self.listeners.items()):
+            for it in listener.subscribe:
+                if not (it.topic in self.routes and team in self.routes[it.topic].weights):
+                    yield _row(it.topic, team, "start", it.when, 1.0, None)
+            yield from (_row(it.topic, team, "cancel", it.when, 1.0, None) for it in listener.cancel_on)
+
+
+def _row(
+    topic: str, team: str, action: str, when: str | None, share: float, by: str | None
+) -> dict[str, Any]:
+    shown = when and when[2:-2].strip()
+    return {"topic": topic, "team": team, "action": action, "when": shown, "share": share, "set_by": by}

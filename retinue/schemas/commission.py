@@ -1,0 +1,94 @@
+"""What passes between a task and a workflow that works for it: a sub-team, or a repair.
+
+Amounts are running totals, so that two signals that cross can be taken in either order.
+"""
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.bus import Header
+from retinue.schemas.definition import Definition
+from retinue.schemas.envelope import Envelope, Error, Priority, Spend
+from retinue.schemas.hold import Hold
+from retinue.schemas.steward import Amount
+from retinue.schemas.value import NONE, Value
+
+WAITING_MEMO = "sub-teams waiting"
+"""The ids of a task's children that have holds open, so that finding those needs no worker."""
+
+
+class Write(Frozen):
+    """A call that changed something. Whoever takes the work over is told of it, and cannot repeat it."""
+
+    signature: str
+    call: str
+    told: str
+
+
+class Rework(Frozen):
+    """Makes a commission a repair: one agent does its step again."""
+
+    agent: str
+    note: str
+    names: dict[str, Value]
+    writes: list[Write]
+
+
+class Terms(Frozen):
+    """The part of a commission that the child keeps."""
+
+    path: str
+    under: list[str]
+    """The teams above it, the top one first."""
+    approval: str
+    secretive: bool
+    """Its input may hold a sensitive tool's result."""
+    rework: Rework | None = None
+
+
+class Commission(Frozen):
+    """The second argument of a child `Task`."""
+
+    definition: Definition
+    version: str
+    input: Value
+    terms: Terms
+    trace_id: str
+    task_id: str
+    tenant: str
+    secret: str
+    priority: Priority
+    was_reset: bool
+    header: Header | None
+
+
+class Ending(Frozen):
+    envelope: Envelope
+    """Its data is in `result`."""
+    result: Value = NONE
+    writes: list[Write]
+    loops_told: list[str]
+    chain_id: str
+    seq: int
+    head: str
+
+
+class Statement(Frozen):
+    """The argument of the signal `statement`, from child to parent."""
+
+    child: str
+    spent: Spend = Field(default_factory=Spend)
+    returned: Amount = Amount()
+    asked: int = 0
+    need: Spend | None = None
+    """What its request number `asked` is for, until that is answered."""
+    holds: list[Hold] = Field(default_factory=list)
+    ending: Ending | None = None
+
+
+class Allowance(Frozen):
+    """The argument of the signal `allowance`, from parent to child."""
+
+    answered: int
+    granted: Amount
+    refusal: Error | None = None

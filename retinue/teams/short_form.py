@@ -1,0 +1,60 @@
+"""Writes a pydantic model as a team file would write the same schema."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from retinue.schemas.base import Location, Mistake
+from retinue.schemas.fields import JsonSchema
+from retinue.teams.validation import subschemas, without_references
+
+_NAMES = {"string": "string", "integer": "int", "number": "float", "boolean": "bool"}
+
+
+def short_form(model: type[BaseModel], at: Location) -> Any:
+    try:
+        schema = without_references(model.model_json_schema())
+    except Mistake as mistake:
+        raise Mistake(
+            f"`{model.__name__}` cannot be a schema: {mistake.problem}", mistake.remedy, at
+        ) from None
+    for part in subschemas(schema):
+        for keyword in (
+            "title",
+            "default",
+            "discriminator",
+            *(["description"] if "properties" in part else []),
+        ):
+            part.pop(keyword, None)
+    return _shortened(schema)
+
+
+def _shortened(schema: JsonSchema) -> Any:
+    match schema:
+        case {"type": str() as kind, **others} if kind in _NAMES and not others:
+            return _NAMES[kind]
+        case {"enum": [_, _, *_] as values, **others} if others.keys() <= {"type"}:
+            return values
+        case {"type": "array", "items": dict() as items, **others} if not others:
+            if isinstance(item := _shortened(items), str):
+                return f"list[{item}]"
+            if isinstance(item, dict):
+                return [item]
+        case {"type": "object", "properties": dict() as fields} if fields and not schema.get(
+            "additionalProperties"
+        ):
+            required = schema.get("required", ())
+            return {
+                name if name in required else f"{name}?": _shortened(
+                    part if name in required else _without_null(part)
+                )
+                for name, part in fields.items()
+            }
+    return {"json_schema": schema}
+
+
+def _without_null(schema: JsonSchema) -> JsonSchema:
+    match schema:
+        case {"anyOf": [dict() as only, {"type": "null"}], **others}:
+            return only | others
+    return schema

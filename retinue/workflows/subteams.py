@@ -1,0 +1,239 @@
+"""A parent's side of a child workflow: it lends from its budget, and takes the result.
+
+Temporal would cancel the child if its parent continued as new, so a running child counts as in flight,
+and nothing about it has to be in the task's state.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+
+from temporalio import workflow
+from temporalio.exceptions import FailureError
+
+from retinue.schemas.calls import Match
+from retinue.schemas.commission import WAITING_MEMO, Allowance, Commission, Ending, Rework, Statement, Terms
+from retinue.schemas.definition import HUMAN_ASK, Definition, task_queue
+from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.fields import json_schema
+from retinue.schemas.steps import TeamStep
+from retinue.schemas.steward import Amount
+from retinue.schemas.team import Agent, Budget, Team
+from retinue.schemas.value import Value, digest
+from retinue.teams.validation import mismatch
+from retinue.workflows import holds, leases
+from retinue.workflows.children import Child
+from retinue.workflows.funding import reserve
+from retinue.workflows.scope import Scope, Stopped, load_of
+from retinue.workflows.state import Frame
+from retinue.workflows.summaries import handles_secrets
+
+_CALLS_PER_LOAN = (256, 64, 16, 4)
+# A loan is at most this part of what is left, so that siblings seldom wait for what a child does not need.
+_SHARES = 8
+
+
+class RepairStep(TeamStep):
+    rework: Rework
+
+
+async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    rework = step.rework if isinstance(step, RepairStep) else None
+    commission = _commission(scope, step, frame.args, rework)
+    team = commission.definition.team
+    await _check_input(scope, team, frame.args)
+    await scope.checkpoint(load_of(commission, f"the definition and input of `{team.name}`"))
+
+    state, run = scope.state, scope.run
+    child = Child(
+        id=f"{clip(state.chain.trace_id, 200)}.{team.name}.{digest(state.chain.chain_id, scope.path)[:12]}",
+        purses=[*([state.agent_purses[rework.agent]] if rework else []), state.purse],
+        frames=scope.frames,
+    )
+    run.children[child.id] = child
+    run.dispatcher.in_flight += 1
+    try:
+        handle = await workflow.start_child_workflow(
+            WORKFLOW_TYPE,
+            args=[{"input": frame.args.shown, "tenant": commission.tenant}, commission],
+            id=child.id,
+            task_queue=task_queue(team.name),
+            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+            cancellation_type=workflow.ChildWorkflowCancellationType.WAIT_CANCELLATION_COMPLETED,
+            static_summary=clip(
+                f"{scope.path}: {'a repair by' if rework else 'the sub-team'} {team.name}", 190
+            ),
+        )
+        await asyncio.gather(_lend(scope, child, handle), _steer(scope, child, handle))
+    finally:
+        del run.children[child.id]
+        run.dispatcher.in_flight -= 1
+        forfeited = child.close()
+    _show_who_waits(scope)
+    return _result(scope, team.name, child, forfeited)
+
+
+def take_statement(scope: Scope, statement: Statement) -> None:
+    if (child := scope.run.children.get(statement.child)) is not None:
+        child.take(statement)
+        _show_who_waits(scope)
+
+
+def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None) -> Commission:
+    state, parent = scope.state, scope.definition.team
+    definition = _for_repair(scope.definition, rework) if rework else scope.definition.teams[step.team]
+    own = definition.team.holds
+    inherited = {key: getattr(parent.holds, key) for key in ("approvers", "notify", "timeout")}
+    changes = {
+        "holds": own.model_copy(
+            update={key: it for key, it in inherited.items() if getattr(own, key) is None}
+        ),
+        # Where the parent would not wait for a person, nor does the child.
+        "on_failure": definition.team.on_failure if scope.holds_failures else "fail",
+    }
+    under = state.terms.under if state.terms else []
+    return Commission(
+        definition=definition.with_team(definition.team.model_copy(update=changes)),
+        version=state.version if rework else scope.definition.teams[step.team].version,
+        input=args,
+        terms=Terms(
+            path=scope.path,
+            under=under if rework else [*under, parent.name],
+            approval=scope.approval,
+            secretive=handles_secrets(scope),
+            rework=rework,
+        ),
+        **state.chain.model_dump(include={"trace_id", "task_id", "tenant"}),
+        secret=digest(state.chain.secret, scope.path),
+        priority=state.priority,
+        was_reset=state.was_reset,
+        header=state.header,
+    )
+
+
+def _for_repair(definition: Definition, rework: Rework) -> Definition:
+    """The author alone. The flow has moved on, so a person approves each new call that changes something."""
+    author: Agent = definition.agents[rework.agent]
+    grants = [
+        grant
+        if definition.tools[grant.tool].effect == "read" or grant.tool == HUMAN_ASK
+        else grant.model_copy(update={"approval": "{{ true }}"})
+        for grant in author.tools
+    ]
+    agent = author.model_copy(update={"tools": grants, "budget": Budget()})
+    team = Team.model_validate(
+        {"team": definition.team.name, "agents": [agent], "flow": [{"agent": agent.name}]}
+    )
+    return definition.with_team(team, teams={})
+
+
+async def _check_input(scope: Scope, team: Team, args: Value) -> None:
+    if team.input_schema is None:
+        return
+    schema = json_schema(team.input_schema, closed=False)
+    if args.ref is None:
+        reason = mismatch(args.data, schema)
+    else:
+        reason = await scope.compute(Match(value=args, json_schema=schema), str)
+    if reason:
+        raise Failure(
+            "invalid_input", f"the input of `{team.name}` does not match its `input_schema`: {reason}"
+        )
+
+
+async def _lend(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle[None, None]) -> None:
+    """Answers each request as if the call were this task's own: it may wait, hold or be refused."""
+    answered = 0
+    while True:
+        await workflow.wait_condition(lambda: handle.done() or child.last.asked > answered)  # noqa: B023
+        if handle.done():
+            return
+        answered, need, refusal = child.last.asked, child.last.need, None
+        if need is None:
+            continue
+        lending = replace(scope, is_moot=lambda: handle.done() or child.last.asked != answered)  # noqa: B023
+        try:
+            await reserve(lending, child.purses, need, 0)
+            child.grant(need, _calls_to_lend(scope, child, need))
+        except Failure as failure:
+            refusal = Error.of(failure)
+        except Stopped:
+            refusal = Error(code="budget_exceeded", message="the budget was not topped up")
+        holds.withdraw(scope)
+        await _tell(handle, "allowance", Allowance(answered=answered, granted=child.granted, refusal=refusal))
+
+
+def _calls_to_lend(scope: Scope, child: Child, need: Spend) -> int:
+    def fits(calls: int) -> bool:
+        ample = (Amount.of(need) * calls * _SHARES).as_spend()
+        within_purses = not any(purse.shortfall(ample) for purse in child.purses)
+        return within_purses and leases.covers(scope, (Amount.of(need) * (calls - 1)).as_spend())
+
+    return next(filter(fits, _CALLS_PER_LOAN), 1)
+
+
+async def _steer(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle[None, None]) -> None:
+    """A cancellation reaches the child's calls in flight. A sibling's failure lets them finish."""
+    run = scope.run
+
+    def is_over() -> bool:
+        return handle.done() or run.interrupted or (run.halt is not None and bool(child.last.holds))
+
+    await workflow.wait_condition(lambda: is_over() or scope.stopped)
+    if not is_over():
+        await _tell(handle, "recall", None)
+        await workflow.wait_condition(is_over)
+    handle.cancel()
+    with suppress(FailureError, asyncio.CancelledError):
+        await handle
+
+
+async def _tell(
+    handle: workflow.ChildWorkflowHandle[None, None], signal: str, news: Allowance | None
+) -> None:
+    with suppress(FailureError):
+        if not handle.done():
+            await handle.signal(signal, args=[news] if news else [])
+
+
+def _show_who_waits(scope: Scope) -> None:
+    waiting = [child.id for child in scope.run.children.values() if child.last.holds]
+    if waiting != workflow.memo_value(WAITING_MEMO, []):
+        workflow.upsert_memo({WAITING_MEMO: waiting or None})
+
+
+def _result(scope: Scope, name: str, child: Child, forfeited: Amount) -> Value:
+    state, ending = scope.state, child.last.ending
+    if ending is None:
+        scope.record("team_returned", {"workflow_id": child.id, "forfeited": forfeited.model_dump()})
+        if scope.stopped:
+            raise Stopped
+        # Nobody knows what it wrote, so this is a failure that nothing may tolerate or take over.
+        raise Failure(
+            "flow_failed", f"the workflow `{child.id}` of `{name}` ended without a word; was it terminated?"
+        )
+    _take_over(scope, child, ending)
+    envelope = ending.envelope
+    if envelope.status == "success":
+        return ending.result
+    if envelope.meta.rejection is not None:
+        holds.accepted(scope, envelope.meta.rejection)
+    if scope.stopped:
+        raise Stopped
+    if envelope.error is None:
+        raise Failure("flow_failed", f"the sub-team `{name}` was cancelled")
+    failure = Failure(envelope.error.code, f"`{name}`: {envelope.error.message}")
+    if envelope.error.message in ending.loops_told:
+        state.loops_told.append(failure.message)
+    raise failure
+
+
+def _take_over(scope: Scope, child: Child, ending: Ending) -> None:
+    head = ending.model_dump(include={"chain_id", "seq", "head"})
+    scope.record("team_returned", {"workflow_id": child.id, "status": ending.envelope.status} | head)
+    for write in ending.writes:
+        scope.note(write)
+    for warning in ending.envelope.meta.warnings:
+        scope.state.list_warning(warning)
+    scope.state.repairs = [*scope.state.repairs, *ending.envelope.meta.repairs][:20]
