@@ -112,15 +112,19 @@ async def serving_bus(services: Services) -> AsyncIterator[None]:
         await writer.close()
 
 
-def check_variables(team: LoadedTeam) -> None:
-    """Before any service starts."""
-    for choices in team.definition.models.values():
-        for model in choices:
-            if model.provider is not None:
-                Endpoint.of(model.provider_name, model.provider, model.name)
+async def check_ready(team: LoadedTeam, services: Services) -> None:
+    """Before anything connects. Variables come first, so that no service starts for a team that lacks one."""
+    models = [model for choices in team.definition.models.values() for model in choices]
+    for model in models:
+        if model.provider is not None:
+            Endpoint.of(model.provider_name, model.provider, model.name)
     for _, settings in team.definition.team.hold_settings():
         for channel in settings.notify or ():
             address_of(channel)
+    if services.settings.deployed:
+        await services.database()
+    if any(model.provider is None for model in models):
+        services.check_local_models_allowed()
 
 
 async def _migrate(database: Database) -> None:

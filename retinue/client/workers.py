@@ -37,7 +37,7 @@ class Workers:
 
         family = [member for team in teams for member in team.family()]
         for team in family:
-            worker.check_variables(team)
+            await worker.check_ready(team, self._services)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(
                 self._shared(BUS_QUEUE, None, partial(worker.serving_bus, self._services))
