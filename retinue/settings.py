@@ -1,7 +1,7 @@
 """What the environment says about where things are."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +15,8 @@ class Settings:
     temporal_ui: str | None = None
     clickhouse_url: str | None = None
     model: str | None = None
+    ledger_keys: tuple[str, ...] = field(default=(), repr=False)
+    """The first signs events, and any verifies them."""
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -25,6 +27,7 @@ class Settings:
             temporal_ui=os.environ.get("RETINUE_TEMPORAL_UI") or None,
             clickhouse_url=os.environ.get("RETINUE_CLICKHOUSE_URL") or None,
             model=os.environ.get("RETINUE_MODEL") or None,
+            ledger_keys=tuple(os.environ.get("RETINUE_LEDGER_KEY", "").replace(",", " ").split()),
         )
 
     @property

@@ -22,6 +22,7 @@ from retinue.activities.tools import Tools
 from retinue.activities.values import Values
 from retinue.analytics.database import Database, LedgerUnavailable
 from retinue.analytics.writer import Writer
+from retinue.audit.sweeper import keep_sweeping
 from retinue.cold_queries import ForgetfulRunner
 from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.definition import LOCAL, task_queue
@@ -44,18 +45,23 @@ log = logging.getLogger("retinue")
 
 
 @asynccontextmanager
-async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
+async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncIterator[None]:
     """Serve a team for the length of a block. On leaving it, the calls in flight are allowed to finish."""
 
-    async def serve_locally(name: str) -> Endpoint:
-        local = await services.local_model(name, team.folder)
+    async def serve_locally(model: str) -> Endpoint:
+        local = await services.local_model(model, team.folder)
         return Endpoint(LOCAL, "ollama", local.base_url, local.name, calls_tools=local.calls_tools)
 
     database = await services.database()
     models_in_use = [model for choices in team.definition.models.values() for model in choices]
     client = await services.temporal()
-    writer, values, chores, writes = Writer(database), Values(database), Background(), Background()
-    ledger, steward = Ledger(writer), StewardLine(client, team.definition, chores)
+    writer, values, chores, writes = (
+        Writer(database, services.settings.ledger_keys),
+        Values(database),
+        Background(),
+        Background(),
+    )
+    ledger, steward = Ledger(writer), StewardLine(client, name, team.definition, chores)
     throttle = Throttle(steward, chores)
     tools = Tools(team.tools, ledger, values, writes)
     models = Models(serve_locally, ledger, values, steward, throttle)
@@ -70,7 +76,7 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
             await models.prepare(model)
         worker: Worker = Worker(
             client,
-            task_queue=task_queue(team.name),
+            task_queue=task_queue(name),
             unsandboxed_workflow_runner=ForgetfulRunner(lambda: worker),
             workflows=_TEAM_WORKFLOWS,
             activities=[
@@ -87,7 +93,9 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
             graceful_shutdown_timeout=timedelta(minutes=5),
         )
         await stack.enter_async_context(worker)
-        await announce(client, team.definition.team)
+        chores.start(keep_sweeping(client, database, writer, task_queue(name)))
+        if name == team.name:
+            await announce(client, team.definition.team)
         yield
 
 
@@ -95,7 +103,7 @@ async def serving(team: LoadedTeam, services: Services) -> AsyncIterator[None]:
 async def serving_bus(services: Services) -> AsyncIterator[None]:
     database = await services.database()
     client, _ = await asyncio.gather(services.temporal(), _migrate(database))
-    writer = Writer(database)
+    writer = Writer(database, services.settings.ledger_keys)
     worker = Worker(
         client,
         task_queue=BUS_QUEUE,

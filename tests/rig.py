@@ -10,7 +10,6 @@ import subprocess
 import sys
 import textwrap
 import uuid
-from collections import defaultdict
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
 
 from retinue import Client
-from retinue.schemas.event import Event
 from retinue.worker import WORKFLOWS
 
 TOOLS = '''
@@ -113,7 +111,7 @@ class Rig(AsyncExitStack):
         self.client = Client(settings)
         self.push_async_exit(self.client)
         self.tasks = []
-        self._serving = False
+        self.verifies = True
 
     def write(self, body, tools=""):
         return write_team(self.folder, body, tools, name=self.name, base_url=self.model.url)
@@ -130,7 +128,6 @@ class Rig(AsyncExitStack):
         await self.enter_async_context(self.client.worker(self.write(body, tools)))
         # Or the worker would wait for a call that a failed test has left in flight.
         self.push_async_callback(self._end_tasks)
-        self._serving = True
 
     async def start(self, input=None, **options):
         self.tasks.append(await self.client.start(self.name, input, **options))
@@ -227,20 +224,9 @@ class Rig(AsyncExitStack):
             await replay(history)
             if (folder := os.environ.get("RECORD_HISTORIES")) and number < 3:
                 record(history, Path(folder, f"{self.folder.name}-{number}.json.gz"))
-        await until(self._chains_are_whole, 30)
-
-    async def _chains_are_whole(self):
-        chains = defaultdict(list)
-        for row in await self.rows("event_log FINAL"):
-            chains[row["chain_id"]].append(Event(**row | {"at": row["at"] + "Z"}))
-        for events in chains.values():
-            events.sort(key=lambda event: event.seq)
-            assert len({event.seq for event in events}) == len(events)
-            assert all(event.hashed() == event for event in events)
-            if events[-1].seq != len(events):
-                return False
-            assert [event.prev_hash for event in events[1:]] == [event.hash for event in events[:-1]]
-        return True
+        for task in self.tasks[:10] if self.verifies else ():
+            findings = (await self.client.verify(task.id)).findings
+            assert [it for it in findings if it.problem != "terminated"] == []
 
     async def _end_tasks(self):
         for task in self.tasks:

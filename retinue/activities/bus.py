@@ -21,6 +21,7 @@ from retinue.schemas.bus import (
     RouteChange,
     RouteTable,
     matches,
+    message_key,
 )
 from retinue.schemas.calls import Address, SignalRunning
 from retinue.schemas.definition import task_queue
@@ -104,10 +105,11 @@ def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Rec
         if (found := [it.when for it in listener.subscribe if matches(it.topic, header.topic)])
     }
     routed: dict[str, bool] = {}
-    for topic, route in table.routes.items():
+    # Where routes overlap, the most exact one comes last, and decides for the teams that it names.
+    for topic, route in sorted(table.routes.items(), key=lambda it: (_exactness(it[0]), it[0])):
         if matches(topic, header.topic) and not _objection(route.when, message.payload):
             picked = route.pick(header.id, topic)
-            routed |= {team: routed.get(team) or team == picked for team in route.weights}
+            routed |= {team: team == picked for team in route.weights}
 
     receipts = []
     for team in sorted({*filters, *routed}):
@@ -118,13 +120,21 @@ def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Rec
             receipts.append(Receipt(receiver=team, outcome="filtered", detail=objections[0]))
         else:
             receipts.append(
-                Receipt(receiver=team, outcome="started", receiver_trace_id=f"{team}:{header.id}")
+                Receipt(
+                    receiver=team,
+                    outcome="started",
+                    receiver_trace_id=f"{team}:{message_key(header.id, message.tenant)}",
+                )
             )
     for team, listener in sorted(table.listeners.items()):
         if any(matches(it.topic, header.topic) for it in listener.cancel_on):
             receipts.append(Receipt(receiver=team, outcome="signalled"))
     reached = any(it.outcome in ("started", "signalled") for it in receipts)
     return receipts if reached else [Receipt(outcome="unmatched"), *receipts]
+
+
+def _exactness(pattern: str) -> tuple[int, bool]:
+    return sum("*" not in word for word in pattern.split(".")), not pattern.endswith("**")
 
 
 def _objection(when: str | None, payload: Any) -> str:

@@ -40,9 +40,9 @@ _TRIAL_GRACE_SECONDS = 30
 class StewardLine:
     """Temporal lets a workflow have ten updates in flight, so all of a worker's matters share one."""
 
-    def __init__(self, client: Client, definition: Definition, background: Background) -> None:
+    def __init__(self, client: Client, name: str, definition: Definition, background: Background) -> None:
         self._client = client
-        self._team = definition.team.name
+        self._team = name
         self._background = background
         self._queue: list[tuple[Matter, asyncio.Future[Ruling]]] = []
         self._sending: asyncio.Task[None] | None = None

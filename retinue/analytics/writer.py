@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from retinue.analytics.database import Database
+from retinue.analytics.signing import signature
 from retinue.schemas.event import Event
 
 _LINGER_SECONDS = 0.05
@@ -26,7 +28,8 @@ class _Batch:
 class Writer:
     """It keeps nothing that it fails to insert: the events are still in their workflows' histories."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, keys: Sequence[str] = ()) -> None:
+        self._keys = keys
         self._database = database
         self._written: OrderedDict[str, None] = OrderedDict()
         self._open: _Batch | None = None
@@ -59,6 +62,12 @@ class Writer:
             flush.cancel()
         await asyncio.gather(*self._flushes, return_exceptions=True)
 
+    def _row(self, event: Event) -> list[object]:
+        return [
+            *(getattr(event, name) for name in _COLUMNS),
+            signature(event.hash, self._keys[0]) if self._keys else "",
+        ]
+
     async def _flush(self, batch: _Batch) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(batch.awaited.wait(), _LINGER_SECONDS)
@@ -67,8 +76,8 @@ class Writer:
             fresh = [event for event in batch.events.values() if event.hash not in self._written]
             try:
                 if fresh:
-                    rows = [[getattr(event, name) for name in _COLUMNS] for event in fresh]
-                    await self._database.insert("event_log", _COLUMNS, rows)
+                    columns = _COLUMNS | {"signature": "String"}
+                    await self._database.insert("event_log", columns, list(map(self._row, fresh)))
             except Exception as error:
                 batch.error = error
             else:

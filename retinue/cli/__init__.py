@@ -14,7 +14,7 @@ _PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph],
     "Tasks": [tasks.run, tasks.worker, tasks.cancel, bus.publish],
     "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve],
-    "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql],
+    "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql, ledger.verify],
     "Embedded services": [services.up, services.down, services.status],
 }
 for _panel, _commands in _PANELS.items():

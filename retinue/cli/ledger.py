@@ -1,4 +1,4 @@
-"""`tasks`, `trace`, `cost` and `sql`."""
+"""`tasks`, `trace`, `cost`, `sql` and `verify`."""
 
 import sys
 from dataclasses import asdict
@@ -8,7 +8,7 @@ import typer
 from rich.text import Text
 
 from retinue.cli.options import Json, OfTeam, OfTenant, TaskId, blocking, connected
-from retinue.cli.output import figures, line, print_json, print_rows, print_tree
+from retinue.cli.output import figures, line, print_json, print_rows, print_text, print_tree, say
 
 if TYPE_CHECKING:
     from retinue.analytics.trace import Span
@@ -110,3 +110,39 @@ async def sql(
         print_json(rows)
     else:
         print_rows(rows, empty="No rows.")
+
+
+@blocking
+async def verify(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="One task. By default, all.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Only tasks of the last 24h, say.")
+    ] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="First restore missing events from Temporal.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Find events that were changed, removed, inserted or reordered. Exits 1 if there are any."""
+    async with connected() as client:
+        report = await client.verify(id, since=since, repair=repair)
+    if json:
+        print_json({"ok": report.ok} | report.model_dump())
+    else:
+        for it in report.findings:
+            print_text(
+                line(f"{it.trace_id}: event {it.seq} of chain {it.chain_id}: {it.problem}: {it.detail}").plain
+            )
+        restored = f" Restored {report.restored:,} events." if repair else ""
+        verdict = "The ledger is whole" if report.ok else "The ledger is NOT whole"
+        print_text(f"{verdict}: checked {report.events:,} events of {report.tasks:,} tasks.{restored}")
+    if report.witnessed < report.tasks:
+        say(f"Temporal has no history of {report.tasks - report.witnessed:,} of the tasks.")
+    if not report.signed:
+        say("RETINUE_LEDGER_KEY is not set, so no signature was checked.")
+    if not repair and any(
+        it.problem in ("removed", "cut_off", "deleted", "terminated") for it in report.findings
+    ):
+        say("--repair restores missing events, while Temporal has their history.")
+    if not report.ok:
+        raise typer.Exit(1)

@@ -13,7 +13,7 @@ from contextlib import (
 )
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -34,7 +34,7 @@ from retinue.client.schedules import Order as ScheduleOrder
 from retinue.client.task import TaskHandle as TaskHandle
 from retinue.client.workers import Workers
 from retinue.schemas.base import Mistake, first_fault, seconds
-from retinue.schemas.bus import Header, Message, Published, Route, RouteChange
+from retinue.schemas.bus import Header, Message, Published, Route, RouteChange, broadcast_id
 from retinue.schemas.definition import task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Priority, TaskRequest
 from retinue.schemas.errors import Failure, RetinueError
@@ -48,6 +48,9 @@ from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING
 from retinue.teams.load import LoadedTeam, is_path, load_team
 from retinue.teams.validation import mismatch
+
+if TYPE_CHECKING:
+    from retinue.audit.verify import Verification
 
 TeamSource = str | Path | builder.Team
 Team = TeamSource | LoadedTeam
@@ -228,7 +231,13 @@ class Client:
         with _validating():
             due = None if deadline is None else datetime.now(UTC) + timedelta(seconds=seconds(deadline))
             header = Header(
-                id=id, topic=topic, sender=sender, kind=kind, context=list(context), deadline=due, trace_id=id
+                id=id,
+                topic=topic,
+                sender=sender,
+                kind=kind,
+                context=list(context),
+                deadline=due,
+                trace_id=broadcast_id(id, tenant),
             )
         async with self._bus():
             return await bus.publish(
@@ -301,6 +310,19 @@ class Client:
     async def sql(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """Run a read-only query in the database `retinue`. Write a parameter as `{name:String}`."""
         return await (await self.services.database()).rows(query, parameters)
+
+    async def verify(
+        self, id: str | None = None, *, since: str | None = None, repair: bool = False
+    ) -> "Verification":
+        """Check one task, or all. `since` is a duration. `repair` first restores missing events."""
+        from retinue.audit.verify import verify
+
+        start = None if since is None else datetime.now(UTC) - timedelta(seconds=seconds(since))
+        temporal, database = await self.services.temporal(), await self.services.database()
+        with explaining(id or ""):
+            return await verify(
+                temporal, database, self.services.settings.ledger_keys, id, start, repair=repair
+            )
 
     async def tasks(
         self,

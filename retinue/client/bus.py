@@ -27,9 +27,10 @@ from retinue.workflows.chain import Chain
 
 async def publish(services: Services, message: Message) -> Published:
     temporal, id = await services.temporal(), message.header.id
+    workflow_id = broadcast_id(id, message.tenant)
     chain = Chain(
-        trace_id=id,
-        task_id=broadcast_id(id),
+        trace_id=workflow_id,
+        task_id=workflow_id,
         team="",
         tenant=message.tenant,
         chain_id="",
@@ -41,14 +42,14 @@ async def publish(services: Services, message: Message) -> Published:
             await temporal.start_workflow(
                 BROADCAST_TYPE,
                 Parcel(message=message, chain=chain),
-                id=broadcast_id(id),
+                id=workflow_id,
                 task_queue=BUS_QUEUE,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 static_summary=f"A message on {message.header.topic}",
             )
         except WorkflowAlreadyStartedError:
             duplicate = True
-        broadcast = temporal.get_workflow_handle(broadcast_id(id), result_type=list[Receipt])
+        broadcast = temporal.get_workflow_handle(workflow_id, result_type=list[Receipt])
         with suppress(TimeoutError):
             receipts = await asyncio.wait_for(broadcast.result(), WORKER_WAIT_SECONDS)
     return Published(id=id, duplicate=duplicate, receipts=receipts)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from retinue.schemas.bus import BUS_QUEUE
-from retinue.schemas.definition import task_queue
+from retinue.schemas.definition import served_name, task_queue
 from retinue.schemas.errors import RetinueError
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
@@ -35,16 +35,16 @@ class Workers:
         """The teams, their sub-teams, and the bus."""
         from retinue import worker
 
-        family = [member for team in teams for member in team.family()]
-        for team in family:
+        family = [(served_name(top.name, team.name), team) for top in teams for team in top.family()]
+        for _, team in family:
             await worker.check_ready(team, self._services)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(
                 self._shared(BUS_QUEUE, None, partial(worker.serving_bus, self._services))
             )
-            for team in reversed(family):
-                start = partial(worker.serving, team, self._services)
-                await stack.enter_async_context(self._shared(task_queue(team.name), team.file, start))
+            for name, team in reversed(family):
+                start = partial(worker.serving, team, name, self._services)
+                await stack.enter_async_context(self._shared(task_queue(name), team.file, start))
             yield
 
     @asynccontextmanager

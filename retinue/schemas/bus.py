@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from retinue.schemas.base import Expression, Frozen, Mistake, Mutable, Name, Section, listed
+from retinue.schemas.value import digest
 from retinue.schemas.verdict import draw
 
 BUS_QUEUE = "retinue-bus"
@@ -72,7 +73,7 @@ class Header(Frozen):
     """References to things that the receiver may need, such as a ticket's id."""
     deadline: datetime | None = None
     trace_id: str
-    """Of the task that published it. For a message from outside, its own id."""
+    """Of the task that published it. For a message from outside, the id of its `Broadcast`."""
     trail: list[str] = Field(default_factory=list)
     """The topics of the messages that led to this one."""
     attempt: int = 1
@@ -104,8 +105,13 @@ class Published(Frozen):
     """None while it waits for a worker."""
 
 
-def broadcast_id(message_id: str) -> str:
-    return f"retinue-message-{message_id}"
+def message_key(message_id: str, tenant: str) -> str:
+    """Each tenant has its own ids."""
+    return message_id if tenant == "default" else f"{message_id}~{digest(tenant)[:12]}"
+
+
+def broadcast_id(message_id: str, tenant: str) -> str:
+    return f"retinue-message-{message_key(message_id, tenant)}"
 
 
 class Listener(Frozen):
@@ -162,7 +168,7 @@ class RouteTable(Mutable):
                 yield _row(topic, team, "start", route.when, round(weight / total, 6), route.by)
         for team, listener in sorted(self.listeners.items()):
             for it in listener.subscribe:
-                if not (it.topic in self.routes and team in self.routes[it.topic].weights):
+                if not ((over := self.routes.get(it.topic)) and team in over.weights and not over.when):
                     yield _row(it.topic, team, "start", it.when, 1.0, None)
             yield from (_row(it.topic, team, "cancel", it.when, 1.0, None) for it in listener.cancel_on)
 

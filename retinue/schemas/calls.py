@@ -184,6 +184,7 @@ class ModelRequest(Attempt):
     tenant: str
     caller: str
     """Tells this step from all others, to a breaker."""
+    request_id: str = ""
     is_fallback: bool = False
     troubled: bool = False
     """The step has reported a failure, so a worker's copy of the breaker may be too old."""

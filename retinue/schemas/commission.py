@@ -13,6 +13,9 @@ from retinue.schemas.hold import Hold
 from retinue.schemas.steward import Amount
 from retinue.schemas.value import NONE, Value
 
+CHILD_MEMO = "works for"
+"""Marks a child `Task`, and names the task that it is part of."""
+
 WAITING_MEMO = "sub-teams waiting"
 """The ids of a task's children that have holds open, so that finding those needs no worker."""
 
@@ -43,6 +46,8 @@ class Terms(Frozen):
     approval: str
     secretive: bool
     """Its input may hold a sensitive tool's result."""
+    made: list[str]
+    """The signatures of the writes that an earlier try at this work has made."""
     rework: Rework | None = None
 
 

@@ -122,5 +122,10 @@ def task_queue(team_name: str) -> str:
     return f"retinue.{team_name}"
 
 
+def served_name(top: str, team: str) -> str:
+    """A sub-team is served under its top team's name, since another team may have one of the same name."""
+    return team if team == top else f"{top}/{team}"
+
+
 def team_of(queue: str) -> str:
     return queue.removeprefix(task_queue(""))

@@ -35,6 +35,11 @@ class Failure(Exception):
         self.message = clip(message, _MESSAGE_BYTES)
         super().__init__(self.message)
 
+    @property
+    def is_final(self) -> bool:
+        """Nothing may tolerate it or take over: an author meant it, or nobody knows what was done."""
+        return self.code == "flow_failed"
+
     @classmethod
     def of(cls, error: BaseException | None) -> "Failure":
         """The failure that an exception stands for. One that nobody foresaw is `flow_failed`."""

@@ -34,7 +34,12 @@ EventKind = Literal[
     "notice",
     "delivery",
     "warning",
+    "chain_ended",
 ]
+
+# Their facts are flat, and a quote inside a string is escaped, so no text can pose as this.
+_MAY_SEAL = ("notice", "delivery", "order", "chain_ended")
+_LAST = '"last":true'
 
 
 class Event(Frozen):
@@ -69,12 +74,20 @@ class Event(Frozen):
         """About how much it adds to a payload, where its JSON is escaped once more."""
         return len(encode([self.facts, self.payload, self.trace_id, self.tenant, self.path])) + 800
 
+    @property
+    def is_seal(self) -> bool:
+        """It ends its chain, so a chain without one has been cut off."""
+        return self.kind in ("task_ended", "team_ended") or (self.kind in _MAY_SEAL and _LAST in self.facts)
+
     def hashed(self) -> Self:
         """This event with `payload_hash` and `hash` computed."""
         payload_hash = hashlib.sha256((self.salt + self.payload).encode()).hexdigest()
+        return self.model_copy(update={"payload_hash": payload_hash, "hash": self.own_hash(payload_hash)})
+
+    def own_hash(self, payload_hash: str | None = None) -> str:
         at = self.at.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
-        event_hash = digest(
+        return digest(
             *(self.format, self.trace_id, self.task_id, self.team, self.tenant, self.chain_id, self.seq),
-            *(at, self.kind, self.step, self.path, self.agent, self.facts, payload_hash, self.prev_hash),
+            *(at, self.kind, self.step, self.path, self.agent, self.facts),
+            *(payload_hash or self.payload_hash, self.prev_hash),
         )
-        return self.model_copy(update={"payload_hash": payload_hash, "hash": event_hash})

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 from pydantic import BaseModel
@@ -83,7 +84,9 @@ def subteam(team: Team | str, **keys: Any) -> Part:
 
 
 def parallel(*branches: Steps, **keys: Any) -> Part:
-    return Part({"parallel": [chain(branch) for branch in branches], **keys})
+    """One list alone is a list of branches."""
+    listed = branches[0] if len(branches) == 1 and isinstance(branches[0], list | tuple) else branches
+    return Part({"parallel": [chain(branch) for branch in listed], **keys})
 
 
 def switch(*cases: tuple[str, Steps], otherwise: Steps | None = None, **keys: Any) -> Part:
@@ -112,7 +115,7 @@ def supervisor(agent: Agent | str, workers: Sequence[Agent | Team | Part | str],
     return Part(
         {
             "supervisor": agent,
-            "workers": [subteam(it) if isinstance(it, Team) else it for it in workers],
+            "workers": [subteam(it) if isinstance(it, Team) else it for it in _listed(workers)],
             **keys,
         }
     )
@@ -131,6 +134,10 @@ def grant(tool: Callable[..., Any] | str, **keys: Any) -> Part:
     return Part({"tool": tool, **keys})
 
 
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, list | tuple) else [items]
+
+
 class Built(Source):
     """A `Team` as the data of a team file, and the tools and teams that it holds as objects."""
 
@@ -138,11 +145,11 @@ class Built(Source):
         super().__init__(team.file)
         self.tools: list[Tool] = []
         self.teams: dict[str, Team] = {}
-        self._agents = [it for it in team.keys["agents"] if isinstance(it, Agent)]
+        self._agents = [it for it in _listed(team.keys["agents"]) if isinstance(it, Agent)]
         self._lines[()] = team.line
         try:
             self.data = self._plain({key: it for key, it in team.keys.items() if key != "agents"}, ())
-            written = [it for it in team.keys["agents"] if not isinstance(it, Agent)]
+            written = [it for it in _listed(team.keys["agents"]) if not isinstance(it, Agent)]
             # Reading one agent cannot mention another, so the list is whole by now.
             self.data["agents"] = self._plain(
                 [*(self._body(it) for it in self._agents), *written], ("agents",)
@@ -183,6 +190,9 @@ class Built(Source):
                 return {str(key): self._plain(value, (*at, key)) for key, value in part.items()}
             case list() | tuple():
                 return [self._plain(item, (*at, index)) for index, item in enumerate(part)]
+            case GenericAlias() if part.__origin__ is list:
+                item = self._plain(part.__args__[0], at)
+                return f"list[{item}]" if isinstance(item, str) else [item]
             case type() if issubclass(part, BaseModel):
                 return short_form(part, at)
             case type() if part in (str, int, float, bool):

@@ -6,6 +6,7 @@ from temporalio import workflow
 
 from retinue.schemas.breaker import Breaker, Health
 from retinue.schemas.calls import ModelReply
+from retinue.schemas.definition import team_of
 from retinue.schemas.errors import Failure
 from retinue.schemas.steward import Report
 from retinue.schemas.value import digest
@@ -56,7 +57,7 @@ async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
     breaker = (await scope.consult(matter, f"tell the breaker of {scope.agent}: {health}")).breaker
     if breaker is not None and breaker.tripped_by == matter.attempt:
         scope.record("breaker_tripped", {"state": breaker.state, "reason": breaker.reason})
-        footer = f"retinue agents release {chain.team} {scope.agent}"
+        footer = _how_to_release(scope)
         title = f"{chain.team}: {scope.agent} is {breaker.state}"
         await notify(scope, topic="breaker", title=title, body=_described(breaker), footer=footer)
 
@@ -71,8 +72,7 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     if turn.barred_since is None:
         turn.barred_since = now
         scope.warn(f"`{scope.path}` had to wait: {_described(breaker)}")
-        remedy = f"retinue agents release {scope.state.chain.team} {scope.agent}"
-        scope.record("waiting", {"why": f"{_described(breaker)}; `{remedy}` ends that"})
+        scope.record("waiting", {"why": f"{_described(breaker)}; `{_how_to_release(scope)}` ends that"})
     # A person may release it at any moment.
     moment = next_look(turn.barred_since, now, _LONGEST_LOOK_SECONDS, workflow.random().random())
     if (until := breaker.paused_until) and now < until <= moment:
@@ -86,3 +86,7 @@ def _described(breaker: Breaker) -> str:
     whose = "" if breaker.tenant in (None, "default") else f" for the tenant `{breaker.tenant}`"
     until = "a person releases it" if breaker.frozen else f"{breaker.paused_until:%Y-%m-%d %H:%M:%S} UTC"
     return f"`{breaker.agent}` is {breaker.state}{whose} until {until}, because {breaker.reason}"
+
+
+def _how_to_release(scope: Scope) -> str:
+    return f"retinue agents release {team_of(workflow.info().task_queue)} {scope.agent}"

@@ -64,7 +64,7 @@ class Broadcast:
         for receipt in receipts:
             # A subscriber's first event has the payload. One that nobody got would otherwise be lost.
             kept = body if receipt is receipts[0] else ""
-            facts = delivery_facts(header, receipt)
+            facts = delivery_facts(header, receipt) | {"last": receipt is receipts[-1]}
             chain.append("delivery", workflow.now(), facts, kept, step=parcel.step, path=parcel.path)
         await courier.flush()
         for receipt in receipts:

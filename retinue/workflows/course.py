@@ -24,7 +24,8 @@ async def work(scope: Scope) -> None:
             if not state.flow_has_ended:
                 await _attempt(scope)
             await reviews.all_settled(scope)
-            if scope.stopped and state.failure is None:
+            # A deadline that passes now ends only the reviews. The work itself was done in time.
+            if scope.stopped and state.failure is None and not isinstance(scope.run.halt, Failure):
                 raise Stopped
             conclude(
                 state, Failure(state.failure.code, state.failure.message) if state.failure else state.result
@@ -62,6 +63,7 @@ async def _attempt(scope: Scope) -> None:
             state.failure, state.track = Error.of(failure), Track(previous=state.names["input"])
     its_turn = team.exclusive is None or (state.place is not None and state.place.is_first)
     if state.failure and team.fallback and its_turn and state.failure.code not in _FINAL_CODES:
+        await reviews.all_settled(scope)
         await _fall_back(scope, team.fallback, state.failure)
     state.flow_has_ended = True
 

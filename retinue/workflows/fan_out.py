@@ -69,8 +69,7 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
 
 
 def _note(scope: Scope, fan: FanOut, failure: Failure, name: str) -> None:
-    # An author's `fail` is meant.
-    if failure.code != "flow_failed" and len(fan.failures) < fan.tolerate:
+    if not failure.is_final and len(fan.failures) < fan.tolerate:
         fan.failures.append({"step": name, "code": failure.code, "message": clip(failure.message, 300)})
         scope.warn(f"`{name}` failed, which is tolerated: {failure.code}: {failure.message}")
     elif fan.error is None:

@@ -80,9 +80,8 @@ class Grants:
             return turn.declined[signature]
         else:
             turn.call = turn.call or Call()
-            # An approval step showed the person one such call, not two in a row.
-            is_encore = spec.effect == "write" and occurrence > 0 and signature in turn.repetition.counts
-            gated = bool(is_encore and scope.approval) or await self._needs_approval(grant, meant)
+            gated = await self._needs_approval(grant, meant)
+            turn.call.is_repeat |= spec.effect == "write" and self._repeats_approved(signature, occurrence)
             try:
                 reply = await ToolCall(
                     scope, turn.call, spec, arguments, (signature, occurrence), gated
@@ -101,6 +100,14 @@ class Grants:
             turn.occurrences[signature] = occurrence + 1
         turn.repetition.note(signature, None if changes_things else digest(told)[:12])
         return told
+
+    def _repeats_approved(self, signature: str, occurrence: int) -> bool:
+        """An approval step showed the person one such call: not two in a row, nor one for each subtask."""
+        scope = self.scope
+        is_claimed = scope.claims is not None and scope.claims.setdefault(signature, scope.path) != scope.path
+        return bool(scope.approval) and (
+            is_claimed or (occurrence > 0 and signature in self.turn.repetition.counts)
+        )
 
     async def _needs_approval(self, grant: Grant, call: Value) -> bool:
         """A condition that cannot be worked out asks a person."""

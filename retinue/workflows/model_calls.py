@@ -1,5 +1,7 @@
 """Gets one reply from an agent's model: inside the budget, with bounded retries, all recorded."""
 
+from typing import Any
+
 from temporalio import workflow
 
 from retinue.schemas.calls import ModelReply, ModelRequest, Usage
@@ -14,7 +16,7 @@ from retinue.workflows.budget import charge_for, most_input_tokens, reservation_
 from retinue.workflows.funding import reserve
 from retinue.workflows.retry import next_look
 from retinue.workflows.scope import Scope, Stopped, load_of
-from retinue.workflows.state import Turn
+from retinue.workflows.state import Pending, Turn
 
 _CODES: dict[str, ErrorCode] = {"timeout": "timeout", "too_large": "too_large"}
 
@@ -61,9 +63,20 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
     )
 
     number = turn.attempts.made + 1
-    reply = await scope.attempt(
-        request, ModelReply, f"{scope.path}: {request.agent} asks {model} (#{number})"
+    request_id = f"{request.caller}-{number}"
+    facts: dict[str, Any] = {
+        "attempt": number,
+        "model": model.name,
+        "provider": model.provider_name,
+        "request_id": request_id,
+    }
+    at_worst = facts | {"estimated": True} | reservation.model_dump()
+    scope.state.asking[scope.path] = Pending(
+        step=scope.step, path=scope.path, agent=scope.agent, facts=at_worst
     )
+    summary = f"{scope.path}: {request.agent} asks {model} (#{number})"
+    reply = await scope.attempt(request, ModelReply, summary, request_id=request_id)
+    del scope.state.asking[scope.path]
     if reply.barred_by or reply.busy:
         for purse in purses:
             purse.settle(reservation, Spend())
@@ -79,8 +92,7 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
         purse.settle(reservation, charge)
     for frame in scope.frames:
         frame.spend += charge
-    facts = {"attempt": number, "model": model.name, "provider": model.provider_name, "estimated": estimated}
-    facts |= usage.model_dump() | charge.model_dump()
+    facts |= {"estimated": estimated} | usage.model_dump() | charge.model_dump()
     _record(scope, reply, facts)
     if reply.warning:
         scope.warn(f"`{model}`: {reply.warning}")

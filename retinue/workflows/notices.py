@@ -45,6 +45,7 @@ class Messenger:
                 "attempt": attempt,
                 "outcome": "retrying" if again else "failed" if fault else "sent",
                 "error": fault and fault.message,
+                "last": not again,
             }
             chain.append("notice", workflow.now(), facts, step=errand.step, path=errand.path)
             await Courier(chain, dispatcher).flush()

@@ -50,7 +50,7 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
         path=scope.path,
     )
     await scope.checkpoint(load_of(parcel, "the message"))
-    await scope.run.dispatcher.spawn(BROADCAST_TYPE, parcel, broadcast_id(header.id), BUS_QUEUE)
+    await scope.run.dispatcher.spawn(BROADCAST_TYPE, parcel, broadcast_id(header.id, chain.tenant), BUS_QUEUE)
     return Value.of({"id": header.id, "topic": header.topic})
 
 

@@ -17,7 +17,7 @@ from retinue.workflows.assignments import told_of
 from retinue.workflows.judging import objection_of
 from retinue.workflows.scope import Run, Scope, Stopped
 from retinue.workflows.state import Sample, Track
-from retinue.workflows.subteams import RepairStep
+from retinue.workflows.subteams import Delegation
 from retinue.workflows.values import evaluate, stored
 
 MOST_SAMPLES = 32
@@ -67,15 +67,23 @@ async def all_settled(scope: Scope) -> None:
 async def _settle(run: Run, path: str) -> None:
     sample = run.state.samples[path]
     scope = Scope(
-        run, ChainMap(sample.names), step=sample.step, path=path, agent=sample.author, is_aside=True
+        run,
+        ChainMap(sample.names),
+        step=sample.step,
+        path=path,
+        agent=sample.author,
+        is_aside=True,
+        logs=(run.state.writes,),
     )
     try:
         await asyncio.gather(*[_review(scope, sample, reviewer) for reviewer in sample.tracks])
-        if sample.objections and not scope.stopped:
+        if sample.objections:
+            scope.state.list_warning(clip(f"`{path}` failed a review. {' '.join(sample.objections)}", 1000))
             await _repair(scope, sample)
+    except Stopped:
+        scope.warn(f"the repair of `{path}` was cut short")
     except Exception as error:
-        if not isinstance(error, Stopped):
-            scope.warn(f"the review of `{path}` was cut short: {Failure.of(error).message}")
+        scope.warn(f"the review of `{path}` was cut short: {Failure.of(error).message}")
     del run.state.samples[path]
 
 
@@ -88,7 +96,7 @@ async def _review(scope: Scope, sample: Sample, reviewer: str) -> None:
     except Failure as failure:
         scope.warn(f"`{reviewer}` could not review `{scope.path}`: {failure.message}")
     except Stopped:
-        pass
+        scope.warn(f"the review of `{scope.path}` was cut short")
     del sample.tracks[reviewer]
 
 
@@ -100,12 +108,11 @@ async def _repair(scope: Scope, sample: Sample) -> None:
         note = f"You answered: {answer}\n\nThat failed a review.\n{reason}\n\nPut it right, and answer again."
         note = "\n\n".join(filter(None, [note, told_of(sample.writes)]))
         rework = Rework(agent=sample.author, note=note, names=sample.names, writes=sample.writes)
-        step = RepairStep(id="(repair)", team="", rework=rework)
+        step = Delegation(id="(repair)", team="", rework=rework)
         result = await scope.run.perform(step, replace(scope, agent=""), sample.repair)
     except Failure as failure:
         status = "failed"
         scope.warn(f"the repair of `{scope.path}` failed with {failure.code}: {failure.message}")
-    scope.warn(f"`{scope.path}` failed a review after its result had travelled on. {reason}")
     if len(scope.state.repairs) < _REPAIRS_LISTED:
         if result.carried_bytes > _LISTED_BYTES:
             result = await stored(scope, result.data)

@@ -120,6 +120,8 @@ class Scope:
     is_aside: bool = False
     logs: tuple[list[Write], ...] = ()
     """Where writes are noted, for whoever may take the work over."""
+    claims: dict[str, str] | None = None
+    """Under a supervisor: for each write's signature, the path of the subtask that first asked for it."""
     is_moot: Callable[[], bool] | None = None
     """Set while finding money for a child. That goes on until the child ends, whatever the task does."""
 
@@ -214,7 +216,9 @@ class Scope:
                     lambda: self.stopped, timeout=moment - workflow.now(), timeout_summary=why
                 )
 
-    async def attempt(self, request: Attempt, reply_type: type[AnyReply], summary: str) -> AnyReply:
+    async def attempt(
+        self, request: Attempt, reply_type: type[AnyReply], summary: str, **more: str
+    ) -> AnyReply:
         """Make one model or tool attempt, with the newest events riding along. Follows a checkpoint."""
         dispatcher, chain = self.run.dispatcher, self.state.chain
         riders = chain.take(RIDE_BYTES)
@@ -222,7 +226,7 @@ class Scope:
         started_at = workflow.now()
         try:
             reply = await dispatcher.execute(
-                request.model_copy(update={"events": riders}),
+                request.model_copy(update={"events": riders, **more}),
                 reply_type,
                 seconds=request.timeout + _OUTAGE_SECONDS,
                 summary=summary,

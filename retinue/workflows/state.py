@@ -49,6 +49,8 @@ class Call(Mutable):
 
     kind: Literal["call"] = "call"
     attempts: Attempts = Field(default_factory=Attempts)
+    is_repeat: bool = False
+    """The same write has been made for this work, so a person is asked."""
     signature: str = ""
     """Set if the call is to be noted as a write."""
     hold_id: str = ""
@@ -152,7 +154,7 @@ class Job(Mutable):
 
     subtask: Subtask
     inherited: list[Write]
-    """The writes of the subtasks that had failed when this one was planned."""
+    """The writes of earlier plans."""
     writes: list[Write] = Field(default_factory=list)
     judgement: Track = Field(default_factory=_new_track)
     has_ended: bool = False
@@ -169,6 +171,7 @@ class Supervision(Mutable):
     current: list[str] = Field(default_factory=list)
     fan: FanOut | None = None
     """The subtasks in `current`, while they run."""
+    claims: dict[str, str] = Field(default_factory=dict)
     reports: Value = Value.of([])
 
 
@@ -206,14 +209,19 @@ class Waiting(Mutable):
         return self.hold.model_copy(update={"arguments": None, "data_schema": None})
 
 
-class Doubt(Mutable):
-    """A write whose outcome is not known yet."""
+class Pending(Mutable):
+    """A call in flight, as the ledger would have it if the workflow were terminated now."""
 
     step: str
     path: str
     agent: str
-    tool: str
     facts: dict[str, Any]
+
+
+class Doubt(Pending):
+    """A write whose outcome is not known yet."""
+
+    tool: str
     recorded: bool = False
     """The ledger has it as `in_doubt`."""
     retried: bool = False
@@ -305,6 +313,7 @@ class TaskState(Mutable):
     holds_opened: int = 0
     closed_holds: dict[str, Answer] = Field(default_factory=dict)
     rejection: Answer | None = None
+    asking: dict[str, Pending] = Field(default_factory=dict)
     doubts: dict[str, Doubt] = Field(default_factory=dict)
     lease: TeamLease = Field(default_factory=TeamLease)
     deadline_is_near: bool = False

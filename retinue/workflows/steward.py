@@ -68,7 +68,7 @@ class Steward:
             task_id=info.workflow_id,
             team=team_of(info.task_queue),
             tenant="",
-            chain_id=info.original_execution_run_id,
+            chain_id="",
             secret="",
         )
 
@@ -99,7 +99,9 @@ class Steward:
 
     @workflow.signal
     def order(self, order: Order) -> None:
-        self._chain.append("order", workflow.now(), order.model_dump(), agent=order.agent)
+        # A steward never ends, so each order is a whole chain.
+        self._chain.chain_id, self._chain.seq, self._chain.head = str(workflow.uuid4()), 0, ""
+        self._chain.append("order", workflow.now(), order.model_dump() | {"last": True}, agent=order.agent)
         if order.action == "freeze":
             reason = ": ".join(filter(None, [f"{order.by} froze it", order.note]))
             self._keep(Breaker(agent=order.agent, tenant=order.tenant, frozen=True, reason=clip(reason, 300)))

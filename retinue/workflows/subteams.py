@@ -8,15 +8,27 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
+from pydantic import Field
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 from retinue.schemas.calls import Match
-from retinue.schemas.commission import WAITING_MEMO, Allowance, Commission, Ending, Rework, Statement, Terms
-from retinue.schemas.definition import HUMAN_ASK, Definition, task_queue
+from retinue.schemas.commission import (
+    CHILD_MEMO,
+    WAITING_MEMO,
+    Allowance,
+    Commission,
+    Ending,
+    Rework,
+    Statement,
+    Terms,
+    Write,
+)
+from retinue.schemas.definition import HUMAN_ASK, Definition, served_name, task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.fields import json_schema
+from retinue.schemas.limits import REMEMBERED_WRITES
 from retinue.schemas.steps import TeamStep
 from retinue.schemas.steward import Amount
 from retinue.schemas.team import Agent, Budget, Team
@@ -34,12 +46,15 @@ _CALLS_PER_LOAN = (256, 64, 16, 4)
 _SHARES = 8
 
 
-class RepairStep(TeamStep):
-    rework: Rework
+class Delegation(TeamStep):
+    """A `team` step that the engine makes up: a subtask, or a repair."""
+
+    writes: list[Write] = Field(default_factory=list)
+    rework: Rework | None = None
 
 
 async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) -> Value:
-    rework = step.rework if isinstance(step, RepairStep) else None
+    rework = step.rework if isinstance(step, Delegation) else None
     commission = _commission(scope, step, frame.args, rework)
     team = commission.definition.team
     await _check_input(scope, team, frame.args)
@@ -58,7 +73,8 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
             WORKFLOW_TYPE,
             args=[{"input": frame.args.shown, "tenant": commission.tenant}, commission],
             id=child.id,
-            task_queue=task_queue(team.name),
+            task_queue=task_queue(served_name([*commission.terms.under, team.name][0], team.name)),
+            memo={CHILD_MEMO: state.chain.trace_id},
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             cancellation_type=workflow.ChildWorkflowCancellationType.WAIT_CANCELLATION_COMPLETED,
             static_summary=clip(
@@ -71,7 +87,7 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
         run.dispatcher.in_flight -= 1
         forfeited = child.close()
     _show_who_waits(scope)
-    return _result(scope, team.name, child, forfeited)
+    return _result(scope, team.name, child, forfeited, is_repair=rework is not None)
 
 
 def take_statement(scope: Scope, statement: Statement) -> None:
@@ -92,6 +108,8 @@ def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None
         # Where the parent would not wait for a person, nor does the child.
         "on_failure": definition.team.on_failure if scope.holds_failures else "fail",
     }
+    made = [it.signature for it in step.writes] if isinstance(step, Delegation) else []
+    made += state.terms.made if state.terms else []
     under = state.terms.under if state.terms else []
     return Commission(
         definition=definition.with_team(definition.team.model_copy(update=changes)),
@@ -102,6 +120,7 @@ def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None
             under=under if rework else [*under, parent.name],
             approval=scope.approval,
             secretive=handles_secrets(scope),
+            made=made[-REMEMBERED_WRITES:],
             rework=rework,
         ),
         **state.chain.model_dump(include={"trace_id", "task_id", "tenant"}),
@@ -203,13 +222,12 @@ def _show_who_waits(scope: Scope) -> None:
         workflow.upsert_memo({WAITING_MEMO: waiting or None})
 
 
-def _result(scope: Scope, name: str, child: Child, forfeited: Amount) -> Value:
+def _result(scope: Scope, name: str, child: Child, forfeited: Amount, *, is_repair: bool) -> Value:
     state, ending = scope.state, child.last.ending
     if ending is None:
         scope.record("team_returned", {"workflow_id": child.id, "forfeited": forfeited.model_dump()})
         if scope.stopped:
             raise Stopped
-        # Nobody knows what it wrote, so this is a failure that nothing may tolerate or take over.
         raise Failure(
             "flow_failed", f"the workflow `{child.id}` of `{name}` ended without a word; was it terminated?"
         )
@@ -217,12 +235,12 @@ def _result(scope: Scope, name: str, child: Child, forfeited: Amount) -> Value:
     envelope = ending.envelope
     if envelope.status == "success":
         return ending.result
-    if envelope.meta.rejection is not None:
+    if envelope.meta.rejection is not None and not is_repair:
         holds.accepted(scope, envelope.meta.rejection)
     if scope.stopped:
         raise Stopped
     if envelope.error is None:
-        raise Failure("flow_failed", f"the sub-team `{name}` was cancelled")
+        raise Failure("flow_failed", f"the sub-team `{name}` was {envelope.status}")
     failure = Failure(envelope.error.code, f"`{name}`: {envelope.error.message}")
     if envelope.error.message in ending.loops_told:
         state.loops_told.append(failure.message)

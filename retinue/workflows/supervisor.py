@@ -7,8 +7,9 @@ from retinue.schemas.calls import Join
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
 from retinue.schemas.fields import json_schema
-from retinue.schemas.steps import SupervisorStep, TeamStep
+from retinue.schemas.steps import SupervisorStep
 from retinue.schemas.value import NONE, Value, as_text
+from retinue.workflows import holds
 from retinue.workflows.assignments import Assignment, told_of
 from retinue.workflows.fan_out import Branches, fan_out
 from retinue.workflows.forms import Form
@@ -16,6 +17,8 @@ from retinue.workflows.judging import objection_of
 from retinue.workflows.plans import Rules, Subtask, in_order
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Branch, FanOut, Frame, Job, Supervision, Track
+from retinue.workflows.subteams import Delegation
+from retinue.workflows.summaries import input_described
 from retinue.workflows.values import joined
 
 _PLAN = '{"subtasks": [{"id", "worker", "input", "after": [ids]}]}'
@@ -62,7 +65,7 @@ class _Supervisor:
                 raise Failure("invalid_output", f"the plan cannot run: {reason}")
             state.plans += 1
             state.current = [subtask.id for subtask in in_order(result.data)]
-            done = [write for job in state.jobs.values() if job.error for write in job.writes]
+            done = [write for job in state.jobs.values() for write in job.writes]
             state.jobs |= {it.id: Job(subtask=it, inherited=done) for it in in_order(result.data)}
             state.fan = FanOut(tolerate=self.step.tolerate)
 
@@ -111,6 +114,8 @@ class _Supervisor:
             try:
                 job.result = await self._work(inner, job, branch.track)
             except Failure as failure:
+                if failure.is_final:
+                    raise
                 job.error = Error.of(failure)
                 fan.failures.append({"step": job.subtask.id})
                 inner.warn(
@@ -127,7 +132,7 @@ class _Supervisor:
         step, subtask = self.step, job.subtask
         if track.index == 0 and track.frame is None:
             track.previous = await self._input_of(scope, subtask)
-        scope = scope.noting(job.writes)
+        scope = replace(scope.noting(job.writes), claims=self.state.claims)
         paths = {scope.definition.teams[path].team.name: path for _, path in step.teams()}
         if subtask.worker not in paths:
             assignment = Assignment(
@@ -142,14 +147,33 @@ class _Supervisor:
             )
             return await scope.run.perform(assignment, scope, track)
 
-        result = await scope.run.perform(TeamStep(id=subtask.id, team=paths[subtask.worker]), scope, track)
-        if step.validator is not None:
-            # A team cannot resubmit, so the reason goes to the supervisor.
+        result = await scope.run.perform(
+            Delegation(id=subtask.id, team=paths[subtask.worker], writes=job.inherited), scope, track
+        )
+        return await self._validated(scope, job, step.validator, result) if step.validator else result
+
+    async def _validated(self, scope: Scope, job: Job, validator: str, result: Value) -> Value:
+        """A team cannot resubmit, so a refusal goes straight to a person, or else to the supervisor."""
+        subtask = job.subtask
+        author = replace(scope, step=subtask.id, path=f"{scope.path}/{subtask.id}", agent=subtask.worker)
+        if author.hold is None:
             work = {"input": await self._input_of(scope, subtask), "output": result}
-            author = replace(scope, step=subtask.id, path=f"{scope.path}/{subtask.id}", agent=subtask.worker)
-            if reason := await objection_of(author, step.validator, work, job.judgement, kind="validator"):
-                raise Failure("validation_failed", f"`{step.validator}` did not pass it: {reason}")
-        return result
+            if not (reason := await objection_of(author, validator, work, job.judgement, kind="validator")):
+                return result
+            message = f"`{validator}` did not pass the result of `{subtask.worker}`: {reason}"
+            if not scope.holds_failures:
+                raise Failure("validation_failed", message)
+            sections = {"Its result": input_described(scope, result)}
+            headline = f"validation_failed: {message}"
+            holds.open_hold(
+                author,
+                "failure",
+                headline,
+                sections,
+                decisions=["resolve", "reject"],
+                data_schema=holds.ANY_ANSWER,
+            )
+        return Value.of((await holds.decision(author)).data)
 
     async def _input_of(self, scope: Scope, subtask: Subtask) -> Value:
         awaited = {name: self.state.jobs[name] for name in subtask.after}

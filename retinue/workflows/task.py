@@ -17,7 +17,7 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.hold import HOLD_MEMO, Answer, Hold
 from retinue.schemas.limits import PAYLOAD_BYTES
 from retinue.schemas.value import NONE
-from retinue.workflows import exclusive, holds, verdicts
+from retinue.workflows import answering, exclusive, holds
 from retinue.workflows.courier import Courier
 from retinue.workflows.course import conclude, work
 from retinue.workflows.deadline import keep_deadline
@@ -44,6 +44,10 @@ class Task:
         self._scope: Scope | None = None
         self._halt: Exception | None = None
         self._ended = False
+
+    @property
+    def state(self) -> TaskState | None:
+        return None if self._scope is None else self._scope.state
 
     @workflow.run
     async def run(self, arguments: Sequence[RawValue]) -> Envelope:
@@ -93,16 +97,16 @@ class Task:
         if self._scope is None:
             return None
         try:
-            return verdicts.open_hold_named(self._scope.state, hold_id).hold
-        except verdicts.Refused as refused:
+            return answering.open_hold_named(self._scope.state, hold_id).hold
+        except answering.Refused as refused:
             return refused.message
 
     @workflow.update(unfinished_policy=_ABANDON)
     async def answer(self, argument: Any) -> Answer:
         scope = self._scope or await self._restored()
         if _is_for_a_child(scope, argument):
-            return await _forward(scope, verdicts.well_formed(argument))
-        waiting, answer = verdicts.judged(scope.state, argument)
+            return await _forward(scope, answering.well_formed(argument))
+        waiting, answer = answering.judged(scope.state, argument)
         holds.close(scope, waiting, answer)
         return answer
 
@@ -110,7 +114,7 @@ class Task:
     def _refuse_early(self, argument: Any) -> None:
         """An answer that is refused here leaves nothing in the history."""
         if self._scope is not None and not _is_for_a_child(self._scope, argument):
-            verdicts.judged(self._scope.state, argument)
+            answering.judged(self._scope.state, argument)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def late_outcome(self, late: LateOutcome) -> None:
@@ -259,7 +263,7 @@ async def _forward(scope: Scope, answer: Answer) -> Answer:
             request, Answer, seconds=60, summary="answer a sub-team's hold"
         )
     except ActivityError as error:
-        raise verdicts.Refused(getattr(error.cause, "message", str(error))) from None
+        raise answering.Refused(getattr(error.cause, "message", str(error))) from None
 
 
 async def _continue_as_new(scope: Scope) -> None:

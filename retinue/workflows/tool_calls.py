@@ -55,13 +55,15 @@ class ToolCall:
                 if self.position
                 else signature_of(spec, await understood(scope, spec, self.arguments))
             )
+        if (terms := scope.state.terms) and spec.effect == "write":
+            call.is_repeat |= call.signature in terms.made
         reply = None
         while reply is None:
             if scope.hold is not None:
                 reply = await self._follow(scope.hold)
             elif spec.name == HUMAN_ASK:
                 await self._ask()
-            elif (self.needs_approval or spec.approval) and not call.hold_id:
+            elif (self.needs_approval or spec.approval or call.is_repeat) and not call.hold_id:
                 await self._seek_approval()
             else:
                 await scope.sleep_until(
@@ -127,9 +129,10 @@ class ToolCall:
         sections = call_described(self.spec, meant)
         if scope.agent:
             sections["It was given"] = input_described(scope, scope.frames[-1].args)
+        again = " AGAIN, with the same arguments as an earlier call" if self.call.is_repeat else ""
         who = f"`{scope.agent}`" if scope.agent else "the flow"
         holds.open_hold(
-            scope, "approval", f"May {who} call `{self.spec.name}`?", sections, arguments=meant.shown
+            scope, "approval", f"May {who} call `{self.spec.name}`{again}?", sections, arguments=meant.shown
         )
 
     async def _ask(self) -> None:

@@ -178,5 +178,5 @@ async def test_a_freeze_is_in_the_ledger_and_so_is_the_wait_that_it_causes(rig, 
     assert f"retinue agents release {rig.name} a" in why
     await rig.client.release(rig.name, "a", by="bo")
     assert (await rig.result()).data == "ok"
-    await until(lambda: rig.rows("events", where="kind = 'order' AND seq = 2"))
+    await until(lambda: rig.rows("events", where="kind = 'order' AND facts LIKE '%release%'"))
     assert await rig.column("events", "JSONExtractString(facts, 'by')", "kind = 'order'") == ["ann", "bo"]

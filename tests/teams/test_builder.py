@@ -4,7 +4,7 @@ import orjson
 import pytest
 from rig import write_team
 
-from retinue import Agent, Team, TeamError, load_team
+from retinue import Agent, Team, TeamError, load_team, parallel, supervisor
 
 PYTHON = """\
 from typing import Literal
@@ -111,3 +111,10 @@ async def test_run_takes_a_python_file_with_a_sub_team_and_the_client_takes_an_o
     model.script("a", "hello")
     team = Team(rig.name, Agent("a"), llm="s:m", providers={"s": {"base_url": model.url}})
     assert (await rig.client.run(team)).data == "hello"
+
+
+def test_a_list_or_one_item_means_what_it_seems_to():
+    a, b = Agent("a", output_schema=list[str]), Agent("b")
+    team = load_team(Team("t", [parallel([a, b]), supervisor(a, "b")], agents=a)).definition.team
+    assert (len(team.flow[0].parallel), team.flow[1].workers) == (2, ["b"])
+    assert team.agents[0].output_schema == "list[string]"

@@ -58,6 +58,7 @@ async def test_each_subscriber_starts_once_and_the_ledger_shows_who_got_what(rig
     }
     again = await rig.client.publish(f"{rig.name}.alert.disk", {"level": 3}, id=rig.name)
     assert (again.duplicate, again.receipts[1].receiver_trace_id) == (True, f"{wide}:{rig.name}")
+    assert not (await rig.client.publish(f"{rig.name}.other", id=rig.name, tenant="acme")).duplicate
     assert await outcomes(rig, "alert.disk", "no fields") == {"picky": "filtered", "wide": "started"}
     assert await outcomes(rig, "other", {"lost": True}) == {"": "unmatched"}
     assert await outcomes(rig, "alert.disk", deadline="1ms") == {"": "expired"}
@@ -71,8 +72,7 @@ async def test_a_step_publishes_with_its_header(rig):
     await serve(rig, "sub")
     step = f"publish: {rig.name}.order.paid, kind: request, context: ['order/{{{{ input }}}}'], deadline: 1h"
     envelope = await rig.run(f"flow: [{{{step}}}]", 7, tenant="acme")
-    subscriber = f"{other}:{envelope.data['id']}"
-    await until(lambda: rig.client.has_task(subscriber))
+    [[_, subscriber]] = await until(lambda: deliveries(rig, "trace_id, receiver_trace_id"))
     payload, header = (await (await rig.client.task(subscriber)).result()).data
     assert (payload, bool(header.pop("deadline"))) == (7, True)
     assert header == envelope.data | {
@@ -116,10 +116,12 @@ async def test_a_route_changed_while_workers_run_takes_effect(rig):
     assert {tuple(it.values()) for it in split} == {("started", "muted"), ("muted", "started")}
 
     await rig.client.set_route(topic, {new: 100})
+    await rig.client.set_route(f"{rig.name}.*", {old: 1, new: 0})
     assert await outcomes(rig, "job", 1) == {"new": "started", "old": "muted"}
     await rig.client.set_route(topic, {old: 1})
     assert (await outcomes(rig, "job", 0))["old"] == "filtered"
     await rig.client.remove_route(topic)
+    await rig.client.remove_route(f"{rig.name}.*")
     assert await outcomes(rig, "job", 1) == {"old": "started"}
     await rig.client.forget_subscriptions(old)
     assert await outcomes(rig, "job", 1) == {"": "unmatched"}

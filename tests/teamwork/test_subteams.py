@@ -194,3 +194,11 @@ async def test_a_sub_team_on_hold_does_not_stop_a_sibling_when_the_history_is_lo
     await until(lambda: len(restless.effects) == 8)
     await restless.answer(hold, "approve")
     assert (await restless.result()).status == "success"
+
+
+async def test_two_teams_sub_teams_of_one_name_each_run_their_own_tools(rig):
+    for top in "ab":
+        rig.write_other(f"{top}/helper", "flow: [{tool: send}]", f"@tool\ndef send(): return '{top}'")
+        rig.write_other(top, "flow: [{for_each: 'range(4)', do: [{team: helper}]}]")
+    await rig.enter_async_context(rig.client.worker(rig.folder / "a", rig.folder / "b"))
+    assert [(await rig.client.run(f"{rig.name}-{top}")).data for top in "ab"] == [["a"] * 4, ["b"] * 4]

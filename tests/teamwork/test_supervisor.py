@@ -140,3 +140,30 @@ output: "{{ [lead, teams, peers] }}"
     assert (len(model.requests_of("judge")), len(model.requests_of("hand"))) == (4, 6)
     assert envelope.meta.tokens == model.tokens
     assert len(await restless.histories(envelope.trace_id)) > 3
+
+
+async def test_a_teams_fail_step_is_not_the_supervisors_to_overrule(rig, model):
+    below = rig.write_other("below", "flow: [{fail: fraud}]")
+    model.script("lead", plan(("a", below, "-")))
+    flow = "flow: [{supervisor: lead, workers: [below/], tolerate: 1}, {tool: pay, input: 1}]"
+    assert ((await rig.run(AGENTS + flow, tools=PAY)).error.code, rig.effects) == ("flow_failed", [])
+
+
+async def test_a_team_that_is_not_passed_holds_and_a_new_plan_asks_before_repeating_its_write(rig, model):
+    below = rig.write_other("below", "flow: [{tool: pay, input: 5}]", PAY)
+    model.script("lead", plan(("a", below, "-")), plan(("b", below, "-")))
+    model.script("y", {"passed": False, "reason": "Wrong."})
+    hold = await rig.held(AGENTS + "flow: [{supervisor: lead, workers: [below/], validator: y}]", tools=PAY)
+    assert (hold.kind, hold.decisions) == ("failure", ["resolve", "reject"])
+    await rig.answer(hold, "resolve", data="corrected")
+    assert ("AGAIN" in (await rig.hold()).summary, rig.effects) == (True, ["5"])
+    assert results_in(model.requests_of("lead")[1]) == {"a": "corrected"}
+
+
+async def test_one_approval_does_not_cover_the_same_write_in_each_subtask(rig, model):
+    model.script("lead", plan(("a", "x", "-"), ("b", "x", "-")), plan(("c", "x", "-")), "merged")
+    model.always("x", lambda request: "done" if '"role":"tool"' in request.text else Call("pay", amount=5))
+    hold = await rig.held(AGENTS + "flow: [{approval: Pay}, {supervisor: lead, workers: [x]}]", tools=PAY)
+    await rig.answer(hold, "approve")
+    await rig.answer(await rig.hold(), "reject")
+    assert ((await rig.result()).data, rig.effects) == ("merged", ["5"])

@@ -118,3 +118,20 @@ async def test_a_review_and_its_repair_pass_through_continue_as_new(restless, mo
     envelope = await restless.run(AGENTS + flow, tools=PAY)
     assert Counter(request.agent for request in model.requests) == {"a": 8, "judge": 4}
     assert (len(envelope.meta.repairs), envelope.meta.tokens) == (4, model.tokens)
+
+
+async def test_a_deadline_that_passes_during_a_review_keeps_the_result(rig, model):
+    model.script("a", {"sum": 4})
+    model.script("judge", Reply(gate=Gate()))
+    envelope = await rig.run(AGENTS + "deadline: 5s\nflow: [{agent: a, review: {agent: judge}}]", tools=PAY)
+    assert (envelope.data, envelope.meta.warnings) == ({"sum": 4}, ["the review of `a` was cut short"])
+
+
+async def test_the_fallback_waits_for_a_repair_and_does_not_repeat_its_write(rig, model):
+    model.script("a", {"sum": 5}, Call("pay", amount=5), {"sum": 4})
+    model.script("judge", FAIL)
+    model.script("solo", Call("pay", amount=5), "rescued")
+    flow = "flow: [{agent: a, review: {agent: judge}}, {tool: echo, input: '{{ 1 / 0 }}'}]"
+    hold = await rig.held(AGENTS + "- {name: solo, tools: [pay]}\nfallback: solo\n" + flow, tools=PAY)
+    await rig.answer(hold, "approve")
+    assert ((await rig.result()).data, rig.effects) == ("rescued", ["5"])

@@ -124,3 +124,18 @@ async def test_a_reset_of_a_continued_run_does_not_redo_a_write(restless):
     [task] = restless.tasks
     hold = await reset(restless, task, (await restless.histories(task.id))[1], 0)
     assert (hold.kind, restless.effects) == ("in_doubt", list("01234567"))
+
+
+@pytest.mark.parametrize("workflow_task", [0, 1])
+async def test_a_task_that_is_reset_while_it_runs_verifies_before_and_after_its_old_chain_is_ended(
+    rig, workflow_task
+):
+    await rig.held("flow: [{tool: echo}, {tool: echo}, {approval: Go}]", 1)
+    [task] = rig.tasks
+    hold = await reset(rig, task, (await rig.histories(task.id))[0], workflow_task)
+    await rig.answer(hold, "approve")
+    await task.result()
+    assert (await rig.client.verify(task.id)).ok
+    assert (await rig.client.verify(task.id, repair=True)).ok
+    assert len(await rig.rows("events", where="kind = 'chain_ended'")) == 1
+    assert await rig.column("tasks", "status") == ["success"]

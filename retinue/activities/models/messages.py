@@ -14,6 +14,7 @@ from retinue.schemas.fields import JsonSchema
 from retinue.schemas.value import as_text
 
 AGENT_HEADER = "X-Retinue-Agent"
+REQUEST_HEADER = "X-Retinue-Request"
 
 _RESPONSE = TypeAdapter(ai.ModelResponse)
 _FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
@@ -80,7 +81,10 @@ def settings_of(request: ModelRequest, endpoint: Endpoint) -> Any:
     if endpoint.api == "minimax" and model.temperature is not None:
         settings["temperature"] = min(max(model.temperature, 0.01), 1)
     # The activity's own timeout comes first. Without any, Anthropic's SDK refuses a large `max_tokens`.
-    headers = {AGENT_HEADER: request.agent.encode("unicode_escape").decode()}
+    headers = {
+        AGENT_HEADER: request.agent.encode("unicode_escape").decode(),
+        REQUEST_HEADER: request.request_id,
+    }
     return settings | {"max_retries": 0, "timeout": request.timeout + 5, "extra_headers": headers}
 
 

@@ -20,6 +20,7 @@ CREATE TABLE IF NOT EXISTS retinue.event_log
     payload_hash String,
     prev_hash String,
     hash String,
+    signature String,
     seniority Int64 MATERIALIZED -toUnixTimestamp64Micro(now64(6))
 )
 ENGINE = ReplacingMergeTree(seniority)
@@ -57,7 +58,8 @@ SELECT
     JSONExtract(facts, 'cost_usd', 'Nullable(Float64)') AS cost_usd,
     JSONExtractUInt(facts, 'latency_ms') AS latency_ms,
     JSONExtract(facts, 'error', 'Nullable(String)') AS error,
-    JSONExtractString(payload, 'text') AS reply
+    JSONExtractString(payload, 'text') AS reply,
+    JSONExtractString(facts, 'request_id') AS request_id
 FROM retinue.events
 WHERE kind = 'model_call';
 

@@ -1,0 +1,29 @@
+"""Two writes, which keep a log of their own."""
+
+import os
+import time
+import zlib
+
+from retinue import tool
+
+
+def act(name: str, task: str) -> str:
+    with open(os.environ["CHAOS_WRITES"], "a") as log:  # noqa: PTH123
+        log.write(f"{name} {task} {time.time()}\n")
+    # It has acted and not yet said so, which is the worst moment for a crash.
+    time.sleep(0.3)
+    if zlib.crc32(f"{name} {task}".encode()) % 12 == 0:
+        raise ConnectionError("the line went dead")
+    return "done"
+
+
+@tool
+def pay(task: str) -> str:
+    """Pay."""
+    return act("pay", task)
+
+
+@tool
+def book(task: str) -> str:
+    """Book."""
+    return act("book", task)

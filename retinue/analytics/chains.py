@@ -1,0 +1,156 @@
+"""Finds what is wrong with a task's chains, from the ledger alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import orjson
+
+from retinue.analytics.database import Database
+from retinue.analytics.signing import is_signed
+from retinue.schemas.base import Frozen
+from retinue.schemas.event import Event
+
+Problem = Literal[
+    "changed", "removed", "inserted", "reordered", "cut_off", "deleted", "unsigned", "terminated"
+]
+
+# The server hashes the payloads, so that they need not travel.
+_ROWS = """
+SELECT * EXCEPT (payload), lower(hex(SHA256(concat(salt, payload)))) = payload_hash AS payload_is_whole
+FROM event_log FINAL WHERE trace_id IN {ids:Array(String)}
+"""
+
+
+class Finding(Frozen):
+    """The first thing wrong with one chain."""
+
+    trace_id: str
+    chain_id: str
+    seq: int
+    problem: Problem
+    detail: str
+
+
+@dataclass(frozen=True)
+class Row:
+    event: Event
+    """Without its payload."""
+    payload_is_whole: bool
+    signature: str
+
+
+Chains = dict[str, list[Row]]
+
+
+async def read_chains(database: Database, trace_ids: Sequence[str]) -> dict[str, Chains]:
+    """By trace and chain, each in the order of `seq`."""
+    traces: dict[str, Chains] = {trace_id: defaultdict(list) for trace_id in trace_ids}
+    for row in sorted(await database.rows(_ROWS, {"ids": trace_ids}), key=lambda row: row["seq"]):
+        # A kind that is no kind must be reported, not refused.
+        event = Event(**row | {"at": row["at"] + "Z", "kind": "warning", "payload": ""})
+        found = Row(event.model_copy(update={"kind": row["kind"]}), row["payload_is_whole"], row["signature"])
+        traces.setdefault(event.trace_id, defaultdict(list))[event.chain_id].append(found)
+    return traces
+
+
+def findings_in(chains: Chains, keys: Sequence[str], *, unfinished: bool) -> Iterator[Finding]:
+    """In an `unfinished` task, events may still be on their way, in any order."""
+    for rows in chains.values():
+        faults = list(_altered(rows, keys))
+        # The event before one that is altered seems out of place too.
+        faults += [it for it in _misplaced(rows) if not faults or it[0] + 1 < faults[0][0]]
+        faults += [] if unfinished else _absent(rows)
+        if faults:
+            seq, problem, detail = min(faults, key=lambda fault: fault[0])
+            yield finding_on(rows[0].event, problem, detail, seq=seq)
+        if not (faults or unfinished):
+            yield from _unkept_promises(rows, chains)
+
+
+def finding_on(event: Event, problem: Problem, detail: str, **place: str | int) -> Finding:
+    known = event.model_dump(include={"trace_id", "chain_id", "seq"})
+    return Finding(**known | place, problem=problem, detail=detail)
+
+
+def described(event: Event) -> str:
+    return f"`{event.kind}`" + (event.path and f" at `{event.path}`")
+
+
+_Fault = tuple[int, Problem, str]
+
+
+def _altered(rows: list[Row], keys: Sequence[str]) -> Iterator[_Fault]:
+    places = {row.event.hash: place for place, row in enumerate(rows, 1)}
+    linked = {row.event.prev_hash for row in rows}
+    taken = [row.event.seq for row in rows]
+    shared = {seq for seq, following in pairwise(taken) if seq == following}
+    for row in rows:
+        event = row.event
+        if event.seq in shared and event.hash not in linked:
+            yield event.seq, "inserted", f"a second event has this number: {described(event)}"
+        elif event.own_hash() != event.hash:
+            nearby = {places.get(event.prev_hash, 0) + 1, *range(max(event.seq - 100, 1), event.seq + 100)}
+            was = next(
+                (seq for seq in nearby if event.model_copy(update={"seq": seq}).own_hash() == event.hash),
+                None,
+            )
+            if was is None:
+                yield event.seq, "changed", f"{described(event)} does not match its hash"
+            else:
+                yield (
+                    min(was, event.seq),
+                    "reordered",
+                    f"{described(event)} was event {was}, and is now {event.seq}",
+                )
+            return
+        elif not row.payload_is_whole:
+            yield event.seq, "changed", f"the payload of {described(event)} does not match its hash"
+        elif keys and not is_signed(event.hash, row.signature, keys):
+            yield event.seq, "unsigned", f"{described(event)} is not signed with any of the keys"
+
+
+def _misplaced(rows: list[Row]) -> Iterator[_Fault]:
+    hashes = {(row.event.seq, row.event.hash) for row in rows}
+    for before, row in pairwise(rows):
+        event = row.event
+        if before.event.is_seal and event.seq > before.event.seq:
+            yield event.seq, "inserted", f"{described(event)} comes after the chain's end"
+        elif event.seq == before.event.seq + 1 and (before.event.seq, event.prev_hash) not in hashes:
+            yield (
+                before.event.seq,
+                "changed",
+                f"{described(before.event)} is not what the next event followed",
+            )
+
+
+def _absent(rows: list[Row]) -> Iterator[_Fault]:
+    present, last = {row.event.seq for row in rows}, rows[-1].event
+    if (gap := next((seq for seq in range(1, len(present) + 1) if seq not in present), None)) is not None:
+        yield gap, "removed", "the chain has a gap here"
+    elif not last.is_seal:
+        yield last.seq + 1, "cut_off", f"the chain stops after {described(last)}, and has no end"
+
+
+def _unkept_promises(rows: list[Row], chains: Chains) -> Iterator[Finding]:
+    """A parent names the end of each child's chain, and a reset the chain that it left."""
+    for event in (row.event for row in rows if row.event.kind in ("team_returned", "task_reset")):
+        facts = orjson.loads(event.facts)
+        chain_id, seq = (
+            facts.get("chain_id") or facts.get("from_chain_id"),
+            facts.get("seq") or facts.get("from_seq"),
+        )
+        if not (chain_id and seq):
+            continue
+        if not chains.get(chain_id):
+            yield finding_on(
+                event, "deleted", f"{described(event)} names a chain that is gone", chain_id=chain_id, seq=1
+            )
+        elif any(row.event.seq == seq for row in chains[chain_id]) and facts.get(
+            "head", event.prev_hash
+        ) not in (row.event.hash for row in chains[chain_id]):
+            yield finding_on(
+                event, "changed", f"it is not what {described(event)} saw", chain_id=chain_id, seq=seq
+            )

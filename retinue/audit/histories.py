@@ -1,0 +1,115 @@
+"""Reads events out of Temporal. Each reached the ledger as the input of an activity, so a history has it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import orjson
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.client import Client, WorkflowHistory
+from temporalio.service import RPCError, RPCStatusCode
+
+from retinue.schemas.bus import BROADCAST_TYPE
+from retinue.schemas.calls import Deliver, ModelRequest, ToolRequest
+from retinue.schemas.envelope import WORKFLOW_TYPE
+from retinue.schemas.event import Event
+
+State = Literal["running", "closed", "terminated", "reset"]
+RunName = tuple[str, str | None]
+"""A workflow's id, and a run's. None is its newest."""
+
+_CARRIERS = (Deliver.activity, ModelRequest.activity, ToolRequest.activity)
+_ENDINGS: dict[str, State] = {
+    **dict.fromkeys(["completed", "failed", "canceled", "continued_as_new"], "closed"),
+    **dict.fromkeys(["terminated", "timed_out"], "terminated"),
+}
+
+
+@dataclass
+class Witness:
+    """What one run's history says."""
+
+    history: WorkflowHistory
+    run_id: str
+    state: State
+    events: dict[str, Event] = field(default_factory=dict)
+    confirmed: set[str] = field(default_factory=set)
+    """The hashes of those that ClickHouse has acknowledged."""
+    relatives: list[RunName] = field(default_factory=list)
+
+    @property
+    def workflow_type(self) -> str:
+        return self.history.events[0].workflow_execution_started_event_attributes.workflow_type.name
+
+
+async def witnesses(client: Client, runs: Iterable[RunName]) -> list[Witness]:
+    """These runs, those before and after each, and every workflow that worked for them."""
+    found: dict[str, Witness] = {}
+    queue, asked = list(runs), set[RunName]()
+    while queue:
+        if (name := queue.pop()) in asked or name[1] in found:
+            continue
+        asked.add(name)
+        try:
+            witness = await _witness(client, *name)
+        except RPCError as error:
+            if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
+                raise
+        else:
+            found[witness.run_id] = witness
+            queue += witness.relatives
+    return list(found.values())
+
+
+async def _witness(client: Client, workflow_id: str, run_id: str | None) -> Witness:
+    run_id = run_id or (await client.get_workflow_handle(workflow_id).describe()).run_id
+    handle = client.get_workflow_handle(workflow_id, run_id=run_id)
+    history = await handle.fetch_history()
+    ending = str(history.events[-1].WhichOneof("attributes"))
+    state = _ENDINGS.get(
+        ending.removeprefix("workflow_execution_").removesuffix("_event_attributes"), "running"
+    )
+    witness = Witness(history, run_id, state)
+    if state == "terminated":
+        successor = (await handle.describe()).raw_description.workflow_extended_info.reset_run_id
+        witness.state = "reset" if successor else state
+        witness.relatives += [(workflow_id, successor)] if successor else []
+    carried: dict[int, list[Event]] = {}
+    for event in history.events:
+        _read(witness, event, carried)
+    return witness
+
+
+def _read(witness: Witness, event: HistoryEvent, carried: dict[int, list[Event]]) -> None:
+    workflow_id = witness.history.workflow_id
+    kind = str(event.WhichOneof("attributes"))
+    said = getattr(event, kind, None)
+    if said is None:
+        return
+    match kind.removesuffix("_event_attributes"):
+        case "activity_task_scheduled" if said.activity_type.name in _CARRIERS:
+            carried[event.event_id] = _events_in(witness, said.input)
+        case "activity_task_completed" if riders := carried.get(said.scheduled_event_id):
+            reply = said.result.payloads[0].data if said.result.payloads else b""
+            count = orjson.loads(reply).get("delivered", 0) if reply else len(riders)
+            witness.confirmed.update(it.hash for it in riders[:count])
+        case "workflow_execution_started":
+            if said.workflow_type.name == "Delivery":
+                _events_in(witness, said.input)
+            if said.continued_execution_run_id:
+                witness.relatives.append((workflow_id, said.continued_execution_run_id))
+        case "workflow_execution_continued_as_new":
+            witness.relatives.append((workflow_id, said.new_execution_run_id))
+        case "child_workflow_execution_started":
+            # A subscriber is a task of its own.
+            if (witness.workflow_type, said.workflow_type.name) != (BROADCAST_TYPE, WORKFLOW_TYPE):
+                witness.relatives.append(
+                    (said.workflow_execution.workflow_id, said.workflow_execution.run_id)
+                )
+
+
+def _events_in(witness: Witness, argument: Payloads) -> list[Event]:
+    events = [Event.model_validate(it) for it in orjson.loads(argument.payloads[0].data).get("events", ())]
+    witness.events |= {event.hash: event for event in events}
+    return events

@@ -1,0 +1,188 @@
+"""Verifies tasks: each chain by itself, and then against what Temporal remembers."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from pydantic import Field
+from temporalio.client import Client
+
+from retinue.analytics.chains import Chains, Finding, Problem, described, finding_on, findings_in, read_chains
+from retinue.analytics.database import Database
+from retinue.analytics.writer import Writer
+from retinue.audit.histories import RunName, Witness, witnesses
+from retinue.audit.termination import owed_by
+from retinue.schemas.base import Mutable
+from retinue.schemas.bus import BROADCAST_TYPE
+from retinue.schemas.commission import CHILD_MEMO
+from retinue.schemas.envelope import WORKFLOW_TYPE
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.event import Event
+from retinue.schemas.steward import steward_id
+
+_TASKS_AT_ONCE = 16
+_LISTED_IDS = 50_000
+_LISTED_FINDINGS = 1000
+
+_TRACE_IDS = """
+SELECT DISTINCT trace_id FROM event_log WHERE trace_id > {after:String} AND at >= {since:DateTime64(6, 'UTC')}
+ORDER BY trace_id LIMIT {limit:UInt64}
+"""
+_ALTERED_VALUES = "SELECT hash FROM stored_values FINAL WHERE lower(hex(SHA256(data))) != hash LIMIT 100"
+
+
+class Verification(Mutable):
+    tasks: int = 0
+    events: int = 0
+    witnessed: int = 0
+    """The tasks whose histories Temporal still has."""
+    signed: bool
+    """Signatures were checked."""
+    restored: int = 0
+    findings: list[Finding] = Field(default_factory=list)
+    """The first of each chain, for up to 1,000 chains."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+
+@dataclass
+class _Testimony:
+    """What Temporal says of one task."""
+
+    runs: list[Witness]
+    owed: dict[str, Event] = field(default_factory=dict)
+    """By terminated runs."""
+    excused: set[str] = field(default_factory=set)
+    """The chains that a reset has left behind. It is no fault that the sweeper has not ended them yet."""
+
+    @property
+    def confirmed(self) -> dict[str, Event]:
+        return {key: run.events[key] for run in self.runs for key in run.confirmed}
+
+
+async def verify(
+    temporal: Client,
+    database: Database,
+    keys: Sequence[str],
+    id: str | None,
+    since: datetime | None,
+    *,
+    repair: bool,
+) -> Verification:
+    report = Verification(signed=bool(keys))
+    async for batch in _batches(temporal, database, id, since or datetime.fromtimestamp(0, UTC)):
+        # Temporal is asked first, so whatever it calls delivered is in the rows that are read next.
+        told = await asyncio.gather(*(_testimony(temporal, runs) for runs in batch.values()))
+        traces = await read_chains(database, list(batch))
+        for trace_id, testimony in zip(batch, told, strict=True):
+            chains = traces[trace_id]
+            if repair and (missing := list(_missing(testimony.confirmed | testimony.owed, chains))):
+                await Writer(database, keys).write(missing, at_once=True)
+                report.restored += len(missing)
+                chains = (await read_chains(database, [trace_id]))[trace_id]
+            if id is not None and not (chains or testimony.runs):
+                raise RetinueError(f"neither the ledger nor Temporal has a task `{id}`")
+            if not trace_id.startswith(steward_id("")):
+                report.tasks += 1
+                report.witnessed += bool(testimony.runs)
+            report.events += sum(map(len, chains.values()))
+            report.findings += _findings(chains, testimony, keys)[: _LISTED_FINDINGS - len(report.findings)]
+    for row in await database.rows(_ALTERED_VALUES) if id is None else ():
+        detail = f"the stored value {row['hash']} does not match its hash"
+        report.findings.append(Finding(trace_id="", chain_id="", seq=0, problem="changed", detail=detail))
+    return report
+
+
+async def _batches(
+    temporal: Client, database: Database, id: str | None, since: datetime
+) -> AsyncIterator[dict[str, list[RunName]]]:
+    """Every task that the ledger or Temporal has, with its runs."""
+    query = f"WorkflowType IN ('{WORKFLOW_TYPE}', '{BROADCAST_TYPE}') AND StartTime >= '{since.isoformat()}'"
+    if id is not None:
+        query += " AND WorkflowId = '" + id.replace("\\", "\\\\").replace("'", "\\'") + "'"
+    listed: defaultdict[str, list[RunName]] = defaultdict(list)
+    async for run in temporal.list_workflows(query):
+        is_part = run.parent_id if run.workflow_type == BROADCAST_TYPE else CHILD_MEMO in await run.memo()
+        if not is_part:
+            listed[run.id].append((run.id, run.run_id))
+
+    def in_batches(ids: list[str]) -> Iterator[dict[str, list[RunName]]]:
+        for start in range(0, len(ids), _TASKS_AT_ONCE):
+            # A steward's history is endless, and each of its events is a chain of its own.
+            yield {
+                it: [] if it.startswith(steward_id("")) else [(it, None), *listed.pop(it, ())]
+                for it in ids[start : start + _TASKS_AT_ONCE]
+            }
+
+    parameters = {"after": "", "since": f"{since:%Y-%m-%d %H:%M:%S}", "limit": _LISTED_IDS}
+    while id is None and (ids := [row["trace_id"] for row in await database.rows(_TRACE_IDS, parameters)]):
+        parameters["after"] = ids[-1]
+        for batch in in_batches(ids):
+            yield batch
+    for batch in in_batches(list(listed) if id is None else [id]):
+        yield batch
+
+
+async def _testimony(temporal: Client, runs: list[RunName]) -> _Testimony:
+    testimony = _Testimony(await witnesses(temporal, runs))
+    for run in testimony.runs:
+        if run.state in ("terminated", "reset"):
+            owed = await owed_by(run, testimony.runs)
+            testimony.owed |= {event.hash: event for event in owed}
+            testimony.excused |= {event.chain_id for event in owed if run.state == "reset"}
+    return testimony
+
+
+def _missing(events: dict[str, Event], chains: Chains) -> Iterator[Event]:
+    present = {row.event.hash for rows in chains.values() for row in rows}
+    return (it for it in sorted(events.values(), key=lambda it: it.seq) if it.hash not in present)
+
+
+def _findings(chains: Chains, testimony: _Testimony, keys: Sequence[str]) -> list[Finding]:
+    unfinished = any(run.state == "running" for run in testimony.runs)
+    owed = [it for it in _missing(testimony.owed, chains) if it.chain_id not in testimony.excused]
+    open_ended = testimony.excused | {event.chain_id for event in owed}
+    found = [
+        it
+        for it in findings_in(chains, keys, unfinished=unfinished)
+        if not (it.chain_id in open_ended and it.problem in ("removed", "cut_off", "deleted"))
+    ]
+    for event in _missing(testimony.confirmed, chains):
+        detail = f"Temporal's history has {described(event)}, and the ledger does not"
+        found.append(finding_on(event, _how_lost(event, chains), detail))
+        if len(found) > _LISTED_FINDINGS:
+            break
+    found += [
+        finding_on(it, "terminated", "its workflow was terminated before it delivered this") for it in owed
+    ]
+    if testimony.runs and not unfinished:
+        found += _unheard_of(chains, testimony)
+    first: dict[str, Finding] = {}
+    for finding in sorted(found, key=lambda it: it.seq):
+        first.setdefault(finding.chain_id, finding)
+    return list(first.values())
+
+
+def _how_lost(event: Event, chains: Chains) -> Problem:
+    if not (seqs := [row.event.seq for row in chains.get(event.chain_id, ())]):
+        return "deleted"
+    return "changed" if event.seq in seqs else "cut_off" if event.seq > seqs[-1] else "removed"
+
+
+def _unheard_of(chains: Chains, testimony: _Testimony) -> Iterator[Finding]:
+    """A chain that began after the oldest run that Temporal still has must be in a history."""
+    heard = {event.chain_id for run in testimony.runs for event in run.events.values()}
+    heard |= {event.chain_id for event in testimony.owed.values()}
+    oldest = min(run.history.events[0].event_time.ToDatetime(UTC) for run in testimony.runs)
+    # A child that closed long before its parent may have left Temporal first.
+    vouched = "".join(
+        row.event.facts for it in heard for row in chains.get(it, ()) if row.event.kind == "team_returned"
+    )
+    for chain_id, (first, *_) in ((key, rows) for key, rows in chains.items() if rows):
+        may_expire = first.event.kind in ("notice", "delivery") or chain_id in vouched
+        if chain_id not in heard and first.event.at >= oldest and not may_expire:
+            yield finding_on(first.event, "inserted", "no history in Temporal has this chain")
