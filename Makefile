@@ -5,7 +5,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test lint install pins
+.PHONY: demo test lint chaos bench install pins
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -23,6 +23,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+chaos: install
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+bench: install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev,bench]'
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
 install: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
@@ -33,4 +40,4 @@ install: .venv/.installed
 	@touch $@
 
 pins:
-	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev --no-header --no-annotate pyproject.toml --output-file constraints.txt
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --all-extras --no-header --no-annotate pyproject.toml --output-file constraints.txt

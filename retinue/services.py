@@ -4,11 +4,7 @@ import asyncio
 import logging
 from functools import cache
 from pathlib import Path
-
-from temporalio.client import Client as TemporalClient
-from temporalio.contrib.pydantic import pydantic_data_converter
-from temporalio.envconfig import ClientConfig
-from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
+from typing import TYPE_CHECKING
 
 from retinue.analytics.database import Database
 from retinue.embedded import clickhouse, ollama, temporal
@@ -16,13 +12,19 @@ from retinue.embedded.home import Home
 from retinue.schemas.errors import RetinueError
 from retinue.settings import Settings
 
+if TYPE_CHECKING:
+    from temporalio.client import Client as TemporalClient
+    from temporalio.runtime import Runtime
+
 
 @cache
-def _runtime() -> Runtime:
+def _runtime() -> "Runtime":
     """Left alone, the SDK's core writes its logs to standard output."""
-    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
-    logs = LoggingConfig(TelemetryFilter(core_level="ERROR", other_level="ERROR"), forwarding)
-    return Runtime(telemetry=TelemetryConfig(logging=logs))
+    from temporalio import runtime
+
+    forwarding = runtime.LogForwardingConfig(logging.getLogger("temporalio.core"))
+    logs = runtime.LoggingConfig(runtime.TelemetryFilter(core_level="ERROR", other_level="ERROR"), forwarding)
+    return runtime.Runtime(telemetry=runtime.TelemetryConfig(logging=logs))
 
 
 class Services:
@@ -37,7 +39,7 @@ class Services:
         self._connecting_temporal = asyncio.Lock()
         self._connecting_database = asyncio.Lock()
 
-    async def temporal(self) -> TemporalClient:
+    async def temporal(self) -> "TemporalClient":
         async with self._connecting_temporal:
             self._temporal = self._temporal or await self._connect_temporal()
         return self._temporal
@@ -63,7 +65,11 @@ class Services:
         if self._database is not None:
             await self._database.close()
 
-    async def _connect_temporal(self) -> TemporalClient:
+    async def _connect_temporal(self) -> "TemporalClient":
+        from temporalio.client import Client as TemporalClient
+        from temporalio.contrib.pydantic import pydantic_data_converter
+        from temporalio.envconfig import ClientConfig
+
         if self.settings.temporal_address is not None:
             config = ClientConfig.load_client_connect_config()
             config["target_host"] = self.settings.temporal_address

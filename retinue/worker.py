@@ -1,10 +1,12 @@
 """Wires the Temporal workers: one for each team, and one for the bus."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
+from functools import cache
 
 from temporalio.worker import Worker
 
@@ -37,6 +39,9 @@ from retinue.workflows.task import Task
 _TEAM_WORKFLOWS = [Task, Delivery, Messenger, Steward]
 _BUS_WORKFLOWS = [Broadcast, Routes, Delivery]
 WORKFLOWS = list(dict.fromkeys([*_TEAM_WORKFLOWS, *_BUS_WORKFLOWS]))
+
+# The model SDKs' pools hold 1,000 connections. The rest is room for tools and deliveries.
+_CALLS_AT_ONCE = 1200
 
 # How long a worker that is stopping waits for writes that have passed their timeouts.
 _LATE_WRITES_SECONDS = 10
@@ -74,6 +79,7 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
         stack.push_async_callback(writes.close, _LATE_WRITES_SECONDS)
         for model in models_in_use:
             await models.prepare(model)
+        _freeze_the_heap()
         worker: Worker = Worker(
             client,
             task_queue=task_queue(name),
@@ -86,7 +92,8 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
             ],
-            max_concurrent_activities=500,
+            max_concurrent_activities=_CALLS_AT_ONCE,
+            max_cached_workflows=2 * _CALLS_AT_ONCE,
             # How long a task waits for a worker that has died before another takes it over.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
             max_heartbeat_throttle_interval=timedelta(seconds=1),
@@ -133,6 +140,12 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
         await services.database()
     if any(model.provider is None for model in models):
         services.check_local_models_allowed()
+
+
+@cache
+def _freeze_the_heap() -> None:
+    """The SDKs leave a million objects that live for ever, and each full collection would go through them."""
+    gc.freeze()
 
 
 async def _migrate(database: Database) -> None:

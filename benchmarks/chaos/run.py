@@ -1,4 +1,4 @@
-"""One run: start the tasks, wreak havoc until the last has started and most have ended, then check."""
+"""One run: start the tasks, wreak havoc until the last has ended, then check."""
 
 import asyncio
 import os
@@ -129,10 +129,11 @@ class _Havoc:
     async def wreak(self) -> None:
         """Each round kills each kind of process at least once, so that a short run does too."""
         while not self.is_over:
+            is_first = not self.kills
             victims = [["worker"], ["worker"], ["temporal"], ["clickhouse"], ["worker", "clickhouse"]]
             for names in self._dice.sample(victims, len(victims)):
                 await asyncio.sleep(self._dice.uniform(2, 8))
-                if not self.is_over:
+                if is_first or not self.is_over:
                     await asyncio.gather(*map(self._kill, names))
 
     async def _kill(self, name: str) -> None:

@@ -20,10 +20,10 @@ def ignore_budgets() -> None:
 
 
 def drop_undelivered_events() -> None:
-    def put_back(*_: Any) -> None:
+    def note_ride(*_: Any) -> None:
         pass
 
-    chain.Chain.put_back = put_back  # type: ignore[method-assign]
+    chain.Chain.note_ride = note_ride  # type: ignore[method-assign]
 
 
 SABOTAGE = {

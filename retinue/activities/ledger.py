@@ -39,6 +39,7 @@ class Ledger:
         finally:
             riding.cancel()
         latency_ms = reply.latency_ms or round((time.monotonic() - started) * 1000)
+        rides = [*request.awaited, *(event.hash for event in request.events[-1:])]
         return reply.model_copy(
-            update={"latency_ms": latency_ms, "delivered": self._writer.written(request.events)}
+            update={"latency_ms": latency_ms, "delivered": list(filter(self._writer.has_written, rides))}
         )

@@ -21,6 +21,12 @@ AWAY = (
 )
 """How Temporal's client says that the server is not there for now."""
 
+_BEATS_PER_SECOND = 100
+# The heartbeat timeout is 8 s.
+_SLOWEST_BEAT_SECONDS = 5
+
+_hearts: set[asyncio.Task[None]] = set()
+
 log = logging.getLogger("retinue")
 
 
@@ -30,14 +36,16 @@ async def heartbeating() -> AsyncIterator[None]:
 
     async def beat() -> None:
         while True:
-            await asyncio.sleep(1)
+            # Each is a write to Temporal's database, so a worker with many calls sends them less often.
+            await asyncio.sleep(min(max(len(_hearts) / _BEATS_PER_SECOND, 1), _SLOWEST_BEAT_SECONDS))
             activity.heartbeat()
 
-    heart = asyncio.create_task(beat())
+    _hearts.add(heart := asyncio.create_task(beat()))
     try:
         yield
     finally:
         heart.cancel()
+        _hearts.discard(heart)
 
 
 async def keep_trying(action: Callable[[], Awaitable[Result]], *, waiting_to: str | None) -> Result:

@@ -14,7 +14,7 @@ from retinue.teams.validation import mismatch
 
 class Start:
     def __init__(self, definition: Definition) -> None:
-        self._definition = definition.model_dump(mode="json", exclude_defaults=True)
+        self._definition = definition.model_dump_json(exclude_defaults=True)
         self._version = definition.version
         spec = definition.team.input_schema
         self._input_schema = None if spec is None else json_schema(spec, closed=False)

@@ -82,6 +82,9 @@ class StewardLine:
         if self._rolled is not None:
             await asyncio.shield(self._rolled)
         await self._copy_breakers(0 if request.troubled else COPY_SECONDS)
+        if time.monotonic() - self._copied_at > COPY_SECONDS / 4:
+            # Ahead of need, so that the next call does not wait for it.
+            self._background.start(self._copy_breakers(COPY_SECONDS / 4))
         for tenant in (None, request.tenant):
             breaker = self._breakers.get(breaker_key(request.agent, tenant))
             if breaker is None or (request.is_fallback and not breaker.frozen):
@@ -102,16 +105,19 @@ class StewardLine:
 
     async def _copy_breakers(self, older_than: float) -> None:
         asked_at = time.monotonic()
+        if asked_at - self._copied_at <= older_than:
+            return
         async with self._copying:
             if asked_at - self._copied_at <= older_than:
                 return
-            self._copied_at, rulings = time.monotonic(), self._rulings
+            began, rulings = time.monotonic(), self._rulings
             with suppress(RPCError):
                 steward = self._client.get_workflow_handle(steward_id(self._team))
                 memos = await (await steward.describe(rpc_timeout=timedelta(seconds=2))).memo()
                 # A ruling that came in the meantime may be newer than this copy.
                 newer = self._breakers if rulings != self._rulings else {}
                 self._breakers = {breaker.key: breaker for breaker in breakers_in(memos)} | newer
+            self._copied_at = began
 
     async def _send_all(self) -> None:
         while self._queue:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +16,7 @@ from retinue.analytics.migrate import migrate
 from retinue.schemas.errors import RetinueError, clip
 
 # Acknowledged means on disk, whatever the server's defaults are.
-_INSERT = {"async_insert": 0}
+_INSERT = {"async_insert": 0, "date_time_input_format": "best_effort", "input_format_parallel_parsing": 0}
 _READ = {"database": "retinue", "output_format_json_quote_64bit_integers": 0, "readonly": 1}
 _OWN_FORMAT = re.compile(r"\sFORMAT\s+(CSV|TSV|TabSep|JSON|Pretty|Vertical)\w*[\s;]*$", re.IGNORECASE)
 
@@ -46,11 +46,13 @@ class Database:
             await self._client.close()
             self._client = None
 
-    async def insert(self, table: str, columns: dict[str, str], rows: Sequence[Sequence[Any]]) -> None:
-        """`columns` gives each name its type."""
+    async def insert(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """As JSON: the driver's own format would cost more, and import pandas."""
+        block = b"\n".join(map(orjson.dumps, rows))
         async with self._connection() as client:
-            names, types = list(columns), list(columns.values())
-            await client.insert(table, rows, names, "retinue", column_type_names=types, settings=_INSERT)
+            await client.raw_insert(
+                f"retinue.{table}", insert_block=block, settings=_INSERT, fmt="JSONEachRow"
+            )
 
     async def read(self, query: str, parameters: dict[str, Any] | None, output_format: str) -> bytes:
         async with self._connection() as client:
@@ -93,5 +95,7 @@ class Database:
 
 def _reason(error: str) -> str:
     """ClickHouse's own words, without the driver's wrapping."""
+    if re.search("NOT_ENOUGH_SPACE|No space left on device", error):
+        return "ClickHouse's disk is full; free some space"
     said = re.search(r"DB::Exception: (.*?)(?: \(version .*| \(for url .*)?$", error, re.DOTALL)
     return f"ClickHouse says: {clip(said[1] if said else error, 1500)}"

@@ -26,4 +26,4 @@ async def migrate(client: AsyncClient) -> None:
         if script.name not in applied:
             for statement in script.read_text(encoding="utf-8").rstrip().removesuffix(";").split(";\n"):
                 await client.command(statement)
-            await client.insert("retinue.migrations", [[script.name]], ["name"], column_type_names=["String"])
+            await client.raw_insert("retinue.migrations", ["name"], script.name, fmt="TSV")

@@ -12,7 +12,7 @@ SELECT data FROM stored_values WHERE hash = {hash:String} AND lower(hex(SHA256(d
 
 async def put(database: Database, encoded: bytes) -> str:
     ref = hashlib.sha256(encoded).hexdigest()
-    await database.insert("stored_values", {"hash": "String", "data": "String"}, [[ref, encoded]])
+    await database.insert("stored_values", [{"hash": ref, "data": encoded.decode()}])
     return ref
 
 

@@ -1,20 +1,24 @@
 """Appends events to the ledger, in batches across all of a worker's tasks."""
 
 import asyncio
+import logging
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from retinue.analytics.database import Database
 from retinue.analytics.signing import signature
 from retinue.schemas.event import Event
 
-_LINGER_SECONDS = 0.05
+_LINGER_SECONDS = 0.5
+# An insert costs ClickHouse about the same for one row as for a thousand. So the more tasks are waiting
+# on a worker, the longer it lets even those that have ended gather.
+_SPACING_SECONDS_PER_TASK = 0.015
 _REMEMBERED = 50_000
-_TYPES = {"format": "UInt8", "seq": "UInt64", "at": "DateTime64(6, 'UTC')"}
-_COLUMNS = {name: _TYPES.get(name, "String") for name in Event.model_fields}
+
+log = logging.getLogger("retinue")
 
 
 @dataclass
@@ -32,13 +36,15 @@ class Writer:
         self._keys = keys
         self._database = database
         self._written: OrderedDict[str, None] = OrderedDict()
+        self._last_insert = 0.0
+        self._trouble = ""
         self._open: _Batch | None = None
         self._inserting = asyncio.Lock()
         self._flushes: set[asyncio.Task[None]] = set()
 
     async def write(self, events: list[Event], *, at_once: bool) -> None:
         """Return when the events are on disk. Unless `at_once`, they first wait a moment for others."""
-        if self.written(events) == len(events):
+        if all(event.hash in self._written for event in events):
             return
         if self._open is None:
             self._open = _Batch()
@@ -53,34 +59,41 @@ class Writer:
         if batch.error is not None:
             raise batch.error
 
-    def written(self, events: list[Event]) -> int:
-        """How many of these, counted from the first, are known to be in the ledger."""
-        return sum(1 for _ in takewhile(lambda event: event.hash in self._written, events))
+    def has_written(self, event_hash: str) -> bool:
+        """If so, then also all that were given in one `write` with it, since they share an insert."""
+        return event_hash in self._written
 
     async def close(self) -> None:
         for flush in self._flushes:
             flush.cancel()
         await asyncio.gather(*self._flushes, return_exceptions=True)
 
-    def _row(self, event: Event) -> list[object]:
-        return [
-            *(getattr(event, name) for name in _COLUMNS),
-            signature(event.hash, self._keys[0]) if self._keys else "",
-        ]
+    @staticmethod
+    def _spacing(batch: _Batch) -> float:
+        others = len({event.chain_id for event in batch.events.values()}) - 1
+        return min(others * _SPACING_SECONDS_PER_TASK, _LINGER_SECONDS)
+
+    def _row(self, event: Event) -> dict[str, object]:
+        return vars(event) | {"signature": signature(event.hash, self._keys[0]) if self._keys else ""}
 
     async def _flush(self, batch: _Batch) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(batch.awaited.wait(), _LINGER_SECONDS)
         async with self._inserting:
-            self._open = None
+            while (wait := self._last_insert + self._spacing(batch) - time.monotonic()) > 0:  # noqa: ASYNC110
+                await asyncio.sleep(wait)
+            self._open, self._last_insert = None, time.monotonic()
             fresh = [event for event in batch.events.values() if event.hash not in self._written]
             try:
                 if fresh:
-                    columns = _COLUMNS | {"signature": "String"}
-                    await self._database.insert("event_log", columns, list(map(self._row, fresh)))
+                    await self._database.insert("event_log", map(self._row, fresh))
             except Exception as error:
                 batch.error = error
+                if str(error) != self._trouble:
+                    self._trouble = str(error)
+                    log.warning("The ledger's events wait in Temporal: %s", error)
             else:
+                self._trouble = ""
                 self._written |= dict.fromkeys(event.hash for event in fresh)
                 while len(self._written) > _REMEMBERED:
                     self._written.popitem(last=False)

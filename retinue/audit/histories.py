@@ -75,13 +75,14 @@ async def _witness(client: Client, workflow_id: str, run_id: str | None) -> Witn
         successor = (await handle.describe()).raw_description.workflow_extended_info.reset_run_id
         witness.state = "reset" if successor else state
         witness.relatives += [(workflow_id, successor)] if successor else []
-    carried: dict[int, list[Event]] = {}
+    carried: dict[int | str, list[Event]] = {}
     for event in history.events:
         _read(witness, event, carried)
     return witness
 
 
-def _read(witness: Witness, event: HistoryEvent, carried: dict[int, list[Event]]) -> None:
+def _read(witness: Witness, event: HistoryEvent, carried: dict[int | str, list[Event]]) -> None:
+    """`carried` has each activity's events, by its id in the history and by the hash of the last."""
     workflow_id = witness.history.workflow_id
     kind = str(event.WhichOneof("attributes"))
     said = getattr(event, kind, None)
@@ -89,11 +90,16 @@ def _read(witness: Witness, event: HistoryEvent, carried: dict[int, list[Event]]
         return
     match kind.removesuffix("_event_attributes"):
         case "activity_task_scheduled" if said.activity_type.name in _CARRIERS:
-            carried[event.event_id] = _events_in(witness, said.input)
-        case "activity_task_completed" if riders := carried.get(said.scheduled_event_id):
+            ride = carried[event.event_id] = _events_in(witness, said.input)
+            carried |= {it.hash: ride for it in ride[-1:]}
+        case "activity_task_completed" if said.scheduled_event_id in carried:
             reply = said.result.payloads[0].data if said.result.payloads else b""
-            count = orjson.loads(reply).get("delivered", 0) if reply else len(riders)
-            witness.confirmed.update(it.hash for it in riders[:count])
+            rides = (
+                [carried[name] for name in orjson.loads(reply).get("delivered", ())]
+                if reply
+                else [carried[said.scheduled_event_id]]
+            )
+            witness.confirmed.update(it.hash for ride in rides for it in ride)
         case "workflow_execution_started":
             if said.workflow_type.name == "Delivery":
                 _events_in(witness, said.input)

@@ -1,5 +1,7 @@
 """The `retinue` command. Heavy libraries are imported inside commands, so that `--help` answers at once."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated, Any
 
@@ -46,6 +48,11 @@ def _retinue(
 
 
 def main() -> None:
+    # A command is mostly imports, which make objects and no garbage. At the usual threshold, and on the
+    # way out, going through them takes a third of its time.
+    gc.set_threshold(50_000, 20, 100)
+    atexit.register(gc.freeze)
+
     from retinue.schemas.base import Mistake
     from retinue.schemas.errors import RetinueError
 

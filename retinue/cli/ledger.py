@@ -104,8 +104,15 @@ async def sql(
     json: Json = False,
 ) -> None:
     """Run a read-only query on the ledger. `SHOW TABLES` lists the views."""
-    async with connected() as client:
-        rows = await client.sql(sys.stdin.read() if query == "-" else query)
+    from retinue.services import Services
+    from retinue.settings import Settings
+
+    # Not through the client, whose imports would double the time of a query.
+    services = Services(Settings.from_environment())
+    try:
+        rows = await (await services.database()).rows(sys.stdin.read() if query == "-" else query)
+    finally:
+        await services.close()
     if json:
         print_json(rows)
     else:

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+import resource
 import shlex
 import signal
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -132,6 +133,10 @@ async def worker(
     """Serve teams until stopped. Ctrl-C or SIGTERM lets the calls in flight finish."""
     loaded = [load(team, model) for team in teams]
     stop = asyncio.Event()
+    # Each call in flight has a socket, and the usual soft limit is 1,024 files.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
 
     def on_signal(*_signal: Any) -> None:
         if stop.is_set():

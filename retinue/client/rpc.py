@@ -1,5 +1,6 @@
 """Turns Temporal's errors into ones that say what to do."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,4 +22,8 @@ def explaining(id: str) -> Iterator[None]:
 def explained(error: RPCError, id: str) -> RetinueError:
     if error.status == RPCStatusCode.NOT_FOUND and "amespace" not in error.message:
         return RetinueError(f"Temporal has no task `{id}`; `retinue tasks` lists the tasks")
+    if re.search("disk is full|No space left on device", error.message):
+        return RetinueError(
+            "Temporal's disk is full; free some space, and try again. Its tasks wait meanwhile"
+        )
     return RetinueError(f"Temporal says: {error.message}")

@@ -36,7 +36,8 @@ class Temporal(Service):
         arguments += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]
         for setting in (*_TUNING, *self.dynamic_config):
             arguments += ["--dynamic-config-value", setting]
-        return arguments, {"HOME": str(folder)}
+        # Collecting its garbage less often trades some memory for a sixth of its CPU.
+        return arguments, {"HOME": str(folder), "GOGC": "400"}
 
     def is_ready(self, record: Record) -> bool:
         """It is ready once it has agreed to keep closed workflows for longer than its usual day."""

@@ -33,7 +33,8 @@ class Pin(Request):
 
 
 class Pinned(Frozen):
-    definition: dict[str, Any]
+    definition: str
+    """As JSON."""
     version: str
     run_id: str
     secret: str
@@ -112,6 +113,8 @@ class Attempt(Request):
     timeout: float
     events: list[Event] = Field(default_factory=list)
     """The task's newest events, riding along to the ledger."""
+    awaited: list[str] = Field(default_factory=list)
+    """Earlier rides that the task has not heard back about, each named by the hash of its last event."""
 
 
 class Fault(Frozen):
@@ -137,8 +140,8 @@ class Fault(Frozen):
 class Reply(Frozen):
     fault: Fault | None = None
     latency_ms: int = 0
-    delivered: int = 0
-    """How many of the events that rode along, counted from the first, are in the ledger."""
+    delivered: list[str] = Field(default_factory=list)
+    """Which of this ride and the awaited ones are in the ledger."""
 
 
 class ToolOffer(Frozen):

@@ -16,7 +16,7 @@ AGENTS_MEMO = "agents"
 BREAKER_MEMO = "breaker "
 """Breakers are in the steward's memos, so reading them needs no worker and adds nothing to its history."""
 
-COPY_SECONDS = 1
+COPY_SECONDS = 2
 """How old a worker's copy of the breakers may be."""
 
 

@@ -9,6 +9,8 @@ from retinue.schemas.base import Mutable
 from retinue.schemas.event import Event, EventKind
 from retinue.schemas.value import canonical, digest
 
+_AWAITED_RIDES = 64
+
 
 class Chain(Mutable):
     trace_id: str
@@ -21,6 +23,8 @@ class Chain(Mutable):
     head: str = ""
     outbox: list[Event] = Field(default_factory=list)
     """The events that are neither in the ledger nor on their way."""
+    rides: dict[str, list[Event]] = Field(default_factory=dict)
+    """Events that a worker had when its call ended, and had not inserted yet. By the hash of the last."""
 
     def append(
         self,
@@ -72,5 +76,14 @@ class Chain(Mutable):
         taken, self.outbox = self.outbox[:count], self.outbox[count:]
         return taken
 
-    def put_back(self, events: list[Event]) -> None:
-        self.outbox[:0] = events
+    def note_ride(self, events: list[Event], delivered: list[str]) -> None:
+        if events:
+            self.rides[events[-1].hash] = events
+        for name in delivered:
+            self.rides.pop(name, None)
+        self.put_back(keep=_AWAITED_RIDES)
+
+    def put_back(self, keep: int = 0) -> None:
+        """Stop waiting to hear of the oldest rides. Their events go again."""
+        names = list(self.rides)[: max(len(self.rides) - keep, 0)]
+        self.outbox[:0] = [event for name in names for event in self.rides.pop(name)]

@@ -42,20 +42,26 @@ class Courier:
         self._outage = False
 
     async def work(self, until: Callable[[], bool]) -> None:
-        """Deliver in the background. When `until` holds, deliver whatever is left, and return."""
+        """Deliver in the background. It returns when `until` holds, and may leave some for `flush`."""
         while not until():
-            await workflow.wait_condition(lambda: bool(self._chain.outbox) or until())
+            await workflow.wait_condition(lambda: self._waiting() > 0 or until())
             if not until():
                 with suppress(TimeoutError):
                     await workflow.wait_condition(
-                        lambda: not 0 < len(self._chain.outbox) < _FULL_EVENTS or until(),
+                        lambda: not 0 < self._waiting() < _FULL_EVENTS or until(),
                         timeout=_LINGER_IN_OUTAGE_SECONDS if self._outage else _LINGER_SECONDS,
                         timeout_summary="gathering events for the ledger",
                     )
-            self._outage = False
-            await self.flush()
+            if self._waiting() and not until():
+                await self.flush()
+
+    def _waiting(self) -> int:
+        """A call in flight will bring word of the rides before it."""
+        return len(self._chain.outbox) or (0 if self._dispatcher.in_flight else len(self._chain.rides))
 
     async def flush(self) -> None:
+        self._chain.put_back()
+        self._outage = False
         while self._chain.outbox:
             batch = Deliver(events=self._chain.take(PAYLOAD_BYTES))
             load = sum(event.carried_bytes for event in batch.events)

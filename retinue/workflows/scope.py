@@ -226,7 +226,7 @@ class Scope:
         started_at = workflow.now()
         try:
             reply = await dispatcher.execute(
-                request.model_copy(update={"events": riders, **more}),
+                request.model_copy(update={"events": riders, "awaited": list(chain.rides), **more}),
                 reply_type,
                 seconds=request.timeout + _OUTAGE_SECONDS,
                 summary=summary,
@@ -236,7 +236,9 @@ class Scope:
         except ActivityError as error:
             latency_ms = round((workflow.now() - started_at).total_seconds() * 1000)
             reply = reply_type(fault=_fault_of(error), latency_ms=latency_ms)
-        chain.put_back(riders[reply.delivered :])
+        chain.note_ride(riders, reply.delivered)
+        if reply.fault is not None and reply.fault.kind == "lost":
+            chain.put_back()
         return reply
 
     async def consult(self, matter: Matter, summary: str) -> Ruling:

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import pydantic_core
@@ -48,7 +49,7 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     except Failure as failure:
         request, refusal = TaskRequest(input=None), failure
     pinned = await _locally(Pin(input=request.input), Pinned)
-    definition = Definition.model_validate(pinned.definition)
+    definition = _parsed(pinned.definition)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
     info = workflow.info()
@@ -135,6 +136,12 @@ async def packed(scope: Scope, snapshot: bytes) -> Resume:
         raise Failure("too_large", f"the task's state is over {in_units(_STATE_BYTES)}, which is the limit")
     pieces = (snapshot[start : start + _PART_BYTES] for start in range(0, len(snapshot), _PART_BYTES))
     return Resume(parts=[await stored(scope, base64.b64encode(piece).decode()) for piece in pieces])
+
+
+@lru_cache(maxsize=32)
+def _parsed(definition: str) -> Definition:
+    """It is immutable, so a worker's tasks share one."""
+    return Definition.model_validate_json(definition)
 
 
 def _is_rerun(run_id: str) -> bool:

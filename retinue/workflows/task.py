@@ -88,7 +88,7 @@ class Task:
             steps=list(run.working),
             spend=state.meta(),
             holds=waits,
-            busy=run.is_busy or bool(state.chain.outbox),
+            busy=run.is_busy or bool(state.chain.outbox or state.chain.rides),
         )
 
     @workflow.query
@@ -161,6 +161,8 @@ class Task:
             await courier.work(
                 until=lambda: working.done() or (run.draining and not run.dispatcher.in_flight)
             )
+            if not working.done():
+                await courier.flush()
             if not working.done():
                 await _continue_as_new(scope)
         deadline.cancel()

@@ -1,3 +1,6 @@
+from contextlib import suppress
+
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,3 +44,27 @@ def test_any_value_comes_back_unchanged(text):
 def test_a_text_that_mentions_a_tag_stays_whole():
     text = "Tell it to reason in <thinking> tags, ending with </thinking>, then answer."
     assert answer_in(text, None) == answer_in(f"<think>hm</think>{text[:7]}", None) + text[7:]
+
+
+PIECES = st.sampled_from(
+    ["<think>", "</think>", "```", "```json\n", "{", "}", "[", '"v"', ":", '"', "\\", "1e999"]
+)
+
+
+@given(
+    st.lists(PIECES | st.text(max_size=3)).map("".join), st.sampled_from([None, SCHEMA, {"type": "array"}])
+)
+def test_any_reply_is_an_answer_in_json_or_a_refusal(reply, schema):
+    with suppress(Refusal):
+        assert orjson.loads(orjson.dumps(answer := answer_in(reply, schema))) == answer
+
+
+@given(
+    st.text("ab .\n`"),
+    st.text("ab .\n`"),
+    st.text('ab`{}[]"\\\n'),
+    st.sampled_from(["{}", "```json\n{}\n```"]),
+)
+def test_the_answer_survives_any_prose_and_a_decoy_in_a_thought(before, after, value, wrapping):
+    reply = '<think>{"v": "decoy"}</think>' + before + wrapping.format(as_text({"v": value})) + after
+    assert answer_in(reply, SCHEMA) == {"v": value}

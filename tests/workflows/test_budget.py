@@ -3,10 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import until
 
+from retinue.schemas.commission import Statement
 from retinue.schemas.envelope import Spend
+from retinue.schemas.steward import Amount
 from retinue.schemas.team import Budget
 from retinue.testing import Gate, HttpReply, Reply
 from retinue.workflows.budget import Purse
+from retinue.workflows.children import Child
+from retinue.workflows.state import Loan
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.floats(0, 1), st.booleans())))
@@ -81,3 +85,35 @@ async def test_an_unpriced_model_costs_null_and_never_zero(rig, model):
     model.script("a", "ok")
     assert (await rig.run("llm: scripted:m\nflow: [{agent: a}]")).meta.cost_usd is None
     assert await rig.column("tasks", "cost_usd") == await rig.column("model_calls", "cost_usd") == [None]
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["lend", "call", "settle", "return", "tell", "hear"]), st.integers(1, 40))
+    )
+)
+def test_however_signals_cross_a_parent_accounts_for_all_that_its_child_spends(moves):
+    parent, own, loan = Purse(owner="x", budget=Budget(tokens=200)), Purse(owner="y", budget=Budget()), Loan()
+    child, grants, statements = Child("c", [parent], []), [], []
+    for move, size in moves:
+        need = Spend(input_tokens=size)
+        if move == "lend" and not parent.shortfall(need):
+            parent.reserve(need)
+            child.grant(need, 1)
+            grants.append(child.granted)
+        elif move == "call" and loan.unused(own).tokens >= size:
+            own.reserve(need)
+        elif move == "settle" and own.reserved:
+            own.settle(own.reserved[0], Spend(input_tokens=min(size, own.reserved[0].tokens)))
+        elif move == "return":
+            loan.give_back(own)
+            statements.append(Statement(child="c", spent=own.spent, returned=loan.returned))
+        elif move == "tell" and statements:
+            child.take(statements.pop(0))
+        elif move == "hear" and grants:
+            loan.granted = grants.pop(0)
+        assert (
+            Amount.of(own.spent, *own.reserved).tokens
+            <= Amount.of(parent.spent, *parent.reserved).tokens
+            <= 200
+        )

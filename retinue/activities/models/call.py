@@ -65,6 +65,8 @@ class Models:
         if endpoint not in self._connections:
             self._connections[endpoint] = endpoint.connect()
             await self._open.enter_async_context(self._connections[endpoint])
+            # The workflow decides on retries. As a setting of each request, this would copy the client.
+            self._connections[endpoint].client.max_retries = 0  # type: ignore[attr-defined]
         return endpoint
 
     async def close(self) -> None:

@@ -85,7 +85,7 @@ def settings_of(request: ModelRequest, endpoint: Endpoint) -> Any:
         AGENT_HEADER: request.agent.encode("unicode_escape").decode(),
         REQUEST_HEADER: request.request_id,
     }
-    return settings | {"max_retries": 0, "timeout": request.timeout + 5, "extra_headers": headers}
+    return settings | {"timeout": request.timeout + 5, "extra_headers": headers}
 
 
 def reply_of(response: ai.ModelResponse) -> ModelReply:

@@ -16,11 +16,11 @@ CREATE TABLE IF NOT EXISTS retinue.event_log
     agent LowCardinality(String),
     facts String CODEC(ZSTD),
     payload String CODEC(ZSTD),
-    salt String,
-    payload_hash String,
-    prev_hash String,
-    hash String,
-    signature String,
+    salt String CODEC(ZSTD),
+    payload_hash String CODEC(ZSTD),
+    prev_hash String CODEC(ZSTD),
+    hash String CODEC(ZSTD),
+    signature String CODEC(ZSTD),
     seniority Int64 MATERIALIZED -toUnixTimestamp64Micro(now64(6))
 )
 ENGINE = ReplacingMergeTree(seniority)

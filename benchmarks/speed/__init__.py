@@ -1,0 +1,1 @@
+"""Speed beside the peers, and how time and memory grow."""
