@@ -14,7 +14,7 @@ async def test_every_promise_holds_while_each_kind_of_process_is_killed():
 
 @pytest.mark.timeout(400)
 async def test_the_checker_notices_each_safeguard_that_is_removed():
-    outcome = await chaos(30, seed=1, without=["in_doubt", "approvals", "budgets", "redelivery"], kills=False)
+    outcome = await chaos(30, seed=1, without=["in_doubt", "approvals", "budgets", "inserts"], kills=False)
     assert set(outcome.broken) >= {
         "no write is repeated",
         "no write runs unapproved",

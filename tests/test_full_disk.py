@@ -51,7 +51,7 @@ async def test_with_temporals_disk_full_nothing_starts_and_nothing_is_lost(alone
         refused = await alone.cli(
             "run", alone.name, "-", "--detach", stdin=os.urandom(250_000).hex().encode()
         )
-        assert (refused.returncode, "Temporal's disk is full" in refused.stderr) == (2, True), refused.stderr
+        assert (refused.returncode, "If its disk is full" in refused.stderr) == (2, True), refused.stderr
     await alone.answer(hold, "approve")
     assert ((await alone.result()).status, alone.effects) == ("success", ["pay"])
 

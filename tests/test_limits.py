@@ -76,12 +76,19 @@ flow:
       - {when: input.reply, then: [{agent: a}]}
       - {when: input.items, then: [{for_each: "range(input.items)", concurrency: 1, do: [{fail: begun}]}]}
       - {when: input.wide, then: [{for_each: "range(input.wide)", concurrency: 999, do: [{agent: b}]}]}
-      - {when: input.work, then: [{tool: echo, input: "{% for a in range(input.work) %}{% for b in range(input.work) %}{% endfor %}{% endfor %}"}]}
+      - when: input.work
+        then:
+          - tool: echo
+            input: "{% for a in range(input.work) %}{% for b in range(input.work) %}{% endfor %}{% endfor %}"
       - {when: input.text, then: [{tool: echo, input: "{{ [input.text is matching('^(a+)+$')] }}"}]}
-      - {when: input.joined, then: [{for_each: "range(input.joined)", concurrency: 2, do: [{tool: text, input: 15000000}]}, {tool: echo, input: done}]}
+      - when: input.joined
+        then:
+          - {for_each: "range(input.joined)", concurrency: 2, do: [{tool: text, input: 15000000}]}
+          - {tool: echo, input: done}
       - {when: input.ask, then: [{tool: human.ask, input: Which}]}
 output: "{{ previous | length }}"
-input_schema: {"result?": int, "reply?": int, "items?": int, "wide?": int, "work?": int, "text?": string, "joined?": int, "ask?": bool}
+input_schema:
+  {result?: int, reply?: int, items?: int, wide?: int, work?: int, text?: string, joined?: int, ask?: bool}
 """
 
 
@@ -141,6 +148,7 @@ async def test_an_input_from_a_client_that_checks_nothing(rig):
 
 async def test_the_default_budget_is_a_million_tokens(rig, model):
     model.always("a", Reply("ok", tokens=(1, 333_000)))
-    team = "agents: [{name: a, llm: {max_tokens: 333000}}]\nflow: [{for_each: input, concurrency: 1, do: [{agent: a}]}]"
+    team = "agents: [{name: a, llm: {max_tokens: 333000}}]\n"
+    team += "flow: [{for_each: input, concurrency: 1, do: [{agent: a}]}]"
     assert (await rig.run(team, [1, 2, 3])).status == "success"
     assert "of its 1,000,000 tokens" in (await (await rig.start([1, 2, 3, 4])).result()).error.message

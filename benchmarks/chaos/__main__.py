@@ -12,7 +12,7 @@ def main(
     seed: int = 1,
     without: Annotated[
         list[str] | None,
-        typer.Option(help="A safeguard to remove: in_doubt, approvals, budgets or redelivery."),
+        typer.Option(help="A safeguard to remove: in_doubt, approvals, budgets or inserts."),
     ] = None,
     keep: Annotated[
         Path | None, typer.Option(help="An empty folder in which to keep the home and the logs.")

@@ -1,10 +1,12 @@
 """`retinue worker`, less the safeguards that CHAOS_WITHOUT names. That shows that the checker can fail."""
 
 import os
+from itertools import count
 from typing import Any
 
+from retinue.analytics.database import Database
 from retinue.cli import main
-from retinue.workflows import approvals, budget, chain, holds, tool_calls
+from retinue.workflows import approvals, budget, holds, tool_calls
 
 
 def retry_doubtful_writes() -> None:
@@ -19,18 +21,21 @@ def ignore_budgets() -> None:
     budget.Purse.shortfall = lambda *_: None  # type: ignore[method-assign]
 
 
-def drop_undelivered_events() -> None:
-    def note_ride(*_: Any) -> None:
-        pass
+def trust_failed_inserts() -> None:
+    insert, numbers = Database.insert, count(1)
 
-    chain.Chain.note_ride = note_ride  # type: ignore[method-assign]
+    async def careless(*arguments: Any) -> None:
+        if next(numbers) % 3:
+            await insert(*arguments)
+
+    Database.insert = careless  # type: ignore[method-assign, assignment]
 
 
 SABOTAGE = {
     "in_doubt": retry_doubtful_writes,
     "approvals": ignore_rejections,
     "budgets": ignore_budgets,
-    "redelivery": drop_undelivered_events,
+    "inserts": trust_failed_inserts,
 }
 
 if __name__ == "__main__":

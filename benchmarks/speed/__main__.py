@@ -37,14 +37,13 @@ async def compare(stage: Stage, names: list[str], rounds: int) -> None:
     for name, it in figures.items():
         rates = sorted(run["per_second"] for run in results[name])
         cpu = " | ".join(f"{it[key]:.0f}" for key in ("own", "temporal", "clickhouse", "model"))
-        print(
-            f"| {SYSTEMS[name][0]} | {it['latency_ms']:.0f} ms | {it['per_second']:.1f} ({rates[0]:.1f} to {rates[-1]:.1f}) | {cpu} |"
-        )
+        rate = f"{it['per_second']:.1f} ({rates[0]:.1f} to {rates[-1]:.1f})"
+        print(f"| {SYSTEMS[name][0]} | {it['latency_ms']:.0f} ms | {rate} | {cpu} |")
     for other in (name for name in ("pydantic_ai", "empty") if {name, "retinue"} <= figures.keys()):
-        ratios = {key: figures["retinue"][key] / figures[other][key] for key in ("per_second", "latency_ms")}
-        print(
-            f"Beside {SYSTEMS[other][0]}: {ratios['per_second']:.2f} times the throughput, {ratios['latency_ms']:.2f} the latency"
+        rate, latency = (
+            figures["retinue"][key] / figures[other][key] for key in ("per_second", "latency_ms")
         )
+        print(f"Beside {SYSTEMS[other][0]}: {rate:.2f} times the throughput, {latency:.2f} the latency")
 
 
 async def bench(parts: list[str], rounds: int) -> None:

@@ -94,7 +94,10 @@ async def commands(stage: Stage) -> None:
 
 
 async def sizing(stage: Stage) -> None:
-    size = "SELECT sum(bytes_on_disk) AS disk, sum(data_uncompressed_bytes) AS raw, sum(rows) AS rows FROM system.parts WHERE table = 'event_log' AND active"
+    size = """
+        SELECT sum(bytes_on_disk) AS disk, sum(data_uncompressed_bytes) AS raw, sum(rows) AS rows
+        FROM system.parts WHERE table = 'event_log' AND active
+    """
     tasks, ids = 300, []
 
     async def run() -> None:
@@ -110,14 +113,13 @@ async def sizing(stage: Stage) -> None:
     events = [event for run in runs for event in run.history.events]
     kinds = Counter(str(event.WhichOneof("attributes")).removesuffix("_event_attributes") for event in events)
     actions = ["workflow_execution_started", "activity_task_scheduled", "marker_recorded", "timer_started"]
-    print(
-        f"Temporal, a task: {len(events) / tasks:.1f} events, {sum(it.ByteSize() for it in events) / tasks:,.0f} bytes; "
-        + ", ".join(f"{kinds[it] / tasks:.1f} {it}" for it in actions)
-    )
-    seconds = await timed(stage.client.verify)
-    print(
-        f"`verify`: {(await stage.client.sql('SELECT count() AS n FROM tasks'))[0]['n'] / seconds:.0f} tasks/s"
-    )
+    history_bytes = sum(event.ByteSize() for event in events)
+    print(f"Temporal, a task: {len(events) / tasks:.1f} events, {history_bytes / tasks:,.0f} bytes;", end=" ")
+    print(", ".join(f"{kinds[it] / tasks:.1f} {it}" for it in actions))
+    started = time.perf_counter()
+    report = await stage.client.verify()
+    assert report.ok, report.findings
+    print(f"`verify`: {report.tasks / (time.perf_counter() - started):.0f} tasks/s")
 
 
 async def waiting(stage: Stage) -> None:
@@ -140,9 +142,8 @@ async def waiting(stage: Stage) -> None:
             lost = await stage.client.sql(
                 f"SELECT count() AS n FROM model_calls WHERE team = '{name}' AND outcome != 'ok'"
             )
-            print(
-                f"{await at_rest():,} of {count:,} tasks {name}: {_peak_mib(worker):.0f} MiB at the peak, {lost[0]['n']} calls lost"
-            )
+            peak = f"{_peak_mib(worker):.0f} MiB at the peak"
+            print(f"{await at_rest():,} of {count:,} tasks {name}: {peak}, {lost[0]['n']} calls lost")
         temporal = await stage.client.services.temporal()
         for task in tasks:
             await temporal.get_workflow_handle(task.id).terminate()
@@ -158,6 +159,5 @@ async def growth(stage: Stage) -> None:
             seconds, grown = time.perf_counter() - started, _peak_mib(worker) - idle
         runs = await witnesses(await stage.client.services.temporal(), [(id, None)])
         longest = max(len(run.history.events) for run in runs)
-        print(
-            f"| {count:,} {shape} | {seconds:.1f} s | {seconds * 1000 / count:.1f} ms each | +{grown:.0f} MiB | {len(runs)} runs | {longest:,} events at most |"
-        )
+        took = f"{seconds:.1f} s | {seconds * 1000 / count:.1f} ms each"
+        print(f"| {count:,} {shape} | {took} | +{grown:.0f} MiB | {len(runs)} runs of ≤{longest:,} events |")

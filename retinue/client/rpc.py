@@ -22,8 +22,8 @@ def explaining(id: str) -> Iterator[None]:
 def explained(error: RPCError, id: str) -> RetinueError:
     if error.status == RPCStatusCode.NOT_FOUND and "amespace" not in error.message:
         return RetinueError(f"Temporal has no task `{id}`; `retinue tasks` lists the tasks")
-    if re.search("disk is full|No space left on device", error.message):
-        return RetinueError(
-            "Temporal's disk is full; free some space, and try again. Its tasks wait meanwhile"
-        )
+    # A server that cannot write gives up its shards, and then speaks only of those.
+    if re.search("shard status unknown|disk is full|No space left", error.message):
+        said = f"Temporal cannot write to its database ({error.message})"
+        return RetinueError(f"{said}. If its disk is full, free some space; its tasks wait meanwhile")
     return RetinueError(f"Temporal says: {error.message}")

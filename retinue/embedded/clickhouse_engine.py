@@ -1,6 +1,7 @@
 """Runs one statement on chdb as a ClickHouse server would: on its own connection, with caps."""
 
 import re
+import tempfile
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,9 +60,12 @@ class Engine:
         connection.query(f"SET {', '.join(assignments)}")
         insert = _INSERT.match(statement.text) if statement.is_insert and not statement.read_only else None
         if insert and insert.end() < len(statement.text):
-            with connection.send_insert(insert[1].decode(), insert[2].decode()) as inserter:
-                inserter.append(statement.text[insert.end() :])
-                inserter.finish()
+            # Through a file, because chdb's streaming insert reports success when the disk is full.
+            with tempfile.NamedTemporaryFile() as data:
+                data.write(statement.text[insert.end() :])
+                data.flush()
+                source = f"FROM INFILE {_quoted(data.name)} FORMAT {insert[2].decode()}"
+                connection.query(f"{insert[1].decode()} {source}")
             return b""
         query = statement.text.decode(errors="replace")
         if statement.read_only:

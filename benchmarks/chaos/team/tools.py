@@ -3,16 +3,19 @@
 import os
 import time
 import zlib
+from pathlib import Path
 
 from retinue import tool
 
 
 def act(name: str, task: str) -> str:
-    with open(os.environ["CHAOS_WRITES"], "a") as log:  # noqa: PTH123
+    file = Path(os.environ["CHAOS_WRITES"])
+    is_first = f"{name} {task} " not in file.read_text()
+    with file.open("a") as log:
         log.write(f"{name} {task} {time.time()}\n")
     # It has acted and not yet said so, which is the worst moment for a crash.
     time.sleep(0.3)
-    if zlib.crc32(f"{name} {task}".encode()) % 12 == 0:
+    if is_first and zlib.crc32(f"{name} {task}".encode()) % 12 == 0:
         raise ConnectionError("the line went dead")
     return "done"
 
