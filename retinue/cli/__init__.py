@@ -56,6 +56,8 @@ def main() -> None:
     from retinue.schemas.base import Mistake
     from retinue.schemas.errors import RetinueError
 
+    # A terminal that lacks a character gets its code.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     show_logs()
     try:
         app(prog_name="retinue")

@@ -23,6 +23,7 @@ _QUOTE_TEMPLATE = 'put quotes around a value with braces, as in "{{ name }}"'
 
 # What the line of a syntax error tends to show, and the remedy for it.
 _HINTS = [
+    (r"^```", "remove the Markdown fence around it"),
     (r"^\s*\t|:\t|-\t", "indent and separate with spaces, not tabs"),
     (r"""\{.*[^"']list\[""", 'inside braces, put quotes around a list type, as in "list[string]"'),
     (r"""^[^"']*\{[{%]""", _QUOTE_TEMPLATE),
