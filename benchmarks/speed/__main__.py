@@ -68,7 +68,7 @@ def main(
     parts: Annotated[
         list[str] | None, typer.Argument(help=f"Any of {', '.join([*SYSTEMS, *PARTS])}. Default: all.")
     ] = None,
-    rounds: int = 3,
+    rounds: int = 4,
 ) -> None:
     if unknown := set(parts or ()) - {*SYSTEMS, *PARTS}:
         raise typer.BadParameter(f"there is no part `{min(unknown)}`")

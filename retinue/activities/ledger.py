@@ -40,6 +40,5 @@ class Ledger:
             riding.cancel()
         latency_ms = reply.latency_ms or round((time.monotonic() - started) * 1000)
         rides = [*request.awaited, *(event.hash for event in request.events[-1:])]
-        return reply.model_copy(
-            update={"latency_ms": latency_ms, "delivered": list(filter(self._writer.has_written, rides))}
-        )
+        delivered = [index for index, ride in enumerate(rides) if self._writer.has_written(ride)]
+        return reply.model_copy(update={"latency_ms": latency_ms, "delivered": delivered})

@@ -17,9 +17,10 @@ Problem = Literal[
     "changed", "removed", "inserted", "reordered", "cut_off", "deleted", "unsigned", "terminated"
 ]
 
-# The server hashes the payloads, so that they need not travel.
+# The server hashes the payloads, so that they need not travel. A longer salt could hide a part of one.
 _ROWS = """
-SELECT * EXCEPT (payload), lower(hex(SHA256(concat(salt, payload)))) = payload_hash AS payload_is_whole
+SELECT * EXCEPT (payload),
+    length(salt) = 32 AND lower(hex(SHA256(concat(salt, payload)))) = payload_hash AS payload_is_whole
 FROM event_log FINAL WHERE trace_id IN {ids:Array(String)}
 """
 
@@ -137,11 +138,13 @@ def _absent(rows: list[Row]) -> Iterator[_Fault]:
 def _unkept_promises(rows: list[Row], chains: Chains) -> Iterator[Finding]:
     """A parent names the end of each child's chain, and a reset the chain that it left."""
     for event in (row.event for row in rows if row.event.kind in ("team_returned", "task_reset")):
-        facts = orjson.loads(event.facts)
-        chain_id, seq = (
-            facts.get("chain_id") or facts.get("from_chain_id"),
-            facts.get("seq") or facts.get("from_seq"),
-        )
+        try:
+            facts = orjson.loads(event.facts)
+            chain_id = str(facts.get("chain_id") or facts.get("from_chain_id") or "")
+            seq = int(facts.get("seq") or facts.get("from_seq") or 0)
+        except (ValueError, TypeError, AttributeError):
+            yield finding_on(event, "changed", f"the facts of {described(event)} make no sense")
+            continue
         if not (chain_id and seq):
             continue
         if not chains.get(chain_id):

@@ -43,6 +43,14 @@ class Witness:
         return self.history.events[0].workflow_execution_started_event_attributes.workflow_type.name
 
 
+@dataclass
+class _Rides:
+    """Each ride is the hashes of its events, and is named by the last."""
+
+    by_name: dict[str, list[str]] = field(default_factory=dict)
+    by_activity: dict[int, list[list[str]]] = field(default_factory=dict)
+
+
 async def witnesses(client: Client, runs: Iterable[RunName]) -> list[Witness]:
     """These runs, those before and after each, and every workflow that worked for them."""
     found: dict[str, Witness] = {}
@@ -75,14 +83,13 @@ async def _witness(client: Client, workflow_id: str, run_id: str | None) -> Witn
         successor = (await handle.describe()).raw_description.workflow_extended_info.reset_run_id
         witness.state = "reset" if successor else state
         witness.relatives += [(workflow_id, successor)] if successor else []
-    carried: dict[int | str, list[Event]] = {}
+    rides = _Rides()
     for event in history.events:
-        _read(witness, event, carried)
+        _read(witness, event, rides)
     return witness
 
 
-def _read(witness: Witness, event: HistoryEvent, carried: dict[int | str, list[Event]]) -> None:
-    """`carried` has each activity's events, by its id in the history and by the hash of the last."""
+def _read(witness: Witness, event: HistoryEvent, rides: _Rides) -> None:
     workflow_id = witness.history.workflow_id
     kind = str(event.WhichOneof("attributes"))
     said = getattr(event, kind, None)
@@ -90,16 +97,15 @@ def _read(witness: Witness, event: HistoryEvent, carried: dict[int | str, list[E
         return
     match kind.removesuffix("_event_attributes"):
         case "activity_task_scheduled" if said.activity_type.name in _CARRIERS:
-            ride = carried[event.event_id] = _events_in(witness, said.input)
-            carried |= {it.hash: ride for it in ride[-1:]}
-        case "activity_task_completed" if said.scheduled_event_id in carried:
+            own = [it.hash for it in _events_in(witness, said.input)]
+            awaited = orjson.loads(said.input.payloads[0].data).get("awaited", ())
+            rides.by_activity[event.event_id] = [*(rides.by_name[name] for name in awaited), own]
+            rides.by_name |= dict.fromkeys(own[-1:], own)
+        case "activity_task_completed" if asked := rides.by_activity.get(said.scheduled_event_id):
+            # `deliver` returns nothing, and fails unless its one ride is in.
             reply = said.result.payloads[0].data if said.result.payloads else b""
-            rides = (
-                [carried[name] for name in orjson.loads(reply).get("delivered", ())]
-                if reply
-                else [carried[said.scheduled_event_id]]
-            )
-            witness.confirmed.update(it.hash for ride in rides for it in ride)
+            for index in orjson.loads(reply).get("delivered", ()) if reply else [0]:
+                witness.confirmed.update(asked[index])
         case "workflow_execution_started":
             if said.workflow_type.name == "Delivery":
                 _events_in(witness, said.input)

@@ -26,11 +26,19 @@ _TASKS_AT_ONCE = 16
 _LISTED_IDS = 50_000
 _LISTED_FINDINGS = 1000
 
-_TRACE_IDS = """
-SELECT DISTINCT trace_id FROM event_log WHERE trace_id > {after:String} AND at >= {since:DateTime64(6, 'UTC')}
-ORDER BY trace_id LIMIT {limit:UInt64}
+_NAMES_A_TASK = "trace_id != '' AND isValidUTF8(trace_id)"
+_TRACE_IDS = f"""
+SELECT DISTINCT trace_id FROM event_log
+WHERE {_NAMES_A_TASK} AND trace_id > {{after:String}} AND ({{since:Int64}} = 0 OR at >= {{since:Int64}})
+ORDER BY trace_id LIMIT {{limit:UInt64}}
 """
-_ALTERED_VALUES = "SELECT hash FROM stored_values FINAL WHERE lower(hex(SHA256(data))) != hash LIMIT 100"
+_STRAYS = f"SELECT trace_id, chain_id, seq FROM event_log FINAL WHERE NOT ({_NAMES_A_TASK}) LIMIT 100"
+_ALTERED_VALUES = """
+SELECT hash FROM stored_values FINAL WHERE ({id:String} = '' OR hash IN (
+    SELECT arrayJoin(extractAll(concat(facts, payload), '"stored":"([0-9a-f]+)"'))
+    FROM event_log WHERE trace_id = {id:String}
+)) AND lower(hex(SHA256(data))) != hash LIMIT 100
+"""
 
 
 class Verification(Mutable):
@@ -81,19 +89,25 @@ async def verify(
         for trace_id, testimony in zip(batch, told, strict=True):
             chains = traces[trace_id]
             if repair and (missing := list(_missing(testimony.confirmed | testimony.owed, chains))):
+                if not keys and any(row.signature for rows in chains.values() for row in rows):
+                    raise RetinueError(f"`{trace_id}` is signed; set RETINUE_LEDGER_KEY to repair it")
                 await Writer(database, keys).write(missing, at_once=True)
                 report.restored += len(missing)
                 chains = (await read_chains(database, [trace_id]))[trace_id]
             if id is not None and not (chains or testimony.runs):
-                raise RetinueError(f"neither the ledger nor Temporal has a task `{id}`")
-            if not trace_id.startswith(steward_id("")):
+                raise RetinueError(f"neither the ledger nor Temporal has a task whose trace_id is `{id}`")
+            if batch[trace_id]:
                 report.tasks += 1
                 report.witnessed += bool(testimony.runs)
             report.events += sum(map(len, chains.values()))
             report.findings += _findings(chains, testimony, keys)[: _LISTED_FINDINGS - len(report.findings)]
-    for row in await database.rows(_ALTERED_VALUES) if id is None else ():
+    for row in await database.rows(_STRAYS) if id is None else ():
+        report.findings.append(Finding(**row, problem="inserted", detail="no task can have this id"))
+    for row in await database.rows(_ALTERED_VALUES, {"id": id or ""}):
         detail = f"the stored value {row['hash']} does not match its hash"
-        report.findings.append(Finding(trace_id="", chain_id="", seq=0, problem="changed", detail=detail))
+        report.findings.append(
+            Finding(trace_id=id or "", chain_id="", seq=0, problem="changed", detail=detail)
+        )
     return report
 
 
@@ -114,11 +128,13 @@ async def _batches(
         for start in range(0, len(ids), _TASKS_AT_ONCE):
             # A steward's history is endless, and each of its events is a chain of its own.
             yield {
-                it: [] if it.startswith(steward_id("")) else [(it, None), *listed.pop(it, ())]
+                it: []
+                if it.startswith(steward_id("")) and it not in listed
+                else [(it, None), *listed.pop(it, ())]
                 for it in ids[start : start + _TASKS_AT_ONCE]
             }
 
-    parameters = {"after": "", "since": f"{since:%Y-%m-%d %H:%M:%S}", "limit": _LISTED_IDS}
+    parameters = {"after": "", "since": int(since.timestamp()), "limit": _LISTED_IDS}
     while id is None and (ids := [row["trace_id"] for row in await database.rows(_TRACE_IDS, parameters)]):
         parameters["after"] = ids[-1]
         for batch in in_batches(ids):

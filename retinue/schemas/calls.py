@@ -140,8 +140,8 @@ class Fault(Frozen):
 class Reply(Frozen):
     fault: Fault | None = None
     latency_ms: int = 0
-    delivered: list[str] = Field(default_factory=list)
-    """Which of this ride and the awaited ones are in the ledger."""
+    delivered: list[int] = Field(default_factory=list)
+    """The rides that are in the ledger, by position: the awaited ones, and then its own."""
 
 
 class ToolOffer(Frozen):

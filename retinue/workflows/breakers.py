@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from retinue.schemas.breaker import Breaker, Health
 from retinue.schemas.calls import ModelReply
-from retinue.schemas.definition import team_of
+from retinue.schemas.definition import served_name
 from retinue.schemas.errors import Failure
 from retinue.schemas.steward import Report
 from retinue.schemas.value import digest
@@ -89,4 +89,6 @@ def _described(breaker: Breaker) -> str:
 
 
 def _how_to_release(scope: Scope) -> str:
-    return f"retinue agents release {team_of(workflow.info().task_queue)} {scope.agent}"
+    team, terms = scope.state.chain.team, scope.state.terms
+    top = terms.under[0] if terms and terms.under else team
+    return f"retinue agents release {served_name(top, team)} {scope.agent}"

@@ -76,11 +76,12 @@ class Chain(Mutable):
         taken, self.outbox = self.outbox[:count], self.outbox[count:]
         return taken
 
-    def note_ride(self, events: list[Event], delivered: list[str]) -> None:
+    def note_ride(self, events: list[Event], awaited: list[str], delivered: list[int]) -> None:
+        names = [*awaited, *(event.hash for event in events[-1:])]
         if events:
             self.rides[events[-1].hash] = events
-        for name in delivered:
-            self.rides.pop(name, None)
+        for index in delivered:
+            self.rides.pop(names[index], None)
         self.put_back(keep=_AWAITED_RIDES)
 
     def put_back(self, keep: int = 0) -> None:

@@ -221,12 +221,12 @@ class Scope:
     ) -> AnyReply:
         """Make one model or tool attempt, with the newest events riding along. Follows a checkpoint."""
         dispatcher, chain = self.run.dispatcher, self.state.chain
-        riders = chain.take(RIDE_BYTES)
+        riders, awaited = chain.take(RIDE_BYTES), list(chain.rides)
         dispatcher.add_load(sum(event.carried_bytes for event in riders))
         started_at = workflow.now()
         try:
             reply = await dispatcher.execute(
-                request.model_copy(update={"events": riders, "awaited": list(chain.rides), **more}),
+                request.model_copy(update={"events": riders, "awaited": awaited, **more}),
                 reply_type,
                 seconds=request.timeout + _OUTAGE_SECONDS,
                 summary=summary,
@@ -236,7 +236,7 @@ class Scope:
         except ActivityError as error:
             latency_ms = round((workflow.now() - started_at).total_seconds() * 1000)
             reply = reply_type(fault=_fault_of(error), latency_ms=latency_ms)
-        chain.note_ride(riders, reply.delivered)
+        chain.note_ride(riders, awaited, reply.delivered)
         if reply.fault is not None and reply.fault.kind == "lost":
             chain.put_back()
         return reply

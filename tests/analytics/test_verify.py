@@ -9,7 +9,7 @@ from rig import Rig, until
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
-from retinue import Client
+from retinue import Client, RetinueError
 from retinue.analytics.writer import Writer
 from retinue.embedded import clickhouse
 from retinue.schemas.event import Event
@@ -83,6 +83,7 @@ def rechained(events):
 FORGERIES = {
     "facts": (lambda e: [*e[:2], edited(e[2], facts="{}"), *e[3:]], ("changed", 3)),
     "payload": (lambda e: [*e[:2], edited(e[2], payload=""), *e[3:]], ("changed", 3)),
+    "salted": (lambda e: [edited(e[0], salt=e[0].salt + e[0].payload, payload=""), *e[1:]], ("changed", 1)),
     "kind": (lambda e: [*e[:2], edited(e[2], kind="nothing"), *e[3:]], ("changed", 3)),
     "rehashed": (lambda e: [*e[:2], edited(e[2], facts="{}").hashed(), *e[3:]], ("changed", 3)),
     "first": (lambda e: e[1:], ("removed", 1)),
@@ -131,6 +132,11 @@ async def test_with_a_key_a_chain_cannot_be_forged_and_an_old_key_still_verifies
         await rig.run(TEAM)
         async with Client(replace(retinue_settings, ledger_keys=("new", "old"))) as rotated:
             assert await found(rig, rotated) == []
+        execute(rig, f"ALTER TABLE event_log DELETE WHERE team = '{rig.name}' AND seq = 2")
+        async with Client(retinue_settings) as keyless:
+            with pytest.raises(RetinueError, match="is signed"):
+                await found(rig, keyless, repair=True)
+        assert await found(rig, repair=True) == []
         # Another task id, so that Temporal has nothing to say.
         forged = rechained([edited(it, trace_id=rig.name) for it in await events_of(rig)])
         await Writer(await rig.client.services.database(), ["guess"]).write(forged, at_once=True)
@@ -193,3 +199,20 @@ async def test_the_sweeper_does_so_unasked(rig, model):
     await rig.enter_async_context(rig.client.worker(rig.folder))
     await until(lambda: rig.rows("tasks", where="ended_at IS NOT NULL"))
     await assert_complete(rig)
+
+
+async def test_no_id_or_date_hides_a_row_and_a_tasks_stored_values_are_checked(alone):
+    alone.verifies = False
+    await alone.run("flow: [{tool: echo}]", "x" * 100_000, id="retinue-steward-of-nothing")
+    report = await alone.client.verify()
+    assert (report.ok, report.witnessed) == (True, 1)
+    for trace_id, at in [("''", "at"), ("unhex('FF')", "at"), ("'old'", "at - INTERVAL 60 YEAR")]:
+        copy = f"SELECT * REPLACE ({trace_id} AS trace_id, {at} AS at) FROM event_log WHERE seq = 1 LIMIT 1"
+        execute(alone, f"INSERT INTO event_log {copy}")
+    assert sorted(it.problem for it in (await alone.client.verify()).findings) == [
+        "changed",
+        "inserted",
+        "inserted",
+    ]
+    execute(alone, "ALTER TABLE stored_values UPDATE data = '1' WHERE true")
+    assert set(await found(alone)) == {("changed", 0)}
