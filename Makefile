@@ -5,7 +5,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test lint chaos bench install pins
+.PHONY: demo test lint chaos bench bench-memory install pins
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -29,6 +29,9 @@ chaos: install
 bench: install
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev,bench]'
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-memory: install
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 install: .venv/.installed
 

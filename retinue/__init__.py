@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from retinue.activities.embedder import embed as embed
     from retinue.client import Client as Client
     from retinue.client import TaskHandle as TaskHandle
     from retinue.client import run as run
+    from retinue.memory.embedders import embed as embed
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
     from retinue.schemas.hold import Hold as Hold
+    from retinue.schemas.memory import Hit as Hit
     from retinue.teams.builder import Agent as Agent
     from retinue.teams.builder import Team as Team
     from retinue.teams.builder import approval as approval
@@ -37,13 +38,14 @@ if TYPE_CHECKING:
 _MODULES = {
     "Client": "client",
     "Envelope": "schemas.envelope",
+    "Hit": "schemas.memory",
     "Hold": "schemas.hold",
     "RetinueError": "schemas.errors",
     "TaskHandle": "client",
     "TeamError": "teams.problems",
     "ToolContext": "teams.tools",
     "ToolError": "teams.tools",
-    "embed": "activities.embedder",
+    "embed": "memory.embedders",
     "load_team": "teams.load",
     "run": "client",
     "tool": "teams.tools",

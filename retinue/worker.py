@@ -13,31 +13,37 @@ from temporalio.worker import Worker
 from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, signal_running
 from retinue.activities.ledger import Ledger
+from retinue.activities.memory import Memory, Registry
 from retinue.activities.models.call import Models
 from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.notices import Notices, address_of
+from retinue.activities.patience import keep_trying
 from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
 from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Throttle
 from retinue.activities.tools import Tools
 from retinue.activities.values import Values
+from retinue.analytics import definitions
 from retinue.analytics.database import Database, LedgerUnavailable
 from retinue.analytics.writer import Writer
 from retinue.audit.sweeper import keep_sweeping
 from retinue.cold_queries import ForgetfulRunner
+from retinue.memory.commits import Committer
 from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.definition import LOCAL, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
+from retinue.teams.variables import variables
 from retinue.workflows.bus import Broadcast, Routes
 from retinue.workflows.courier import Delivery
 from retinue.workflows.notices import Messenger
+from retinue.workflows.registrar import Registrar
 from retinue.workflows.steward import Steward
 from retinue.workflows.task import Task
 
 _TEAM_WORKFLOWS = [Task, Delivery, Messenger, Steward]
-_BUS_WORKFLOWS = [Broadcast, Routes, Delivery]
+_BUS_WORKFLOWS = [Broadcast, Routes, Delivery, Registrar]
 WORKFLOWS = list(dict.fromkeys([*_TEAM_WORKFLOWS, *_BUS_WORKFLOWS]))
 
 # The model SDKs' pools hold 1,000 connections. The rest is room for tools and deliveries.
@@ -68,9 +74,12 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
     )
     ledger, steward = Ledger(writer), StewardLine(client, name, team.definition, chores)
     throttle = Throttle(steward, chores)
-    tools = Tools(team.tools, ledger, values, writes)
+    committer = Committer(client, database)
+    memory = Memory(database, committer, team.folder, steward.is_frozen)
+    tools = Tools(team.tools, ledger, values, memory, writes)
     models = Models(serve_locally, ledger, values, steward, throttle)
     async with AsyncExitStack() as stack:
+        stack.push_async_callback(committer.close)
         stack.push_async_callback(chores.close)
         stack.push_async_callback(writer.close)
         stack.push_async_callback(models.close)
@@ -91,6 +100,7 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
                 *(steward.consult, steward.find_ended, Notices(throttle).notify),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
+                *(memory.bookmark, memory.recall_answer, memory.keep_answer),
             ],
             max_concurrent_activities=_CALLS_AT_ONCE,
             max_cached_workflows=2 * _CALLS_AT_ONCE,
@@ -99,6 +109,9 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
             max_heartbeat_throttle_interval=timedelta(seconds=1),
             graceful_shutdown_timeout=timedelta(minutes=5),
         )
+        if name == team.name:
+            memory.importing = chores.start(memory.import_for(team))
+        chores.start(keep_trying(lambda: definitions.record(database, team.definition), waiting_to=None))
         await stack.enter_async_context(worker)
         chores.start(keep_sweeping(client, database, writer, task_queue(name)))
         if name == team.name:
@@ -111,19 +124,29 @@ async def serving_bus(services: Services) -> AsyncIterator[None]:
     database = await services.database()
     client, _ = await asyncio.gather(services.temporal(), _migrate(database))
     writer = Writer(database, services.settings.ledger_keys)
+    registry, chores = Registry(database), Background()
     worker = Worker(
         client,
         task_queue=BUS_QUEUE,
         workflows=_BUS_WORKFLOWS,
-        activities=[address, signal_running, breathe, Ledger(writer).deliver],
+        activities=[
+            address,
+            signal_running,
+            breathe,
+            Ledger(writer).deliver,
+            registry.survey_drafts,
+            registry.append_drafts,
+        ],
         # Its histories are short, so none need wait for a worker that has gone.
         max_cached_workflows=0,
         graceful_shutdown_timeout=timedelta(seconds=10),
     )
     try:
         async with worker:
+            chores.start(keep_sweeping(client, database, writer, BUS_QUEUE))
             yield
     finally:
+        await chores.close()
         await writer.close()
 
 
@@ -133,6 +156,8 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
     for model in models:
         if model.provider is not None:
             Endpoint.of(model.provider_name, model.provider, model.name)
+    if provider := team.definition.embedding.provider:
+        variables(provider.variables(), "the embedder")
     for _, settings in team.definition.team.hold_settings():
         for channel in settings.notify or ():
             address_of(channel)
@@ -144,7 +169,7 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
 
 @cache
 def _freeze_the_heap() -> None:
-    """The SDKs leave a million objects that live for ever, and each full collection would go through them."""
+    """The SDKs leave many objects that live for ever, and each full collection would go through them."""
     gc.freeze()
 
 

@@ -44,7 +44,7 @@ def test_delivery_gets_three_files_that_cite_one_snapshot(run_team, model, tests
 
 
 def test_the_variants_of_support_answer_from_the_help_centre(run_team, model):
-    search = Call("help.search", question="How do I reset my password?")
+    search = Call("knowledge.search", query="How do I reset my password?")
     model.script("lead", {"subtasks": [{"id": 1, "worker": "product", "input": "Password?"}]}, "Merged.")
     model.script("product", search, "Found.")
     model.script("checker", PASS)

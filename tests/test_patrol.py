@@ -33,6 +33,10 @@ def script(scripted_model):
         scripted_model.script("diagnostician", {"runbook": runbook, "confidence": confidence})
         scripted_model.script("operator", *more_calls, Call("demo.repair"), {"status": "done"})
         scripted_model.script("reviewer", {"verdict": "sound"})
+        scripted_model.always(
+            "librarian",
+            lambda asked: {"status": "filed"} if "outcome" in asked.text else Call("knowledge.write"),
+        )
 
     return script
 
@@ -64,6 +68,15 @@ def test_the_operator_can_do_only_what_was_approved_and_cannot_close(run_team, p
     assert [file.read_text() for file in patrol.glob(".demo/incident-*")] == [
         f"{envelope.trace_id}: {envelope.data}\n"
     ]
+
+
+def test_a_later_patrol_is_shown_the_incident_before(run_team, patrol, script, model):
+    for _ in range(2):
+        demo(patrol, "fill")
+        script("disk", "The cache has outgrown its quota", 1.0)
+        assert run_team(patrol, tenant=patrol.parent.name).meta.warnings == []
+    first, second = (orjson.loads(it.input)["earlier"] for it in model.requests_of("diagnostician"))
+    assert (first, ["Repaired by the runbook" in it for it in second]) == ([], [True])
 
 
 def test_a_failed_recheck_fails_the_task_whatever_the_reviewer_says(run_team, patrol, script):

@@ -23,7 +23,7 @@ def test_a_weak_match_is_refused_however_sure_the_model_is(run_team, scripted_mo
         ("the app is slow", ["the app is slow"]),
     ],
 )
-def test_a_ticket_is_split_into_its_questions(ticket, questions):
+def test_a_ticket_is_split_into_its_sentences(ticket, questions):
     assert load_team("examples/support").tools["ticket.split"].function(ticket) == questions
 
 

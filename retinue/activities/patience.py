@@ -48,13 +48,18 @@ async def heartbeating() -> AsyncIterator[None]:
         _hearts.discard(heart)
 
 
-async def keep_trying(action: Callable[[], Awaitable[Result]], *, waiting_to: str | None) -> Result:
+async def keep_trying(
+    action: Callable[[], Awaitable[Result]],
+    *,
+    waiting_to: str | None,
+    through: type[Exception] = RetinueError,
+) -> Result:
     """`waiting_to` goes into the log, once. Without it, nothing is held up and nothing is said."""
     pause = 0.25
     while True:
         try:
             return await action()
-        except RetinueError as error:
+        except through as error:
             if waiting_to:
                 log.warning("waiting to %s: %s", waiting_to, error)
         await asyncio.sleep(pause)

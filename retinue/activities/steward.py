@@ -100,6 +100,12 @@ class StewardLine:
                 return breaker
         return None
 
+    async def is_frozen(self, agent: str, tenant: str) -> bool:
+        await self._copy_breakers(COPY_SECONDS)
+        return any(
+            (it := self._breakers.get(breaker_key(agent, whose))) and it.frozen for whose in (None, tenant)
+        )
+
     def counts_against(self, request: ModelRequest) -> bool:
         return breaker_key(request.agent, request.tenant) in self._breakers
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from typing import Any
 
 import orjson
@@ -12,7 +13,9 @@ from temporalio import activity
 from retinue.activities.background import Background
 from retinue.activities.late import report_if_late
 from retinue.activities.ledger import Ledger
+from retinue.activities.memory import Memory
 from retinue.activities.patience import heartbeating
+from retinue.activities.tool_cache import ToolCache
 from retinue.activities.tool_threads import Crash, Running
 from retinue.activities.values import Values
 from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
@@ -25,7 +28,11 @@ log = logging.getLogger("retinue")
 
 
 class Tools:
-    def __init__(self, tools: dict[str, Tool], ledger: Ledger, values: Values, writes: Background) -> None:
+    def __init__(
+        self, tools: dict[str, Tool], ledger: Ledger, values: Values, memory: Memory, writes: Background
+    ) -> None:
+        self._memory = memory
+        self._cache = ToolCache()
         self._writes = writes
         self._tools = tools
         self._ledger = ledger
@@ -64,7 +71,19 @@ class Tools:
             )
         except Exception as error:
             return _wrong_arguments(error)
+        if request.access is not None:
+            result, reply = await self._memory.call(request, keywords)
+            return reply if reply.fault else await self._carrying(reply, _as_json(result))
+        if request.cache is None:
+            return await self._run(request, tool, keywords)
+        key, began = ToolCache.key(request, arguments), time.monotonic()
+        if cached := self._cache.get(key, request.cache):
+            return cached
+        if (reply := await self._run(request, tool, keywords)).fault is None:
+            self._cache.put(key, began, reply.model_copy(update={"cached_from": request.trace_id}))
+        return reply
 
+    async def _run(self, request: ToolRequest, tool: Tool, keywords: dict[str, Any]) -> ToolReply:
         running = Running(lambda: tool.function(**keywords), then=_as_json)
         outcome = asyncio.create_task(self._reply(tool, running))
         if request.effect == "write":
@@ -97,10 +116,14 @@ class Tools:
                 "the tool %s raised", tool.spec.name, exc_info=None if tool.spec.sensitive else crash.error
             )
             return _failed("transient", f"{type(crash.error).__name__}: {crash.error}", acted=True)
+        return await self._carrying(ToolReply(), data)
+
+    async def _carrying(self, reply: ToolReply, data: Any) -> ToolReply:
         if isinstance(data, Fault):
             return ToolReply(fault=data)
         result = await self._values.carried(data)
-        return ToolReply(result=result, excerpt=clip(as_text(data), EXCERPT_BYTES) if result.ref else "")
+        excerpt = clip(as_text(data), EXCERPT_BYTES) if result.ref else ""
+        return reply.model_copy(update={"result": result, "excerpt": excerpt})
 
 
 def _failed(kind: Any, message: str, *, acted: bool = False) -> ToolReply:

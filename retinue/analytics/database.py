@@ -54,6 +54,12 @@ class Database:
                 f"retinue.{table}", insert_block=block, settings=_INSERT, fmt="JSONEachRow"
             )
 
+    async def change(self, statement: str, parameters: dict[str, Any]) -> None:
+        """Returns once a mutation has finished. An insert makes one part."""
+        settings = {"async_insert": 0, "max_insert_threads": 1, "mutations_sync": 2}
+        async with self._connection() as client:
+            await client.command(statement, parameters, settings=settings)
+
     async def read(self, query: str, parameters: dict[str, Any] | None, output_format: str) -> bytes:
         async with self._connection() as client:
             return await client.raw_query(query, parameters, settings=_READ, fmt=output_format)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import orjson
 
 from retinue.analytics.database import Database
+from retinue.schemas.errors import RetinueError
 
 Grouping = Literal["team", "agent", "model", "day", "tenant"]
 
@@ -59,6 +60,16 @@ _NEWEST_TASK = """
         SELECT argMax(task_id, at) FROM events WHERE trace_id = {id:String} AND kind = 'task_started'
     )
 """
+
+
+async def start_of(database: Database, trace_id: str) -> dict[str, Any]:
+    """The first event of the newest task with this id."""
+    query = (
+        "SELECT * FROM events WHERE trace_id = {id:String} AND kind = 'task_started' ORDER BY at DESC LIMIT 1"
+    )
+    if not (rows := _with_facts(await database.rows(query, {"id": trace_id}))):
+        raise RetinueError(f"the ledger has no task `{trace_id}`; `retinue tasks` lists those that it has")
+    return rows[0]
 
 
 async def events(database: Database, trace_id: str) -> list[dict[str, Any]]:

@@ -83,6 +83,11 @@ def _leaf(event: dict[str, Any]) -> Span | None:
             return Span("tool_call", _call(facts)).take(facts)
         case "tool_reused":
             return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
+        case "cache_hit":
+            saved = f", saving {facts['saved_tokens']:,} tokens" if facts.get("saved_tokens") else ""
+            return Span(
+                "cache", "cache", "reused", detail=f"{facts['match']}, from {facts['source_trace_id']}{saved}"
+            )
         case "answer_refused":
             return Span("refusal", "answer", "refused", detail=event["reason"])
         case "verdict":

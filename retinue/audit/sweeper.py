@@ -31,7 +31,7 @@ async def keep_sweeping(temporal: Client, database: Database, writer: Writer, qu
         began = datetime.now(UTC)
         query = (
             f"TaskQueue = '{queue}' AND ExecutionStatus IN ('Terminated', 'TimedOut') "
-            f"AND WorkflowType NOT IN ('Steward', 'Routes') AND CloseTime > '{since.isoformat()}'"
+            f"AND WorkflowType NOT IN ('Steward', 'Routes', 'Registrar') AND CloseTime > '{since.isoformat()}'"
         )
         try:
             listed = {run.run_id: run.id async for run in temporal.list_workflows(query)}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from retinue.cli import agents, bus, holds, ledger, schedules, services, tasks, teams
+from retinue.cli import agents, bus, holds, ledger, memory, schedules, services, tasks, teams
 from retinue.cli.output import complain, show_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -24,6 +24,7 @@ for _panel, _commands in _PANELS.items():
         app.command(rich_help_panel=_panel)(_command)
 app.add_typer(bus.routes_app, name="routes", rich_help_panel="Tasks")
 app.add_typer(schedules.app, name="schedule", rich_help_panel="Tasks")
+app.add_typer(memory.app, name="memory", rich_help_panel="Teams")
 app.add_typer(agents.app, name="agents", rich_help_panel="People")
 
 
@@ -49,7 +50,7 @@ def _retinue(
 
 def main() -> None:
     # A command is mostly imports, which make objects and no garbage. At the usual threshold, and on the
-    # way out, going through them takes a third of its time.
+    # way out, going through them takes much of its time.
     gc.set_threshold(50_000, 20, 100)
     atexit.register(gc.freeze)
 

@@ -25,6 +25,9 @@ OfTeam = Annotated[str | None, typer.Option("--team", metavar="NAME", help="Only
 OfTenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Only this tenant's.")]
 By = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who decides. Default: the login name.")]
 Note = Annotated[str | None, typer.Option("--note", metavar="TEXT", help="Why, for the record.")]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of the files, such as cp1252 or gb18030. Default: UTF-8.")
+]
 
 
 def blocking(command: Callable[Parameters, Coroutine[Any, Any, None]]) -> Callable[Parameters, None]:

@@ -4,8 +4,9 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import orjson
@@ -110,6 +111,37 @@ def stdout_kept_clean() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(real, 1)
         os.close(real)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Gives a function that takes what is being done, how much is done, and how much there is.
+
+    Away from a terminal, it says so in a line every few seconds.
+    """
+    from rich.progress import MofNCompleteColumn, Progress
+
+    bar = Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=err,
+        transient=True,
+        disable=not err.is_terminal,
+    )
+    tasks: dict[str, Any] = {}
+    said_at = time.monotonic()
+
+    def advance(doing: str, done: int, total: int) -> None:
+        nonlocal said_at
+        if doing not in tasks:
+            tasks[doing] = bar.add_task(doing)
+        bar.update(tasks[doing], completed=done, total=total)
+        if not err.is_terminal and time.monotonic() - said_at > 3:
+            said_at = time.monotonic()
+            say(f"{doing}: {done:,} of {total:,}")
+
+    with bar if err.is_terminal else nullcontext():
+        yield advance
 
 
 class _Logs(logging.Handler):

@@ -42,7 +42,7 @@ async def run(
     """Run one task, and show its steps, its spend and its result."""
     from retinue.cli.inputs import read_input
     from retinue.cli.watch import watch
-    from retinue.client import task_request
+    from retinue.client.core import task_request
     from retinue.teams.load import is_path
 
     target = load(team, model) if is_path(team) else team

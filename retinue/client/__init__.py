@@ -4,19 +4,12 @@ import asyncio
 import logging
 import shlex
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
 from contextlib import (
-    AbstractAsyncContextManager,
     AsyncExitStack,
-    contextmanager,
-    nullcontext,
 )
-from datetime import UTC, datetime, timedelta
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from pydantic import ValidationError
 from temporalio import exceptions
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -25,64 +18,55 @@ from temporalio.common import Priority as TemporalPriority
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from retinue.analytics import queries
-from retinue.analytics.trace import Span, tree_of
-from retinue.client import agents, bus, schedules
+from retinue.analytics import queries as queries
+from retinue.analytics.trace import Span as Span
+from retinue.analytics.trace import tree_of as tree_of
+from retinue.client import agents, schedules
+from retinue.client.bus import Bus
+from retinue.client.core import Team, task_request
 from retinue.client.holds import HoldHandle, open_holds
-from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining
+from retinue.client.ledger import Ledger
+from retinue.client.memory import Memories
+from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining, validating
 from retinue.client.schedules import Order as ScheduleOrder
 from retinue.client.task import TaskHandle as TaskHandle
-from retinue.client.workers import Workers
-from retinue.schemas.base import Mistake, first_fault, seconds
-from retinue.schemas.bus import Header, Message, Published, Route, RouteChange, broadcast_id
+from retinue.client.workers import Workers as Workers
+from retinue.schemas.base import Mistake as Mistake
+from retinue.schemas.base import first_fault as first_fault
+from retinue.schemas.base import seconds as seconds
+from retinue.schemas.bus import Header as Header
+from retinue.schemas.bus import Message as Message
+from retinue.schemas.bus import Published as Published
+from retinue.schemas.bus import Route as Route
+from retinue.schemas.bus import RouteChange as RouteChange
+from retinue.schemas.bus import broadcast_id as broadcast_id
 from retinue.schemas.definition import task_queue
-from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Priority, TaskRequest
-from retinue.schemas.errors import Failure, RetinueError
+from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Priority
+from retinue.schemas.envelope import TaskRequest as TaskRequest
+from retinue.schemas.errors import Failure as Failure
+from retinue.schemas.errors import RetinueError
 from retinue.schemas.fields import json_schema
 from retinue.schemas.hold import Answer, Decision, Hold
 from retinue.schemas.steward import Order
-from retinue.services import Services
-from retinue.settings import Settings
-from retinue.teams import builder
-from retinue.teams.expressions.inference import Context, infer
-from retinue.teams.expressions.shapes import ANYTHING
-from retinue.teams.load import LoadedTeam, is_path, load_team
+from retinue.services import Services as Services
+from retinue.settings import Settings as Settings
+from retinue.teams import builder as builder
+from retinue.teams.expressions.inference import Context as Context
+from retinue.teams.expressions.inference import infer as infer
+from retinue.teams.expressions.shapes import ANYTHING as ANYTHING
+from retinue.teams.load import LoadedTeam
+from retinue.teams.load import is_path as is_path
+from retinue.teams.load import load_team as load_team
 from retinue.teams.validation import mismatch
 
 if TYPE_CHECKING:
-    from retinue.audit.verify import Verification
-
-TeamSource = str | Path | builder.Team
-Team = TeamSource | LoadedTeam
-"""A team's file or folder, a team already loaded, or the name of one that workers serve."""
+    from retinue.audit.verify import Verification as Verification
 
 log = logging.getLogger("retinue")
 
 
-class Client:
+class Client(Bus, Ledger, Memories):
     """Starts tasks, answers holds and reads the ledger. Use it as `async with Client() as client`."""
-
-    def __init__(self, settings: Settings | None = None) -> None:
-        self.services = Services(settings or Settings.from_environment())
-        self._workers = Workers(self.services)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_error: object) -> None:
-        await self.services.close()
-
-    def load(self, path: TeamSource, *, model: str | None = None) -> LoadedTeam:
-        """Read and check a team. `model`, or else RETINUE_MODEL, serves the agents that name none."""
-        return load_team(path, model=model or self.services.settings.model)
-
-    def worker(
-        self, *teams: TeamSource | LoadedTeam, model: str | None = None
-    ) -> AbstractAsyncContextManager[None]:
-        """Serve teams, and their sub-teams, in this process for the length of a block."""
-        return self._workers.serving(
-            *(it if isinstance(it, LoadedTeam) else self.load(it, model=model) for it in teams)
-        )
 
     async def start(
         self,
@@ -193,7 +177,7 @@ class Client:
 
     async def answer(self, hold_id: str, decision: Decision, *, by: str, **details: Any) -> Answer:
         """`details` are `note`, `data`, `tokens` and `usd`. A refusal is raised, with its reason."""
-        with _validating():
+        with validating():
             answer = Answer(hold_id=hold_id, decision=decision, by=by, **details).within_limits()
         return await (await HoldHandle.of(self.services, hold_id)).answer(answer)
 
@@ -213,71 +197,6 @@ class Client:
         order = Order(action="release", agent=agent, tenant=tenant, by=by)
         return await agents.give(self.services, team, order)
 
-    async def publish(
-        self,
-        topic: str,
-        message: Any = None,
-        *,
-        id: str | None = None,
-        tenant: str = "default",
-        sender: str = "user",
-        kind: str = "event",
-        context: Sequence[str] = (),
-        deadline: str | None = None,
-    ) -> Published:
-        """Start a task of each team that subscribes. If a message has had this `id`, nothing is sent."""
-        id = uuid.uuid4().hex[:16] if id is None else id
-        request = task_request(message, tenant, "normal")
-        with _validating():
-            due = None if deadline is None else datetime.now(UTC) + timedelta(seconds=seconds(deadline))
-            header = Header(
-                id=id,
-                topic=topic,
-                sender=sender,
-                kind=kind,
-                context=list(context),
-                deadline=due,
-                trace_id=broadcast_id(id, tenant),
-            )
-        async with self._bus():
-            return await bus.publish(
-                self.services, Message(header=header, tenant=tenant, payload=request.input)
-            )
-
-    async def routes(self) -> list[dict[str, Any]]:
-        """A row for each team and topic: those that an operator has set, then those of the teams' files."""
-        return list((await bus.table(self.services)).rows())
-
-    async def set_route(
-        self, topic: str, weights: Mapping[str, float], *, when: str | None = None, by: str = "user"
-    ) -> None:
-        """Send each message on a topic to one of some teams, by weight. Their own filters still apply."""
-        with _validating():
-            route = Route(weights=dict(weights), when=when, by=by)
-            infer(route.when, Context({"message": ANYTHING}))
-            change = RouteChange(routes={topic: route})
-        async with self._bus():
-            await bus.change(self.services, change)
-
-    async def remove_route(self, topic: str) -> None:
-        if topic not in (await bus.table(self.services)).routes:
-            raise RetinueError(
-                f"no route was set for `{topic}`; to mute a team's own subscription, give it the weight 0"
-            )
-        async with self._bus():
-            await bus.change(self.services, RouteChange(routes={topic: None}))
-
-    async def forget_subscriptions(self, team: str) -> None:
-        """For a team that is retired. They come back if one of its workers starts."""
-        if team not in (await bus.table(self.services)).listeners:
-            raise RetinueError(f"`{team}` has no subscriptions; `retinue routes` lists them")
-        async with self._bus():
-            await bus.change(self.services, RouteChange(listeners={team: None}))
-
-    def _bus(self) -> AbstractAsyncContextManager[None]:
-        """On one machine, the bus works even when no team is served."""
-        return nullcontext() if self.services.settings.deployed else self._workers.serving()
-
     async def schedule(
         self,
         team: Team,
@@ -294,7 +213,7 @@ class Client:
         name, spec = (team, None) if isinstance(team, str) else (team.name, team.definition.team.input_schema)
         if spec is not None and (reason := mismatch(input, json_schema(spec, closed=False))):
             raise RetinueError(f"the input does not match `input_schema`: {reason}")
-        with _validating():
+        with validating():
             await schedules.add(
                 self.services, id or name, name, task_request(input, tenant, "normal"), cron, every, timezone
             )
@@ -307,63 +226,6 @@ class Client:
     async def change_schedule(self, id: str, order: "ScheduleOrder") -> None:
         await schedules.give(self.services, id, order)
 
-    async def sql(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
-        """Run a read-only query in the database `retinue`. Write a parameter as `{name:String}`."""
-        return await (await self.services.database()).rows(query, parameters)
-
-    async def verify(
-        self, id: str | None = None, *, since: str | None = None, repair: bool = False
-    ) -> "Verification":
-        """Check one task, or all. `since` is a duration. `repair` first restores missing events."""
-        from retinue.audit.verify import verify
-
-        start = None if since is None else datetime.now(UTC) - timedelta(seconds=seconds(since))
-        temporal, database = await self.services.temporal(), await self.services.database()
-        with explaining(id or ""):
-            return await verify(
-                temporal, database, self.services.settings.ledger_keys, id, start, repair=repair
-            )
-
-    async def tasks(
-        self,
-        *,
-        team: str | None = None,
-        tenant: str | None = None,
-        status: str | None = None,
-        limit: int = 20,
-    ) -> list[dict[str, Any]]:
-        """Rows of the view `tasks`, the newest first."""
-        return await queries.tasks(
-            await self.services.database(), team=team, tenant=tenant, status=status, limit=limit
-        )
-
-    async def cost(
-        self,
-        by: queries.Grouping = "agent",
-        *,
-        team: str | None = None,
-        tenant: str | None = None,
-        trace_id: str | None = None,
-        since: str | None = None,
-    ) -> list[dict[str, Any]]:
-        """Calls, tokens and USD. `since` is a duration, such as `7d`."""
-        since_seconds = None if since is None else seconds(since)
-        database = await self.services.database()
-        return await queries.cost(
-            database, by, team=team, tenant=tenant, trace_id=trace_id, since_seconds=since_seconds
-        )
-
-    async def trace(self, id: str) -> Span:
-        """What the ledger holds of the newest task with this id, as a tree."""
-        if not (events := await queries.events(await self.services.database(), id)):
-            raise RetinueError(f"the ledger has no task `{id}`; `retinue tasks` lists those that it has")
-        return tree_of(id, events)
-
-    def _resolved(self, team: Team, model: str | None = None) -> str | LoadedTeam:
-        if isinstance(team, LoadedTeam) or (isinstance(team, str) and not is_path(team)):
-            return team
-        return self.load(team, model=model)
-
 
 def run(team: Team, input: Any = None, **options: Any) -> Envelope:
     """`Client.run`, for code that is not async."""
@@ -373,19 +235,3 @@ def run(team: Team, input: Any = None, **options: Any) -> Envelope:
             return await client.run(team, input, **options)
 
     return asyncio.run(once())
-
-
-def task_request(input: Any, tenant: str, priority: Priority) -> TaskRequest:
-    with _validating():
-        return TaskRequest(input=input, tenant=tenant, priority=priority).within_limits()
-
-
-@contextmanager
-def _validating() -> Iterator[None]:
-    """Refuse here what Temporal would refuse less clearly."""
-    try:
-        yield
-    except ValidationError as invalid:
-        raise RetinueError(first_fault(invalid)) from None
-    except (Failure, Mistake) as error:
-        raise RetinueError(str(error)) from None

@@ -1,31 +1,103 @@
 """Publishes messages, and reads and changes the routes."""
 
 import asyncio
+import uuid
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from temporalio.common import WorkflowIDReusePolicy
+
+from retinue.client.rpc import WORKER_WAIT_SECONDS, explaining, validating
+from retinue.schemas.base import seconds
+from retinue.schemas.bus import Header, Message, Published, Route, RouteChange, broadcast_id
+from retinue.schemas.errors import RetinueError
+from retinue.services import Services
+from retinue.teams.expressions.inference import Context, infer
+from retinue.teams.expressions.shapes import ANYTHING
+
+if TYPE_CHECKING:
+    pass
+
 import secrets
 from contextlib import suppress
 
-from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from retinue.activities.bus import change_routes, route_table
-from retinue.client.rpc import WORKER_WAIT_SECONDS, explaining
+from retinue.client.core import Core, task_request
 from retinue.schemas.bus import (
     BROADCAST_TYPE,
     BUS_QUEUE,
-    Message,
-    Published,
     Receipt,
-    RouteChange,
     RouteTable,
-    broadcast_id,
 )
-from retinue.schemas.errors import RetinueError
-from retinue.services import Services
 from retinue.workflows.bus import Parcel
 from retinue.workflows.chain import Chain
 
 
-async def publish(services: Services, message: Message) -> Published:
+class Bus(Core):
+    async def publish(
+        self,
+        topic: str,
+        message: Any = None,
+        *,
+        id: str | None = None,
+        tenant: str = "default",
+        sender: str = "user",
+        kind: str = "event",
+        context: Sequence[str] = (),
+        deadline: str | None = None,
+    ) -> Published:
+        """Start a task of each team that subscribes. If a message has had this `id`, nothing is sent."""
+        id = uuid.uuid4().hex[:16] if id is None else id
+        request = task_request(message, tenant, "normal")
+        with validating():
+            due = None if deadline is None else datetime.now(UTC) + timedelta(seconds=seconds(deadline))
+            header = Header(
+                id=id,
+                topic=topic,
+                sender=sender,
+                kind=kind,
+                context=list(context),
+                deadline=due,
+                trace_id=broadcast_id(id, tenant),
+            )
+        async with self._bus():
+            return await _publish(self.services, Message(header=header, tenant=tenant, payload=request.input))
+
+    async def routes(self) -> list[dict[str, Any]]:
+        """A row for each team and topic: those that an operator has set, then those of the teams' files."""
+        return list((await _table(self.services)).rows())
+
+    async def set_route(
+        self, topic: str, weights: Mapping[str, float], *, when: str | None = None, by: str = "user"
+    ) -> None:
+        """Send each message on a topic to one of some teams, by weight. Their own filters still apply."""
+        with validating():
+            route = Route(weights=dict(weights), when=when, by=by)
+            infer(route.when, Context({"message": ANYTHING}))
+            change = RouteChange(routes={topic: route})
+        async with self._bus():
+            await _change(self.services, change)
+
+    async def remove_route(self, topic: str) -> None:
+        if topic not in (await _table(self.services)).routes:
+            raise RetinueError(
+                f"no route was set for `{topic}`; to mute a team's own subscription, give it the weight 0"
+            )
+        async with self._bus():
+            await _change(self.services, RouteChange(routes={topic: None}))
+
+    async def forget_subscriptions(self, team: str) -> None:
+        """For a team that is retired. They come back if one of its workers starts."""
+        if team not in (await _table(self.services)).listeners:
+            raise RetinueError(f"`{team}` has no subscriptions; `retinue routes` lists them")
+        async with self._bus():
+            await _change(self.services, RouteChange(listeners={team: None}))
+
+
+async def _publish(services: Services, message: Message) -> Published:
     temporal, id = await services.temporal(), message.header.id
     workflow_id = broadcast_id(id, message.tenant)
     chain = Chain(
@@ -55,12 +127,12 @@ async def publish(services: Services, message: Message) -> Published:
     return Published(id=id, duplicate=duplicate, receipts=receipts)
 
 
-async def table(services: Services) -> RouteTable:
+async def _table(services: Services) -> RouteTable:
     with explaining(""):
         return await route_table(await services.temporal())
 
 
-async def change(services: Services, wanted: RouteChange) -> None:
+async def _change(services: Services, wanted: RouteChange) -> None:
     with explaining(""):
         changing = asyncio.create_task(change_routes(await services.temporal(), wanted))
         if not (await asyncio.wait([changing], timeout=WORKER_WAIT_SECONDS))[0]:

@@ -1,12 +1,14 @@
-"""Turns Temporal's errors into ones that say what to do."""
+"""Turns Temporal's and pydantic's errors into ones that say what to do."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from retinue.schemas.errors import RetinueError
+from retinue.schemas.base import Mistake, first_fault
+from retinue.schemas.errors import Failure, RetinueError
 
 WORKER_WAIT_SECONDS = 15
 
@@ -27,3 +29,14 @@ def explained(error: RPCError, id: str) -> RetinueError:
         said = f"Temporal cannot write to its database ({error.message})"
         return RetinueError(f"{said}. If its disk is full, free some space; its tasks wait meanwhile")
     return RetinueError(f"Temporal says: {error.message}")
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    """Refuse here what Temporal would refuse less clearly."""
+    try:
+        yield
+    except ValidationError as invalid:
+        raise RetinueError(first_fault(invalid)) from None
+    except (Failure, Mistake) as error:
+        raise RetinueError(str(error)) from None

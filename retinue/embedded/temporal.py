@@ -36,7 +36,7 @@ class Temporal(Service):
         arguments += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]
         for setting in (*_TUNING, *self.dynamic_config):
             arguments += ["--dynamic-config-value", setting]
-        # Collecting its garbage less often trades some memory for a sixth of its CPU.
+        # Collecting its garbage less often trades some memory for CPU.
         return arguments, {"HOME": str(folder), "GOGC": "400"}
 
     def is_ready(self, record: Record) -> bool:

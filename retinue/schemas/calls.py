@@ -8,11 +8,12 @@ from pydantic import Field
 from retinue.schemas.base import Effect, Frozen, Template
 from retinue.schemas.breaker import Breaker
 from retinue.schemas.bus import Message
-from retinue.schemas.definition import Model, ToolSpec
+from retinue.schemas.definition import Embedding, Model, ToolSpec
 from retinue.schemas.envelope import Error
 from retinue.schemas.event import Event
 from retinue.schemas.fields import JsonSchema
 from retinue.schemas.hold import Answer
+from retinue.schemas.memory import Access, CachedAnswer, CacheSettings, Commit, Seen, Shelf
 from retinue.schemas.notice import Channel, Notice
 from retinue.schemas.steward import Matter
 from retinue.schemas.value import NONE, Value
@@ -229,12 +230,19 @@ class ToolRequest(Attempt):
     attempt_id: str = ""
     run_id: str = ""
     """The run that asked. A reset hands unfinished activities to a new run, which must not redo a write."""
+    cache: float | None = None
+    """How old a result may be. With 0 it is only kept for others."""
+    access: Access | None = None
+    embedding: Embedding | None = None
 
 
 class ToolReply(Reply):
     result: Value = NONE
     excerpt: str = ""
     """The start of a stored result, for an agent to read."""
+    saw: list[Seen] = Field(default_factory=list)
+    cached_from: str | None = None
+    """The task whose call gave this result."""
 
 
 class LateOutcome(Frozen):
@@ -256,6 +264,52 @@ class Sent(Frozen):
     fault: Fault | None = None
     busy: bool = False
     """The service's rate limit left no room, and nothing was sent."""
+
+
+# Memory, and the cache of answers.
+
+
+class Bookmark(Request):
+    """Asks for the last commit of some knowledge bases."""
+
+    activity = "bookmark"
+
+    bases: list[str]
+
+
+class SurveyDrafts(Request):
+    activity = "survey_drafts"
+
+    shelf: Shelf
+    batches: list[str]
+
+
+class AppendDrafts(SurveyDrafts):
+    activity = "append_drafts"
+
+    commit: Commit
+
+
+class Question(Frozen):
+    agent: str
+    tenant: str
+    asker: str
+    """Stands for the agent's definition, its models and its prompt."""
+    input: Value
+    settings: CacheSettings
+    embedding: Embedding
+
+
+class RecallAnswer(Request):
+    activity = "recall_answer"
+
+    question: Question
+
+
+class KeepAnswer(RecallAnswer):
+    activity = "keep_answer"
+
+    answer: CachedAnswer
 
 
 # Computations: pure work on values that are stored, or too much for a workflow task.

@@ -3,6 +3,8 @@
 Amounts are running totals, so that two signals that cross can be taken in either order.
 """
 
+from typing import Literal
+
 from pydantic import Field
 
 from retinue.schemas.base import Frozen
@@ -18,6 +20,10 @@ CHILD_MEMO = "works for"
 
 WAITING_MEMO = "sub-teams waiting"
 """The ids of a task's children that have holds open, so that finding those needs no worker."""
+
+
+ToolUse = Literal["memory", "live", "write"]
+"""What a task's calls have done, which decides what the caches may give it."""
 
 
 class Write(Frozen):
@@ -65,6 +71,8 @@ class Commission(Frozen):
     priority: Priority
     was_reset: bool
     header: Header | None
+    as_of: dict[str, int]
+    tool_use: list[ToolUse]
 
 
 class Ending(Frozen):
@@ -73,6 +81,7 @@ class Ending(Frozen):
     result: Value = NONE
     writes: list[Write]
     loops_told: list[str]
+    tool_use: list[ToolUse]
     chain_id: str
     seq: int
     head: str

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Effect, Frozen
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
 from retinue.schemas.team import Agent, Price, Provider, Team
 
 LOCAL = "local"
@@ -29,6 +30,14 @@ class ToolSpec(Frozen):
     sensitive: bool
     key: str | None
     approval: bool = False
+    cache: float | None = None
+    layer: Layer | None = None
+    """Set for the tools of memory."""
+
+    @property
+    def acts(self) -> bool:
+        """It changes something that outlasts the task, and that others rely on."""
+        return self.effect != "read" and self.name != HUMAN_ASK and self.layer in (None, "knowledge")
 
     @property
     def wire_name(self) -> str:
@@ -78,6 +87,14 @@ class Model(Frozen):
         return f"{self.provider_name}:{self.name}"
 
 
+class Embedding(Frozen):
+    """The model that turns texts into vectors."""
+
+    provider: Provider | None = None
+    """None for one that runs on the worker."""
+    name: str = DEFAULT_EMBEDDER.partition(":")[2]
+
+
 class Definition(Frozen):
     """What a task pins. It holds the names of secrets and variables, never their values."""
 
@@ -92,6 +109,7 @@ class Definition(Frozen):
     """Fields that some schema makes optional. Where one is missing, an expression reads `none`."""
     teams: dict[str, "Definition"] = Field(default_factory=dict)
     """Its sub-teams, by their paths as written."""
+    embedding: Embedding = Embedding()
 
     @cached_property
     def version(self) -> str:
@@ -100,6 +118,19 @@ class Definition(Frozen):
     @cached_property
     def agents(self) -> dict[str, Agent]:
         return {agent.name: agent for agent in self.team.agents}
+
+    @cached_property
+    def has_sensitive_tools(self) -> bool:
+        own = any(self.tools[name].sensitive for name in self.team.tools_used())
+        return own or any(below.has_sensitive_tools for below in self.teams.values())
+
+    @property
+    def knowledge_base(self) -> str:
+        return self.team.memory.base or self.team.name
+
+    @property
+    def reads_knowledge(self) -> bool:
+        return any(spec.layer == "knowledge" for spec in self.tools.values())
 
     def with_team(self, team: Team, **changes: Any) -> "Definition":
         """A copy that has none of this one's cached properties."""

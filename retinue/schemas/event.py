@@ -25,6 +25,7 @@ EventKind = Literal[
     "tool_started",
     "tool_call",
     "tool_reused",
+    "cache_hit",
     "hold_opened",
     "hold_escalated",
     "hold_closed",

@@ -15,6 +15,9 @@ SUMMARY_BYTES = 5 * KIB
 TEAM_LEVELS = 8
 HOPS = 10
 REMEMBERED_WRITES = 200
+ENTRY_BYTES = MIB
+DATA_FILE_BYTES = 256 * MIB
+TOOL_CACHE_SECONDS = 3600
 
 # With its tools' schemas and its sub-teams. It is part of a payload.
 DEFINITION_BYTES = 768 * KIB

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, SerializationInfo, field_serializer
 
 from retinue.schemas.base import VARIABLE, Frozen, Mistake, Section, VariableName
 from retinue.schemas.hold import Hold
@@ -31,6 +31,10 @@ class Channel(Section):
     service: Service | None = None
     """By default, the URL shows it."""
     secret_env: VariableName | None = None
+
+    @field_serializer("url")
+    def _hidden_in_public(self, url: str, info: SerializationInfo) -> str:
+        return "${HIDDEN}" if info.context and info.context.get("public") else url
 
     def variables(self) -> list[str]:
         return [*VARIABLE.findall(self.url), *filter(None, [self.secret_env])]

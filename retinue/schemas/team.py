@@ -22,7 +22,8 @@ from retinue.schemas.base import (
 from retinue.schemas.bus import Subscriptions
 from retinue.schemas.fields import Schema, json_schema
 from retinue.schemas.mcp import McpServer
-from retinue.schemas.steps import ApprovalStep, HoldSettings, Judged, Step, Steps, walk
+from retinue.schemas.memory import CacheSettings, MemorySettings
+from retinue.schemas.steps import ApprovalStep, HoldSettings, Judged, Step, Steps, ToolStep, walk
 
 Api = Literal["openai", "anthropic", "deepseek", "minimax", "vllm", "ollama"]
 
@@ -153,6 +154,7 @@ class Agent(Section):
     timeout: Seconds = 120
     max_turns: int = Field(10, ge=1)
     breaker: BreakerSettings = Field(default_factory=BreakerSettings)
+    cache: CacheSettings | None = None
 
     def templates(self) -> list[Template]:
         computed: dict[str, Any] = {}
@@ -177,6 +179,7 @@ class Team(Section):
     llm: LlmOrName = Field(default_factory=Llm)
     tool_files: list[str] = Field(default_factory=list)
     mcp: dict[Name, McpServer] = Field(default_factory=dict)
+    memory: MemorySettings = Field(default_factory=MemorySettings)
     input_schema: Schema = None
     budget: TeamBudget = Field(default_factory=TeamBudget)
     on_failure: Literal["hold", "fail"] = "hold"
@@ -196,6 +199,10 @@ class Team(Section):
     def steps(self) -> Iterator[tuple[Location, Step]]:
         yield from walk(self.flow, ("flow",))
         yield from walk(self.finally_ or (), ("finally",))
+
+    def tools_used(self) -> list[str]:
+        granted = [grant.tool for agent in self.agents for grant in agent.tools]
+        return granted + [step.tool for _, step in self.steps() if isinstance(step, ToolStep)]
 
     def hold_settings(self) -> Iterator[tuple[Location, HoldSettings]]:
         yield ("holds",), self.holds

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from retinue.schemas.base import NAME, Location, Mistake
-from retinue.schemas.definition import Definition, Model
+from retinue.schemas.definition import Definition, Embedding, Model
 from retinue.schemas.errors import RetinueError, clip, suggest
 from retinue.schemas.limits import TEAM_LEVELS
 from retinue.schemas.team import Llm, LlmOrName, Team
@@ -19,11 +19,13 @@ from retinue.schemas.triage import TRIAGE_SCHEMA
 from retinue.schemas.verdict import VERDICT_SCHEMA
 from retinue.teams import builder
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
+from retinue.teams.check.memory import check_memory
 from retinue.teams.check.organisation import topic_cycle
 from retinue.teams.document import Document, Source
 from retinue.teams.expressions.library import kind_of
 from retinue.teams.expressions.shapes import Shape
-from retinue.teams.models import SMALLEST_LOCAL_MODEL, models_for, names_a_model
+from retinue.teams.filing import with_filing
+from retinue.teams.models import SMALLEST_LOCAL_MODEL, embedding_for, models_for, names_a_model
 from retinue.teams.problems import Problem, TeamError
 from retinue.teams.toolbox import tools_for
 from retinue.teams.tools import Tool, names_in_file
@@ -121,13 +123,18 @@ class _Loader:
     def _read(self, source: Source, line: tuple[Path | builder.Team, ...]) -> LoadedTeam:
         team = _parse(source)
         report = Report(silenced=team.silence)
+        team = with_filing(team, report)
         tools = tools_for(team, source, report)
         below = self._sub_teams(team, source, line)
         team = _with_set_schemas(_with_ids(team, report), report)
         models = _choose_models(team, self._model, report)
         specs = {name: tool.spec for name, tool in sorted(tools.items())}
         sub_teams = {path: (it.definition, it.result) for path, it in below.items()}
-        definition, result = check_team(team, models, specs, sub_teams, report)
+        embedding = Embedding()
+        with report.catching(("memory", "embedder")):
+            embedding = embedding_for(team)
+        check_memory(team, specs, source.path.parent, report)
+        definition, result = check_team(team, models, embedding, specs, sub_teams, report)
         if report.errors:
             raise TeamError(*(source.problem(mistake, at) for at, mistake in report.errors))
         defaulted = [agent.name for agent in team.agents if not (self._model or names_a_model(team, agent))]

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from retinue.schemas.base import VARIABLE, Mistake
-from retinue.schemas.definition import LOCAL, Model
+from retinue.schemas.definition import LOCAL, Embedding, Model
 from retinue.schemas.errors import suggest
 from retinue.schemas.team import Agent, Api, Llm, Price, Provider, Team
 
@@ -37,6 +37,15 @@ def models_for(team: Team, agent: Agent, default: Llm) -> list[Model]:
             raise Mistake(f"`llm` names the provider `{llm.provider}` and no model", "add `model:`")
         llm = _merged(llm, default)
     return [_model(team, choice) for choice in (llm, *(_merged(llm, other) for other in llm.fallback or ()))]
+
+
+def embedding_for(team: Team) -> Embedding:
+    provider, _, name = team.memory.embedder.partition(":")
+    if not (provider and name):
+        raise Mistake(
+            f"`{team.memory.embedder}` does not name a model", "write provider:name, or local:HUB_NAME"
+        )
+    return Embedding(provider=_provider(team, provider), name=name)
 
 
 def _merged(base: Llm, over: Llm) -> Llm:

@@ -9,6 +9,7 @@ from retinue.schemas.team import Team
 from retinue.teams.builder import Built
 from retinue.teams.check import Report
 from retinue.teams.document import Source
+from retinue.teams.memory_tools import MEMORY_TOOLS, memory_tool
 from retinue.teams.problems import TeamError
 from retinue.teams.tools import Tool, built_in, load_tools
 
@@ -37,7 +38,7 @@ def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
         # One file may import a tool from another, which runs the same code a second time.
         if _origin(tools.setdefault(tool.spec.name, tool)) != _origin(tool):
             report.error(at, f"two tools are named `{tool.spec.name}`", "rename one")
-    return tools
+    return {name: memory_tool(name) for name in team.tools_used() if name in MEMORY_TOOLS} | tools
 
 
 def _origin(tool: Tool) -> tuple[Any, ...]:

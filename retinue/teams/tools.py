@@ -16,6 +16,7 @@ from retinue.schemas.base import Effect, Mistake, seconds
 from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.limits import TOOL_CACHE_SECONDS
 from retinue.teams.modules import run_file
 from retinue.teams.problems import Problem, TeamError
 
@@ -85,6 +86,7 @@ def tool(
     sensitive: bool = False,
     key: str | None = None,
     approval: bool = False,
+    cache: str | float | None = None,
 ) -> Callable[[Function], Function]: ...
 def tool(
     name: Any = None,
@@ -95,6 +97,7 @@ def tool(
     sensitive: bool = False,
     key: str | None = None,
     approval: bool = False,
+    cache: str | float | None = None,
 ) -> Any:
     """Declare a function, sync or async, as a tool. Its signature is the schema; it stays callable.
 
@@ -106,11 +109,14 @@ def tool(
         sensitive: Keeps the call's arguments and result out of its rows in the ledger.
         key: The parameter from which the idempotency key derives. By default each call has its own.
         approval: Each call waits for a person to approve its exact arguments.
+        cache: How long a `read` may be answered with an earlier call's result, up to an hour.
     """
     if callable(name):
         return tool()(name)
     if effect not in get_args(Effect):
         raise Mistake(f"unknown effect `{effect}`", suggest(effect, get_args(Effect)))
+    if cache is not None and (effect != "read" or seconds(cache) > TOOL_CACHE_SECONDS):
+        raise Mistake("only a `read` can be cached, and for at most 1h", "shorten `cache`, or remove it")
 
     def declare(function: Function) -> Function:
         tool_name = name or function.__name__
@@ -131,6 +137,7 @@ def tool(
             sensitive=sensitive,
             key=key,
             approval=approval,
+            cache=None if cache is None else seconds(cache),
         )
         if key is not None and key not in spec.required:
             raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))

@@ -1,6 +1,7 @@
 """Reads the variables that a team file names. Their values never enter a definition."""
 
 import os
+from collections.abc import Iterable
 
 from retinue.schemas.base import VARIABLE
 from retinue.schemas.errors import RetinueError
@@ -15,3 +16,9 @@ def variables(names: list[str], owner: str) -> dict[str, str]:
 
 def filled(text: str, values: dict[str, str]) -> str:
     return VARIABLE.sub(lambda variable: values[variable[1]], text)
+
+
+def redacted(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "[hidden]") if len(secret) >= 4 else text
+    return text

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from retinue.schemas.calls import ModelReply, ModelRequest, Round
+from retinue.schemas.calls import ModelReply, ModelRequest, Question, Round
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.fields import JsonSchema, allowing, json_schema
@@ -13,7 +13,7 @@ from retinue.schemas.triage import Cause
 from retinue.schemas.value import Value, as_text, canonical
 from retinue.teams.expressions.syntax import bare
 from retinue.teams.validation import mismatch
-from retinue.workflows import breakers, reviews
+from retinue.workflows import breakers, caching, reviews
 from retinue.workflows.answers import Refusal, answer_in, forbidden_by, without_thoughts
 from retinue.workflows.assignments import Assignment
 from retinue.workflows.attribution import asks_for_information
@@ -53,7 +53,9 @@ async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value
     asked_for = {"anyOf": [schema, form.schema]} if form and either else schema
     prompt = system_prompt(agent, as_text(instructions), assignment.duty, required, asked_for)
     grants = Grants(scope, agent, turn, visible)
-    result = await _Loop(scope, assignment, agent, turn, frame.args, grants, prompt, schema, asked_for).run()
+    question = caching.question_for(scope, agent, step, prompt, frame.args)
+    loop = _Loop(scope, assignment, agent, turn, frame.args, grants, prompt, schema, asked_for, question)
+    result = await loop.run()
     if step.review is not None:
         await reviews.consider(scope, step.review, visible, result, turn.writes)
     return result
@@ -97,6 +99,8 @@ class _Loop:
     schema: JsonSchema | None
     asked_for: JsonSchema | None
     """The schema of its answer, or of its answer and the form that it may use instead."""
+    question: Question | None
+    """Set if the cache may have the answer."""
 
     async def run(self) -> Value:
         turn, result = self.turn, None
@@ -107,6 +111,9 @@ class _Loop:
                 result = await recover(self.scope, turn, self.input, self.schema)
             elif turn.answer is not None:
                 result = await self._judge(turn.answer)
+            elif self.question is not None and not turn.has_recalled:
+                turn.recalled, turn.has_recalled = await caching.recall(self.scope, self.question), True
+                turn.answer = ModelReply(text=turn.recalled.text) if turn.recalled else None
             else:
                 try:
                     self._take(await ask(self.scope, turn, self._request()))
@@ -156,8 +163,14 @@ class _Loop:
         scope, turn = self.scope, self.turn
         await scope.run.dispatcher.make_room(len(reply.text) * _LOAD_PER_BYTE_JUDGED)
         try:
-            return await self._accepted(reply)
+            result = await self._accepted(reply)
+            await caching.settle(scope, turn, self.question, reply.text)
+            return result
         except Refusal as refusal:
+            if turn.recalled is not None:
+                turn.recalled = None
+                turn.begin_again()
+                return None
             reason, broken, judged = (
                 str(refusal),
                 isinstance(refusal, _ErrorState),

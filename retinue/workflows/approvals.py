@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import chain, takewhile
 from typing import Any
 
-from retinue.schemas.definition import HUMAN_ASK, Definition, ToolSpec
+from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.errors import Failure
 from retinue.schemas.steps import AgentStep, ApprovalStep, PublishStep, Step, ToolStep, walk
 from retinue.schemas.team import Grant
@@ -57,7 +57,7 @@ async def _consequences(
     lines, calls = [], {}
     for _, other in walk(list(later)):
         for caller, grant, spec in _calls_of(other, scope.definition):
-            if spec.effect != "read" and grant.tool != HUMAN_ASK:
+            if spec.acts:
                 fixed = None
                 if isinstance(other, AgentStep | ToolStep) and other in rests[0][:1]:
                     fixed = await _arguments(scope, other, grant, previous)

@@ -89,6 +89,4 @@ def _described(breaker: Breaker) -> str:
 
 
 def _how_to_release(scope: Scope) -> str:
-    team, terms = scope.state.chain.team, scope.state.terms
-    top = terms.under[0] if terms and terms.under else team
-    return f"retinue agents release {served_name(top, team)} {scope.agent}"
+    return f"retinue agents release {served_name(scope.state.top_team, scope.state.chain.team)} {scope.agent}"

@@ -7,6 +7,7 @@ from retinue.schemas.value import NONE, Value
 from retinue.workflows import exclusive, reviews
 from retinue.workflows.assignments import Assignment, told_of
 from retinue.workflows.flow import follow, perform
+from retinue.workflows.remembering import fix_the_present
 from retinue.workflows.scope import Scope, Stopped
 from retinue.workflows.state import TaskState, Track
 from retinue.workflows.values import evaluate, joined
@@ -78,6 +79,7 @@ async def _flow(scope: Scope) -> Value:
         return await perform(repair, scope, state.track)
     if team.exclusive is not None:
         await exclusive.await_turn(scope, team.exclusive)
+    await fix_the_present(scope)
     result = await follow(team.flow, scope, state.track)
     if team.output is None:
         return result

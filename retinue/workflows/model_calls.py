@@ -90,6 +90,7 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
     charge = reservation if estimated else charge_for(model, usage)
     for purse in purses:
         purse.settle(reservation, charge)
+    turn.spend += charge
     for frame in scope.frames:
         frame.spend += charge
     facts |= {"estimated": estimated} | usage.model_dump() | charge.model_dump()

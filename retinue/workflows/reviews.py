@@ -23,7 +23,6 @@ from retinue.workflows.values import evaluate, stored
 MOST_SAMPLES = 32
 """With this many unsettled, a step that may add another waits."""
 
-_REPAIRS_LISTED = 20
 _LISTED_BYTES = 8 * KIB
 
 
@@ -113,9 +112,8 @@ async def _repair(scope: Scope, sample: Sample) -> None:
     except Failure as failure:
         status = "failed"
         scope.warn(f"the repair of `{scope.path}` failed with {failure.code}: {failure.message}")
-    if len(scope.state.repairs) < _REPAIRS_LISTED:
-        if result.carried_bytes > _LISTED_BYTES:
-            result = await stored(scope, result.data)
-        scope.state.repairs.append(
-            Repair(step=scope.path, reason=clip(reason, 1000), status=status, data=result.shown)
-        )
+    if result.carried_bytes > _LISTED_BYTES:
+        result = await stored(scope, result.data)
+    scope.state.list_repair(
+        Repair(step=scope.path, reason=clip(reason, 1000), status=status, data=result.shown)
+    )

@@ -79,6 +79,7 @@ async def commissioned_state(argument: RawValue) -> TaskState:
     state.terms, state.track.previous = given.terms, given.input
     state.names |= rework.names if rework else {"input": given.input}
     state.was_reset |= given.was_reset
+    state.as_of, state.tool_use = given.as_of, given.tool_use
     return state
 
 

@@ -13,10 +13,11 @@ from temporalio import workflow
 from retinue.schemas.base import Mutable
 from retinue.schemas.bus import Header
 from retinue.schemas.calls import ModelReply, Round, ToolReply
-from retinue.schemas.commission import Terms, Write
+from retinue.schemas.commission import Terms, ToolUse, Write
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
 from retinue.schemas.hold import Answer, Hold
+from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.steps import HoldSettings
 from retinue.schemas.steward import Amount
 from retinue.schemas.triage import Cause
@@ -29,7 +30,7 @@ from retinue.workflows.plans import Subtask
 from retinue.workflows.repetition import Repetition
 from retinue.workflows.retry import Attempts
 
-_WARNINGS = 20
+_WARNINGS = _REPAIRS = 20
 
 
 class Track(Mutable):
@@ -101,6 +102,10 @@ class Turn(Mutable):
     """`triage` has once renewed its attempts."""
     troubled: bool = False
     barred_since: datetime | None = None
+    spend: Spend = Field(default_factory=Spend)
+    has_recalled: bool = False
+    recalled: CachedAnswer | None = None
+    """Set while `answer` is the cache's."""
 
     def begin_again(self) -> None:
         """For each new try at the answer: a write that it asks for again is answered from the record."""
@@ -323,6 +328,9 @@ class TaskState(Mutable):
     samples: dict[str, Sample] = Field(default_factory=dict)
     repairs: list[Repair] = Field(default_factory=list)
     loops_told: list[str] = Field(default_factory=list)
+    as_of: dict[str, int] = Field(default_factory=dict)
+    """The last commit that it sees of each knowledge base."""
+    tool_use: list[ToolUse] = Field(default_factory=list)
     terms: Terms | None = None
     """Set in a child, as are the next two."""
     loan: Loan = Field(default_factory=Loan)
@@ -340,8 +348,18 @@ class TaskState(Mutable):
         """The team that a child works for. A repair works for its own."""
         return self.terms.under[-1] if self.terms and not self.terms.rework else self.chain.team
 
+    @property
+    def top_team(self) -> str:
+        return self.terms.under[0] if self.terms and self.terms.under else self.chain.team
+
+    def note_use(self, *uses: ToolUse) -> None:
+        self.tool_use = sorted({*self.tool_use, *uses})
+
     def meta(self, **others: Any) -> Meta:
         return Meta.of(self.purse.spent, (workflow.now() - self.started_at).total_seconds(), **others)
+
+    def list_repair(self, repair: Repair) -> None:
+        self.repairs = [*self.repairs, repair][:_REPAIRS]
 
     def list_warning(self, message: str) -> None:
         if message not in self.warnings and len(self.warnings) < _WARNINGS:

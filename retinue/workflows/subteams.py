@@ -24,7 +24,7 @@ from retinue.schemas.commission import (
     Terms,
     Write,
 )
-from retinue.schemas.definition import HUMAN_ASK, Definition, served_name, task_queue
+from retinue.schemas.definition import Definition, served_name, task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.fields import json_schema
@@ -73,7 +73,7 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
             WORKFLOW_TYPE,
             args=[{"input": frame.args.shown, "tenant": commission.tenant}, commission],
             id=child.id,
-            task_queue=task_queue(served_name([*commission.terms.under, team.name][0], team.name)),
+            task_queue=task_queue(served_name(state.top_team, team.name)),
             memo={CHILD_MEMO: state.chain.trace_id},
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             cancellation_type=workflow.ChildWorkflowCancellationType.WAIT_CANCELLATION_COMPLETED,
@@ -128,6 +128,8 @@ def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None
         priority=state.priority,
         was_reset=state.was_reset,
         header=state.header,
+        as_of=state.as_of,
+        tool_use=state.tool_use,
     )
 
 
@@ -135,14 +137,17 @@ def _for_repair(definition: Definition, rework: Rework) -> Definition:
     """The author alone. The flow has moved on, so a person approves each new call that changes something."""
     author: Agent = definition.agents[rework.agent]
     grants = [
-        grant
-        if definition.tools[grant.tool].effect == "read" or grant.tool == HUMAN_ASK
-        else grant.model_copy(update={"approval": "{{ true }}"})
+        grant.model_copy(update={"approval": "{{ true }}"}) if definition.tools[grant.tool].acts else grant
         for grant in author.tools
     ]
     agent = author.model_copy(update={"tools": grants, "budget": Budget()})
     team = Team.model_validate(
-        {"team": definition.team.name, "agents": [agent], "flow": [{"agent": agent.name}]}
+        {
+            "team": definition.team.name,
+            "agents": [agent],
+            "flow": [{"agent": agent.name}],
+            "memory": definition.team.memory,
+        }
     )
     return definition.with_team(team, teams={})
 
@@ -254,4 +259,6 @@ def _take_over(scope: Scope, child: Child, ending: Ending) -> None:
         scope.note(write)
     for warning in ending.envelope.meta.warnings:
         scope.state.list_warning(warning)
-    scope.state.repairs = [*scope.state.repairs, *ending.envelope.meta.repairs][:20]
+    for repair in ending.envelope.meta.repairs:
+        scope.state.list_repair(repair)
+    scope.state.note_use(*ending.tool_use)

@@ -6,7 +6,6 @@ from typing import Any
 from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import SUMMARY_BYTES
-from retinue.schemas.steps import ToolStep
 from retinue.schemas.value import Value, as_text, encode
 from retinue.workflows.scope import Scope
 
@@ -54,13 +53,7 @@ def facts_in(name: str, data: Any) -> Iterator[str]:
 
 def handles_secrets(scope: Scope) -> bool:
     """A sensitive tool's result may have been passed on to any step."""
-    team, tools = scope.definition.team, scope.definition.tools
-    used = [grant.tool for agent in team.agents for grant in agent.tools]
-    used += [step.tool for _, step in team.steps() if isinstance(step, ToolStep)]
-    below = (
-        spec for it in scope.definition.teams.values() for team in it.family() for spec in team.tools.values()
-    )
-    return any(spec.sensitive for spec in [*(tools[name] for name in used), *below]) or is_secretive(scope)
+    return scope.definition.has_sensitive_tools or is_secretive(scope)
 
 
 def is_secretive(scope: Scope) -> bool:

@@ -64,9 +64,10 @@ class _Supervisor:
             if reason := form.objection(result.data):
                 raise Failure("invalid_output", f"the plan cannot run: {reason}")
             state.plans += 1
-            state.current = [subtask.id for subtask in in_order(result.data)]
+            subtasks = in_order(result.data)
+            state.current = [subtask.id for subtask in subtasks]
             done = [write for job in state.jobs.values() for write in job.writes]
-            state.jobs |= {it.id: Job(subtask=it, inherited=done) for it in in_order(result.data)}
+            state.jobs |= {it.id: Job(subtask=it, inherited=done) for it in subtasks}
             state.fan = FanOut(tolerate=self.step.tolerate)
 
     def _turn(self) -> tuple[Assignment, Form]:

@@ -177,6 +177,7 @@ class Task:
                 result=state.result,
                 writes=state.writes,
                 loops_told=told,
+                tool_use=state.tool_use,
                 **facts,
             )
             await liaison.tell(ending)

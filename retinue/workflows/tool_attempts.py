@@ -32,6 +32,8 @@ async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest
         "idempotency_key": request.idempotency_key,
         "hold_id": call.hold_id or ("" if spec.effect == "read" else scope.approval),
     }
+    if request.access is not None:
+        facts["shelf"] = request.access.shelf.model_dump()
     attempt_id = f"{state.chain.chain_id}:{state.chain.seq}"
     if spec.effect == "write" and state.was_reset and call.cleared_in != state.chain.chain_id:
         message = "the workflow was reset, and the run before may have made this call"
@@ -81,7 +83,11 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
 
 
 def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply) -> None:
-    facts = facts | {"latency_ms": reply.latency_ms}
+    facts = (
+        facts | {"latency_ms": reply.latency_ms} | reply.model_dump(include={"saw"}, exclude_defaults=True)
+    )
+    if reply.cached_from is not None:
+        scope.record("cache_hit", {"cache": "tool", "match": "exact", "source_trace_id": reply.cached_from})
     if (fault := reply.fault) is None:
         result = MASKED if spec.sensitive else reply.result.shown
         scope.record(

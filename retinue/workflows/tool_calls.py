@@ -13,6 +13,7 @@ from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows import holds
 from retinue.workflows.attribution import cause_of
+from retinue.workflows.remembering import access_for
 from retinue.workflows.scope import Scope, Stopped
 from retinue.workflows.state import Call, Waiting
 from retinue.workflows.summaries import MASKED, call_described, input_described
@@ -48,7 +49,12 @@ class ToolCall:
             trace_id=scope.state.chain.trace_id,
             tenant=scope.state.chain.tenant,
             idempotency_key=await self._idempotency_key(),
+            # Once a task has changed something, it has to see the change.
+            cache=spec.cache and (0 if "write" in scope.state.tool_use else spec.cache),
+            access=access_for(scope, spec),
+            embedding=scope.definition.embedding if spec.layer else None,
         )
+        scope.state.note_use("memory" if spec.layer else "write" if spec.acts else "live")
         if scope.logs and spec.effect != "read" and spec.name != HUMAN_ASK and not call.signature:
             call.signature = (
                 self.position[0]
@@ -104,7 +110,7 @@ class ToolCall:
 
     def _give_up(self, fault: Fault) -> None:
         scope, spec = self.scope, self.spec
-        repeated = spec.effect == "idempotent" and self.call.attempts.made > 1
+        repeated = spec.effect == "idempotent" and self.call.attempts.made > 1 and not spec.layer
         if scope.agent and (spec.effect == "read" or not (fault.may_have_acted or repeated)):
             raise NothingDone(f"Error: `{spec.name}` failed: {fault.message}")
         code: ErrorCode = fault.kind if fault.kind in ("timeout", "too_large") else "tool_error"

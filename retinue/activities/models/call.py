@@ -30,6 +30,7 @@ from retinue.schemas.errors import Failure, RetinueError, clip
 from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
 from retinue.schemas.steward import Caps
 from retinue.schemas.value import encode
+from retinue.teams.variables import redacted
 
 # Ordinary text takes 2 to 5 bytes a token. Far fewer tokens than that, and the server dropped some of it.
 _TRIMMED_BYTES_PER_TOKEN = 8
@@ -113,7 +114,7 @@ class Models:
             # The local server may have died. The next attempt starts it again if so.
             self._local.pop(request.model.name, None)
         return ModelReply(
-            fault=fault.model_copy(update={"message": clip(endpoint.redacted(fault.message), 1000)})
+            fault=fault.model_copy(update={"message": clip(redacted(fault.message, endpoint.secrets), 1000)})
         )
 
     async def _ask(self, endpoint: Endpoint, request: ModelRequest, step_input: Any) -> ModelReply:

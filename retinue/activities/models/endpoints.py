@@ -43,11 +43,6 @@ class Endpoint:
             obeys_schema=provider.response_format and provider.api in ("openai", "vllm", "ollama"),
         )
 
-    def redacted(self, text: str) -> str:
-        for secret in self.secrets:
-            text = text.replace(secret, "[hidden]") if len(secret) >= 4 else text
-        return text
-
     def connect(self) -> Connection:
         if urlsplit(self.base_url).scheme not in ("http", "https"):
             raise RetinueError(

@@ -9,6 +9,10 @@ description: Finds what is wrong with this host, and repairs it by the runbook.
 tool_files: [tools.py]
 llm: {temperature: 0, max_tokens: 512}
 budget: {tokens: 60000}
+memory:
+  import: [runbooks/]
+  curator: librarian
+  file_cases: outcome.status == 'success' and findings
 deadline: 8h
 holds: {timeout: 4h}  # add approvers: [[on-call], [ops-lead]] and notify: ["${OPS_CHAT_URL}"]
 
@@ -41,6 +45,14 @@ agents:
     role: change_reviewer
     description: Says whether the repair deals with the cause, or a person should follow up.
     output_schema: {verdict: [sound, follow_up]}
+  - name: librarian
+    role: librarian
+    description: Files a closed incident, for later patrols to find.
+    tools:
+      # With a capable model, bind only the key, and it writes the summary itself.
+      - tool: knowledge.write
+        bind: {key: args.key, text: args.result, version: 0, entities: [], relations: [], ttl: "''"}
+    output_schema: {status: [filed]}
 
 flow:
   - id: readings
@@ -56,12 +68,24 @@ flow:
         then:
           - agent: dispatcher
           - {agent: inspector, input: "{{ findings[dispatcher.probe] }}"}
-          - {id: runbooks, tool: runbooks.search, input: "{{ findings[dispatcher.probe].summary }}"}
+          - parallel:
+              - id: hits
+                tool: knowledge.search
+                input: {query: "{{ findings[dispatcher.probe].summary }}", prefix: runbooks/, limit: 3}
+              - id: earlier
+                tool: knowledge.search
+                input: {query: "{{ findings[dispatcher.probe].summary }}", prefix: cases/, limit: 1}
+          - id: runbooks
+            tool: runbooks.match
+            input: {finding: "{{ findings[dispatcher.probe].summary }}", hits: "{{ hits }}"}
           - id: diagnosis
             agent: diagnostician
-            input: {evidence: "{{ inspector.evidence }}", runbooks: "{{ runbooks }}"}
+            input:
+              evidence: "{{ inspector.evidence }}"
+              runbooks: "{{ runbooks }}"
+              earlier: "{{ earlier | map(attribute='text') }}"
           # The action and its risk come from the runbook, so a model cannot talk a risk down.
-          - {id: plan, tool: runbooks.plan, input: "{{ diagnosis.runbook }}"}
+          - {id: plan, tool: runbooks.plan, input: {title: "{{ diagnosis.runbook }}", hits: "{{ hits }}"}}
           - fail: "This needs a person: {{ findings[dispatcher.probe].summary }}. {{ plan.advice }}"
             when: plan.action == 'none'
           - approval: "{{ plan.action | capitalize }} `{{ plan.target }}`?"
@@ -77,6 +101,7 @@ flow:
           - tool: incident.close
             input:
               report: >-
+                Found that {{ findings[dispatcher.probe].summary }}.
                 Repaired by the runbook "{{ diagnosis.runbook }}". Now {{ recheck.summary }}.
                 Review: {{ reviewer.verdict }}.
                 {%- if findings | length > 1 %} Run again for the other findings.{% endif %}

@@ -3,14 +3,13 @@
 import os
 import re
 from collections import deque
-from pathlib import Path
 from typing import Literal
 
 import demo
 import psutil
 from pydantic import BaseModel, ValidationError
 
-from retinue import ToolContext, ToolError, tool
+from retinue import Hit, ToolContext, ToolError, tool
 
 MOST_LOAD_PER_CORE = 8
 FULLEST_PERCENT = 98
@@ -86,37 +85,32 @@ def recheck(probe: str) -> Reading:
     return {"cpu": cpu, "memory": memory, "disk": disk, "logs": logs}[probe]()
 
 
-def runbooks() -> dict[str, Runbook]:
+def runbook_in(hit: Hit) -> Runbook:
     """Each is a title, then lines of `Key: value`."""
-    found = {}
-    for file in sorted(Path(__file__).parent.glob("runbooks/*.md")):
-        title, _, body = file.read_text(encoding="utf-8-sig").strip().partition("\n")
-        fields = {
-            key.lower(): text.strip() for key, text in re.findall(r"^\W*(\w+) *:(.*)", body, re.MULTILINE)
-        }
-        fields |= {key: fields[key].lower() for key in ("sign", "action", "risk") if key in fields}
-        try:
-            found[title.strip().lstrip("#").strip()] = Runbook.model_validate(fields)
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-            raise ToolError(
-                f"the runbook {file.name} has no usable `{error['loc'][0]}`: {error['msg']}"
-            ) from None
-    return found
+    fields = {
+        key.lower(): text.strip() for key, text in re.findall(r"^\W*(\w+) *:(.*)", hit.text, re.MULTILINE)
+    }
+    fields |= {key: fields[key].lower() for key in ("sign", "action", "risk") if key in fields}
+    try:
+        return Runbook.model_validate(fields)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise ToolError(f"{hit.key} has no usable `{error['loc'][0]}`: {error['msg']}") from None
 
 
-@tool("runbooks.search", effect="read")
-def search(finding: str) -> dict[str, str]:
+@tool("runbooks.match", effect="read")
+def match(finding: str, hits: list[Hit]) -> dict[str, str]:
     """The advice of each runbook whose sign is in a finding, by title."""
-    if found := {title: book.advice for title, book in runbooks().items() if book.sign in finding.lower()}:
+    books = {hit.heading or hit.key: runbook_in(hit) for hit in hits}
+    if found := {title: book.advice for title, book in books.items() if book.sign in finding.lower()}:
         return found
     raise ToolError(f"no runbook covers this: {finding}")
 
 
 @tool("runbooks.plan", effect="read")
-def plan(runbook: str) -> Plan:
+def plan(title: str, hits: list[Hit]) -> Plan:
     """What a runbook says to do."""
-    return Plan.model_validate(runbooks()[runbook].model_dump())
+    return Plan(**vars(runbook_in(next(hit for hit in hits if title in (hit.heading, hit.key)))))
 
 
 @tool("demo.repair")

@@ -4,7 +4,7 @@
 
 team: support-single
 description: Answers a support ticket from the help centre.
-tool_files: [tools.py]
+memory: {import: [help/]}
 input_schema: string
 budget: {tokens: 100000}
 on_failure: fail
@@ -15,7 +15,7 @@ agents:
     description: Answers a customer's ticket.
     instructions: Search the help centre for each question, and say only what it says. Name what needs a person.
     llm: {temperature: 0, max_tokens: 1024}
-    tools: [help.search]
+    tools: [knowledge.search]
 
 flow:
-  - {agent: generalist, requires: [help.search]}
+  - {agent: generalist, requires: [knowledge.search]}

@@ -4,7 +4,7 @@
 
 team: support-supervised
 description: Answers a support ticket, with a specialist for each question.
-tool_files: [tools.py]
+memory: {import: [help/]}
 input_schema: string
 budget: {tokens: 100000}
 on_failure: fail
@@ -18,7 +18,7 @@ agents:
     role: billing_specialist
     description: Answers one question about plans, payments, invoices or refunds.
     instructions: Search the help centre, and say only what it says. If it does not cover the question, say so.
-    tools: [help.search]
+    tools: [knowledge.search]
   - {<<: *specialist, name: product, role: product_specialist, description: "Answers one question on accounts, data or the API."}
   - name: checker
     role: validator

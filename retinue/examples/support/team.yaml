@@ -5,6 +5,7 @@
 team: support
 description: Answers a support ticket from the help centre, and says what needs a person.
 tool_files: [tools.py]
+memory: {import: [help/]}
 input_schema: string
 budget: {tokens: 100000}
 on_failure: fail
@@ -16,21 +17,22 @@ agents:
     llm: {temperature: 0, max_tokens: 512}
     output_schema:
       # Computed for each question, so the model cannot invent an article.
-      article: {one_of: "search.scores | list"}
+      article: {one_of: "item.scores | list"}
     checks:
       # A weak match is refused, however sure the model is.
-      - search.scores[output.article] >= 0.42
+      - item.scores[output.article] >= 0.33
     retries: 1
 
 flow:
-  - {id: questions, tool: ticket.split}
+  - {id: sentences, tool: ticket.split}
+  - id: hits
+    for_each: sentences
+    do: {tool: knowledge.search, input: {query: "{{ item }}", limit: 3}}
+  - {id: questions, tool: help.shortlist, input: {sentences: "{{ sentences }}", hits: "{{ hits }}"}}
   - id: picks
     for_each: questions
     tolerate: 20  # a question with no good article goes to a person
-    do:
-      - {id: search, tool: help.search}
-      - agent: picker
-        input: "{{ search.excerpts }}\n\nQuestion: {{ item }}"
+    do: {agent: picker, input: "{{ item.excerpts }}\n\nQuestion: {{ item.text }}"}
   # The reply quotes the articles, so even the smallest model cannot make a policy up.
   - tool: reply.compose
     input: {questions: "{{ questions }}", picks: "{{ picks }}"}

@@ -1,6 +1,6 @@
 """Finds what is wrong with a team before it spends a token."""
 
-from retinue.schemas.definition import Definition, Model, ToolSpec
+from retinue.schemas.definition import Definition, Embedding, Model, ToolSpec
 from retinue.schemas.limits import DEFINITION_BYTES, in_units
 from retinue.schemas.steps import ToolStep
 from retinue.schemas.team import Team
@@ -13,12 +13,13 @@ from retinue.teams.check.schemas import checked_schema, optional_fields
 from retinue.teams.check.teamwork import check_teamwork
 from retinue.teams.expressions.shapes import Shape
 
-__all__ = ["RESERVED_NAMES", "Report", "check_team"]
+__all__ = ["RESERVED_NAMES", "Report", "ToolStep", "check_team"]
 
 
 def check_team(
     team: Team,
     models: dict[str, list[Model]],
+    embedding: Embedding,
     tools: dict[str, ToolSpec],
     sub_teams: dict[str, tuple[Definition, Shape]],
     report: Report,
@@ -38,8 +39,7 @@ def check_team(
     result = flow.check(input_schema)
 
     # A server may offer hundreds of tools, and change those that the team does not use.
-    used = {grant.tool for agent in team.agents for grant in agent.tools}
-    used |= {step.tool for _, step in team.steps() if isinstance(step, ToolStep)}
+    used = set(team.tools_used())
     tools = {
         name: spec
         for name, spec in tools.items()
@@ -56,6 +56,7 @@ def check_team(
             {*optional_fields(schemas), *(name for it in teams.values() for name in it.optional_fields)}
         ),
         teams=teams,
+        embedding=embedding,
     )
     if len(definition.model_dump_json().encode()) > DEFINITION_BYTES:
         problem = (

@@ -7,8 +7,12 @@ from retinue.schemas.limits import DEFAULT_TASK_TOKENS
 from retinue.schemas.team import Agent, Budget, Team
 from retinue.teams import patterns
 from retinue.teams.check.report import Report
+from retinue.teams.memory_tools import MEMORY_TOOLS
 
-DECLARE_A_TOOL = "declare it with @tool in one of the `tool_files`"
+
+def tool_meant(name: str, tools: dict[str, ToolSpec]) -> str:
+    of_layer = [it for it in MEMORY_TOOLS if it.partition(".")[0] == name.partition(".")[0].lower()]
+    return suggest(name, [*tools, *of_layer], "declare it with @tool in one of the `tool_files`")
 
 
 def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:
@@ -43,7 +47,7 @@ def _check_grants(agent: Agent, tools: dict[str, ToolSpec], agent_at: Location, 
     for index, grant in enumerate(agent.tools):
         at = (*agent_at, "tools", index)
         if (spec := tools.get(grant.tool)) is None:
-            report.error(at, f"unknown tool `{grant.tool}`", suggest(grant.tool, tools, DECLARE_A_TOOL))
+            report.error(at, f"unknown tool `{grant.tool}`", tool_meant(grant.tool, tools))
             continue
         if (other := by_wire_name.get(spec.wire_name)) == spec.name:
             report.error(at, f"`{spec.name}` is granted twice", "keep one grant")

@@ -30,7 +30,7 @@ from retinue.schemas.steps import (
     walk,
 )
 from retinue.schemas.team import Team
-from retinue.teams.check.agents import DECLARE_A_TOOL
+from retinue.teams.check.agents import tool_meant
 from retinue.teams.check.expressions import ExpressionCheck
 from retinue.teams.check.report import Report
 from retinue.teams.expressions.inference import Context
@@ -216,7 +216,7 @@ class FlowCheck(ExpressionCheck):
     @_step.register
     def _tool(self, step: ToolStep, context: Context, at: Location) -> Outcome:
         if (spec := self._tools.get(step.tool)) is None:
-            remedy = suggest(step.tool, self._tools, DECLARE_A_TOOL)
+            remedy = tool_meant(step.tool, self._tools)
             self._report.error((*at, "tool"), f"unknown tool `{step.tool}`", remedy)
             return ANYTHING, {}
         self._arguments(step, spec, context, at)

@@ -89,7 +89,7 @@ def _act_of(step: Step, definition: Definition) -> str | None:
     if isinstance(step, PublishStep):
         return f"it is published on `{step.publish}`"
     spec = definition.tools[step.tool] if isinstance(step, ToolStep) else None
-    return f"`{spec.name}` acts on it" if spec and spec.effect != "read" and not spec.approval else None
+    return f"`{spec.name}` acts on it" if spec and spec.acts and not spec.approval else None
 
 
 def _overlap(one: Agent, other: Agent) -> bool:

@@ -1,7 +1,7 @@
 """Checks on who supervises, judges and stands in for whom."""
 
 from retinue.schemas.base import Location
-from retinue.schemas.definition import HUMAN_ASK, Definition, ToolSpec
+from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.fields import JsonSchema
 from retinue.schemas.steps import HandoffStep, Judged, SupervisorStep
@@ -23,7 +23,7 @@ def check_teamwork(
 
     def only_reads(at: Location, name: str, post: str) -> None:
         for grant in agents[name].tools if name in agents else ():
-            if grant.tool in tools and grant.tool != HUMAN_ASK and tools[grant.tool].effect != "read":
+            if grant.tool in tools and tools[grant.tool].acts:
                 report.error(
                     at, f"`{name}` only {post} here, and is granted `{grant.tool}`", "grant it only reads"
                 )

@@ -1,0 +1,34 @@
+"""The definitions that workers have served, for whoever knows a team only by its name."""
+
+from retinue.analytics.database import Database
+from retinue.schemas.definition import Definition
+from retinue.schemas.errors import RetinueError, suggest
+
+_FIND = """
+SELECT definition FROM definitions WHERE team = {team:String} AND {version:String} IN ('', version)
+ORDER BY served_at DESC LIMIT 1
+"""
+
+
+async def record(database: Database, definition: Definition) -> None:
+    text = definition.model_dump_json(exclude_defaults=True, context={"public": True})
+    await database.insert(
+        "definitions", [{"team": definition.team.name, "version": definition.version, "definition": text}]
+    )
+
+
+async def find(database: Database, team: str, version: str = "") -> Definition | None:
+    """By default, that of the worker which started last."""
+    rows = await database.rows(_FIND, {"team": team, "version": version})
+    return Definition.model_validate_json(rows[0]["definition"]) if rows else None
+
+
+async def newest(database: Database, team: str) -> Definition:
+    if (found := await find(database, team)) is None:
+        remedy = suggest(team, await teams(database), "give the path of its file")
+        raise RetinueError(f"no worker has served a team named `{team}`; {remedy}")
+    return found
+
+
+async def teams(database: Database) -> list[str]:
+    return [row["team"] for row in await database.rows("SELECT DISTINCT team FROM definitions ORDER BY team")]

@@ -1,0 +1,69 @@
+"""What every part of the client stands on: the services, the workers of this process, and teams."""
+
+from contextlib import (
+    AbstractAsyncContextManager,
+    nullcontext,
+)
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from retinue.client.rpc import validating
+from retinue.client.workers import Workers
+from retinue.schemas.envelope import Priority, TaskRequest
+from retinue.services import Services
+from retinue.settings import Settings
+from retinue.teams import builder
+from retinue.teams.load import LoadedTeam, is_path, load_team
+
+if TYPE_CHECKING:
+    pass
+
+from retinue.analytics import definitions
+from retinue.schemas.definition import Definition
+
+TeamSource = str | Path | builder.Team
+Team = TeamSource | LoadedTeam
+"""A team's file or folder, a team already loaded, or the name of one that workers serve."""
+
+
+class Core:
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.services = Services(settings or Settings.from_environment())
+        self._workers = Workers(self.services)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await self.services.close()
+
+    def load(self, path: TeamSource, *, model: str | None = None) -> LoadedTeam:
+        """Read and check a team. `model`, or else RETINUE_MODEL, serves the agents that name none."""
+        return load_team(path, model=model or self.services.settings.model)
+
+    def worker(
+        self, *teams: TeamSource | LoadedTeam, model: str | None = None
+    ) -> AbstractAsyncContextManager[None]:
+        """Serve teams, and their sub-teams, in this process for the length of a block."""
+        return self._workers.serving(
+            *(it if isinstance(it, LoadedTeam) else self.load(it, model=model) for it in teams)
+        )
+
+    def _bus(self) -> AbstractAsyncContextManager[None]:
+        """On one machine, the bus works even when no team is served."""
+        return nullcontext() if self.services.settings.deployed else self._workers.serving()
+
+    def _resolved(self, team: Team, model: str | None = None) -> str | LoadedTeam:
+        if isinstance(team, LoadedTeam) or (isinstance(team, str) and not is_path(team)):
+            return team
+        return self.load(team, model=model)
+
+    async def _definition(self, team: str | LoadedTeam) -> Definition:
+        if isinstance(team, LoadedTeam):
+            return team.definition
+        return await definitions.newest(await self.services.database(), team)
+
+
+def task_request(input: Any, tenant: str, priority: Priority) -> TaskRequest:
+    with validating():
+        return TaskRequest(input=input, tenant=tenant, priority=priority).within_limits()

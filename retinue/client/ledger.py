@@ -1,0 +1,69 @@
+"""Reads and verifies the ledger."""
+
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from retinue.analytics import queries
+from retinue.analytics.trace import Span, tree_of
+from retinue.client.rpc import explaining
+from retinue.schemas.base import seconds
+from retinue.schemas.errors import RetinueError
+
+if TYPE_CHECKING:
+    from retinue.audit.verify import Verification
+
+from retinue.client.core import Core
+
+
+class Ledger(Core):
+    async def sql(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """Run a read-only query in the database `retinue`. Write a parameter as `{name:String}`."""
+        return await (await self.services.database()).rows(query, parameters)
+
+    async def verify(
+        self, id: str | None = None, *, since: str | None = None, repair: bool = False
+    ) -> "Verification":
+        """Check one task, or all. `since` is a duration. `repair` first restores missing events."""
+        from retinue.audit.verify import verify
+
+        start = None if since is None else datetime.now(UTC) - timedelta(seconds=seconds(since))
+        temporal, database = await self.services.temporal(), await self.services.database()
+        with explaining(id or ""):
+            return await verify(
+                temporal, database, self.services.settings.ledger_keys, id, start, repair=repair
+            )
+
+    async def tasks(
+        self,
+        *,
+        team: str | None = None,
+        tenant: str | None = None,
+        status: str | None = None,
+        limit: int = 20,
+    ) -> list[dict[str, Any]]:
+        """Rows of the view `tasks`, the newest first."""
+        return await queries.tasks(
+            await self.services.database(), team=team, tenant=tenant, status=status, limit=limit
+        )
+
+    async def cost(
+        self,
+        by: queries.Grouping = "agent",
+        *,
+        team: str | None = None,
+        tenant: str | None = None,
+        trace_id: str | None = None,
+        since: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """Calls, tokens and USD. `since` is a duration, such as `7d`."""
+        since_seconds = None if since is None else seconds(since)
+        database = await self.services.database()
+        return await queries.cost(
+            database, by, team=team, tenant=tenant, trace_id=trace_id, since_seconds=since_seconds
+        )
+
+    async def trace(self, id: str) -> Span:
+        """What the ledger holds of the newest task with this id, as a tree."""
+        if not (events := await queries.events(await self.services.database(), id)):
+            raise RetinueError(f"the ledger has no task `{id}`; `retinue tasks` lists those that it has")
+        return tree_of(id, events)

@@ -1,0 +1,186 @@
+"""Memory, as an operator reaches it."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from retinue.analytics import queries
+from retinue.client.core import Core, Team
+from retinue.client.rpc import validating
+from retinue.memory import log, search
+from retinue.memory.commits import Committer
+from retinue.memory.documents import read_files
+from retinue.memory.embedders import Embedder
+from retinue.memory.imports import Imported, import_reading
+from retinue.memory.index import Index, Progress
+from retinue.memory.relations import MOST_HOPS
+from retinue.schemas.base import seconds
+from retinue.schemas.definition import served_name
+from retinue.schemas.errors import RetinueError, suggest
+from retinue.schemas.limits import ENTRY_BYTES, in_units
+from retinue.schemas.memory import ALL_TENANTS, Access, Draft, Entry, Hit, Lead, Registered, Relation, Shelf
+
+Committing = Callable[[], AbstractAsyncContextManager[Committer]]
+
+
+class Memory:
+    """One shelf, for one tenant or for all. `Client.memory` gives it."""
+
+    def __init__(self, index: Index, access: Access, committing: Committing) -> None:
+        self._index = index
+        self._access = access
+        self._committing = committing
+
+    async def add(
+        self,
+        *paths: str | Path,
+        encoding: str | None = None,
+        restore: bool = False,
+        progress: Progress | None = None,
+    ) -> Imported:
+        """Import files and folders. Only what has changed is stored. `restore` brings retracted entries back."""
+        sources = {Path(path): str(Path(path).resolve()) for path in paths}  # noqa: ASYNC240
+        reading = await asyncio.to_thread(read_files, sources, encoding)
+        async with self._committing() as committer:
+            return await import_reading(
+                committer,
+                self._index,
+                self._access,
+                reading,
+                set(sources.values()),
+                restore=restore,
+                progress=progress,
+            )
+
+    async def write(
+        self,
+        key: str,
+        text: str,
+        *,
+        version: int | None = None,
+        ttl: str | None = None,
+        entities: Sequence[str] = (),
+        relations: Sequence[tuple[str, str, str]] = (),
+    ) -> int:
+        """Returns the new version. Given the `version` that it replaces, or 0, it fails if that is not the newest."""
+        if not 0 < len(text.strip().encode()) <= ENTRY_BYTES:
+            raise RetinueError(f"an entry needs text, of at most {in_units(ENTRY_BYTES)}")
+        with validating():
+            triples = [Relation(subject=subject, verb=verb, object=it) for subject, verb, it in relations]
+            draft = Draft(
+                key=key, text=text, expects=version, entities=list(entities), relations=triples, restores=True
+            )
+            access = self._access.model_copy(update={"lifetime": ttl and seconds(ttl)})
+        registered = await self._commit(access, draft)
+        if registered.outcome == "conflict":
+            raise RetinueError(
+                f"`{key}` is at version {registered.version}, not {version}; nothing was stored"
+            )
+        return registered.version
+
+    async def retract(self, key: str, reason: str = "") -> int:
+        """From now on no task sees the entry, not even one that is running."""
+        with validating():
+            draft = Draft(key=key, text=reason, state="retracted")
+        registered = await self._commit(self._access, draft)
+        if registered.outcome != "stored":
+            if await self.read(key):
+                raise RetinueError(
+                    f"`{key}` is published for all tenants, so retract it for all: --all-tenants"
+                )
+            raise RetinueError(f"there is no entry `{key}` to retract; `retinue memory search` finds keys")
+        return registered.version
+
+    async def read(self, key: str) -> Entry | None:
+        return next(iter((await log.read(self._index.database, self._access, [key])).values()), None)
+
+    async def search(
+        self,
+        query: str = "",
+        *,
+        limit: int = 5,
+        prefix: str = "",
+        entity: str = "",
+        within: str | None = None,
+        progress: Progress | None = None,
+    ) -> list[Hit]:
+        """The best first. With no query, the newest. `progress` hears of any indexing that has to come first."""
+        with validating():
+            narrowing = search.Narrowing(prefix, entity, None if within is None else seconds(within))
+        if progress is not None:
+            await self._index.catch_up(self._access, progress)
+        return await search.search(self._index, self._access, query, min(max(limit, 1), 1000), narrowing)
+
+    async def related(self, question: str, *, hops: int = 3) -> list[Lead]:
+        return await search.related(self._index, self._access, question, min(hops, MOST_HOPS))
+
+    async def history(self, key: str | None = None, *, limit: int = 100) -> list[dict[str, Any]]:
+        """The versions of one key, or of all, the newest first."""
+        return await log.history(self._index.database, self._access, key, limit)
+
+    async def _commit(self, access: Access, draft: Draft) -> Registered:
+        async with self._committing() as committer:
+            return (await committer.commit(access, uuid.uuid4().hex, [draft]))[0]
+
+
+class Memories(Core):
+    async def memory(
+        self,
+        team: Team,
+        *,
+        tenant: str | None = None,
+        all_tenants: bool = False,
+        agent: str | None = None,
+        task: str | None = None,
+        by: str = "operator",
+    ) -> Memory:
+        """A team's knowledge; or, given `agent` or `task`, that one's private or case memory."""
+        if all_tenants and (tenant is not None or agent or task):
+            raise RetinueError("only knowledge can be for all tenants, and then no tenant is named")
+        if tenant == ALL_TENANTS:
+            raise RetinueError("the tenant's name is empty")
+        team = self._resolved(team)
+        definition, database = await self._definition(team), await self.services.database()
+        shelf = Shelf(layer="knowledge", owner=definition.knowledge_base)
+        if agent is not None:
+            owners = {
+                name: served_name(definition.team.name, it.team.name)
+                for it in reversed(list(definition.family()))
+                for name in it.agents
+            }
+            if agent not in owners:
+                raise RetinueError(f"the team has no agent `{agent}`; {suggest(agent, owners)}")
+            shelf = Shelf(layer="private", owner=f"{owners[agent]}/{agent}")
+        if task is not None:
+            start = await queries.start_of(database, task)
+            shelf, tenant = Shelf(layer="case", owner=start["task_id"]), tenant or start["tenant"]
+        embedder = Embedder(definition.embedding, Path.cwd() if isinstance(team, str) else team.folder)
+        access = Access(shelf=shelf, tenant=ALL_TENANTS if all_tenants else tenant or "default", author=by)
+        return Memory(Index(database, embedder), access, self._committing)
+
+    async def erase(self, tenant: str, *, by: str = "operator") -> int:
+        """Delete a tenant's memory and cached answers, in every team. Returns the number of versions."""
+        if tenant == ALL_TENANTS:
+            raise RetinueError("name the tenant to erase")
+        database = await self.services.database()
+        holdings = await log.holdings(database, tenant)
+        # A record stays, which no reader sees. It also keeps a base's last commit number from coming again.
+        record = Draft(key=f"(erasure {uuid.uuid4().hex[:8]})", text="A tenant was erased.")
+        async with self._committing() as committer:
+            for shelf in (shelf for shelf in holdings if shelf.owner):
+                access = Access(shelf=shelf, tenant=ALL_TENANTS, author=by, lifetime=-86400)
+                await committer.commit(access, uuid.uuid4().hex, [record])
+        await log.erase(database, tenant)
+        return sum(holdings.values())
+
+    @asynccontextmanager
+    async def _committing(self) -> AsyncIterator[Committer]:
+        committer = Committer(await self.services.temporal(), await self.services.database())
+        async with self._bus():
+            try:
+                yield committer
+            finally:
+                await committer.close()

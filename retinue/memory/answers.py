@@ -1,0 +1,59 @@
+"""The cache of agents' answers. It shares nothing with memory, or with the cache of tools' results."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from retinue.analytics.database import Database
+from retinue.memory.embedders import Embedder
+from retinue.memory.marks import marks_of
+from retinue.schemas.calls import Question
+from retinue.schemas.memory import CachedAnswer
+from retinue.schemas.value import as_text, digest
+
+# An embedder reads only the start of a longer text, so two that end differently would look the same.
+_MEANING_BYTES = 400
+
+_FIND = """
+SELECT text, tokens, cost_usd, source_trace_id, multiIf(
+    question = {question:String}, NULL, length(vector) != length({vector:Array(Float32)}), 0,
+    dotProduct(arrayResize(vector, length({vector:Array(Float32)})), {vector:Array(Float32)})
+) AS similarity
+FROM cached_answers
+WHERE tenant = {tenant:String} AND asker = {asker:String} AND marks = {marks:String} AND expires_at > now64(6)
+    AND (similarity IS NULL OR (embedder = {embedder:String} AND similarity >= {least:Float64}))
+ORDER BY similarity DESC NULLS FIRST, expires_at DESC LIMIT 1
+"""
+
+
+async def recall(database: Database, embedder: Embedder, question: Question) -> CachedAnswer | None:
+    rows = await database.rows(
+        _FIND, await _place(embedder, question) | {"least": question.settings.similarity}
+    )
+    return CachedAnswer(**rows[0]) if rows else None
+
+
+async def keep(database: Database, embedder: Embedder, question: Question, answer: CachedAnswer) -> None:
+    expires_at = datetime.now(UTC) + timedelta(seconds=question.settings.ttl)
+    row = await _place(embedder, question) | answer.model_dump(exclude={"similarity"})
+    await database.insert("cached_answers", [row | {"expires_at": expires_at}])
+
+
+async def _place(embedder: Embedder, question: Question) -> dict[str, Any]:
+    """Only questions with the same `marks` are ever compared."""
+    exact, data = digest(question.input.shown), question.input.data
+    place = {"tenant": question.tenant, "asker": question.asker, "question": exact}
+    prose, rest = _prose_in(data)
+    if question.settings.match == "exact" or not 0 < len(prose.encode()) <= _MEANING_BYTES:
+        return place | {"marks": exact, "embedder": "", "vector": []}
+    [vector] = await embedder.vectors([prose])
+    marks = digest(rest, marks_of(prose, english_only=embedder.english_only))
+    return place | {"marks": marks, "embedder": embedder.id, "vector": vector.astype(float).round(5).tolist()}
+
+
+def _prose_in(data: Any) -> tuple[str, Any]:
+    """Of a mapping, only the longest text may be worded otherwise. The other fields have to be equal."""
+    if not isinstance(data, dict):
+        return (data, None) if isinstance(data, str) else ("", data)
+    name = max(sorted(data), key=lambda key: len(data[key]) if isinstance(data[key], str) else 0, default="")
+    is_prose = isinstance(data.get(name), str) and len(data[name].split()) > 2
+    return (as_text(data[name]), data | {name: None}) if is_prose else ("", data)

@@ -1,0 +1,157 @@
+"""Turns files into drafts: a document is one entry, and so is each row of a table."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from retinue import tables
+from retinue.schemas.base import first_fault
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.limits import ENTRY_BYTES, in_units
+from retinue.schemas.memory import Draft, Relation
+from retinue.schemas.value import as_text, canonical, digest
+
+_PROSE = (".md", ".markdown", ".txt", ".text", ".rst", "")
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
+_TITLE = re.compile(r"\s*#+[^\S\n]*(.+)")
+_TRIPLE = ("subject", "verb", "object")
+_LABEL_CHARACTERS = 80
+
+
+@dataclass
+class Reading:
+    """What some files hold."""
+
+    drafts: dict[str, Draft] = field(default_factory=dict)
+    tables: set[str] = field(default_factory=set)
+    spoilt: set[str] = field(default_factory=set)
+    """The files that could not be read whole. What they gave before is not taken for removed."""
+    problems: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+def read_files(paths: dict[Path, str], encoding: str | None = None) -> Reading:
+    """`paths` has the `source` of each. A key is the file's path, from the name of the folder given."""
+    reading, origins = Reading(), dict[str, Path]()
+    for path, source in paths.items():
+        if not path.exists():
+            raise RetinueError(f"there is no file or folder {path}")
+        for file, name in _files_in(path):
+            if not origins.setdefault(name, file).samefile(file):
+                raise RetinueError(f"{origins[name]} and {file} would both have the key `{name}`; rename one")
+            try:
+                _read(reading, file, name, source, encoding)
+            except (RetinueError, OSError) as error:
+                reading.spoilt.add(name)
+                reading.problems.append(
+                    f"{file}: {error.strerror}" if isinstance(error, OSError) else str(error)
+                )
+    return reading
+
+
+def _files_in(path: Path) -> Iterator[tuple[Path, str]]:
+    if not path.is_dir():
+        yield path, path.name
+    for file in sorted(path.rglob("*")):
+        inside = file.relative_to(path)
+        if file.is_file() and not any(part.startswith((".", "~$", "__")) for part in inside.parts):
+            yield file, (path.resolve().name / inside).as_posix()
+
+
+def _read(reading: Reading, file: Path, name: str, source: str, encoding: str | None) -> None:
+    suffix = file.suffix.lower()
+    if suffix in (*tables.SEPARATED, *tables.JSON_LINES):
+        reading.tables.add(name)
+        rows = tables.rows_of(file, encoding)
+    elif suffix in _PROSE:
+        rows = [tables.Row(1, text)] if (text := tables.text_of(file, encoding)).strip() else []
+    else:
+        reading.skipped.append(str(file))
+        return
+    keys = set[str]()
+    for row in rows:
+        try:
+            if row.problem:
+                raise ValueError(row.problem)
+            draft = _record(name, row.data) if name in reading.tables else _document(name, row.data)
+            if len(draft.text.encode()) + len(canonical(draft.data)) > ENTRY_BYTES:
+                raise ValueError(
+                    f"it is over {in_units(ENTRY_BYTES)}, which is the limit for an entry; split it"
+                )
+            draft = draft.model_copy(update={"source": source})
+            if draft.key in keys and reading.drafts[draft.key] != draft:
+                raise ValueError(f"an earlier row has the key `{draft.key}`")
+        except (ValueError, TypeError) as error:
+            reading.spoilt.add(name)
+            reason = first_fault(error) if isinstance(error, ValidationError) else error
+            reading.problems.append(f"{file}:{row.line}: {reason}")
+        else:
+            keys.add(draft.key)
+            reading.drafts[draft.key] = draft
+
+
+def _document(name: str, text: str) -> Draft:
+    if "\0" in text:
+        raise ValueError("this is not text")
+    data: dict[str, Any] = {}
+    if matter := _FRONT_MATTER.match(text):
+        try:
+            # With no types, so that dates and the like stay the text that was typed.
+            fields = (
+                YAML(typ="base", pure=True).load(matter[1].expandtabs()) if "*" not in matter[1] else None
+            )
+        except (YAMLError, RecursionError):
+            fields = None
+        if isinstance(fields, dict):
+            data, text = (
+                {tables.column_name(str(key)): it for key, it in fields.items()},
+                text[matter.end() :],
+            )
+    title = _TITLE.match(text)
+    heading = " ".join((title[1] if title else as_text(data.get("title", ""))).split())
+    return _draft(name, text.strip() or matter[1] if matter else text.strip(), heading[:200], data)
+
+
+def _record(name: str, row: Any) -> Draft:
+    given = row if isinstance(row, dict) else {"text": row}
+    fields = {tables.column_name(key): it for key, it in given.items() if it not in ("", None)}
+    own_key = as_text(fields.pop("key", None) or fields.get("id", "")) or digest(fields)[:12]
+    if all(part in fields for part in _TRIPLE):
+        triple = [as_text(fields.pop(part)) for part in _TRIPLE]
+        fields = {"text": " ".join(triple), "relations": [triple]} | fields
+    if "text" not in fields:
+        lines = [
+            f"{key}: {as_text(it)}" for key, it in fields.items() if key not in ("entities", "relations")
+        ]
+        return _draft(f"{name}#{own_key}", "\n".join(lines), "", fields)
+    text = as_text(fields.pop("text"))
+    labels = [
+        it
+        for key, it in fields.items()
+        if key not in ("id", "entities") and isinstance(it, str) and len(it) <= _LABEL_CHARACTERS
+    ]
+    return _draft(
+        f"{name}#{own_key}", text, ", ".join(it for it in labels if re.search(r"[^\W\d]", it))[:200], fields
+    )
+
+
+def _draft(key: str, text: str, heading: str, data: dict[str, Any]) -> Draft:
+    if not text.strip():
+        raise ValueError("it has no text")
+    entities = data.pop("entities", [])
+    relations = [
+        Relation.model_validate(dict(zip(_TRIPLE, it, strict=False)) if isinstance(it, list) else it)
+        for it in data.pop("relations", [])
+    ]
+    names = (
+        [it for it in re.split("[;,，、]", entities) if it.strip()] if isinstance(entities, str) else entities
+    )
+    data = orjson.loads(canonical(data))
+    return Draft(key=key, text=text, heading=heading, data=data, entities=names, relations=relations)

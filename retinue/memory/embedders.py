@@ -1,0 +1,128 @@
+"""Turns texts into vectors, on this machine or at an endpoint that speaks OpenAI's API."""
+
+import asyncio
+import hashlib
+import threading
+from collections.abc import Iterable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retinue.schemas.definition import Embedding
+from retinue.schemas.errors import RetinueError, clip
+from retinue.schemas.value import digest
+from retinue.settings import downloads
+from retinue.teams.variables import filled, redacted, variables
+
+Vectors = NDArray[np.float32]
+
+_DEFAULT = Embedding()
+_WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+_BATCH = 64
+
+_loading = threading.Lock()
+
+
+class EmbedderError(RetinueError):
+    pass
+
+
+class Embedder:
+    def __init__(self, embedding: Embedding, folder: Path) -> None:
+        """`folder` is where a local model's path starts from."""
+        self._embedding = embedding
+        self._path = folder / embedding.name if not embedding.provider else None
+        self.english_only = "all-MiniLM" in embedding.name or "-en" in embedding.name
+
+    @cached_property
+    def id(self) -> str:
+        """Differs whenever the vectors may."""
+        provider = self._embedding.provider
+        if self._path and self._path.is_dir():
+            with (self._path / _weights_in(self._path)).open("rb") as weights:
+                return hashlib.file_digest(weights, "sha256").hexdigest()[:16]
+        return digest(provider and provider.base_url, self._embedding.name)[:16]
+
+    async def vectors(self, texts: list[str]) -> Vectors:
+        """Each of length 1, so that a dot product is a cosine."""
+        if self._embedding.provider is not None:
+            return unit(np.array(await self._requested(texts), dtype=np.float32))
+        name = str(self._path) if self._path and self._path.is_dir() else self._embedding.name
+        return await asyncio.to_thread(_locally, name, texts)
+
+    async def _requested(self, texts: list[str]) -> list[list[float]]:
+        import openai
+
+        provider, name = self._embedding.provider, self._embedding.name
+        assert provider is not None
+        values = variables(provider.variables(), f"the embedder `{name}`")
+        # Given no key, the SDK would look for one in the environment and send it to this server.
+        key, found = values.get(provider.api_key_env or "", "none"), []
+        try:
+            async with openai.AsyncOpenAI(
+                api_key=key, base_url=filled(provider.base_url, values), timeout=60
+            ) as client:
+                for start in range(0, len(texts), _BATCH):
+                    batch = [text or "." for text in texts[start : start + _BATCH]]
+                    reply = await client.embeddings.create(model=name, input=batch, encoding_format="float")
+                    ordered = sorted(reply.data, key=lambda it: it.index)
+                    found += [it.embedding for it, _ in zip(ordered, batch, strict=True)]
+        except (openai.OpenAIError, AttributeError, TypeError, ValueError) as error:
+            said = clip(redacted(str(error), values.values()), 500)
+            raise EmbedderError(f"the embedder `{name}` failed: {said}") from None
+        return found
+
+
+def embed(texts: Iterable[str]) -> list[list[float]]:
+    """One vector of length 1 for each text, from the default embedder, which knows only English.
+
+    The first call downloads it, which is 23 MB.
+    """
+    listed = [texts] if isinstance(texts, str) else list(texts)
+    return [vector.tolist() for vector in _locally(_DEFAULT.name, listed)] if listed else []
+
+
+def unit(vectors: Vectors) -> Vectors:
+    lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return np.asarray(vectors / lengths, dtype=np.float32)
+
+
+def _locally(name: str, texts: list[str]) -> Vectors:
+    try:
+        with _loading:
+            model = _model(name)
+    except Exception as error:
+        raise EmbedderError(f"the embedder `{name}` cannot be loaded: {clip(str(error), 300)}") from None
+    # A batch is padded to its longest text.
+    order = np.argsort([len(text) for text in texts])
+    vectors = np.array(list(model.embed([texts[it] for it in order], batch_size=_BATCH)), dtype=np.float32)
+    return unit(vectors[np.argsort(order)])
+
+
+def _weights_in(folder: Path) -> str:
+    if (found := next((name for name in _WEIGHTS if (folder / name).is_file()), None)) is None:
+        raise EmbedderError(f"{folder} has no ONNX weights; it needs one of {', '.join(_WEIGHTS)}")
+    return found
+
+
+@cache
+def _model(name: str) -> Any:
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    is_folder = Path(name).is_absolute()
+    if all(known["model"].lower() != name.lower() for known in TextEmbedding.list_supported_models()):
+        TextEmbedding.add_custom_model(
+            model=name,
+            pooling=PoolingType.MEAN,
+            normalization=True,
+            sources=ModelSource(hf=name),
+            dim=384,  # Only reported, and never used.
+            model_file=_weights_in(Path(name)) if is_folder else _WEIGHTS[0],
+        )
+    return TextEmbedding(
+        name, cache_dir=str(downloads() / "embedders"), specific_model_path=name if is_folder else None
+    )

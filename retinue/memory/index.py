@@ -1,0 +1,125 @@
+"""Keeps an embedder's index of a shelf level with the log. Whoever searches first does what is missing."""
+
+import asyncio
+import base64
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from retinue.analytics.database import Database
+from retinue.memory.embedders import Embedder, Vectors, unit
+from retinue.memory.log import EXPIRED, FOR_TENANT, ON_SHELF, viewpoint
+from retinue.memory.relations import handles_of
+from retinue.memory.words import passages_of, plain, spaced, terms_of
+from retinue.schemas.limits import KIB
+from retinue.schemas.memory import Access
+from retinue.schemas.value import digest
+
+Progress = Callable[[str, int, int], None]
+"""Is told what is being done, how much of it is done, and how much there is."""
+
+_HEADING_WEIGHT = 0.35
+_ENTRIES_AT_ONCE = 1000
+_BYTES_AT_ONCE = 256 * KIB
+_REMEMBERED_SHELVES = 10_000
+
+_UNINDEXED = f"""
+SELECT DISTINCT key, entry, length(text) + length(key) AS bytes FROM memory_log
+WHERE {ON_SHELF} AND {FOR_TENANT} AND commit > {{after:UInt64}} AND state = 'live' AND NOT {EXPIRED}
+    AND entry NOT IN (SELECT entry FROM memory_passages WHERE shelf = {{shelf:UInt64}})
+ORDER BY key
+"""
+_TEXTS = f"""
+SELECT tenant, key, entry, text, heading, entities FROM memory_log
+WHERE {ON_SHELF} AND {FOR_TENANT} AND key BETWEEN {{first:String}} AND {{last:String}}
+    AND entry IN {{entries:Array(UInt64)}}
+LIMIT 1 BY entry
+"""
+
+
+def signs_of(vector: Vectors) -> str:
+    """One bit for each dimension. Vectors that point alike agree in most."""
+    return base64.b16encode(np.packbits(vector > 0).tobytes()).decode()
+
+
+class Index:
+    def __init__(self, database: Database, embedder: Embedder) -> None:
+        self.database = database
+        self.embedder = embedder
+        self._levels: OrderedDict[tuple[int, str], int] = OrderedDict()
+        self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
+
+    def viewpoint(self, access: Access) -> dict[str, Any]:
+        shelf = int(digest(access.shelf.layer, access.shelf.owner, self.embedder.id)[:15], 16)
+        return viewpoint(access) | {"shelf": shelf}
+
+    async def catch_up(self, access: Access, progress: Progress | None = None) -> bool:
+        """Returns whether there is anything to search."""
+        view = self.viewpoint(access)
+        newest = f"SELECT max(commit) AS commit FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
+        commit, place = (await self.database.rows(newest, view))[0]["commit"], (view["shelf"], access.tenant)
+        if commit > self._levels.get(place, 0):
+            async with self._locks.setdefault(view["shelf"], asyncio.Lock()):
+                if commit > (level := self._levels.get(place, 0)):
+                    await self._add_all(
+                        view, await self.database.rows(_UNINDEXED, view | {"after": level}), progress
+                    )
+                    self._levels[place] = commit
+            if len(self._levels) > _REMEMBERED_SHELVES:
+                self._levels.popitem(last=False)
+        return bool(commit)
+
+    async def _add_all(
+        self, view: dict[str, Any], missing: list[dict[str, Any]], progress: Progress | None
+    ) -> None:
+        start = size_bytes = 0
+        for end, row in enumerate(missing, 1):
+            size_bytes += row["bytes"]
+            if end == len(missing) or end - start == _ENTRIES_AT_ONCE or size_bytes >= _BYTES_AT_ONCE:
+                entries = [it["entry"] for it in missing[start:end]]
+                span = {"first": missing[start]["key"], "last": row["key"], "entries": entries}
+                await self._add(view["shelf"], await self.database.rows(_TEXTS, view | span))
+                start, size_bytes = end, 0
+                if progress is not None:
+                    progress("indexing", end, len(missing))
+
+    async def _add(self, shelf: int, entries: list[dict[str, Any]]) -> None:
+        if not (passages := await asyncio.to_thread(_passages, shelf, entries)):
+            return
+        headings = list(dict.fromkeys(it["heading"] for it in passages if it["heading"]))
+        vectors = await self.embedder.vectors(
+            [plain(it["text"]) for it in passages] + list(map(spaced, headings))
+        )
+        of_heading = dict(zip(headings, vectors[len(passages) :], strict=True))
+        # A passage is also about what its title, or its row's label, says.
+        leanings = np.array([of_heading.get(it["heading"], vectors[0] * 0) for it in passages])
+        terms = []
+        for passage, vector in zip(
+            passages, unit(vectors[: len(passages)] + _HEADING_WEIGHT * leanings), strict=True
+        ):
+            passage["vector"] = vector.astype(float).round(5).tolist()
+            ids = {name: passage[name] for name in ("shelf", "tenant", "passage", "entry")}
+            terms.append(ids | {"term": "", "hex_signs": signs_of(vector)})
+            terms += [ids | {"term": term} for term in passage["terms"] + passage.pop("entities")]
+        # An entry counts as indexed once it has passages, so they go last.
+        await self.database.insert("memory_terms", terms)
+        await self.database.insert("memory_passages", passages)
+
+
+def _passages(shelf: int, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {name: entry[name] for name in ("tenant", "key", "entry", "heading")}
+        | {"shelf": shelf, "passage": int(digest(entry["entry"], number)[:15], 16), "text": text}
+        | {"terms": terms_of(f"{text} {entry['heading']} {_name_in(entry['key'])}")}
+        | {"entities": [] if number else [f"@{it}" for name in entry["entities"] for it in handles_of(name)]}
+        for entry in entries
+        for number, text in enumerate(passages_of(entry["text"]))
+    ]
+
+
+def _name_in(key: str) -> str:
+    """Without its folders, or the file of a row."""
+    return key.rpartition("#")[2].rpartition("/")[2]

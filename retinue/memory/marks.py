@@ -1,0 +1,46 @@
+"""Finds the words on which two texts must agree before their meaning may be taken for the same."""
+
+import re
+
+from retinue.memory.words import plain
+
+_DECISIVE = (
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen|twenty|thirty|forty|fifty|"
+    "sixty|seventy|eighty|ninety|hundred|thousand|million|billion|half|once|twice|dozen|first|second|third|"
+    "fourth|fifth|sixth|seventh|eighth|ninth|tenth|last|next|today|tomorrow|yesterday|"
+    "(?:mon|tues|wednes|thurs|fri|satur|sun)day|january|february|march|april|june|july|august|september|"
+    "october|november|december|dollar|euro|pound|cent|minute|hour|day|week|month|year|true|false|null"
+)
+_NEGATION = re.compile(r"\b(?:not|no|never|without|cannot|none)\b|n['’]t\b|[不没无非未别]", re.IGNORECASE)
+_MARK = re.compile(
+    "|".join(
+        [
+            r"[^\s\"',{}\[\]()\u2e80-\uffff]+",
+            r"[零〇一二两三四五六七八九十百千万亿半甲乙丙丁]+",
+            r"「[^」]*」|“[^”]*”|《[^》]*》",
+        ]
+    )
+)
+_PLAIN_WORD = re.compile(r"[^\W\d_A-Z\u2e80-\uffff]*")
+_OPENING_WORD = re.compile(
+    "how|what|where|when|why|which|who|can|could|would|will|should|do|does|did|is|are|was|were|has|have|i|"
+    "my|we|our|the|a|an|it|this|there|please|hi|hello|thanks|if|tell|help|all|don|doesn|isn|won",
+    re.IGNORECASE,
+)
+
+
+def marks_of(text: str, *, english_only: bool) -> list[str]:
+    """Numbers, identifiers, names, dates and negations, in order.
+
+    An embedder that knows only English sees all other writing as alike, so for it that has to agree too.
+    """
+    text = plain(text)
+    found = []
+    for token in _MARK.findall(text):
+        word = token.rstrip(".?!:;")
+        if re.fullmatch(f"(?:{_DECISIVE})s?", word, re.IGNORECASE):
+            found.append(word.casefold())
+        elif not (_PLAIN_WORD.fullmatch(word) or _OPENING_WORD.fullmatch(word)):
+            found.append(word)
+    foreign = re.findall(r"[^\W\x00-\u024f]+", text) if english_only else []
+    return [*found, *foreign, *["not"] * len(_NEGATION.findall(text))]

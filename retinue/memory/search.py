@@ -1,0 +1,172 @@
+"""Finds entries: by keywords and meaning together, by freshness, and along relations.
+
+The signs of the vectors and the rarer keywords each name some candidates. Only those are scored in full.
+"""
+
+import asyncio
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from retinue.memory import log
+from retinue.memory.index import Index, signs_of
+from retinue.memory.log import EXPIRED, FOR_TENANT, IN_SIGHT, ON_SHELF
+from retinue.memory.relations import handles_of, leads_from
+from retinue.memory.words import foreign_share, plain, spaced, terms_of
+from retinue.schemas.memory import ALL_TENANTS, Access, Hit, Lead, Link
+
+_QUERY_CHARACTERS = 2000
+_MOST_TERMS = 100
+_BY_MEANING = 80
+_BY_KEYWORDS = 20
+_MOST_POSTINGS = 5000
+_KEYWORD_WEIGHT = 0.2
+# Passages under one heading bear one another out: a second as good as the first adds ln 2 of this.
+_SUPPORT = 0.035
+_WHOLE_CHARACTERS = 2000
+_LINKED_ENTRIES = 200
+
+_TERMS = f"FROM memory_terms WHERE shelf = {{shelf:UInt64}} AND {FOR_TENANT}"
+_LOGGED = f"FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
+# Only so that dead versions do not crowd live ones out. `log.current` has the last word.
+_NOT_DEAD = f"""entry NOT IN (
+    SELECT arrayJoin([if({IN_SIGHT}, replaces, entry), if({EXPIRED}, entry, 0)])
+    {_LOGGED} AND (replaces != 0 OR NOT {IN_SIGHT} OR {EXPIRED})
+)"""
+_COUNTS = f"SELECT term, count() AS passages {_TERMS} AND term IN {{terms:Array(String)}} GROUP BY term"
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    prefix: str = ""
+    entity: str = ""
+    within_seconds: float | None = None
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        entity = "@" + "".join(handles_of(self.entity)[:1])
+        return {"prefix": self.prefix, "entity": entity, "within": round((self.within_seconds or 0) * 1000)}
+
+    @property
+    def condition(self) -> str:
+        of_log = [
+            *(["startsWith(key, {prefix:String})"] if self.prefix else []),
+            *(["at >= subtractMilliseconds(now64(6), {within:Int64})"] if self.within_seconds else []),
+        ]
+        conditions = [f"entry IN (SELECT entry {_LOGGED} AND {' AND '.join(of_log)})"] if of_log else []
+        conditions += (
+            [f"entry IN (SELECT entry {_TERMS} AND term = {{entity:String}})"] if self.entity else []
+        )
+        return " AND ".join(conditions) or "true"
+
+
+@dataclass
+class _Candidate:
+    key: str
+    entry: int
+    heading: str
+    text: str
+    score: float
+
+
+async def search(index: Index, access: Access, query: str, limit: int, narrowing: Narrowing) -> list[Hit]:
+    """The best first. With an empty query, the newest."""
+    view = index.viewpoint(access) | narrowing.parameters
+    if not await index.catch_up(access):
+        return []
+    if query := query.strip()[:_QUERY_CHARACTERS]:
+        best = _best_of_each(await _candidates(index, view, query, limit, narrowing))
+    else:
+        newest = f"""SELECT key, entry FROM ({log.current("")}) WHERE {narrowing.condition}
+            ORDER BY at DESC, key DESC LIMIT {limit:d}"""
+        best = [
+            _Candidate(**row, heading="", text="", score=0) for row in await index.database.rows(newest, view)
+        ]
+    hits: list[Hit] = []
+    for start in range(0, len(best), limit + 2):
+        some = best[start : start + limit + 2]
+        entries = await log.read(index.database, access, [it.key for it in some])
+        for it in some:
+            if entry := entries.get(it.entry):
+                whole = len(entry.text) <= _WHOLE_CHARACTERS
+                text = entry.text if whole else f"{it.heading}\n\n{it.text or entry.text[:400]}".strip()
+                hits.append(
+                    Hit(**vars(entry) | {"text": text}, score=round(max(min(it.score, 1), 0), 3), whole=whole)
+                )
+        if len(hits) >= limit:
+            break
+    return sorted(hits, key=lambda hit: (hit.score, hit.at), reverse=True)[:limit]
+
+
+async def related(index: Index, access: Access, question: str, hops: int) -> list[Lead]:
+    mentioning = f"""key IN (
+        SELECT key {_LOGGED} AND notEmpty(relations) AND {_NOT_DEAD}
+            AND entry IN (SELECT entry {_TERMS} AND term IN {{terms:Array(String)}})
+        ORDER BY at DESC LIMIT {_LINKED_ENTRIES}
+    )"""
+
+    async def links_of(handles: list[str]) -> list[Link]:
+        view = index.viewpoint(access) | {"terms": [f"@{it}" for it in handles]}
+        rows = await index.database.rows(log.current("relations", mentioning), view)
+        return [
+            Link(**relation, key=row["key"], version=row["version"], shared=row["tenant"] == ALL_TENANTS)
+            for row in sorted(rows, key=lambda row: (row["at"], row["key"]), reverse=True)
+            for relation in row["relations"]
+        ]
+
+    return await leads_from(question, hops, links_of) if await index.catch_up(access) else []
+
+
+async def _candidates(
+    index: Index, view: dict[str, Any], query: str, limit: int, narrowing: Narrowing
+) -> list[_Candidate]:
+    terms = terms_of(query)[:_MOST_TERMS]
+    counted, [vector] = await asyncio.gather(
+        index.database.rows(_COUNTS, view | {"terms": ["", *terms]}),
+        index.embedder.vectors([spaced(plain(query))]),
+    )
+    counts = defaultdict(int, {row["term"]: row["passages"] for row in counted})
+    rarity = {
+        term: math.log(1 + (max(counts[""] - counts[term], 0) + 0.5) / (counts[term] + 0.5)) for term in terms
+    }
+    rare = [term for term in terms if 0 < counts[term] <= _MOST_POSTINGS]
+    among = f"SELECT passage {_TERMS} AND {_NOT_DEAD} AND {narrowing.condition}"
+    by_keywords = f"""UNION ALL ({among} AND term IN {{rare:Array(String)}} GROUP BY passage
+        ORDER BY sum(transform(term, {{rare:Array(String)}}, {{rarity:Array(Float64)}}, 0.)) DESC
+        LIMIT {_BY_KEYWORDS + limit:d})"""
+    rows = await index.database.rows(
+        f"""
+        SELECT key, entry, heading, text, dotProduct(vector, {{vector:Array(Float32)}}) AS cosine,
+            arrayIntersect(terms, {{terms:Array(String)}}) AS shared
+        FROM memory_passages WHERE shelf = {{shelf:UInt64}} AND passage IN (
+            ({among} AND term = '' ORDER BY bitHammingDistance(signs, unhex({{signs:String}}))
+                LIMIT {_BY_MEANING + 4 * limit:d})
+            {by_keywords if rare else ""}
+        ) LIMIT 1 BY passage
+        """,
+        view
+        | {"terms": terms, "rare": rare, "rarity": [rarity[term] for term in rare]}
+        | {"signs": signs_of(vector), "vector": vector.astype(float).round(5).tolist()},
+    )
+    # To an embedder that knows only English, all Chinese looks alike.
+    weight = _KEYWORD_WEIGHT + (0.7 * foreign_share(query) if index.embedder.english_only else 0)
+    whole = sum(rarity.values()) or 1
+    return [
+        _Candidate(
+            *(row["key"], row["entry"], row["heading"], row["text"]),
+            score=(1 - weight) * row["cosine"] + weight * sum(map(rarity.__getitem__, row["shared"])) / whole,
+        )
+        for row in rows
+    ]
+
+
+def _best_of_each(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Each entry's best passage, with what the weaker ones under its heading add."""
+    support: defaultdict[str | int, float] = defaultdict(float)
+    best: dict[int, _Candidate] = {}
+    for it in sorted(candidates, key=lambda it: it.score):
+        support[it.heading or it.entry] += math.exp(it.score / _SUPPORT)
+        it.score = _SUPPORT * math.log(support[it.heading or it.entry])
+        best[it.entry] = it
+    return sorted(best.values(), key=lambda it: -it.score)

@@ -1,0 +1,147 @@
+"""Reads rows out of CSV, TSV and JSON Lines files, as people and spreadsheets save them."""
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.limits import DATA_FILE_BYTES, in_units
+
+SEPARATED = (".csv", ".tsv")
+JSON_LINES = (".jsonl", ".ndjson")
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    data: Any = None
+    """A table's row is a mapping of text. A JSON line is whatever it holds."""
+    problem: str = ""
+
+
+def text_of(path: Path, encoding: str | None = None) -> str:
+    if path.stat().st_size > DATA_FILE_BYTES:
+        raise RetinueError(f"{path} is over {in_units(DATA_FILE_BYTES)}, which is the limit; split it")
+    content = path.read_bytes()
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise RetinueError(f"{path} is a workbook or an archive, and not text; save it as CSV UTF-8")
+    try:
+        text = content.decode(encoding or json.detect_encoding(content))
+    except LookupError:
+        raise RetinueError(f"there is no encoding `{encoding}`; try utf-8, cp1252 or gb18030") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        remedy = "save it as UTF-8, or name its encoding, as in --encoding cp1252 or --encoding gb18030"
+        raise RetinueError(f"{path}:{line}: this is not {error.encoding.upper()} text; {remedy}") from None
+    return re.sub("\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def rows_of(path: Path, encoding: str | None = None) -> list[Row]:
+    """Empty rows are left out. One that cannot be read has a `problem`, and spoils no other."""
+    if path.suffix.lower() in JSON_LINES:
+        return list(_json_lines(text_of(path, encoding)))
+    if path.suffix.lower() not in (*SEPARATED, ".txt"):
+        raise RetinueError(f"{path} is not named .csv, .tsv or .jsonl; save it as one of those")
+    return list(_table(path, text_of(path, encoding)))
+
+
+def column_name(name: str) -> str:
+    """What `Order ID`, `order-id` and `order_id` have in common."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _json_lines(text: str) -> Iterator[Row]:
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            yield from [Row(number, orjson.loads(line.strip()))] if line.strip() else []
+        except orjson.JSONDecodeError as error:
+            yield Row(number, problem=f"this is not JSON ({error.msg})")
+
+
+def _table(path: Path, text: str) -> Iterator[Row]:
+    csv.field_size_limit(DATA_FILE_BYTES)
+    if hint := re.match(r'"?sep=(.)"?\n', text):
+        text, separator = text[hint.end() - 1 :], hint[1]
+    else:
+        separator = _separator_of(text)
+    sample = [cells for _, cells in islice(_records(text, separator), _SAMPLE_ROWS) if cells]
+    records = islice(_records(text, separator), _header_among(sample), None)
+    if (first := next(records, None)) is None:
+        return
+    line, header = first
+    if header is None:
+        raise RetinueError(f"{path}:{line}: a quote in the header is never closed")
+    if twice := [
+        name for name, count in Counter(map(column_name, filter(None, header))).items() if count > 1
+    ]:
+        raise RetinueError(f"{path}:{line}: two columns are named `{twice[0]}`; rename one, or add a header")
+    names = [name for name in header if name]
+    for line, cells in records:
+        if cells is None:
+            yield Row(line, problem="a quote is never closed, or is followed by more text in its cell")
+        elif any(cell and not "".join(header[place : place + 1]) for place, cell in enumerate(cells)):
+            remedy = f"put quotes around text that holds `{separator}`, or name the column"
+            yield Row(line, problem=f"it has a cell under no column's name; {remedy}")
+        elif cells != header:
+            yield Row(
+                line, dict.fromkeys(names, "") | {n: it for n, it in zip(header, cells, strict=False) if n}
+            )
+
+
+def _records(text: str, separator: str) -> Iterator[tuple[int, list[str] | None]]:
+    """Each with its first line. After one that cannot be read, the next line starts afresh."""
+    source, line = io.StringIO(text), 1
+    while (start := source.tell()) < len(text):
+        reader = csv.reader(
+            iter(source.readline, ""), delimiter=separator, skipinitialspace=True, strict=True
+        )
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except csv.Error:
+            source.seek(start)
+            source.readline()
+            yield line, None
+            line += 1
+        else:
+            while cells and not cells[-1]:
+                cells.pop()
+            yield from [(line, cells)] if cells else []
+            line += reader.line_num
+
+
+def _separator_of(text: str) -> str:
+    """The one that gives a header of names, which the most rows fit. With none, there is one column."""
+
+    def fit(separator: str) -> tuple[float, int]:
+        read = [cells for _, cells in islice(_records(text[:200_000], separator), _SAMPLE_ROWS)]
+        sample = [cells for cells in read if cells]
+        start = _header_among(sample)
+        width = len(sample[start]) if sample else 0
+        fitting = sum(1 < len(cells) <= width for cells in sample[start:])
+        return (fitting / len(read), width) if width > 1 else (0, 0)
+
+    best = max(_SEPARATORS, key=fit)
+    return best if fit(best)[0] else "\x1f"
+
+
+def _header_among(sample: list[list[str]]) -> int:
+    """A title or a note above the header is narrower than most rows. Sentences are no names."""
+    widths = [sum(map(bool, cells)) for cells in sample]
+    usual = max(set(widths), key=lambda width: (widths.count(width), width), default=0)
+    wide = next((place for place, width in enumerate(widths) if width >= usual), 0)
+    if usual == 1 and len(widths) > 1 and widths[0] == 1 < max(widths[1:3]):
+        wide = next(place for place, width in enumerate(widths) if width > 1)
+    is_header = wide < len(sample) and not any(re.search(r"[.?!。？]$|^.{60}", cell) for cell in sample[wide])
+    return wide if is_header else 0
