@@ -48,7 +48,9 @@ async def runbooks(stage: Stage, data: Path, _seed: int) -> None:
     memory = await empty(stage, "runbooks")
     print(f"Runbooks: {(await memory.add(data / 'runbooks')).added} files")
     alerts = [
-        it for file in sorted(data.glob("alerts/*.json")) for it in json.loads(file.read_text())["alerts"]
+        it
+        for file in sorted((data / "alerts").glob("*.json"))
+        for it in json.loads(file.read_text())["alerts"]
     ]
     named, unnamed = [], []
     for alert in alerts:

@@ -9,6 +9,7 @@ import pytest
 
 from retinue import load_team
 from retinue.schemas.mcp import McpServer
+from retinue.schemas.memory import CacheSettings, MemorySettings
 from retinue.schemas.steps import KINDS
 from retinue.schemas.team import Agent, BreakerSettings, Budget, Grant, Llm, Provider, Team
 from retinue.schemas.verdict import Review
@@ -53,10 +54,12 @@ def test_every_key_and_filter_is_described():
         BreakerSettings,
         McpServer,
         Review,
+        MemorySettings,
+        CacheSettings,
         *KINDS.values(),
     ]
     names = {key for section in sections for key in section.known_keys()} | set(FILTERS)
-    assert [name for name in sorted(names) if not re.search(rf"`{name}[`:]", MANUAL)] == []
+    assert [name for name in sorted(names) if not re.search(rf"[`{{ ]{name}:|`{name}`", MANUAL)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

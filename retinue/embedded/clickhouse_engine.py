@@ -11,9 +11,14 @@ _CAPS = {"max_execution_time": "100", "max_memory_usage": "4000000000", "max_res
 _DEFAULTS = {"session_timezone": "UTC", **_CAPS}
 
 _INSERT = re.compile(rb"(\s*INSERT\s+INTO\s.*?)\sFORMAT\s+(\w+)[ \t]*\r?\n?", re.IGNORECASE | re.DOTALL)
+_SELECT = re.compile(rb"\s*SELECT\s", re.IGNORECASE)
+_MOST_IDLE = 8
 _LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`""", re.DOTALL)
 # chdb is built for a local user, so even under `readonly` it lets a query read and write that user's files.
 _TOUCHES_FILES = re.compile(r"\bINTO OUTFILE\b|\bfile\(|\bcatboostEvaluate\(", re.IGNORECASE)
+
+# Without one of these a query cannot spell such a name, or hold a second statement.
+_WORTH_A_LOOK = re.compile(r"file|catboost|[\\;]", re.IGNORECASE)
 
 
 class Refused(Exception):
@@ -41,23 +46,40 @@ class Engine:
         self._folder = folder
         # The engine shuts down with its last connection.
         self._anchor = chdb.connect(folder)
+        self._idle: dict[tuple[Any, ...], Any] = {}
 
     def run(self, statement: Statement) -> bytes:
-        connection = chdb.connect(self._folder)
+        settings = _DEFAULTS | statement.settings | (_CAPS | {"readonly": "1"} if statement.read_only else {})
+        # A read-only SELECT leaves nothing behind, so its connection can serve the next with the same settings.
+        setup = (statement.database, *settings.items())
+        is_reusable = statement.read_only and _SELECT.match(statement.text)
+        connection = (is_reusable and self._idle.pop(setup, None)) or self._connect(
+            statement.database, settings
+        )
         try:
             return self._run(connection, statement)
         finally:
-            connection.close()
+            has_room = is_reusable and len(self._idle) < _MOST_IDLE
+            if not has_room or self._idle.setdefault(setup, connection) is not connection:
+                connection.close()
 
     def close(self) -> None:
-        self._anchor.close()
+        for connection in [*self._idle.values(), self._anchor]:
+            connection.close()
+
+    def _connect(self, database: str | None, settings: dict[str, str]) -> Any:
+        connection = chdb.connect(self._folder)
+        try:
+            if database:
+                connection.query(f"USE {_quoted(database, '`')}")
+            assignments = (f"{_quoted(name, '`')} = {_quoted(value)}" for name, value in settings.items())
+            connection.query(f"SET {', '.join(assignments)}")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     def _run(self, connection: Any, statement: Statement) -> bytes:
-        settings = _DEFAULTS | statement.settings | (_CAPS | {"readonly": "1"} if statement.read_only else {})
-        if statement.database:
-            connection.query(f"USE {_quoted(statement.database, '`')}")
-        assignments = (f"{_quoted(name, '`')} = {_quoted(value)}" for name, value in settings.items())
-        connection.query(f"SET {', '.join(assignments)}")
         insert = _INSERT.match(statement.text) if statement.is_insert and not statement.read_only else None
         if insert and insert.end() < len(statement.text):
             # Through a file, because chdb's streaming insert reports success when the disk is full.
@@ -68,7 +90,7 @@ class Engine:
                 connection.query(f"{insert[1].decode()} {source}")
             return b""
         query = statement.text.decode(errors="replace")
-        if statement.read_only:
+        if statement.read_only and _WORTH_A_LOOK.search(query):
             _refuse_unless_harmless(connection, query)
         result = connection.query(query, statement.output_format, params=statement.parameters)
         return bytes(result.bytes()) if result is not None else b""

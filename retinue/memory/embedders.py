@@ -93,7 +93,7 @@ def unit(vectors: Vectors) -> Vectors:
 def _locally(name: str, texts: list[str]) -> Vectors:
     try:
         with _loading:
-            model = _model(name)
+            model = _model(name, 1 if len(texts) == 1 else None)
     except Exception as error:
         raise EmbedderError(f"the embedder `{name}` cannot be loaded: {clip(str(error), 300)}") from None
     # A batch is padded to its longest text.
@@ -109,7 +109,8 @@ def _weights_in(folder: Path) -> str:
 
 
 @cache
-def _model(name: str) -> Any:
+def _model(name: str, threads: int | None) -> Any:
+    """After a run, further threads spin for a while. For one query they would only take a core from ClickHouse."""
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
@@ -124,5 +125,8 @@ def _model(name: str) -> Any:
             model_file=_weights_in(Path(name)) if is_folder else _WEIGHTS[0],
         )
     return TextEmbedding(
-        name, cache_dir=str(downloads() / "embedders"), specific_model_path=name if is_folder else None
+        name,
+        threads=threads,
+        cache_dir=str(downloads() / "embedders"),
+        specific_model_path=name if is_folder else None,
     )

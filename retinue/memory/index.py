@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -24,13 +26,17 @@ Progress = Callable[[str, int, int], None]
 _HEADING_WEIGHT = 0.35
 _ENTRIES_AT_ONCE = 1000
 _BYTES_AT_ONCE = 256 * KIB
-_REMEMBERED_SHELVES = 10_000
+_REMEMBERED_SHELVES = 200
 
 _UNINDEXED = f"""
 SELECT DISTINCT key, entry, length(text) + length(key) AS bytes FROM memory_log
 WHERE {ON_SHELF} AND {FOR_TENANT} AND commit > {{after:UInt64}} AND state = 'live' AND NOT {EXPIRED}
     AND entry NOT IN (SELECT entry FROM memory_passages WHERE shelf = {{shelf:UInt64}})
 ORDER BY key
+"""
+_COUNTS = f"""
+SELECT term, count() AS passages FROM memory_terms WHERE shelf = {{shelf:UInt64}} AND {FOR_TENANT}
+GROUP BY term HAVING passages > 1 OR term = '' ORDER BY passages DESC LIMIT 10000
 """
 _TEXTS = f"""
 SELECT tenant, key, entry, text, heading, entities FROM memory_log
@@ -45,32 +51,49 @@ def signs_of(vector: Vectors) -> str:
     return base64.b16encode(np.packbits(vector > 0).tobytes()).decode()
 
 
+@dataclass
+class _Level:
+    """How far one tenant's part of a shelf is indexed."""
+
+    commit: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    """About how many passages have each common term. The empty term counts them all."""
+    counted_at: int = 0
+
+
 class Index:
     def __init__(self, database: Database, embedder: Embedder) -> None:
         self.database = database
         self.embedder = embedder
-        self._levels: OrderedDict[tuple[int, str], int] = OrderedDict()
+        self._levels: OrderedDict[tuple[int, str], _Level] = OrderedDict()
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
     def viewpoint(self, access: Access) -> dict[str, Any]:
         shelf = int(digest(access.shelf.layer, access.shelf.owner, self.embedder.id)[:15], 16)
         return viewpoint(access) | {"shelf": shelf}
 
-    async def catch_up(self, access: Access, progress: Progress | None = None) -> bool:
-        """Returns whether there is anything to search."""
+    async def catch_up(self, access: Access, progress: Progress | None = None) -> Counter[str]:
+        """Returns the counts of terms. They are taken again once the commits have grown by a twentieth."""
         view = self.viewpoint(access)
         newest = f"SELECT max(commit) AS commit FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
         commit, place = (await self.database.rows(newest, view))[0]["commit"], (view["shelf"], access.tenant)
-        if commit > self._levels.get(place, 0):
-            async with self._locks.setdefault(view["shelf"], asyncio.Lock()):
-                if commit > (level := self._levels.get(place, 0)):
-                    await self._add_all(
-                        view, await self.database.rows(_UNINDEXED, view | {"after": level}), progress
+        level = self._levels[place] = self._levels.pop(place, None) or _Level()
+        if len(self._levels) > _REMEMBERED_SHELVES:
+            self._levels.popitem(last=False)
+        async with (
+            self._locks.setdefault(view["shelf"], asyncio.Lock()) if commit > level.commit else nullcontext()
+        ):
+            if commit > level.commit:
+                missing = await self.database.rows(_UNINDEXED, view | {"after": level.commit})
+                await self._add_all(view, missing, progress)
+                if commit > 1.05 * level.counted_at or len(missing) > level.counts[""] / 20:
+                    rows = await self.database.rows(_COUNTS, view)
+                    level.counts, level.counted_at = (
+                        Counter({it["term"]: it["passages"] for it in rows}),
+                        commit,
                     )
-                    self._levels[place] = commit
-            if len(self._levels) > _REMEMBERED_SHELVES:
-                self._levels.popitem(last=False)
-        return bool(commit)
+                level.commit = commit
+        return level.counts
 
     async def _add_all(
         self, view: dict[str, Any], missing: list[dict[str, Any]], progress: Progress | None

@@ -5,11 +5,12 @@ The signs of the vectors and the rarer keywords each name some candidates. Only 
 
 import asyncio
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 from retinue.memory import log
+from retinue.memory.embedders import Vectors
 from retinue.memory.index import Index, signs_of
 from retinue.memory.log import EXPIRED, FOR_TENANT, IN_SIGHT, ON_SHELF
 from retinue.memory.relations import handles_of, leads_from
@@ -18,7 +19,7 @@ from retinue.schemas.memory import ALL_TENANTS, Access, Hit, Lead, Link
 
 _QUERY_CHARACTERS = 2000
 _MOST_TERMS = 100
-_BY_MEANING = 80
+_BY_MEANING = 60
 _BY_KEYWORDS = 20
 _MOST_POSTINGS = 5000
 _KEYWORD_WEIGHT = 0.2
@@ -34,7 +35,6 @@ _NOT_DEAD = f"""entry NOT IN (
     SELECT arrayJoin([if({IN_SIGHT}, replaces, entry), if({EXPIRED}, entry, 0)])
     {_LOGGED} AND (replaces != 0 OR NOT {IN_SIGHT} OR {EXPIRED})
 )"""
-_COUNTS = f"SELECT term, count() AS passages {_TERMS} AND term IN {{terms:Array(String)}} GROUP BY term"
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,15 @@ class Narrowing:
         return " AND ".join(conditions) or "true"
 
 
+@dataclass(frozen=True)
+class _Wanted:
+    terms: list[str]
+    counts: Counter[str]
+    vector: Vectors
+    keyword_weight: float
+    limit: int
+
+
 @dataclass
 class _Candidate:
     key: str
@@ -73,30 +82,46 @@ class _Candidate:
 async def search(index: Index, access: Access, query: str, limit: int, narrowing: Narrowing) -> list[Hit]:
     """The best first. With an empty query, the newest."""
     view = index.viewpoint(access) | narrowing.parameters
-    if not await index.catch_up(access):
-        return []
-    if query := query.strip()[:_QUERY_CHARACTERS]:
-        best = _best_of_each(await _candidates(index, view, query, limit, narrowing))
-    else:
+    if not (query := query.strip()[:_QUERY_CHARACTERS]):
+        if narrowing.entity:
+            await index.catch_up(access)
         newest = f"""SELECT key, entry FROM ({log.current("")}) WHERE {narrowing.condition}
             ORDER BY at DESC, key DESC LIMIT {limit:d}"""
-        best = [
+        listed = [
             _Candidate(**row, heading="", text="", score=0) for row in await index.database.rows(newest, view)
         ]
-    hits: list[Hit] = []
-    for start in range(0, len(best), limit + 2):
-        some = best[start : start + limit + 2]
-        entries = await log.read(index.database, access, [it.key for it in some])
-        for it in some:
-            if entry := entries.get(it.entry):
-                whole = len(entry.text) <= _WHOLE_CHARACTERS
-                text = entry.text if whole else f"{it.heading}\n\n{it.text or entry.text[:400]}".strip()
-                hits.append(
-                    Hit(**vars(entry) | {"text": text}, score=round(max(min(it.score, 1), 0), 3), whole=whole)
-                )
-        if len(hits) >= limit:
+        return (await _hits(index, access, listed, limit))[0]
+    terms = terms_of(query)[:_MOST_TERMS]
+    counts, [vector] = await asyncio.gather(
+        index.catch_up(access), index.embedder.vectors([spaced(plain(query))])
+    )
+    # To an embedder that knows only English, all Chinese looks alike.
+    weight = _KEYWORD_WEIGHT + (0.7 * foreign_share(query) if index.embedder.english_only else 0)
+    wanted = _Wanted(terms, counts, vector, weight, limit)
+    # Leaving dead versions out costs a pass over the log, so that is done only once one has got in the way.
+    for among in (narrowing.condition, f"{narrowing.condition} AND {_NOT_DEAD}"):
+        hits, met_dead = await _hits(
+            index, access, _best_of_each(await _candidates(index, view, wanted, among)), limit
+        )
+        if not met_dead:
             break
-    return sorted(hits, key=lambda hit: (hit.score, hit.at), reverse=True)[:limit]
+    return hits
+
+
+async def _hits(index: Index, access: Access, best: list[_Candidate], limit: int) -> tuple[list[Hit], bool]:
+    """Those that the reader may see, and whether any other was among the first."""
+    hits: list[Hit] = []
+    met_dead = False
+    for some in (best[:limit], best[limit : 3 * limit + 10]):
+        entries = await log.read(index.database, access, [it.key for it in some] if len(hits) < limit else [])
+        met_dead |= not hits and any(it.entry not in entries for it in some)
+        for it, entry in ((it, entries[it.entry]) for it in some if it.entry in entries):
+            whole = len(entry.text) <= _WHOLE_CHARACTERS
+            text = entry.text if whole else f"{entry.heading}\n\n{it.text or entry.text[:400]}".strip()
+            hits.append(
+                Hit(**vars(entry) | {"text": text}, score=round(max(min(it.score, 1), 0), 3), whole=whole)
+            )
+    return hits[:limit], met_dead
 
 
 async def related(index: Index, access: Access, question: str, hops: int) -> list[Lead]:
@@ -115,29 +140,25 @@ async def related(index: Index, access: Access, question: str, hops: int) -> lis
             for relation in row["relations"]
         ]
 
-    return await leads_from(question, hops, links_of) if await index.catch_up(access) else []
+    await index.catch_up(access)
+    return await leads_from(question, hops, links_of)
 
 
 async def _candidates(
-    index: Index, view: dict[str, Any], query: str, limit: int, narrowing: Narrowing
+    index: Index, view: dict[str, Any], wanted: _Wanted, condition: str
 ) -> list[_Candidate]:
-    terms = terms_of(query)[:_MOST_TERMS]
-    counted, [vector] = await asyncio.gather(
-        index.database.rows(_COUNTS, view | {"terms": ["", *terms]}),
-        index.embedder.vectors([spaced(plain(query))]),
-    )
-    counts = defaultdict(int, {row["term"]: row["passages"] for row in counted})
+    terms, counts, limit, weight = wanted.terms, wanted.counts, wanted.limit, wanted.keyword_weight
     rarity = {
         term: math.log(1 + (max(counts[""] - counts[term], 0) + 0.5) / (counts[term] + 0.5)) for term in terms
     }
-    rare = [term for term in terms if 0 < counts[term] <= _MOST_POSTINGS]
-    among = f"SELECT passage {_TERMS} AND {_NOT_DEAD} AND {narrowing.condition}"
+    rare = [term for term in terms if counts[term] <= _MOST_POSTINGS]
+    among = f"SELECT passage {_TERMS} AND {condition}"
     by_keywords = f"""UNION ALL ({among} AND term IN {{rare:Array(String)}} GROUP BY passage
         ORDER BY sum(transform(term, {{rare:Array(String)}}, {{rarity:Array(Float64)}}, 0.)) DESC
         LIMIT {_BY_KEYWORDS + limit:d})"""
     rows = await index.database.rows(
         f"""
-        SELECT key, entry, heading, text, dotProduct(vector, {{vector:Array(Float32)}}) AS cosine,
+        SELECT key, entry, heading, text, dotProduct(vector, reinterpret(unhex({{vector:String}}), 'Array(Float32)')) AS cosine,
             arrayIntersect(terms, {{terms:Array(String)}}) AS shared
         FROM memory_passages WHERE shelf = {{shelf:UInt64}} AND passage IN (
             ({among} AND term = '' ORDER BY bitHammingDistance(signs, unhex({{signs:String}}))
@@ -147,10 +168,8 @@ async def _candidates(
         """,
         view
         | {"terms": terms, "rare": rare, "rarity": [rarity[term] for term in rare]}
-        | {"signs": signs_of(vector), "vector": vector.astype(float).round(5).tolist()},
+        | {"signs": signs_of(wanted.vector), "vector": wanted.vector.astype("<f4").tobytes().hex()},
     )
-    # To an embedder that knows only English, all Chinese looks alike.
-    weight = _KEYWORD_WEIGHT + (0.7 * foreign_share(query) if index.embedder.english_only else 0)
     whole = sum(rarity.values()) or 1
     return [
         _Candidate(

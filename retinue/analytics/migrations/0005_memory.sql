@@ -22,12 +22,12 @@ CREATE TABLE IF NOT EXISTS retinue.memory_log
     task_id String,
     at DateTime64(6, 'UTC'),
     expires_at Nullable(DateTime64(6, 'UTC')),
-    INDEX freshness (commit, at) TYPE minmax
+    INDEX freshness at TYPE minmax GRANULARITY 8
 )
 ENGINE = ReplacingMergeTree
 ORDER BY (layer, owner, tenant, key, version)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
-    index_granularity = 1024, index_granularity_bytes = 1048576;
+    index_granularity = 256, min_compress_block_size = 1, index_granularity_bytes = 1048576;
 
 -- Texts wait here for their registrar, so that none passes through Temporal.
 CREATE TABLE IF NOT EXISTS retinue.memory_drafts
