@@ -5,7 +5,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test lint chaos bench bench-memory install pins
+.PHONY: demo test lint chaos bench bench-memory bench-evidence install pins
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -32,6 +32,9 @@ bench: install
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-evidence: install
+	$(BIN)/python -m benchmarks.evidence $(ARGS)
 
 install: .venv/.installed
 

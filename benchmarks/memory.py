@@ -41,7 +41,7 @@ async def intents(stage: Stage, data: Path, seed: int) -> None:
     ours, theirs = (np.array(embed(row["text"] for row in rows)) for rows in (others, stored))
     nearest = (stored[it]["category"] for it in (ours @ theirs.T).argmax(axis=1))
     plain = mean(row["category"] == guess for row, guess in zip(others, nearest, strict=True))
-    print(f"Right intent, of {len(others):,} rows: {right:.1%}. Plain nearest neighbour: {plain:.1%}")
+    print(f"Right intent, of {len(others):,} rows: {right:.2%}. Plain nearest neighbour: {plain:.2%}")
 
 
 async def runbooks(stage: Stage, data: Path, _seed: int) -> None:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from retinue.client import Client as Client
     from retinue.client import TaskHandle as TaskHandle
     from retinue.client import run as run
+    from retinue.encryption import data_converter as data_converter
     from retinue.memory.embedders import embed as embed
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
@@ -45,6 +46,7 @@ _MODULES = {
     "TeamError": "teams.problems",
     "ToolContext": "teams.tools",
     "ToolError": "teams.tools",
+    "data_converter": "encryption",
     "embed": "memory.embedders",
     "load_team": "teams.load",
     "run": "client",

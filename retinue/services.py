@@ -14,17 +14,28 @@ from retinue.settings import Settings
 
 if TYPE_CHECKING:
     from temporalio.client import Client as TemporalClient
+    from temporalio.common import MetricMeter
     from temporalio.runtime import Runtime
 
 
 @cache
-def _runtime() -> "Runtime":
+def _runtime(metrics: str | None) -> "Runtime":
     """Left alone, the SDK's core writes its logs to standard output."""
     from temporalio import runtime
 
     forwarding = runtime.LogForwardingConfig(logging.getLogger("temporalio.core"))
     logs = runtime.LoggingConfig(runtime.TelemetryFilter(core_level="ERROR", other_level="ERROR"), forwarding)
-    return runtime.Runtime(telemetry=runtime.TelemetryConfig(logging=logs))
+    shown = runtime.PrometheusConfig(bind_address=metrics) if metrics else None
+    try:
+        return runtime.Runtime(
+            telemetry=runtime.TelemetryConfig(
+                logging=logs, metrics=shown, metric_prefix="" if metrics else None
+            )
+        )
+    except ValueError as error:
+        raise RetinueError(
+            f"cannot serve metrics at {metrics} ({error}); give a free address like 127.0.0.1:9464"
+        ) from None
 
 
 class Services:
@@ -49,6 +60,10 @@ class Services:
             self._database = self._database or Database(await self._clickhouse_url())
         return self._database
 
+    @property
+    def meter(self) -> "MetricMeter | None":
+        return _runtime(self.settings.metrics).metric_meter if self.settings.metrics else None
+
     def check_local_models_allowed(self) -> None:
         if self.settings.deployed:
             raise RetinueError(
@@ -67,9 +82,11 @@ class Services:
 
     async def _connect_temporal(self) -> "TemporalClient":
         from temporalio.client import Client as TemporalClient
-        from temporalio.contrib.pydantic import pydantic_data_converter
         from temporalio.envconfig import ClientConfig
 
+        from retinue.encryption import data_converter
+
+        converter, runtime = data_converter(self.settings.payload_keys), _runtime(self.settings.metrics)
         if self.settings.temporal_address is not None:
             config = ClientConfig.load_client_connect_config()
             config["target_host"] = self.settings.temporal_address
@@ -78,9 +95,7 @@ class Services:
             config = {"target_host": temporal.address(record)}
             self.temporal_ui = temporal.ui(record)
         try:
-            return await TemporalClient.connect(
-                **config, data_converter=pydantic_data_converter, runtime=_runtime()
-            )
+            return await TemporalClient.connect(**config, data_converter=converter, runtime=runtime)
         except (RuntimeError, ValueError) as error:
             reason = "does not answer" if "ConnectError" in str(error) else f"cannot be used ({error})"
             raise RetinueError(

@@ -17,6 +17,12 @@ class Settings:
     model: str | None = None
     ledger_keys: tuple[str, ...] = field(default=(), repr=False)
     """The first signs events, and any verifies them."""
+    payload_keys: tuple[str, ...] = field(default=(), repr=False)
+    """The first encrypts what Temporal keeps, and any decrypts it."""
+    retention: float | None = None
+    """For how many seconds the ledger keeps the bodies of messages."""
+    metrics: str | None = None
+    """The `host:port` at which this process shows Prometheus its metrics."""
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -28,12 +34,22 @@ class Settings:
             clickhouse_url=os.environ.get("RETINUE_CLICKHOUSE_URL") or None,
             model=os.environ.get("RETINUE_MODEL") or None,
             ledger_keys=tuple(os.environ.get("RETINUE_LEDGER_KEY", "").replace(",", " ").split()),
+            payload_keys=tuple(os.environ.get("RETINUE_PAYLOAD_KEY", "").replace(",", " ").split()),
+            retention=_retention(os.environ.get("RETINUE_RETENTION")),
         )
 
     @property
     def deployed(self) -> bool:
         """Temporal is somebody else's, so this machine starts no service and takes no task unasked."""
         return self.temporal_address is not None
+
+
+def _retention(text: str | None) -> float | None:
+    if not text:
+        return None
+    from retinue.schemas.base import retention
+
+    return retention(text)
 
 
 def downloads() -> Path:

@@ -21,6 +21,8 @@ JSON_LINES = (".jsonl", ".ndjson")
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 50
+_LONE_COLUMN = re.compile("text|input|question|message|ticket|prompt|query|问题|文本|内容", re.IGNORECASE)
+_FIGURE = re.compile(r"[\d\s:/.-]{5,}")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,11 @@ def text_of(path: Path, encoding: str | None = None) -> str:
 def rows_of(path: Path, encoding: str | None = None) -> list[Row]:
     """Empty rows are left out. One that cannot be read has a `problem`, and spoils no other."""
     if path.suffix.lower() in JSON_LINES:
-        return list(_json_lines(text_of(path, encoding)))
+        if re.match(r"\s*\[\s*(\n|\{)", text := text_of(path, encoding)):
+            raise RetinueError(
+                f"{path} is one JSON list; write each item on a line of its own, as `jq -c '.[]'` does"
+            )
+        return list(_json_lines(text))
     if path.suffix.lower() not in (*SEPARATED, ".txt"):
         raise RetinueError(f"{path} is not named .csv, .tsv or .jsonl; save it as one of those")
     return list(_table(path, text_of(path, encoding)))
@@ -83,6 +89,8 @@ def _table(path: Path, text: str) -> Iterator[Row]:
     line, header = first
     if header is None:
         raise RetinueError(f"{path}:{line}: a quote in the header is never closed")
+    if len(header) > 1 and any(re.search(r"\w[.!。]$|^.{120}", name) and len(name) > 12 for name in header):
+        raise RetinueError(f"{path}:{line}: this row looks like data; add a first row that names the columns")
     if twice := [
         name for name, count in Counter(map(column_name, filter(None, header))).items() if count > 1
     ]:
@@ -111,8 +119,9 @@ def _records(text: str, separator: str) -> Iterator[tuple[int, list[str] | None]
             cells = [cell.strip() for cell in next(reader)]
         except csv.Error:
             source.seek(start)
-            source.readline()
-            yield line, None
+            alone = source.readline()
+            # Much TSV is written with no quoting at all.
+            yield line, [cell.strip() for cell in alone.split("\t")] if separator == "\t" else None
             line += 1
         else:
             while cells and not cells[-1]:
@@ -132,16 +141,16 @@ def _separator_of(text: str) -> str:
         fitting = sum(1 < len(cells) <= width for cells in sample[start:])
         return (fitting / len(read), width) if width > 1 else (0, 0)
 
-    best = max(_SEPARATORS, key=fit)
-    return best if fit(best)[0] else "\x1f"
+    best, first = max(_SEPARATORS, key=fit), text.strip().partition("\n")[0].strip('" ')
+    return best if fit(best)[0] and not _LONE_COLUMN.fullmatch(first) else "\x1f"
 
 
 def _header_among(sample: list[list[str]]) -> int:
-    """A title or a note above the header is narrower than most rows. Sentences are no names."""
+    """A title or a note above the header is narrower than most rows, or has a date in it."""
     widths = [sum(map(bool, cells)) for cells in sample]
     usual = max(set(widths), key=lambda width: (widths.count(width), width), default=0)
-    wide = next((place for place, width in enumerate(widths) if width >= usual), 0)
-    if usual == 1 and len(widths) > 1 and widths[0] == 1 < max(widths[1:3]):
-        wide = next(place for place, width in enumerate(widths) if width > 1)
-    is_header = wide < len(sample) and not any(re.search(r"[.?!。？]$|^.{60}", cell) for cell in sample[wide])
-    return wide if is_header else 0
+    for place, cells in enumerate(sample[:10]):
+        is_a_note = len(cells) == 2 and _FIGURE.fullmatch(cells[1])
+        if widths[place] >= usual and not is_a_note:
+            return place
+    return 0

@@ -27,6 +27,7 @@ from retinue.activities.values import Values
 from retinue.analytics import definitions
 from retinue.analytics.database import Database, LedgerUnavailable
 from retinue.analytics.writer import Writer
+from retinue.audit.retention import keep_expiring
 from retinue.audit.sweeper import keep_sweeping
 from retinue.cold_queries import ForgetfulRunner
 from retinue.memory.commits import Committer
@@ -35,6 +36,7 @@ from retinue.schemas.definition import LOCAL, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
 from retinue.teams.variables import variables
+from retinue.telemetry import Telemetry
 from retinue.workflows.bus import Broadcast, Routes
 from retinue.workflows.courier import Delivery
 from retinue.workflows.notices import Messenger
@@ -56,7 +58,9 @@ log = logging.getLogger("retinue")
 
 
 @asynccontextmanager
-async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncIterator[None]:
+async def serving(
+    team: LoadedTeam, name: str, services: Services, *, has_secrets: bool
+) -> AsyncIterator[None]:
     """Serve a team for the length of a block. On leaving it, the calls in flight are allowed to finish."""
 
     async def serve_locally(model: str) -> Endpoint:
@@ -65,10 +69,10 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
 
     database = await services.database()
     models_in_use = [model for choices in team.definition.models.values() for model in choices]
-    client = await services.temporal()
+    client, telemetry = await services.temporal(), Telemetry(services.meter)
     writer, values, chores, writes = (
-        Writer(database, services.settings.ledger_keys),
-        Values(database),
+        Writer(database, services.settings.ledger_keys, telemetry.observe),
+        Values(database, seal=has_secrets),
         Background(),
         Background(),
     )
@@ -76,9 +80,10 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
     throttle = Throttle(steward, chores)
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, steward.is_frozen)
-    tools = Tools(team.tools, ledger, values, memory, writes)
+    tools = Tools(team, ledger, values, memory, writes, has_secrets=has_secrets)
     models = Models(serve_locally, ledger, values, steward, throttle)
     async with AsyncExitStack() as stack:
+        stack.callback(telemetry.close)
         stack.push_async_callback(committer.close)
         stack.push_async_callback(chores.close)
         stack.push_async_callback(writer.close)
@@ -111,7 +116,9 @@ async def serving(team: LoadedTeam, name: str, services: Services) -> AsyncItera
         )
         if name == team.name:
             memory.importing = chores.start(memory.import_for(team))
-        chores.start(keep_trying(lambda: definitions.record(database, team.definition), waiting_to=None))
+        chores.start(
+            keep_trying(lambda: definitions.record(database, team.definition, team.file), waiting_to=None)
+        )
         await stack.enter_async_context(worker)
         chores.start(keep_sweeping(client, database, writer, task_queue(name)))
         if name == team.name:
@@ -144,6 +151,8 @@ async def serving_bus(services: Services) -> AsyncIterator[None]:
     try:
         async with worker:
             chores.start(keep_sweeping(client, database, writer, BUS_QUEUE))
+            if retention := services.settings.retention:
+                chores.start(keep_expiring(database, services.settings.ledger_keys, retention))
             yield
     finally:
         await chores.close()

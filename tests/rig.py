@@ -78,12 +78,12 @@ def environment(settings, **more):
     return kept | {"RETINUE_HOME": str(settings.home)} | url | more
 
 
-async def replay(history):
+async def replay(history, converter=pydantic_data_converter):
     # The replayer would wait for ever on a run that no worker has begun.
     if not any(event.HasField("workflow_task_completed_event_attributes") for event in history.events):
         return
     try:
-        await Replayer(workflows=WORKFLOWS, data_converter=pydantic_data_converter).replay_workflow(history)
+        await Replayer(workflows=WORKFLOWS, data_converter=converter).replay_workflow(history)
     except Exception as error:
         error.add_note("\n".join([history.workflow_id, *map(described, history.events)]))
         raise
@@ -221,7 +221,7 @@ class Rig(AsyncExitStack):
                 if child := started.workflow_execution.workflow_id:
                     histories += await self.histories(child)
         for number, history in enumerate(histories):
-            await replay(history)
+            await replay(history, (await self.temporal()).data_converter)
             if (folder := os.environ.get("RECORD_HISTORIES")) and number < 3:
                 record(history, Path(folder, f"{self.folder.name}-{number}.json.gz"))
         for task in self.tasks[:10] if self.verifies else ():

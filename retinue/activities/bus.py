@@ -65,6 +65,8 @@ async def change_routes(client: Client, change: RouteChange) -> None:
 async def announce(client: Client, team: Team) -> None:
     """The team's file replaces what its earlier versions asked for."""
     listener = Listener(subscribe=team.subscribe, cancel_on=team.cancel_on)
+    if listener != Listener():
+        listener = listener.model_copy(update={"has_secrets": bool(team.sensitive)})
     if (await route_table(client)).listeners.get(team.name, Listener()) != listener:
         await change_routes(
             client, RouteChange(listeners={team.name: None if listener == Listener() else listener})
@@ -129,6 +131,8 @@ def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Rec
     for team, listener in sorted(table.listeners.items()):
         if any(matches(it.topic, header.topic) for it in listener.cancel_on):
             receipts.append(Receipt(receiver=team, outcome="signalled"))
+    secretive = {team for team, listener in table.listeners.items() if listener.has_secrets}
+    receipts = [it.model_copy(update={"has_secrets": it.receiver in secretive}) for it in receipts]
     reached = any(it.outcome in ("started", "signalled") for it in receipts)
     return receipts if reached else [Receipt(outcome="unmatched"), *receipts]
 

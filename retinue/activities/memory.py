@@ -19,7 +19,7 @@ from retinue.memory.documents import read_files
 from retinue.memory.embedders import Embedder
 from retinue.memory.imports import import_reading
 from retinue.memory.index import Index
-from retinue.memory.marks import marks_of
+from retinue.memory.marks import says_the_same
 from retinue.schemas.base import Mistake, seconds
 from retinue.schemas.calls import (
     AppendDrafts,
@@ -39,16 +39,18 @@ from retinue.schemas.memory import (
     CachedAnswer,
     Draft,
     Entry,
+    Hit,
     Link,
     Seen,
     Shelf,
     Survey,
     Written,
+    text_part,
 )
 from retinue.teams.load import LoadedTeam
 from retinue.teams.memory_tools import SUMMARY_CHARACTERS
 
-_DUPLICATE = 0.9
+_SIMILAR = 0.7
 
 logger = logging.getLogger("retinue")
 
@@ -172,6 +174,10 @@ class Memory:
 
         reading = await asyncio.to_thread(read_files, paths)
         report = await import_reading(self._committer, index, access, reading, {source}, progress=progress)
+        if report.removed:
+            logger.info(
+                "Knowledge of `%s`: removed %s entries that have left its files.", team.name, report.removed
+            )
         for problem in report.problems:
             logger.warning("Not imported: %s", problem)
 
@@ -202,15 +208,18 @@ class _Call:
 
     async def write(self, key: str, version: int, ttl: str, **content: Any) -> tuple[Any, Sight]:
         draft = Draft(key=key, expects=version, **content)
+        alike: list[Hit] = []
         if self.access.shelf.layer == "knowledge":
             await self._vet(draft)
-            if not version and (known := await self._duplicate_of(draft)):
-                return Written(key=known.key, version=known.version, outcome="duplicate"), []
+            alike = [] if version else await self._like(draft)
+        similar = {it.key: clip(it.text, 300) for it in alike}
+        if known := next((it for it in alike if it.whole and says_the_same(it.text, draft.text)), None):
+            return Written(key=known.key, version=known.version, outcome="duplicate", similar=similar), alike
         lifetime = min(filter(None, [self.access.lifetime, seconds(ttl) if ttl else None]), default=None)
         access = self.access.model_copy(update={"lifetime": lifetime})
         [registered] = await self.committer.commit(access, self.idempotency_key, [draft])
         if registered.outcome == "stored":
-            return Written(key=key, version=registered.version, outcome="stored"), []
+            return Written(key=key, version=registered.version, outcome="stored", similar=similar), alike
         if registered.outcome == "retracted":
             raise Refused("this very text has been retracted")
         if (now := await self._newest(key)) is None:
@@ -245,23 +254,14 @@ class _Call:
                 f"knowledge takes only a summary, of at most {SUMMARY_CHARACTERS} characters; shorten it"
             )
         await self._leave_shared_alone(draft.key)
-        if retraction := await log.retraction_of(self.index.database, self.access, draft):
-            raise Refused(f"{retraction['author']} has retracted this very text: {retraction['text']}")
+        retractions = await log.retractions(self.index.database, self.access)
+        if retraction := retractions.get(text_part(log.digest_of(draft))):
+            raise Refused(f"{retraction['author']} has retracted this very text: {retraction['reason']}")
 
-    async def _duplicate_of(self, draft: Draft) -> Entry | None:
-        def marks(text: str) -> list[str]:
-            return marks_of(text, english_only=self.index.embedder.english_only)
-
+    async def _like(self, draft: Draft) -> list[Hit]:
+        """Under its own key, it is for the registrar to say whether this is a repeat or a conflict."""
         hits = await search.search(self.index, self._present, draft.text, 3, search.Narrowing())
-        # Under its own key, the registrar has to say whether this is a repeat or a conflict.
-        if alike := [
-            it for it in hits if it.whole and it.key != draft.key and marks(it.text) == marks(draft.text)
-        ]:
-            ours, *theirs = await self.index.embedder.vectors([draft.text, *(it.text for it in alike)])
-            return next(
-                (it for it, vector in zip(alike, theirs, strict=True) if ours @ vector >= _DUPLICATE), None
-            )
-        return None
+        return [it for it in hits if it.key != draft.key and it.score >= _SIMILAR]
 
 
 async def _through_outages(action: Callable[[], Any]) -> Any:

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import orjson
@@ -22,19 +24,33 @@ from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import EXCERPT_BYTES, TOOL_RESULT_BYTES, in_units
 from retinue.schemas.value import as_text, encode
+from retinue.teams.load import LoadedTeam
 from retinue.teams.tools import Tool, ToolContext, ToolError
+from retinue.teams.variables import credentials, redacted
 
 log = logging.getLogger("retinue")
 
 
 class Tools:
     def __init__(
-        self, tools: dict[str, Tool], ledger: Ledger, values: Values, memory: Memory, writes: Background
+        self,
+        team: LoadedTeam,
+        ledger: Ledger,
+        values: Values,
+        memory: Memory,
+        writes: Background,
+        *,
+        has_secrets: bool,
     ) -> None:
         self._memory = memory
         self._cache = ToolCache()
         self._writes = writes
-        self._tools = tools
+        self._tools = team.tools
+        self._has_secrets = has_secrets
+        providers = [
+            it.provider for models in team.definition.models.values() for it in models if it.provider
+        ]
+        self._credentials = credentials(it.api_key_env for it in providers if it.api_key_env)
         self._ledger = ledger
         self._values = values
 
@@ -73,7 +89,7 @@ class Tools:
             return _wrong_arguments(error)
         if request.access is not None:
             result, reply = await self._memory.call(request, keywords)
-            return reply if reply.fault else await self._carrying(reply, _as_json(result))
+            return reply if reply.fault else await self._carrying(reply, _as_json(result, ()))
         if request.cache is None:
             return await self._run(request, tool, keywords)
         key, began = ToolCache.key(request, arguments), time.monotonic()
@@ -84,7 +100,7 @@ class Tools:
         return reply
 
     async def _run(self, request: ToolRequest, tool: Tool, keywords: dict[str, Any]) -> ToolReply:
-        running = Running(lambda: tool.function(**keywords), then=_as_json)
+        running = Running(lambda: tool.function(**keywords), then=lambda it: _as_json(it, self._credentials))
         outcome = asyncio.create_task(self._reply(tool, running))
         if request.effect == "write":
             self._writes.start(
@@ -111,11 +127,16 @@ class Tools:
             data = await asyncio.shield(running.result)
         except Crash as crash:
             if isinstance(crash.error, ToolError):
-                return _failed("permanent", str(crash.error))
-            log.warning(
-                "the tool %s raised", tool.spec.name, exc_info=None if tool.spec.sensitive else crash.error
+                return _failed("permanent", redacted(str(crash.error), self._credentials))
+            # The worker does not know a task's secrets, so it logs where such a team's tool failed, and not why.
+            error, name = crash.error, type(crash.error).__name__
+            lines = (
+                [*traceback.format_tb(error.__traceback__), name]
+                if self._has_secrets
+                else traceback.format_exception(error)
             )
-            return _failed("transient", f"{type(crash.error).__name__}: {crash.error}", acted=True)
+            log.warning("the tool %s raised\n%s", tool.spec.name, redacted("".join(lines), self._credentials))
+            return _failed("transient", redacted(f"{name}: {error}", self._credentials), acted=True)
         return await self._carrying(ToolReply(), data)
 
     async def _carrying(self, reply: ToolReply, data: Any) -> ToolReply:
@@ -143,14 +164,14 @@ def _own_words(unknown: Any) -> str:
     return str(unknown)
 
 
-def _as_json(returned: Any) -> Any:
+def _as_json(returned: Any, hidden: Sequence[str]) -> Any:
     """The result as plain data, or the `Fault` of a call that ran well and whose result cannot be kept."""
     try:
         encoded = to_json(returned, inf_nan_mode="null", fallback=_own_words)
         if len(encoded) > TOOL_RESULT_BYTES:
             limit = in_units(TOOL_RESULT_BYTES)
             raise Failure("too_large", f"its result is {in_units(len(encoded))}, and the limit is {limit}")
-        data = orjson.loads(encoded)
+        data = orjson.loads(redacted(encoded.decode(), hidden) if hidden else encoded)
         encode(data)
     except Failure as failure:
         return Fault(kind="too_large", message=failure.message, may_have_acted=True)

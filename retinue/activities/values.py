@@ -17,7 +17,8 @@ from retinue.schemas.calls import Adapt, Evaluate, Fetch, Join, Match, Page, Sli
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
 from retinue.schemas.value import Value, encode
-from retinue.teams.expressions.evaluator import Evaluator
+from retinue.teams.expressions.evaluator import WORK_LIMIT
+from retinue.teams.expressions.explanation import evaluator_for
 from retinue.teams.validation import mismatch
 
 _CACHED_BYTES = VALUE_BYTES
@@ -25,7 +26,8 @@ _PAGE_BYTES = 128 * KIB
 
 
 class Values:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, *, seal: bool) -> None:
+        self._seal = seal
         self._database = database
         self._cache: OrderedDict[str, tuple[Any, int]] = OrderedDict()
         self._reading = asyncio.Lock()
@@ -39,7 +41,7 @@ class Values:
             async with self._reading:
                 if ref not in self._cache:
                     encoded = await keep_trying(
-                        lambda: store.get(self._database, ref), waiting_to="read a large value"
+                        lambda: store.get(self._database, ref, value.key), waiting_to="read a large value"
                     )
                     self._remember(ref, orjson.loads(encoded), len(encoded))
         self._cache.move_to_end(ref)
@@ -67,7 +69,7 @@ class Values:
     async def evaluate(self, request: Evaluate) -> Value:
         async with _computing():
             names = {name: await self.data_of(value) for name, value in request.names.items()}
-            evaluator = Evaluator(names, request.optional_fields)
+            evaluator = evaluator_for(request, names, WORK_LIMIT)
             return await self.carried(await asyncio.to_thread(evaluator.evaluate, request.template))
 
     @activity.defn
@@ -109,8 +111,9 @@ class Values:
             raise Failure(
                 "too_large", f"a value is {in_units(len(encoded))}, and the limit is {in_units(VALUE_BYTES)}"
             )
-        ref = await keep_trying(lambda: store.put(self._database, encoded), waiting_to="store a large value")
-        return Value(ref=ref, size_bytes=len(encoded))
+        return await keep_trying(
+            lambda: store.put(self._database, encoded, seal=self._seal), waiting_to="store a large value"
+        )
 
     def _remember(self, ref: str, data: Any, size_bytes: int) -> None:
         self._cache[ref] = data, size_bytes

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import pairwise
 from typing import Literal
 
@@ -20,7 +21,12 @@ Problem = Literal[
 # The server hashes the payloads, so that they need not travel. A longer salt could hide a part of one.
 _ROWS = """
 SELECT * EXCEPT (payload),
-    length(salt) = 32 AND lower(hex(SHA256(concat(salt, payload)))) = payload_hash AS payload_is_whole
+    length(salt) = 32 AND lower(hex(SHA256(concat(salt, payload)))) = payload_hash AS payload_is_whole,
+    payload = '' AND salt = '' AS is_erased,
+    (spent_input, spent_output, ifNull(spent_usd, -1)) = (
+        JSONExtractUInt(facts, 'input_tokens'), JSONExtractUInt(facts, 'output_tokens'),
+        ifNull(JSONExtract(facts, 'cost_usd', 'Nullable(Float64)'), -1)
+    ) AS spend_is_true
 FROM event_log FINAL WHERE trace_id IN {ids:Array(String)}
 """
 
@@ -40,6 +46,8 @@ class Row:
     event: Event
     """Without its payload."""
     payload_is_whole: bool
+    is_erased: bool
+    spend_is_true: bool
     signature: str
 
 
@@ -52,15 +60,23 @@ async def read_chains(database: Database, trace_ids: Sequence[str]) -> dict[str,
     for row in sorted(await database.rows(_ROWS, {"ids": trace_ids}), key=lambda row: row["seq"]):
         # A kind that is no kind must be reported, not refused.
         event = Event(**row | {"at": row["at"] + "Z", "kind": "warning", "payload": ""})
-        found = Row(event.model_copy(update={"kind": row["kind"]}), row["payload_is_whole"], row["signature"])
+        found = Row(
+            event.model_copy(update={"kind": row["kind"]}),
+            row["payload_is_whole"],
+            row["is_erased"],
+            row["spend_is_true"],
+            row["signature"],
+        )
         traces.setdefault(event.trace_id, defaultdict(list))[event.chain_id].append(found)
     return traces
 
 
-def findings_in(chains: Chains, keys: Sequence[str], *, unfinished: bool) -> Iterator[Finding]:
+def findings_in(
+    chains: Chains, keys: Sequence[str], expired_before: datetime | None, *, unfinished: bool
+) -> Iterator[Finding]:
     """In an `unfinished` task, events may still be on their way, in any order."""
     for rows in chains.values():
-        faults = list(_altered(rows, keys))
+        faults = list(_altered(rows, keys, expired_before))
         # The event before one that is altered seems out of place too.
         faults += [it for it in _misplaced(rows) if not faults or it[0] + 1 < faults[0][0]]
         faults += [] if unfinished else _absent(rows)
@@ -83,7 +99,7 @@ def described(event: Event) -> str:
 _Fault = tuple[int, Problem, str]
 
 
-def _altered(rows: list[Row], keys: Sequence[str]) -> Iterator[_Fault]:
+def _altered(rows: list[Row], keys: Sequence[str], expired_before: datetime | None) -> Iterator[_Fault]:
     places = {row.event.hash: place for place, row in enumerate(rows, 1)}
     linked = {row.event.prev_hash for row in rows}
     taken = [row.event.seq for row in rows]
@@ -107,8 +123,10 @@ def _altered(rows: list[Row], keys: Sequence[str]) -> Iterator[_Fault]:
                     f"{described(event)} was event {was}, and is now {event.seq}",
                 )
             return
-        elif not row.payload_is_whole:
+        elif not (row.payload_is_whole or (row.is_erased and expired_before and event.at < expired_before)):
             yield event.seq, "changed", f"the payload of {described(event)} does not match its hash"
+        elif not row.spend_is_true:
+            yield event.seq, "changed", f"the spend of {described(event)} does not match its facts"
         elif keys and not is_signed(event.hash, row.signature, keys):
             yield event.seq, "unsigned", f"{described(event)} is not signed with any of the keys"
 

@@ -1,5 +1,7 @@
 """The definitions that workers have served, for whoever knows a team only by its name."""
 
+from pathlib import Path
+
 from retinue.analytics.database import Database
 from retinue.schemas.definition import Definition
 from retinue.schemas.errors import RetinueError, suggest
@@ -10,10 +12,18 @@ ORDER BY served_at DESC LIMIT 1
 """
 
 
-async def record(database: Database, definition: Definition) -> None:
+async def record(database: Database, definition: Definition, file: Path) -> None:
     text = definition.model_dump_json(exclude_defaults=True, context={"public": True})
     await database.insert(
-        "definitions", [{"team": definition.team.name, "version": definition.version, "definition": text}]
+        "definitions",
+        [
+            {
+                "team": definition.team.name,
+                "version": definition.version,
+                "definition": text,
+                "file": str(file),
+            }
+        ],
     )
 
 
@@ -28,6 +38,12 @@ async def newest(database: Database, team: str) -> Definition:
         remedy = suggest(team, await teams(database), "give the path of its file")
         raise RetinueError(f"no worker has served a team named `{team}`; {remedy}")
     return found
+
+
+async def file_of(database: Database, team: str) -> Path | None:
+    """Where its newest worker read it, which may be on another machine."""
+    query = "SELECT file FROM definitions WHERE team = {team:String} ORDER BY served_at DESC LIMIT 1"
+    return next((Path(row["file"]) for row in await database.rows(query, {"team": team})), None)
 
 
 async def teams(database: Database) -> list[str]:

@@ -5,7 +5,11 @@ from typing import Any, Literal
 import orjson
 
 from retinue.analytics.database import Database
+from retinue.schemas.envelope import Envelope, Error, Meta
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.steward import Amount
+from retinue.schemas.value import as_text
 
 Grouping = Literal["team", "agent", "model", "day", "tenant"]
 
@@ -76,11 +80,77 @@ async def events(database: Database, trace_id: str) -> list[dict[str, Any]]:
     """The events of the newest task with this id, in order, with their facts and no payloads."""
     query = f"""
         SELECT task_id, team, tenant, chain_id, seq, at, kind, step, path, agent, facts,
-            if(kind IN ('answer_refused', 'verdict'), JSONExtractString(payload, 'reason'), '') AS reason
+            if(kind IN ('answer_refused', 'verdict'), JSONExtractString(payload, 'reason'), '')
+                || if(kind = 'decision', JSONExtractString(payload, 'because'), '') AS reason
         FROM events WHERE {_NEWEST_TASK}
         ORDER BY min(at) OVER (PARTITION BY chain_id), chain_id, seq
     """
     return _with_facts(await database.rows(query, {"id": trace_id}))
+
+
+async def with_payloads(database: Database, trace_id: str, kinds: list[str]) -> list[dict[str, Any]]:
+    """Some kinds of event, in order. A payload that has expired is empty."""
+    query = f"""
+        SELECT chain_id, at, kind, step, path, agent, facts, payload FROM events
+        WHERE kind IN {{kinds:Array(String)}} AND {_NEWEST_TASK} ORDER BY at, seq
+    """
+    rows = _with_facts(await database.rows(query, {"id": trace_id, "kinds": kinds}))
+    return [row | {"payload": orjson.loads(row["payload"] or "{}")} for row in rows]
+
+
+_IN_BATCH = """startsWith(trace_id, {prefix:String})
+    AND match(substring(trace_id, length({prefix:String}) + 1), '^[0-9a-f]{12}([.][0-9]+)?(~[0-9]+)?$')"""
+
+
+async def endings(database: Database, prefix: str) -> dict[str, Envelope | None]:
+    """Of a batch's tasks, by id. None for one that has not ended."""
+    query = f"""
+        SELECT trace_id, kind, facts, if(kind = 'task_ended', payload, '') AS body FROM events
+        WHERE kind IN ('task_started', 'task_ended') AND {_IN_BATCH} ORDER BY at, seq
+    """
+    found: dict[str, Envelope | None] = {}
+    for row in _with_facts(await database.rows(query, {"prefix": prefix})):
+        facts, trace_id = row["facts"], row["trace_id"]
+        found[trace_id] = None
+        if row["kind"] == "task_ended":
+            found[trace_id] = Envelope(
+                trace_id=trace_id,
+                status=facts["status"],
+                data=orjson.loads(row["body"] or "{}").get("data"),
+                error=Error(code=facts["error_code"], message=facts["error"]) if "error" in facts else None,
+                meta=Meta(**facts, tokens=facts["input_tokens"] + facts["output_tokens"]),
+            )
+    return found
+
+
+def is_partial(envelope: Envelope) -> bool:
+    """The ledger has less of it than Temporal may: it is masked, stored apart, or has expired."""
+    text = envelope.model_dump_json(include={"data", "error"})
+    return MASKED in text or '"stored":' in text or (envelope.status == "success" and envelope.data is None)
+
+
+async def spend_under(database: Database, prefix: str) -> Amount:
+    query = f"""
+        SELECT sum(input_tokens + output_tokens) AS tokens, ifNull(sum(cost_usd), 0) AS usd
+        FROM model_calls WHERE {_IN_BATCH}
+    """
+    return Amount(**(await database.rows(query, {"prefix": prefix}))[0])
+
+
+async def cases(database: Database, trace_ids: list[str]) -> list[dict[str, Any]]:
+    """The input and the result of each task whose bodies are whole."""
+    query = """
+        SELECT argMaxIf(payload, at, kind = 'task_started') AS first, argMaxIf(payload, at, kind = 'task_ended') AS last
+        FROM events WHERE kind IN ('task_started', 'task_ended') AND trace_id IN {ids:Array(String)}
+        GROUP BY trace_id HAVING first != '' AND last != '' ORDER BY min(at)
+    """
+    batches = (trace_ids[start : start + 500] for start in reversed(range(0, len(trace_ids), 500)))
+    rows = [row for batch in batches for row in await database.rows(query, {"ids": batch})]
+    found = [
+        {"input": orjson.loads(it["first"])["input"], "expected": orjson.loads(it["last"])["data"]}
+        for it in rows
+    ]
+    return [it for it in found if MASKED not in (text := as_text(it)) and '"stored":' not in text]
 
 
 async def progress(database: Database, trace_id: str, seen: dict[str, int]) -> list[dict[str, Any]]:

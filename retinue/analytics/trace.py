@@ -24,7 +24,7 @@ class Span:
     children: list["Span"] = field(default_factory=list)
 
     def take(self, facts: dict[str, Any]) -> "Span":
-        self.status = facts.get("status") or facts.get("outcome") or ""
+        self.status = facts.get("reused") or facts.get("status") or facts.get("outcome") or ""
         self.latency_ms, self.cost_usd = facts.get("latency_ms"), facts.get("cost_usd")
         self.estimated = facts.get("estimated", False)
         if "input_tokens" in facts:
@@ -52,7 +52,14 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
             case "step_started":
                 span.kind, span.at, span.status = facts["kind"], event["at"], "running"
             case "step_skipped":
-                span.kind, span.status, span.detail = facts["kind"], "skipped", f"when: {facts['when']}"
+                span.kind, span.status = facts["kind"], "skipped"
+                span.detail = span.detail or f"when: {facts['when']}"
+            case "decision" if facts["key"] == "when" and not facts["holds"]:
+                span.detail = event["reason"]
+            case "task_started" if facts.get("fork_of"):
+                span.children.append(
+                    Span("fork", "fork", "", at=event["at"], detail=f"of {facts['fork_of']}")
+                )
             case "step_ended" | "task_ended":
                 span.take(facts)
             case "hold_closed":
@@ -83,6 +90,11 @@ def _leaf(event: dict[str, Any]) -> Span | None:
             return Span("tool_call", _call(facts)).take(facts)
         case "tool_reused":
             return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
+        case "tool_skipped":
+            return Span("tool_call", _call(facts), "skipped", detail="a dry run")
+        case "decision" if facts["condition"] != "true" and not (facts["key"] == "checks" and facts["holds"]):
+            name = f"{facts['key']} {clip(facts['condition'], 120)}"
+            return Span("decision", name, "true" if facts["holds"] else "false", detail=event["reason"])
         case "cache_hit":
             saved = f", saving {facts['saved_tokens']:,} tokens" if facts.get("saved_tokens") else ""
             return Span(

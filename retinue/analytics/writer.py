@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -32,7 +32,13 @@ class _Batch:
 class Writer:
     """It keeps nothing that it fails to insert: the events are still in their workflows' histories."""
 
-    def __init__(self, database: Database, keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        database: Database,
+        keys: Sequence[str] = (),
+        observe: Callable[[list[Event]], None] | None = None,
+    ) -> None:
+        self._observe = observe
         self._keys = keys
         self._database = database
         self._written: OrderedDict[str, None] = OrderedDict()
@@ -98,3 +104,5 @@ class Writer:
                 while len(self._written) > _REMEMBERED:
                     self._written.popitem(last=False)
         batch.done.set()
+        if self._observe and batch.error is None:
+            self._observe(fresh)

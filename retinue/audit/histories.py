@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import orjson
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowHistory
+from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
 
+from retinue.encryption import ENCODING, NO_KEY
 from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.calls import Deliver, ModelRequest, ToolRequest
 from retinue.schemas.envelope import WORKFLOW_TYPE
+from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
 
 State = Literal["running", "closed", "terminated", "reset"]
@@ -33,6 +36,7 @@ class Witness:
     history: WorkflowHistory
     run_id: str
     state: State
+    converter: DataConverter
     events: dict[str, Event] = field(default_factory=dict)
     confirmed: set[str] = field(default_factory=set)
     """The hashes of those that ClickHouse has acknowledged."""
@@ -78,18 +82,18 @@ async def _witness(client: Client, workflow_id: str, run_id: str | None) -> Witn
     state = _ENDINGS.get(
         ending.removeprefix("workflow_execution_").removesuffix("_event_attributes"), "running"
     )
-    witness = Witness(history, run_id, state)
+    witness = Witness(history, run_id, state, client.data_converter)
     if state == "terminated":
         successor = (await handle.describe()).raw_description.workflow_extended_info.reset_run_id
         witness.state = "reset" if successor else state
         witness.relatives += [(workflow_id, successor)] if successor else []
     rides = _Rides()
     for event in history.events:
-        _read(witness, event, rides)
+        await _read(witness, event, rides)
     return witness
 
 
-def _read(witness: Witness, event: HistoryEvent, rides: _Rides) -> None:
+async def _read(witness: Witness, event: HistoryEvent, rides: _Rides) -> None:
     workflow_id = witness.history.workflow_id
     kind = str(event.WhichOneof("attributes"))
     said = getattr(event, kind, None)
@@ -97,18 +101,18 @@ def _read(witness: Witness, event: HistoryEvent, rides: _Rides) -> None:
         return
     match kind.removesuffix("_event_attributes"):
         case "activity_task_scheduled" if said.activity_type.name in _CARRIERS:
-            own = [it.hash for it in _events_in(witness, said.input)]
-            awaited = orjson.loads(said.input.payloads[0].data).get("awaited", ())
+            request = await _first_of(witness, said.input)
+            own, awaited = [it.hash for it in _events_in(witness, request)], request.get("awaited", ())
             rides.by_activity[event.event_id] = [*(rides.by_name[name] for name in awaited), own]
             rides.by_name |= dict.fromkeys(own[-1:], own)
         case "activity_task_completed" if asked := rides.by_activity.get(said.scheduled_event_id):
             # `deliver` returns nothing, and fails unless its one ride is in.
-            reply = said.result.payloads[0].data if said.result.payloads else b""
-            for index in orjson.loads(reply).get("delivered", ()) if reply else [0]:
+            reply = await _first_of(witness, said.result)
+            for index in reply.get("delivered", ()) if reply else [0]:
                 witness.confirmed.update(asked[index])
         case "workflow_execution_started":
             if said.workflow_type.name == "Delivery":
-                _events_in(witness, said.input)
+                _events_in(witness, await _first_of(witness, said.input))
             if said.continued_execution_run_id:
                 witness.relatives.append((workflow_id, said.continued_execution_run_id))
         case "workflow_execution_continued_as_new":
@@ -121,7 +125,15 @@ def _read(witness: Witness, event: HistoryEvent, rides: _Rides) -> None:
                 )
 
 
-def _events_in(witness: Witness, argument: Payloads) -> list[Event]:
-    events = [Event.model_validate(it) for it in orjson.loads(argument.payloads[0].data).get("events", ())]
+async def _first_of(witness: Witness, given: Payloads) -> Any:
+    codec, payloads = witness.converter.payload_codec, list(given.payloads[:1])
+    payloads = await codec.decode(payloads) if codec else payloads
+    if payloads and payloads[0].metadata.get("encoding") == ENCODING:
+        raise RetinueError(NO_KEY)
+    return orjson.loads(payloads[0].data) if payloads and payloads[0].data else None
+
+
+def _events_in(witness: Witness, request: Any) -> list[Event]:
+    events = [Event.model_validate(it) for it in request.get("events", ())]
     witness.events |= {event.hash: event for event in events}
     return events

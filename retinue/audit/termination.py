@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from temporalio import workflow
-from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import (
     ExecuteWorkflowInput,
     Interceptor,
@@ -20,7 +19,6 @@ from temporalio.worker import (
 from retinue.audit.histories import Witness
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
 from retinue.schemas.event import Event
-from retinue.schemas.value import canonical
 from retinue.workflows.chain import Chain
 from retinue.workflows.holds import ENGINE
 from retinue.workflows.state import TaskState
@@ -73,9 +71,7 @@ def _close(chain: Chain, state: TaskState | None, run: Witness, at: datetime) ->
     )
     is_child = chain.trace_id != run.history.workflow_id
     facts = envelope.facts | {"run_id": run.run_id}
-    chain.append(
-        "team_ended" if is_child else "task_ended", at, facts, canonical(envelope.model_dump()).decode()
-    )
+    chain.append("team_ended" if is_child else "task_ended", at, facts, envelope.model_dump())
 
 
 async def _last_state(run: Witness) -> TaskState | None:
@@ -86,7 +82,7 @@ async def _last_state(run: Witness) -> TaskState | None:
     watcher = _Watcher()
     replayer = Replayer(
         workflows=[Task],
-        data_converter=pydantic_data_converter,
+        data_converter=run.converter,
         interceptors=[watcher],
         unsandboxed_workflow_runner=watcher,
     )

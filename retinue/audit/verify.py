@@ -13,6 +13,7 @@ from retinue.analytics.chains import Chains, Finding, Problem, described, findin
 from retinue.analytics.database import Database
 from retinue.analytics.writer import Writer
 from retinue.audit.histories import RunName, Witness, witnesses
+from retinue.audit.retention import RETENTION_ID, horizon
 from retinue.audit.termination import owed_by
 from retinue.schemas.base import Mutable
 from retinue.schemas.bus import BROADCAST_TYPE
@@ -86,6 +87,10 @@ async def verify(
         # Temporal is asked first, so whatever it calls delivered is in the rows that are read next.
         told = await asyncio.gather(*(_testimony(temporal, runs) for runs in batch.values()))
         traces = await read_chains(database, list(batch))
+        has_erased = any(
+            row.is_erased for chains in traces.values() for rows in chains.values() for row in rows
+        )
+        expired_before = await horizon(database, keys) if has_erased else None
         for trace_id, testimony in zip(batch, told, strict=True):
             chains = traces[trace_id]
             if repair and (missing := list(_missing(testimony.confirmed | testimony.owed, chains))):
@@ -100,7 +105,9 @@ async def verify(
                 report.tasks += 1
                 report.witnessed += bool(testimony.runs)
             report.events += sum(map(len, chains.values()))
-            report.findings += _findings(chains, testimony, keys)[: _LISTED_FINDINGS - len(report.findings)]
+            report.findings += _findings(chains, testimony, keys, expired_before)[
+                : _LISTED_FINDINGS - len(report.findings)
+            ]
     for row in await database.rows(_STRAYS) if id is None else ():
         report.findings.append(Finding(**row, problem="inserted", detail="no task can have this id"))
     for row in await database.rows(_ALTERED_VALUES, {"id": id or ""}):
@@ -129,7 +136,7 @@ async def _batches(
             # A steward's history is endless, and each of its events is a chain of its own.
             yield {
                 it: []
-                if it.startswith(steward_id("")) and it not in listed
+                if it.startswith((steward_id(""), RETENTION_ID)) and it not in listed
                 else [(it, None), *listed.pop(it, ())]
                 for it in ids[start : start + _TASKS_AT_ONCE]
             }
@@ -158,13 +165,15 @@ def _missing(events: dict[str, Event], chains: Chains) -> Iterator[Event]:
     return (it for it in sorted(events.values(), key=lambda it: it.seq) if it.hash not in present)
 
 
-def _findings(chains: Chains, testimony: _Testimony, keys: Sequence[str]) -> list[Finding]:
+def _findings(
+    chains: Chains, testimony: _Testimony, keys: Sequence[str], expired_before: datetime | None
+) -> list[Finding]:
     unfinished = any(run.state == "running" for run in testimony.runs)
     owed = [it for it in _missing(testimony.owed, chains) if it.chain_id not in testimony.excused]
     open_ended = testimony.excused | {event.chain_id for event in owed}
     found = [
         it
-        for it in findings_in(chains, keys, unfinished=unfinished)
+        for it in findings_in(chains, keys, expired_before, unfinished=unfinished)
         if not (it.chain_id in open_ended and it.problem in ("removed", "cut_off", "deleted"))
     ]
     for event in _missing(testimony.confirmed, chains):

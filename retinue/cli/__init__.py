@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from retinue.cli import agents, bus, holds, ledger, memory, schedules, services, tasks, teams
+from retinue.cli import agents, bus, holds, ledger, memory, schedules, services, tasks, teams, trials
 from retinue.cli.output import complain, show_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -15,8 +15,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph],
     "Tasks": [tasks.run, tasks.worker, tasks.cancel, bus.publish],
+    "Evidence": [tasks.fork, trials.batch, trials.eval],
     "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve],
-    "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql, ledger.verify],
+    "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql, ledger.verify, ledger.expire],
     "Embedded services": [services.up, services.down, services.status],
 }
 for _panel, _commands in _PANELS.items():
@@ -64,6 +65,13 @@ def main() -> None:
         app(prog_name="retinue")
     except (RetinueError, Mistake) as error:
         complain(str(error))
+        sys.exit(2)
+    except KeyError as error:
+        from retinue.encryption import ENCODING, NO_KEY
+
+        if ENCODING.decode() not in str(error):
+            raise
+        complain(NO_KEY)
         sys.exit(2)
     except OSError as error:
         complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))

@@ -1,14 +1,17 @@
 """`tasks`, `trace`, `cost`, `sql` and `verify`."""
 
+import getpass
 import sys
+import textwrap
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.text import Text
 
-from retinue.cli.options import Json, OfTeam, OfTenant, TaskId, blocking, connected
-from retinue.cli.output import figures, line, print_json, print_rows, print_text, print_tree, say
+from retinue.cli.options import By, Json, OfTeam, OfTenant, TaskId, blocking, connected
+from retinue.cli.output import figures, line, out, print_json, print_rows, print_text, print_tree, say
 
 if TYPE_CHECKING:
     from retinue.analytics.trace import Span
@@ -18,7 +21,7 @@ _STYLES = (
         ["success", "ok", "approve", "resolve", "retry", "sent", "passed", "started", "signalled"], "green"
     )
     | dict.fromkeys(["running", "waiting"], "cyan")
-    | dict.fromkeys(["skipped", "reused", "lapsed", "filtered", "muted"], "dim")
+    | dict.fromkeys(["skipped", "reused", "edited", "true", "false", "lapsed", "filtered", "muted"], "dim")
 )
 
 
@@ -31,9 +34,15 @@ async def tasks(
         typer.Option(help="Only those with this status."),
     ] = None,
     limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many to list.")] = 20,
+    export: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write them as cases for `eval`: .jsonl.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """List tasks, the newest first."""
+    if export is not None:
+        await _export(export, team=team, tenant=tenant, status=status or "success", limit=limit)
+        return
     async with connected() as client:
         rows = await client.tasks(team=team, tenant=tenant, status=status, limit=limit)
     if json:
@@ -54,9 +63,35 @@ async def tasks(
         print(f"These are the newest {limit}; --limit shows more.", file=sys.stderr)
 
 
+async def _export(file: Path, **filters: Any) -> None:
+    from retinue.schemas.errors import RetinueError
+    from retinue.trials.export import check_target, write_rows
+
+    if file.suffix.lower() != ".jsonl":
+        raise RetinueError("cases keep their types only in a .jsonl file")
+    check_target(file)
+    async with connected() as client:
+        cases = await client.cases(**filters)
+    write_rows(file, cases)
+    print_text(f"Wrote {len(cases):,} cases to {file}, of the newest {filters['limit']:,} tasks at most.")
+    say("Each expects the result that its task gave, so correct those that were wrong.")
+
+
 @blocking
-async def trace(id: TaskId, json: Json = False) -> None:
-    """Show a task as a tree, with time, tokens and cost per step."""
+async def trace(
+    id: TaskId,
+    prompts: Annotated[
+        bool, typer.Option("--prompts", help="Show each model call's prompt and reply.")
+    ] = False,
+    step: Annotated[
+        str | None, typer.Option(metavar="ID", help="The same, for this step or path only.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show a task as a tree, with its decisions, and time, tokens and cost per step."""
+    if prompts or step:
+        await _show_prompts(id, step, json=json)
+        return
     async with connected() as client:
         root = await client.trace(id)
     if json:
@@ -65,10 +100,29 @@ async def trace(id: TaskId, json: Json = False) -> None:
         print_tree(root, described, lambda span: span.children)
 
 
+async def _show_prompts(id: str, step: str | None, *, json: bool) -> None:
+    async with connected() as client:
+        calls = await client.prompts(id, step=step)
+    if json:
+        print_json(calls)
+        return
+    for call in calls:
+        out.print(
+            line(f"{call['path']}: {call['model']}, attempt {call['attempt']}, {call['outcome']}", "bold")
+        )
+        for message in [*call["prompt"], {"role": "reply", "text": call["reply"] or call["error"] or ""}]:
+            out.print(line(f"  {message['role']}", "cyan"))
+            print_text(textwrap.indent(message["text"], "    "))
+    if not calls:
+        say("No model calls.")
+
+
 def described(span: "Span") -> Text:
     measured = figures(span.latency_ms, span.tokens, span.cost_usd) + (
         ", estimated" if span.estimated else ""
     )
+    if span.status == "skipped":
+        return Text.assemble(line(span.name, "bold"), line(f" skipped: {span.detail}", "dim"))
     parts = [
         line(span.name, "" if span.kind.endswith("_call") else "bold"),
         line(span.status, _STYLES.get(span.status, "red")),
@@ -153,3 +207,12 @@ async def verify(
         say("--repair restores missing events, while Temporal has their history.")
     if not report.ok:
         raise typer.Exit(1)
+
+
+@blocking
+async def expire(
+    older_than: Annotated[str, typer.Option(metavar="DURATION", help="Such as 30d.")], by: By = None
+) -> None:
+    """Erase old message bodies, now and for good. Costs and the audit of tools stay."""
+    async with connected() as client:
+        print_text(f"Erased {await client.expire(older_than, by=by or getpass.getuser()):,} bodies.")

@@ -55,11 +55,15 @@ async def add(
     async with _opened(team, by, tenant=tenant, all_tenants=all_tenants) as memory:
         with progress_bar() as progress:
             report = await memory.add(*paths, encoding=encoding, restore=restore, progress=progress)
-    counts = report.model_dump(exclude={"skipped", "problems", "retracted"})
+    counts = report.model_dump(include={"added", "replaced", "unchanged", "removed"})
     if json:
         print_json(report.model_dump())
     else:
         print_text(", ".join(f"{count:,} {name}" for name, count in counts.items()) + ".")
+    for name, columns in list(report.columns.items())[:20]:
+        say(f"The columns of {name}: {', '.join(columns)}")
+    if report.kept:
+        say(f"{report.kept:,} earlier entries are kept until their files can be read whole.", "yellow")
     if report.retracted:
         say(
             f"{report.retracted:,} stay retracted, since they have not changed; --restore brings them back.",
@@ -169,9 +173,6 @@ async def retract(
     by: By = None,
 ) -> None:
     """Withdraw an entry at once, even from tasks that are running."""
-    if tenant is None and not all_tenants:
-        async with _opened(team, agent=agent) as memory:
-            all_tenants = bool((entry := await memory.read(key)) and entry.shared)
     async with _opened(team, by, tenant=tenant, all_tenants=all_tenants, agent=agent) as memory:
         await memory.retract(key, note or "")
     print_text(f"`{key}` is retracted{' for all tenants' * all_tenants}.")

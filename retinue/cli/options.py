@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ParamSpec
 
 import typer
@@ -25,6 +26,7 @@ OfTeam = Annotated[str | None, typer.Option("--team", metavar="NAME", help="Only
 OfTenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Only this tenant's.")]
 By = Annotated[str | None, typer.Option("--by", metavar="NAME", help="Who decides. Default: the login name.")]
 Note = Annotated[str | None, typer.Option("--note", metavar="TEXT", help="Why, for the record.")]
+Tenant = Annotated[str, typer.Option(help="Whose tasks these are.")]
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="Of the files, such as cp1252 or gb18030. Default: UTF-8.")
 ]
@@ -38,7 +40,8 @@ def blocking(command: Callable[Parameters, Coroutine[Any, Any, None]]) -> Callab
     return wait
 
 
-def connected() -> "Client":
+def connected(**settings: Any) -> "Client":
     from retinue.client import Client
+    from retinue.settings import Settings
 
-    return Client()
+    return Client(replace(Settings.from_environment(), **settings))

@@ -1,11 +1,13 @@
-"""`run`, `worker` and `cancel`."""
+"""`run`, `fork`, `worker` and `cancel`."""
 
 import asyncio
 import os
 import resource
 import shlex
 import signal
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -13,13 +15,15 @@ import typer
 from retinue.cli.holds import described
 from retinue.cli.options import Json, Model, TaskId, blocking, connected
 from retinue.cli.output import complain, figures, print_json, print_text, say, stdout_kept_clean
-from retinue.cli.teams import load
+from retinue.cli.teams import load, resolved
 
 if TYPE_CHECKING:
     from retinue.client import Client, TaskHandle
     from retinue.schemas.envelope import Envelope
     from retinue.schemas.hold import Hold
     from retinue.teams.load import LoadedTeam
+
+Detach = Annotated[bool, typer.Option("--detach", help="Print the id and leave it to the workers.")]
 
 
 @blocking
@@ -33,44 +37,94 @@ async def run(
     ] = None,
     tenant: Annotated[str, typer.Option(help="Whose task this is.")] = "default",
     priority: Annotated[Literal["normal", "urgent"], typer.Option(help="Urgent work goes first.")] = "normal",
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Print the id and leave it to the workers.")
-    ] = False,
+    detach: Detach = False,
     model: Model = None,
     json: Json = False,
 ) -> None:
     """Run one task, and show its steps, its spend and its result."""
     from retinue.cli.inputs import read_input
-    from retinue.cli.watch import watch
     from retinue.client.core import task_request
-    from retinue.teams.load import is_path
 
-    target = load(team, model) if is_path(team) else team
+    target = resolved(team, model)
     takes_text = not isinstance(target, str) and target.definition.team.input_schema == "string"
     request = task_request(read_input(input, as_text=takes_text), tenant, priority)
     async with connected() as client:
-        with stdout_kept_clean():
-            async with AsyncExitStack() as stack:
-                known = id is not None and await client.has_task(id)
-                own_worker = client.brings_worker(target) and not detach
-                if own_worker and not isinstance(target, str):
-                    _mention_the_model(target)
-                    await stack.enter_async_context(client.worker(target))
-                else:
-                    if model:
-                        say("--model has no effect here: the worker chooses the model.", "yellow")
-                    if not (detach or known):
-                        await client.await_worker(target if isinstance(target, str) else target.name)
-                task = await client.start(target, request.input, id=id, tenant=tenant, priority=priority)
-                if task.attached:
-                    say(f"A task with the id `{task.id}` exists, so none was started.")
-                outcome = None if detach else await watch(client, task, own_worker=own_worker)
-        if outcome is None:
-            await _leave(client, task, team, json=json)
-        elif isinstance(outcome, list):
-            _leave_waiting(task, outcome, team, json=json, own_worker=own_worker)
-        else:
-            _report(task, outcome, json=json)
+        if model and (detach or not client.brings_worker(target)):
+            say("--model has no effect here: the worker chooses the model.", "yellow")
+        start = partial(client.start, target, request.input, id=id, tenant=tenant, priority=priority)
+        await _see_through(client, team, target, start, id, detach=detach, json=json)
+
+
+@blocking
+async def fork(
+    original: TaskId,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="STEP", help="The first step to run: an id or a path.")
+    ] = None,
+    edits: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="STEP=DATA", help="A step's result: JSON, text or @file."),
+    ] = None,
+    team: Annotated[
+        str | None, typer.Option(help="A path or a name. Default: the original's team, as it is now.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="PROVIDER:NAME", help="Serves every agent.")] = None,
+    input: Annotated[str | None, typer.Option(help="In place of the original's.")] = None,
+    id: Annotated[str | None, typer.Option(help="For the new task.")] = None,
+    dry: Annotated[bool, typer.Option("--dry", help="Run no write, and ask nobody.")] = False,
+    detach: Detach = False,
+    json: Json = False,
+) -> None:
+    """Run a task again from one step on, with the results before it reused. It asks before repeating a write."""
+    from retinue.analytics import definitions, queries
+    from retinue.cli.inputs import read_input
+    from retinue.schemas.errors import RetinueError
+
+    if not (start or edits) or any("=" not in edit for edit in edits or ()):
+        raise RetinueError("say where to fork, with --from STEP or --set STEP=DATA")
+    options: dict[str, Any] = {"model": model, "id": id, "trial": "dry" if dry else None}
+    options |= {
+        "edits": {path: read_input(data) for path, _, data in (it.partition("=") for it in edits or ())}
+    }
+    options |= {} if input is None else {"input": read_input(input)}
+    async with connected() as client:
+        database = await client.services.database()
+        if team is None:
+            team = str((await queries.start_of(database, original))["team"])
+            file = None if client.services.settings.deployed else await definitions.file_of(database, team)
+            team = str(file) if file and file.suffix != ".py" and file.is_file() else team
+        target = resolved(team, model)
+        begin = partial(client.fork, original, start, team=target, **options)
+        await _see_through(client, team, target, begin, id, detach=detach, json=json)
+
+
+async def _see_through(
+    client: "Client",
+    team: str,
+    target: "str | LoadedTeam",
+    start: "Callable[[], Awaitable[TaskHandle]]",
+    id: str | None,
+    *,
+    detach: bool,
+    json: bool,
+) -> None:
+    from retinue.cli.watch import watch
+
+    own_worker = client.brings_worker(target) and not detach
+    if own_worker and not isinstance(target, str):
+        _mention_the_model(target)
+    with stdout_kept_clean():
+        async with nullcontext() if detach else client.serving(target, id):
+            task = await start()
+            if task.attached:
+                say(f"A task with the id `{task.id}` exists, so none was started.")
+            outcome = None if detach else await watch(client, task, own_worker=own_worker)
+    if outcome is None:
+        await _leave(client, task, team, json=json)
+    elif isinstance(outcome, list):
+        _leave_waiting(task, outcome, team, json=json, own_worker=own_worker)
+    else:
+        _report(task, outcome, json=json)
 
 
 def _mention_the_model(team: "LoadedTeam") -> None:
@@ -129,6 +183,9 @@ def _report(task: "TaskHandle", envelope: "Envelope", *, json: bool) -> None:
 async def worker(
     teams: Annotated[list[str], typer.Argument(metavar="TEAM...", help="Teams' files or folders.")],
     model: Model = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+    ] = None,
 ) -> None:
     """Serve teams until stopped. Ctrl-C or SIGTERM lets the calls in flight finish."""
     loaded = [load(team, model) for team in teams]
@@ -144,7 +201,7 @@ async def worker(
         say("Stopping once the calls in flight have finished. Ctrl-C again stops at once.")
         stop.set()
 
-    async with connected() as client, client.worker(*loaded):
+    async with connected(metrics=metrics) as client, client.worker(*loaded):
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, on_signal)
         for team in loaded:

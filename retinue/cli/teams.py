@@ -96,3 +96,10 @@ def load(path: str, model: str | None, *, quietly: bool = False) -> "LoadedTeam"
     for warning in () if quietly else team.warnings:
         say(str(warning), "yellow")
     return team
+
+
+def resolved(team: str, model: str | None) -> "str | LoadedTeam":
+    """A path is loaded. A name is left for the workers."""
+    from retinue.teams.load import is_path
+
+    return load(team, model) if is_path(team) else team

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import shlex
 import uuid
+from collections.abc import AsyncIterator, Mapping
 from contextlib import (
-    AsyncExitStack,
+    asynccontextmanager,
 )
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+import orjson
 from temporalio import exceptions
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -18,12 +20,13 @@ from temporalio.common import Priority as TemporalPriority
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from retinue.analytics import queries as queries
+from retinue.analytics import queries
 from retinue.analytics.trace import Span as Span
 from retinue.analytics.trace import tree_of as tree_of
 from retinue.client import agents, schedules
 from retinue.client.bus import Bus
 from retinue.client.core import Team, task_request
+from retinue.client.forks import plan_fork
 from retinue.client.holds import HoldHandle, open_holds
 from retinue.client.ledger import Ledger
 from retinue.client.memory import Memories
@@ -47,7 +50,10 @@ from retinue.schemas.errors import Failure as Failure
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.fields import json_schema
 from retinue.schemas.hold import Answer, Decision, Hold
+from retinue.schemas.memory import Access, Shelf
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.steward import Order
+from retinue.schemas.value import as_text
 from retinue.services import Services as Services
 from retinue.settings import Settings as Settings
 from retinue.teams import builder as builder
@@ -76,11 +82,15 @@ class Client(Bus, Ledger, Memories):
         id: str | None = None,
         tenant: str = "default",
         priority: Priority = "normal",
+        **more: Any,
     ) -> TaskHandle:
-        """Hand a task to the team's workers. If a task has this `id` already, attach to that one."""
+        """Hand a task to the team's workers. If a task has this `id` already, attach to that one.
+
+        `more` may have a `model` for every agent, or `trial="dry"` for a run that changes nothing.
+        """
         team = self._resolved(team)
         name = team if isinstance(team, str) else team.name
-        request = task_request(input, tenant, priority)
+        request = task_request(input, tenant, priority, **more)
         id = id or f"{name}-{uuid.uuid4().hex[:12]}"
         temporal = await self.services.temporal()
         attached = False
@@ -113,11 +123,7 @@ class Client(Bus, Ledger, Memories):
         It waits for people to answer the task's holds. `options` are those of `start`.
         """
         team = self._resolved(team, model)
-        async with AsyncExitStack() as stack:
-            if isinstance(team, LoadedTeam) and self.brings_worker(team):
-                await stack.enter_async_context(self.worker(team))
-            elif not (options.get("id") and await self.has_task(options["id"])):
-                await self.await_worker(team if isinstance(team, str) else team.name)
+        async with self.serving(team, options.get("id")):
             task, known = await self.start(team, input, **options), set[str]()
             while isinstance(outcome := await task.result_or_holds(known), list):
                 for hold in outcome:
@@ -126,6 +132,62 @@ class Client(Bus, Ledger, Memories):
             if self.brings_worker(team):
                 await task.await_outgoing()
             return outcome
+
+    async def fork(
+        self,
+        original: str,
+        start: str | None = None,
+        *,
+        edits: Mapping[str, Any] | None = None,
+        team: Team | None = None,
+        id: str | None = None,
+        **options: Any,
+    ) -> TaskHandle:
+        """Start a task that reuses another's results from before the step `start`, and before any in `edits`.
+
+        With neither, it reuses every step that succeeded. `options` are those of `start`, and `input`.
+        """
+        database = await self.services.database()
+        if await self.has_task(original) and await (await self.task(original)).is_running():
+            raise RetinueError(f"`{original}` is still running, and may yet write; wait for it, or cancel it")
+        first = await queries.start_of(database, original)
+        team = self._resolved(team or first["team"])
+        definition = await self.definition(team, model=options.get("model"))
+        plan = await plan_fork(database, definition, original, start, edits or {})
+        if "input" not in options:
+            options["input"] = orjson.loads(first["payload"] or "{}").get("input", MASKED)
+            if MASKED in as_text(options["input"]):
+                if not await self.has_task(original):
+                    raise RetinueError(
+                        f"the input of `{original}` is masked or has expired; give it with --input"
+                    )
+                options["input"] = await (await self.task(original)).input()
+        if plan.lost:
+            log.warning(
+                "These run again, as their results are masked or have expired: %s", ", ".join(plan.lost[:10])
+            )
+        if plan.notes:
+            access = Access(
+                shelf=Shelf(layer="case", owner=plan.fork.case),
+                tenant=first["tenant"],
+                author="fork",
+                trace_id=original,
+            )
+            async with self._committing() as committer:
+                await committer.commit(access, plan.fork.case, plan.notes)
+        id = id or f"{original}-fork-{uuid.uuid4().hex[:6]}"
+        return await self.start(team, id=id, fork=plan.fork, **{"tenant": first["tenant"]} | options)
+
+    @asynccontextmanager
+    async def serving(self, team: str | LoadedTeam, id: str | None = None) -> AsyncIterator[None]:
+        """Bring the team's worker where that is allowed. Otherwise see that it has one, or has the task `id`."""
+        if isinstance(team, LoadedTeam) and self.brings_worker(team):
+            async with self.worker(team):
+                yield
+            return
+        if not (id and await self.has_task(id)):
+            await self.await_worker(team if isinstance(team, str) else team.name)
+        yield
 
     async def await_worker(self, team: str) -> None:
         """Temporal would accept a task for a misspelt team, and keep it for ever."""

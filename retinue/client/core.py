@@ -14,6 +14,7 @@ from retinue.services import Services
 from retinue.settings import Settings
 from retinue.teams import builder
 from retinue.teams.load import LoadedTeam, is_path, load_team
+from retinue.teams.models import with_model
 
 if TYPE_CHECKING:
     pass
@@ -58,12 +59,17 @@ class Core:
             return team
         return self.load(team, model=model)
 
-    async def _definition(self, team: str | LoadedTeam) -> Definition:
+    async def definition(self, team: Team, *, model: str | None = None) -> Definition:
+        """For a name, as its newest worker serves it. `model` replaces every agent's."""
+        team = self._resolved(team)
         if isinstance(team, LoadedTeam):
-            return team.definition
-        return await definitions.newest(await self.services.database(), team)
+            definition = team.definition
+        else:
+            definition = await definitions.newest(await self.services.database(), team)
+        with validating():
+            return definition if model is None else with_model(definition, model)
 
 
-def task_request(input: Any, tenant: str, priority: Priority) -> TaskRequest:
+def task_request(input: Any, tenant: str, priority: Priority, **more: Any) -> TaskRequest:
     with validating():
-        return TaskRequest(input=input, tenant=tenant, priority=priority).within_limits()
+        return TaskRequest(input=input, tenant=tenant, priority=priority, **more).within_limits()

@@ -4,9 +4,10 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from retinue.analytics import queries
+from retinue.analytics.prompts import prompts
 from retinue.analytics.trace import Span, tree_of
-from retinue.client.rpc import explaining
-from retinue.schemas.base import seconds
+from retinue.client.rpc import explaining, validating
+from retinue.schemas.base import retention, seconds
 from retinue.schemas.errors import RetinueError
 
 if TYPE_CHECKING:
@@ -67,3 +68,21 @@ class Ledger(Core):
         if not (events := await queries.events(await self.services.database(), id)):
             raise RetinueError(f"the ledger has no task `{id}`; `retinue tasks` lists those that it has")
         return tree_of(id, events)
+
+    async def prompts(self, id: str, *, step: str | None = None) -> list[dict[str, Any]]:
+        """What each of a task's model calls was shown, and its reply."""
+        await queries.start_of(database := await self.services.database(), id)
+        return await prompts(database, id, step)
+
+    async def cases(self, **filters: Any) -> list[dict[str, Any]]:
+        """Past tasks as `{input, expected}`, but none that is masked or has expired. It takes what `tasks` does."""
+        ids = [row["trace_id"] for row in await self.tasks(**filters) if not row["trial"]]
+        return await queries.cases(await self.services.database(), ids)
+
+    async def expire(self, older_than: str, *, by: str = "operator") -> int:
+        """Erase the bodies of old events, and return how many."""
+        from retinue.audit.retention import expire
+
+        with validating():
+            seconds = retention(older_than)
+        return await expire(await self.services.database(), self.services.settings.ledger_keys, seconds, by)

@@ -143,7 +143,7 @@ class Memories(Core):
         if tenant == ALL_TENANTS:
             raise RetinueError("the tenant's name is empty")
         team = self._resolved(team)
-        definition, database = await self._definition(team), await self.services.database()
+        definition, database = await self.definition(team), await self.services.database()
         shelf = Shelf(layer="knowledge", owner=definition.knowledge_base)
         if agent is not None:
             owners = {
@@ -156,7 +156,10 @@ class Memories(Core):
             shelf = Shelf(layer="private", owner=f"{owners[agent]}/{agent}")
         if task is not None:
             start = await queries.start_of(database, task)
-            shelf, tenant = Shelf(layer="case", owner=start["task_id"]), tenant or start["tenant"]
+            shelf, tenant = (
+                Shelf(layer="case", owner=start["facts"].get("case") or start["task_id"]),
+                tenant or start["tenant"],
+            )
         embedder = Embedder(definition.embedding, Path.cwd() if isinstance(team, str) else team.folder)
         access = Access(shelf=shelf, tenant=ALL_TENANTS if all_tenants else tenant or "default", author=by)
         return Memory(Index(database, embedder), access, self._committing)

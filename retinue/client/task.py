@@ -97,6 +97,17 @@ class TaskHandle:
             )
         return progress
 
+    async def input(self) -> Any:
+        """As it was given, secrets and all."""
+        temporal = await self._services.temporal()
+        with explaining(self.id):
+            first = (await self._handle.describe()).raw_description.workflow_execution_info.first_run_id
+            started = await anext(
+                temporal.get_workflow_handle(self.id, run_id=first).fetch_history_events(page_size=1)
+            )
+        arguments = started.workflow_execution_started_event_attributes.input.payloads
+        return (await temporal.data_converter.decode(arguments[:1]))[0]["input"]
+
     async def is_running(self) -> bool:
         with explaining(self.id):
             return (await self._handle.describe()).status == WorkflowExecutionStatus.RUNNING
@@ -139,7 +150,8 @@ class TaskHandle:
         return Envelope(trace_id=self.id, status="failed", error=error)
 
     async def _with_stored_data(self, envelope: Envelope) -> Envelope:
-        data = orjson.loads(await store.get(await self._services.database(), envelope.data["stored"]))
+        database, ref = await self._services.database(), envelope.data
+        data = orjson.loads(await store.get(database, ref["stored"], ref.get("key")))
         return envelope.model_copy(
             update={"data": data, "meta": envelope.meta.model_copy(update={"stored": False})}
         )

@@ -35,15 +35,18 @@ class Workers:
         """The teams, their sub-teams, and the bus."""
         from retinue import worker
 
-        family = [(served_name(top.name, team.name), team) for top in teams for team in top.family()]
+        family = [(top, team) for top in teams for team in top.family()]
         for _, team in family:
             await worker.check_ready(team, self._services)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(
                 self._shared(BUS_QUEUE, None, partial(worker.serving_bus, self._services))
             )
-            for name, team in reversed(family):
-                start = partial(worker.serving, team, name, self._services)
+            for top, team in reversed(family):
+                name = served_name(top.name, team.name)
+                start = partial(
+                    worker.serving, team, name, self._services, has_secrets=top.definition.has_secrets
+                )
                 await stack.enter_async_context(self._shared(task_queue(name), team.file, start))
             yield
 

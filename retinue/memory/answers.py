@@ -5,7 +5,7 @@ from typing import Any
 
 from retinue.analytics.database import Database
 from retinue.memory.embedders import Embedder
-from retinue.memory.marks import marks_of
+from retinue.memory.marks import is_in_one_order, marks_of, wording_of
 from retinue.schemas.calls import Question
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.value import as_text, digest
@@ -14,22 +14,23 @@ from retinue.schemas.value import as_text, digest
 _MEANING_BYTES = 400
 
 _FIND = """
-SELECT text, tokens, cost_usd, source_trace_id, multiIf(
+SELECT text, tokens, cost_usd, source_trace_id, wording, multiIf(
     question = {question:String}, NULL, length(vector) != length({vector:Array(Float32)}), 0,
     dotProduct(arrayResize(vector, length({vector:Array(Float32)})), {vector:Array(Float32)})
 ) AS similarity
 FROM cached_answers
 WHERE tenant = {tenant:String} AND asker = {asker:String} AND marks = {marks:String} AND expires_at > now64(6)
     AND (similarity IS NULL OR (embedder = {embedder:String} AND similarity >= {least:Float64}))
-ORDER BY similarity DESC NULLS FIRST, expires_at DESC LIMIT 1
+ORDER BY similarity DESC NULLS FIRST, expires_at DESC LIMIT 5
 """
 
 
 async def recall(database: Database, embedder: Embedder, question: Question) -> CachedAnswer | None:
-    rows = await database.rows(
-        _FIND, await _place(embedder, question) | {"least": question.settings.similarity}
+    place = await _place(embedder, question)
+    rows = await database.rows(_FIND, place | {"least": question.settings.similarity})
+    return next(
+        (CachedAnswer(**row) for row in rows if is_in_one_order(place["wording"], row["wording"])), None
     )
-    return CachedAnswer(**rows[0]) if rows else None
 
 
 async def keep(database: Database, embedder: Embedder, question: Question, answer: CachedAnswer) -> None:
@@ -44,10 +45,15 @@ async def _place(embedder: Embedder, question: Question) -> dict[str, Any]:
     place = {"tenant": question.tenant, "asker": question.asker, "question": exact}
     prose, rest = _prose_in(data)
     if question.settings.match == "exact" or not 0 < len(prose.encode()) <= _MEANING_BYTES:
-        return place | {"marks": exact, "embedder": "", "vector": []}
+        return place | {"marks": exact, "embedder": "", "vector": [], "wording": []}
     [vector] = await embedder.vectors([prose])
     marks = digest(rest, marks_of(prose, english_only=embedder.english_only))
-    return place | {"marks": marks, "embedder": embedder.id, "vector": vector.astype(float).round(5).tolist()}
+    return place | {
+        "marks": marks,
+        "embedder": embedder.id,
+        "wording": wording_of(prose),
+        "vector": vector.astype(float).round(5).tolist(),
+    }
 
 
 def _prose_in(data: Any) -> tuple[str, Any]:

@@ -20,6 +20,8 @@ from retinue.schemas.value import as_text, canonical, digest
 
 _PROSE = (".md", ".markdown", ".txt", ".text", ".rst", "")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
+# Aliases can make a few lines stand for gigabytes.
+_ALIAS = re.compile(r"(?:[:-]\s|[\[{,])\s*\*[^\s*]")
 _TITLE = re.compile(r"\s*#+[^\S\n]*(.+)")
 _TRIPLE = ("subject", "verb", "object")
 _LABEL_CHARACTERS = 80
@@ -34,6 +36,7 @@ class Reading:
     spoilt: set[str] = field(default_factory=set)
     """The files that could not be read whole. What they gave before is not taken for removed."""
     problems: list[str] = field(default_factory=list)
+    columns: dict[str, list[str]] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
 
 
@@ -69,9 +72,13 @@ def _read(reading: Reading, file: Path, name: str, source: str, encoding: str | 
     suffix = file.suffix.lower()
     if suffix in (*tables.SEPARATED, *tables.JSON_LINES):
         reading.tables.add(name)
-        rows = tables.rows_of(file, encoding)
+        if not (rows := tables.rows_of(file, encoding)):
+            raise RetinueError(f"{file} has no rows")
+        if suffix in tables.SEPARATED:
+            reading.columns[name] = next((list(row.data) for row in rows if row.data), [])
     elif suffix in _PROSE:
         rows = [tables.Row(1, text)] if (text := tables.text_of(file, encoding)).strip() else []
+        reading.spoilt |= set() if rows else {name}
     else:
         reading.skipped.append(str(file))
         return
@@ -105,7 +112,9 @@ def _document(name: str, text: str) -> Draft:
         try:
             # With no types, so that dates and the like stay the text that was typed.
             fields = (
-                YAML(typ="base", pure=True).load(matter[1].expandtabs()) if "*" not in matter[1] else None
+                YAML(typ="base", pure=True).load(matter[1].expandtabs())
+                if not _ALIAS.search(matter[1])
+                else None
             )
         except (YAMLError, RecursionError):
             fields = None
@@ -122,10 +131,12 @@ def _document(name: str, text: str) -> Draft:
 def _record(name: str, row: Any) -> Draft:
     given = row if isinstance(row, dict) else {"text": row}
     fields = {tables.column_name(key): it for key, it in given.items() if it not in ("", None)}
-    own_key = as_text(fields.pop("key", None) or fields.get("id", "")) or digest(fields)[:12]
+    own_key = as_text(fields.get("key") or fields.get("id", "")) or digest(fields)[:12]
     if all(part in fields for part in _TRIPLE):
         triple = [as_text(fields.pop(part)) for part in _TRIPLE]
         fields = {"text": " ".join(triple), "relations": [triple]} | fields
+    if "text" not in fields and "text" in map(tables.column_name, given):
+        raise ValueError("its `text` is empty")
     if "text" not in fields:
         lines = [
             f"{key}: {as_text(it)}" for key, it in fields.items() if key not in ("entities", "relations")
@@ -135,7 +146,7 @@ def _record(name: str, row: Any) -> Draft:
     labels = [
         it
         for key, it in fields.items()
-        if key not in ("id", "entities") and isinstance(it, str) and len(it) <= _LABEL_CHARACTERS
+        if key not in ("key", "id", "entities") and isinstance(it, str) and len(it) <= _LABEL_CHARACTERS
     ]
     return _draft(
         f"{name}#{own_key}", text, ", ".join(it for it in labels if re.search(r"[^\W\d]", it))[:200], fields
@@ -148,7 +159,7 @@ def _draft(key: str, text: str, heading: str, data: dict[str, Any]) -> Draft:
     entities = data.pop("entities", [])
     relations = [
         Relation.model_validate(dict(zip(_TRIPLE, it, strict=False)) if isinstance(it, list) else it)
-        for it in data.pop("relations", [])
+        for it in (data.pop("relations") if isinstance(data.get("relations"), list) else [])
     ]
     names = (
         [it for it in re.split("[;,，、]", entities) if it.strip()] if isinstance(entities, str) else entities

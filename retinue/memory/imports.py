@@ -1,6 +1,10 @@
 """Brings a shelf level with some files, changing only what differs."""
 
+import re
 import uuid
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -10,7 +14,7 @@ from retinue.memory.documents import Reading
 from retinue.memory.index import Index, Progress
 from retinue.schemas.base import Mutable
 from retinue.schemas.limits import MIB
-from retinue.schemas.memory import Access, Draft
+from retinue.schemas.memory import Access, Draft, text_part
 
 _BATCH_CHARACTERS = 4 * MIB
 
@@ -23,6 +27,10 @@ class Imported(Mutable):
     """They have left their file or folder."""
     retracted: int = 0
     """They were retracted and have not changed since, so they stay out."""
+    kept: int = 0
+    """They are missing from a file that has a problem, so they were not removed."""
+    columns: dict[str, list[str]] = Field(default_factory=dict)
+    """What was taken for each table's header."""
     skipped: list[str] = Field(default_factory=list)
     """Files of other kinds."""
     problems: list[str] = Field(default_factory=list)
@@ -38,33 +46,12 @@ async def import_reading(
     restore: bool = False,
     progress: Progress | None = None,
 ) -> Imported:
-    """Entries that came from `sources`, or from one of the tables read, are removed if the reading lacks them."""
-    report = Imported(skipped=reading.skipped, problems=reading.problems)
+    """Entries that came from `sources` are removed if the reading lacks them."""
+    report = Imported(**{name: getattr(reading, name) for name in ("skipped", "problems", "columns")})
     heads = await log.heads(index.database, access)
-    changes = []
-    for key, draft in reading.drafts.items():
-        state = head["state"] if (head := heads.get(key)) else ""
-        is_same = head is not None and head["digest"] == log.digest_of(draft)
-        if is_same and state == "live":
-            report.unchanged += 1
-        elif is_same and state == "retracted" and not restore:
-            report.retracted += 1
-        else:
-            report.replaced += state == "live"
-            report.added += state != "live"
-            changes.append(draft.model_copy(update={"restores": restore}))
-    for key, head in heads.items():
-        file = key.rpartition("#")[0]
-        is_ours = head["source"] in sources or (head["source"] and file in reading.tables)
-        if (
-            is_ours
-            and head["state"] == "live"
-            and key not in reading.drafts
-            and not {key, file} & reading.spoilt
-        ):
-            report.removed += 1
-            changes.append(Draft(key=key, state="removed"))
-
+    banned = {} if restore else await log.retractions(index.database, access)
+    changes = _changes(reading, sources, heads, banned.keys(), report)
+    changes = [draft.model_copy(update={"restores": True}) for draft in changes] if restore else changes
     start = characters = 0
     for end, draft in enumerate(changes, 1):
         characters += len(draft.text)
@@ -75,3 +62,58 @@ async def import_reading(
                 progress("storing", end, len(changes))
     await index.catch_up(access, progress)
     return report
+
+
+def _changes(
+    reading: Reading,
+    sources: set[str],
+    heads: dict[str, dict[str, Any]],
+    banned: Collection[str],
+    report: Imported,
+) -> list[Draft]:
+    live = {key: head for key, head in heads.items() if head["state"] == "live"}
+    ours = {
+        it for it in {head["source"] for head in live.values()} if it in sources or _has_moved(it, sources)
+    }
+    others = {
+        _file_of(key, reading): it["source"] for key, it in live.items() if it["source"] not in ("", *ours)
+    }
+    changes, clashes = [], {}
+    for key, draft in reading.drafts.items():
+        digest, old = log.digest_of(draft), live[key]["digest"] if key in live else ""
+        if digest == old:
+            report.unchanged += 1
+        elif (file := _file_of(key, reading)) in others:
+            clashes[file] = (
+                f"{file}: a file of this name has been imported from {others[file]}; rename this one"
+            )
+        elif text_part(digest) in banned and text_part(digest) != text_part(old):
+            report.retracted += 1
+        else:
+            report.replaced += key in live
+            report.added += key not in live
+            changes.append(draft)
+    report.problems += clashes.values()
+    for key in (key for key, head in live.items() if head["source"] in ours and key not in reading.drafts):
+        if _file_of(key, reading) in reading.spoilt:
+            report.kept += 1
+        else:
+            report.removed += 1
+            changes.append(Draft(key=key, state="removed"))
+    return changes
+
+
+def _has_moved(source: str, sources: set[str]) -> bool:
+    """A file or folder of its name is being imported, and it is no longer where it was."""
+    path = Path(source)
+    return (
+        path.is_absolute()
+        and not path.exists()
+        and any(Path(it).name == path.name for it in sources if Path(it).is_absolute())
+    )
+
+
+def _file_of(key: str, reading: Reading) -> str:
+    """Both a file's name and a row's own key may hold a `#`."""
+    starts = (key[: mark.start()] for mark in re.finditer("#", key))
+    return next((start for start in starts if start in reading.tables), key)

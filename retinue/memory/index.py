@@ -77,7 +77,7 @@ class Index:
         view = self.viewpoint(access)
         newest = f"SELECT max(commit) AS commit FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
         commit, place = (await self.database.rows(newest, view))[0]["commit"], (view["shelf"], access.tenant)
-        level = self._levels[place] = self._levels.pop(place, None) or _Level()
+        level = self._levels[place] = self._levels.pop(place, _Level())
         if len(self._levels) > _REMEMBERED_SHELVES:
             self._levels.popitem(last=False)
         async with (

@@ -97,16 +97,18 @@ async def heads(database: Database, access: Access) -> dict[str, dict[str, Any]]
     return {row["key"]: row for row in await database.rows(query, viewpoint(access))}
 
 
-async def retraction_of(database: Database, access: Access, draft: Draft) -> dict[str, Any] | None:
-    """The retraction that stands against this very text, under whichever key."""
+async def retractions(database: Database, access: Access) -> dict[str, dict[str, Any]]:
+    """By the `text_part` of each text that is retracted, under whichever key, and has not been restored."""
+    logged = f"FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
     query = f"""
-        SELECT * FROM (
-            SELECT key, state, digest, author, text FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT} AND key IN (
-                SELECT key FROM memory_log WHERE {ON_SHELF} AND state = 'retracted' AND digest = {{digest:String}}
-            ) ORDER BY version DESC LIMIT 1 BY tenant, key
-        ) WHERE state = 'retracted' AND digest = {{digest:String}} LIMIT 1
+        SELECT splitByChar('.', digest)[1] AS part, state, author, if(state = 'live', '', text) AS reason
+        {logged} AND state != 'removed'
+            AND part IN (SELECT splitByChar('.', digest)[1] {logged} AND state = 'retracted')
+        ORDER BY commit DESC LIMIT 1 BY part
     """
-    return next(iter(await database.rows(query, viewpoint(access) | {"digest": digest_of(draft)})), None)
+    return {
+        row["part"]: row for row in await database.rows(query, viewpoint(access)) if row["state"] != "live"
+    }
 
 
 async def last_commit(database: Database, shelf: Shelf) -> int:
@@ -117,7 +119,12 @@ async def last_commit(database: Database, shelf: Shelf) -> int:
 
 
 def digest_of(draft: Draft) -> str:
-    return digest(draft.model_dump(include={"text", "heading", "data", "entities", "relations"}))[:20]
+    """A text is the same in any letter case, spacing, or order of its lines."""
+    lines = sorted(
+        filter(None, (" ".join(line.split()).rstrip(".。") for line in draft.text.casefold().split("\n")))
+    )
+    content = draft.model_dump(include={"text", "heading", "data", "entities", "relations"})
+    return f"{digest(lines)[:14]}.{digest(content)[:14]}"
 
 
 def drafted(access: Access, batch: str, drafts: Sequence[Draft]) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import re
 
-from retinue.memory.words import plain
+from retinue.memory.words import HAN, plain, stem
 
 _DECISIVE = (
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]+teen|twenty|thirty|forty|fifty|"
@@ -21,6 +21,7 @@ _MARK = re.compile(
         ]
     )
 )
+_FILLER = re.compile("an?|the|is|are|be|s|do|does|can|may|that|please|also|i|my|的|了|吗|呢|请")
 _PLAIN_WORD = re.compile(r"[^\W\d_A-Z\u2e80-\uffff]*")
 _OPENING_WORD = re.compile(
     "how|what|where|when|why|which|who|can|could|would|will|should|do|does|did|is|are|was|were|has|have|i|"
@@ -44,3 +45,22 @@ def marks_of(text: str, *, english_only: bool) -> list[str]:
             found.append(word)
     foreign = re.findall(r"[^\W\x00-\u024f]+", text) if english_only else []
     return [*found, *foreign, *["not"] * len(_NEGATION.findall(text))]
+
+
+def wording_of(text: str) -> list[str]:
+    """Its words in order, without those that only smooth a sentence."""
+    words = re.findall(rf"[{HAN}]|[^\W{HAN}]+", _NEGATION.sub(" not ", plain(text)).casefold())
+    return [stem(word) for word in words if not _FILLER.fullmatch(word)]
+
+
+def is_in_one_order(ours: list[str], theirs: list[str]) -> bool:
+    """To an embedder, moving money from A to B is much like moving it from B to A."""
+    return [it for it in dict.fromkeys(ours) if it in theirs] == [
+        it for it in dict.fromkeys(theirs) if it in ours
+    ]
+
+
+def says_the_same(one: str, other: str) -> bool:
+    """Only wording can show that. A correction is very close in meaning to what it corrects."""
+    numbers = [re.findall(r"[-+<>]?\s?\d[\d.,]*\d|[-+<>]?\d|[$€£¥%]", plain(it)) for it in (one, other)]
+    return wording_of(one) == wording_of(other) and numbers[0] == numbers[1]

@@ -158,7 +158,8 @@ async def _candidates(
         LIMIT {_BY_KEYWORDS + limit:d})"""
     rows = await index.database.rows(
         f"""
-        SELECT key, entry, heading, text, dotProduct(vector, reinterpret(unhex({{vector:String}}), 'Array(Float32)')) AS cosine,
+        SELECT key, entry, heading, text,
+            dotProduct(vector, reinterpret(unhex({{vector:String}}), 'Array(Float32)')) AS cosine,
             arrayIntersect(terms, {{terms:Array(String)}}) AS shared
         FROM memory_passages WHERE shelf = {{shelf:UInt64}} AND passage IN (
             ({among} AND term = '' ORDER BY bitHammingDistance(signs, unhex({{signs:String}}))

@@ -81,6 +81,17 @@ def seconds(duration: Any) -> float:
     return value
 
 
+def retention(text: str) -> float:
+    """What it erases is gone, so a bare number is not taken for seconds. It may be years of days."""
+    if days := re.fullmatch(r"([1-9]\d{0,3}) ?d", text.strip(), re.IGNORECASE):
+        return int(days[1]) * _SECONDS_PER["d"]
+    if not re.fullmatch(r"[\d.]+ ?(ms|s|h|d)", text.strip()):
+        raise Mistake(
+            f"`{text}` does not say how long to keep bodies", "write days or hours, like 30d or 12h"
+        )
+    return seconds(text)
+
+
 NAME = r"\w[\w.-]{0,63}"
 
 

@@ -95,6 +95,7 @@ class Receipt(Frozen):
     outcome: Literal["started", "filtered", "muted", "signalled", "cancelled", "unmatched", "expired"]
     receiver_trace_id: str = ""
     detail: str = ""
+    has_secrets: bool = Field(False, exclude_if=lambda has: not has)
 
 
 class Published(Frozen):
@@ -119,6 +120,7 @@ class Listener(Frozen):
 
     subscribe: list[Subscription] = Field(default_factory=list)
     cancel_on: list[Subscription] = Field(default_factory=list)
+    has_secrets: bool = False
 
 
 class Route(Frozen):

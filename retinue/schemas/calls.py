@@ -31,6 +31,7 @@ class Pin(Request):
     activity = "pin"
 
     input: Any
+    model: str | None = None
 
 
 class Pinned(Frozen):
@@ -321,6 +322,8 @@ class Evaluate(Request):
     template: Template
     names: dict[str, Value]
     optional_fields: list[str] = Field(default_factory=list)
+    explain: bool = False
+    secret_fields: list[str] = Field(default_factory=list)
 
 
 class Join(Request):

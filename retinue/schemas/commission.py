@@ -11,7 +11,9 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.bus import Header
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Envelope, Error, Priority, Spend
+from retinue.schemas.fork import Trial
 from retinue.schemas.hold import Hold
+from retinue.schemas.secrets import Secrets
 from retinue.schemas.steward import Amount
 from retinue.schemas.value import NONE, Value
 
@@ -57,6 +59,16 @@ class Terms(Frozen):
     rework: Rework | None = None
 
 
+class Manner(Frozen):
+    """What a fork or a trial passes on to all that works for it."""
+
+    trial: Trial | None = None
+    fork_of: str = ""
+    case: str = ""
+    acted: list[str] = Field(default_factory=list)
+    """What a fork's original has done: tools, topics, and the holds of approvals that are reused."""
+
+
 class Commission(Frozen):
     """The second argument of a child `Task`."""
 
@@ -73,6 +85,8 @@ class Commission(Frozen):
     header: Header | None
     as_of: dict[str, int]
     tool_use: list[ToolUse]
+    secrets: Secrets
+    manner: Manner
 
 
 class Ending(Frozen):
@@ -81,6 +95,7 @@ class Ending(Frozen):
     result: Value = NONE
     writes: list[Write]
     loops_told: list[str]
+    secrets: Secrets
     tool_use: list[ToolUse]
     chain_id: str
     seq: int

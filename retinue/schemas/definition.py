@@ -124,6 +124,30 @@ class Definition(Frozen):
         own = any(self.tools[name].sensitive for name in self.team.tools_used())
         return own or any(below.has_sensitive_tools for below in self.teams.values())
 
+    @cached_property
+    def has_secrets(self) -> bool:
+        return self.has_sensitive_tools or any(it.team.sensitive for it in self.family())
+
+    @cached_property
+    def secret_fields(self) -> list[str]:
+        return sorted({path[-1] for it in self.family() for path in it.team.secret_paths if len(path) > 1})
+
+    @cached_property
+    def secret_names(self) -> dict[str, bool]:
+        """For `input` and each step with a mark, whether all of it is secret."""
+        paths = self.team.secret_paths
+        return {path[0]: path[:1] in paths for path in paths}
+
+    @property
+    def unpriced(self) -> list[Model]:
+        return [
+            model
+            for it in self.family()
+            for models in it.models.values()
+            for model in models
+            if not model.prices
+        ]
+
     @property
     def knowledge_base(self) -> str:
         return self.team.memory.base or self.team.name

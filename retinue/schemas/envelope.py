@@ -1,14 +1,16 @@
 """What starts a task, what it says of itself while it runs, and what it ends in."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from retinue.schemas.base import Frozen, Section
 from retinue.schemas.bus import Header
 from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.fork import BatchBudget, Fork, Trial
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.limits import NESTING_LEVELS, TASK_INPUT_BYTES, in_units
+from retinue.schemas.secrets import Secrets
 from retinue.schemas.value import encode
 from retinue.schemas.verdict import Repair
 
@@ -21,14 +23,24 @@ OUTCOME_MEMO = "outcome"
 """Temporal gives a cancelled workflow no result, so such a task leaves its envelope in this memo."""
 
 
+_IF_GIVEN = Field(exclude_if=lambda value: value is None)
+
+
 class TaskRequest(Section):
     """The argument of the `Task` workflow."""
 
     input: Any
     tenant: str = Field("default", min_length=1, max_length=200)
     priority: Priority = "normal"
-    header: Header | None = Field(None, exclude_if=lambda header: header is None)
+    header: Annotated[Header | None, _IF_GIVEN] = None
     """Of the message that starts it."""
+    secrets: Annotated[Secrets | None, _IF_GIVEN] = None
+    """Those of the task that published that message."""
+    model: Annotated[str | None, _IF_GIVEN] = None
+    """Serves every agent, in place of its own."""
+    trial: Annotated[Trial | None, _IF_GIVEN] = None
+    fork: Annotated[Fork | None, _IF_GIVEN] = None
+    batch: Annotated[BatchBudget | None, _IF_GIVEN] = None
 
     def within_limits(self) -> Self:
         if (size_bytes := len(encode(self.input, NESTING_LEVELS))) > TASK_INPUT_BYTES:

@@ -18,6 +18,7 @@ EventKind = Literal[
     "step_started",
     "step_skipped",
     "step_ended",
+    "decision",
     "model_call",
     "answer_refused",
     "verdict",
@@ -25,6 +26,7 @@ EventKind = Literal[
     "tool_started",
     "tool_call",
     "tool_reused",
+    "tool_skipped",
     "cache_hit",
     "hold_opened",
     "hold_escalated",
@@ -35,12 +37,18 @@ EventKind = Literal[
     "notice",
     "delivery",
     "warning",
+    "expiry",
     "chain_ended",
 ]
 
 # Their facts are flat, and a quote inside a string is escaped, so no text can pose as this.
-_MAY_SEAL = ("notice", "delivery", "order", "chain_ended")
+_MAY_SEAL = ("notice", "delivery", "order", "expiry", "chain_ended")
 _LAST = '"last":true'
+
+
+def name_of(text: str) -> str:
+    """How one payload refers to a text that another holds."""
+    return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 
 class Event(Frozen):

@@ -95,6 +95,7 @@ class Written(Frozen):
     key: str
     version: int
     outcome: Literal["stored", "duplicate", "retracted"]
+    similar: dict[str, str] = Field(default_factory=dict)
 
 
 class Seen(Frozen):
@@ -175,6 +176,11 @@ class CachedAnswer(Frozen):
     source_trace_id: str
     similarity: float | None = None
     """None for an exact match."""
+
+
+def text_part(digest: str) -> str:
+    """A version's digest is that of its text, a dot, and that of all its content."""
+    return digest.partition(".")[0]
 
 
 def registrar_id(shelf: Shelf) -> str:

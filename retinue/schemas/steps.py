@@ -51,6 +51,11 @@ class Step(Section):
         return self.kind
 
     @property
+    def identity(self) -> str:
+        """What has to be the same for a fork to reuse its result."""
+        return f"{self.kind} {self.subject}"
+
+    @property
     def names(self) -> list[str]:
         """What it gives later expressions to read."""
         return [self.id]
@@ -266,6 +271,10 @@ class PublishStep(Step):
     message_kind: Name = Field("event", alias="kind")
     context: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
     deadline: Seconds | None = None
+
+    @property
+    def identity(self) -> str:
+        return f"{self.kind} {self.publish}"
 
 
 KINDS: dict[str, type[Step]] = {kind.kind: kind for kind in Step.__subclasses__()}

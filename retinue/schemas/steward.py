@@ -9,12 +9,15 @@ from pydantic import Field
 from retinue.schemas.base import Frozen
 from retinue.schemas.breaker import Breaker, Health
 from retinue.schemas.envelope import Spend
+from retinue.schemas.fork import BatchBudget
 from retinue.schemas.team import BreakerSettings, Budget, Period, PeriodBudget
 
 STEWARD_TYPE = "Steward"
 AGENTS_MEMO = "agents"
 BREAKER_MEMO = "breaker "
 """Breakers are in the steward's memos, so reading them needs no worker and adds nothing to its history."""
+
+BATCH_OWNER = "the batch"
 
 COPY_SECONDS = 2
 """How old a worker's copy of the breakers may be."""
@@ -137,6 +140,7 @@ class Lease(Frozen):
     workflow_id: str
     tenant: str
     budgets: dict[Period, PeriodBudget]
+    batch: BatchBudget | None = None
     spent: Amount
     """Since its last message."""
     in_flight: Amount

@@ -1,5 +1,6 @@
 """A team, as its file declares it."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -181,6 +182,7 @@ class Team(Section):
     mcp: dict[Name, McpServer] = Field(default_factory=dict)
     memory: MemorySettings = Field(default_factory=MemorySettings)
     input_schema: Schema = None
+    sensitive: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
     budget: TeamBudget = Field(default_factory=TeamBudget)
     on_failure: Literal["hold", "fail"] = "hold"
     holds: HoldSettings = Field(default_factory=HoldSettings)
@@ -199,6 +201,11 @@ class Team(Section):
     def steps(self) -> Iterator[tuple[Location, Step]]:
         yield from walk(self.flow, ("flow",))
         yield from walk(self.finally_ or (), ("finally",))
+
+    @property
+    def secret_paths(self) -> list[list[str]]:
+        """Each starts with `input` or a step's id. A list's items need no mention."""
+        return [re.sub(r"\[[\d*]*]", "", path).strip().split(".") for path in self.sensitive]
 
     def tools_used(self) -> list[str]:
         granted = [grant.tool for agent in self.agents for grant in agent.tools]

@@ -4,6 +4,7 @@ import hashlib
 from typing import Any, Self
 
 import orjson
+from pydantic import Field
 
 from retinue.schemas.base import Frozen
 from retinue.schemas.errors import Failure
@@ -16,6 +17,8 @@ class Value(Frozen):
     data: Any = None
     ref: str | None = None
     size_bytes: int = len("null")
+    key: str | None = Field(None, exclude_if=lambda key: key is None)
+    """Opens a stored value that may hold a secret. It never reaches ClickHouse."""
 
     @classmethod
     def of(cls, data: Any) -> Self:
@@ -28,7 +31,7 @@ class Value(Frozen):
     @property
     def carried_bytes(self) -> int:
         """About how much it adds to a payload."""
-        return 128 if self.ref else self.size_bytes + 32
+        return 200 if self.ref else self.size_bytes + 32
 
     @property
     def shown(self) -> Any:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from retinue.schemas.base import VARIABLE, Mistake
-from retinue.schemas.definition import LOCAL, Embedding, Model
+from retinue.schemas.definition import LOCAL, Definition, Embedding, Model
 from retinue.schemas.errors import suggest
 from retinue.schemas.team import Agent, Api, Llm, Price, Provider, Team
 
@@ -37,6 +37,22 @@ def models_for(team: Team, agent: Agent, default: Llm) -> list[Model]:
             raise Mistake(f"`llm` names the provider `{llm.provider}` and no model", "add `model:`")
         llm = _merged(llm, default)
     return [_model(team, choice) for choice in (llm, *(_merged(llm, other) for other in llm.fallback or ()))]
+
+
+def with_model(definition: Definition, name: str) -> Definition:
+    """With one model for every agent, its sub-teams' included, and no fallbacks."""
+    provider, _, model = name.partition(":")
+    if not (provider and model):
+        raise Mistake(f"`{name}` does not name a model", "write provider:name, such as openai:gpt-5-mini")
+    team, other = definition.team, Llm(provider=provider, model=model)
+    models = {it.name: [_model(team, _merged(_merged(team.llm, it.llm), other))] for it in team.agents}
+    changed = definition.with_team(
+        team, models=models, teams={path: with_model(it, name) for path, it in definition.teams.items()}
+    )
+    budgets = [team.budget, *team.budget.periods.values(), *(agent.budget for agent in team.agents)]
+    if any(budget.usd for budget in budgets) and changed.unpriced:
+        raise Mistake(f"a budget in USD cannot hold, because `{name}` has no known price", "budget in tokens")
+    return changed
 
 
 def embedding_for(team: Team) -> Embedding:

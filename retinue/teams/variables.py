@@ -1,6 +1,7 @@
 """Reads the variables that a team file names. Their values never enter a definition."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from retinue.schemas.base import VARIABLE
@@ -22,3 +23,10 @@ def redacted(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, "[hidden]") if len(secret) >= 4 else text
     return text
+
+
+def credentials(named: Iterable[str]) -> list[str]:
+    """What no tool may pass on: these variables, and all that are named like a key. A short one may be a word."""
+    names = {*named, *(name for name in os.environ if re.search("(^|_)(KEY|TOKEN|SECRET|PASSWORD)$", name))}
+    values = {value for name in names for value in re.split(r"[,\s]+", os.environ.get(name, ""))}
+    return sorted((value for value in values if len(value) >= 12), key=len, reverse=True)

@@ -1,26 +1,29 @@
 """A team's daily and monthly budgets. Tasks lease from them, so that most calls need not ask."""
 
-from datetime import date
+from datetime import date, timedelta
 
 from pydantic import Field
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.steward import Amount, Lease, Leased, Shortfall
-from retinue.schemas.team import Budget, Period, PeriodBudget
+from retinue.schemas.steward import BATCH_OWNER, Amount, Lease, Leased, Shortfall
+from retinue.schemas.team import Budget, PeriodBudget
 
 MOST_ACCOUNTS = 20_000
 
+_BATCH = "batch"
+_BATCH_KEPT = timedelta(days=31)
 _CALLS_PER_LEASE = 4
 # Near the limit, a lease covers one call, or tasks would wait for what others hold and do not need.
 _AMPLE_CALLS = 100
 
 
 class Account(Mutable):
-    """One budget, in one day or month."""
+    """One budget, in one day, month or batch."""
 
     spent: Amount = Amount()
     held: Amount = Amount()
     top_ups: dict[str, Amount] = Field(default_factory=dict)
+    kept_until: date | None = None
 
     def topped_up(self, budget: Budget) -> Budget:
         return sum(self.top_ups.values(), Amount()).added_to(budget)
@@ -48,21 +51,25 @@ class Accounts(Mutable):
                 return Leased(held=Amount(), day=today)
             self._close(asked.holder, asked.spent if asked.number > old.number else Amount())
         self._turn_to(today)
-        names = {
-            period: _name(period, budget, asked.tenant, today) for period, budget in asked.budgets.items()
+        budgets: dict[str, Budget] = {
+            period: it for period, it in [*asked.budgets.items(), (_BATCH, asked.batch)] if it
         }
+        names = {period: _name(period, budget, asked.tenant, today) for period, budget in budgets.items()}
         if len(self.accounts) >= MOST_ACCOUNTS and not all(name in self.accounts for name in names.values()):
             message = f"the team keeps {MOST_ACCOUNTS:,} daily and monthly budgets, which is the limit"
             return Leased(held=Amount(), day=today, shortfall=Shortfall(message=message, top_up={}))
         accounts = {period: self.accounts.setdefault(name, Account()) for period, name in names.items()}
 
+        if _BATCH in accounts:
+            accounts[_BATCH].kept_until = today + _BATCH_KEPT
+
         def fits(calls: int) -> bool:
             more = asked.in_flight + asked.need * calls
-            return not any(
-                it.excess(asked.budgets[period], it.held + more) for period, it in accounts.items()
-            )
+            return not any(it.excess(budgets[period], it.held + more) for period, it in accounts.items())
 
-        shortfalls = [_shortfall(period, account, asked) for period, account in accounts.items()]
+        shortfalls = [
+            _shortfall(period, budgets[period], account, asked) for period, account in accounts.items()
+        ]
         held = asked.in_flight + asked.need * (_CALLS_PER_LEASE if fits(_AMPLE_CALLS) else int(fits(1)))
         if held:
             self.holdings[asked.holder] = Holding(
@@ -87,22 +94,29 @@ class Accounts(Mutable):
         if today != self.today:
             current = (f"{today} ", f"{today:%Y-%m} ")
             self.accounts = {
-                name: it for name, it in self.accounts.items() if it.held or name.startswith(current)
+                name: it
+                for name, it in self.accounts.items()
+                if it.held or name.startswith(current) or (it.kept_until and today <= it.kept_until)
             }
             self.today = today
 
 
-def _name(period: Period, budget: PeriodBudget, tenant: str, today: date) -> str:
+def _name(period: str, budget: Budget, tenant: str, today: date) -> str:
+    if not isinstance(budget, PeriodBudget):
+        return f"{period} {getattr(budget, 'id', '')}"
     when = today.isoformat() if period == "daily" else f"{today:%Y-%m}"
     return f"{when} {tenant if budget.per == 'tenant' else ''}"
 
 
-def _shortfall(period: Period, account: Account, asked: Lease) -> Shortfall | None:
+def _shortfall(period: str, budget: Budget, account: Account, asked: Lease) -> Shortfall | None:
     """Why the call would not fit even if every lease came back unspent. A top-up goes where it is needed."""
-    budget = asked.budgets[period]
     if asked.need and account.excess(budget, asked.need):
         account.top_ups |= asked.top_ups
     if not (asked.need and (excess := account.excess(budget, asked.need))):
         return None
+    if not isinstance(budget, PeriodBudget):
+        # A batch is given more by running it again, so no task holds for it.
+        short = Shortfall.of(BATCH_OWNER, "the remaining", budget, account.spent, asked.need, excess)
+        return short.model_copy(update={"top_up": {}})
     owner = f"the tenant `{asked.tenant}`" if budget.per == "tenant" else "the team"
     return Shortfall.of(owner, f"its {period}", account.topped_up(budget), account.spent, asked.need, excess)

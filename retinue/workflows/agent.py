@@ -25,7 +25,7 @@ from retinue.workflows.model_calls import AttemptsSpent, ask
 from retinue.workflows.recovery import recover
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Frame, Setback, Turn
-from retinue.workflows.values import carried, data_of, evaluate
+from retinue.workflows.values import carried, data_of, decide, evaluate
 
 _LOAD_PER_BYTE_JUDGED = 8
 _SHARED = ("id", "agent", "requires", "validator", "review")
@@ -193,7 +193,7 @@ class _Loop:
         error = Error.of(Failure(code, f"`{self.agent.name}` gave no acceptable answer: {reason}"))
         question = said if not judged and asks_for_information(said := without_thoughts(reply.text)) else ""
         cause: Cause = "missing_information" if question else "beyond_model"
-        if broken:
+        if broken and not scope.state.manner.trial:
             # The next request waits for a person, so this uses up no attempt.
             await breakers.report(
                 scope, turn, "broken", f"`{bare(self.agent.breaker.freeze_when or '')}` holds"
@@ -222,12 +222,14 @@ class _Loop:
         if pattern := forbidden_by(self.agent.forbid, output):
             raise Refusal(f"it holds text that the pattern `{pattern}` forbids")
         result = await carried(self.scope, output)
-        if self.agent.breaker.freeze_when and await self._holds(self.agent.breaker.freeze_when, result):
+        if self.agent.breaker.freeze_when and await self._holds(
+            "freeze_when", self.agent.breaker.freeze_when, result
+        ):
             raise _ErrorState("it reports an error state")
         if missing := self._not_yet_run():
             raise Refusal(f"`{missing[0]}` has not run successfully, and the answer counts only once it has")
         for check in self.agent.checks:
-            if not await self._holds(check, result):
+            if not await self._holds("checks", check, result):
                 raise Refusal(f"it fails the check `{bare(check)}`")
         if (validator := self.step.validator) is not None:
             work, turn = {"input": self.input, "output": result}, self.turn
@@ -236,9 +238,9 @@ class _Loop:
                 raise _NotPassed(f"`{validator}` did not pass it, and hears no argument: {reason}")
         return result
 
-    async def _holds(self, condition: str, output: Value) -> bool:
+    async def _holds(self, key: str, condition: str, output: Value) -> bool:
         try:
-            return bool(await evaluate(self.scope, condition, output=output, **self.grants.visible))
+            return await decide(self.scope, key, condition, output=output, **self.grants.visible)
         except Failure as failure:
             raise Refusal(f"a check could not be made, {failure.message}") from None
 

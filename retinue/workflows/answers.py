@@ -38,7 +38,7 @@ def answer_in(reply: str, schema: JsonSchema | None) -> Any:
     if (data := _parsed(text)) is not _NOT_JSON:
         return data
     wanted = list if schema.get("type") == "array" else dict
-    found = [data for data in _json_within(text) if isinstance(data, wanted)]
+    found = [data for data in json_within(text) if isinstance(data, wanted)]
     if found:
         # Prose may quote other JSON, and a model that corrects itself means its last word.
         fields = schema.get("properties", {}).keys()
@@ -81,7 +81,7 @@ def _parsed(text: str) -> Any:
         return _NOT_JSON
 
 
-def _json_within(text: str) -> Iterator[Any]:
+def json_within(text: str) -> Iterator[Any]:
     """The outermost objects and lists among prose."""
     position = false_starts = 0
     while false_starts < _FALSE_STARTS and (start := _JSON_BEGINS.search(text, position)):

@@ -7,6 +7,7 @@ from typing import Any
 
 from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.errors import Failure
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.steps import AgentStep, ApprovalStep, PublishStep, Step, ToolStep, walk
 from retinue.schemas.team import Grant
 from retinue.schemas.value import Value, as_text, encode
@@ -14,7 +15,7 @@ from retinue.teams.expressions.syntax import names_in
 from retinue.workflows import holds
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Frame
-from retinue.workflows.summaries import MASKED, facts_in, handles_secrets, one_line, reach_of
+from retinue.workflows.summaries import facts_in, handles_secrets, one_line, reach_of
 from retinue.workflows.values import evaluate
 
 
@@ -32,18 +33,20 @@ async def seek_approval(step: ApprovalStep, scope: Scope, frame: Frame, previous
 
 def _grounds(step: ApprovalStep, scope: Scope, frame: Frame) -> list[str]:
     """The results that the step reads, and its input."""
-    definition = scope.definition
+    definition, masked = scope.definition, scope.state.chain.secrets.masked
     steps = [other for _, other in definition.team.steps()]
     secret = {it.id for it in steps if isinstance(it, ToolStep) and definition.tools[it.tool].sensitive}
     read = {name: scope.names[name] for name in names_in([step.approval, step.when]) if name in scope.names}
     shown = {
-        name: MASKED if name in secret else value.shown for name, value in read.items() if name != "input"
+        name: MASKED if name in secret else masked(value.shown)
+        for name, value in read.items()
+        if name != "input"
     }
     # A sensitive result may have been passed on to here, so then only an author's own `input` is shown.
     if frame.args not in (scope.names["input"], *read.values()) and (
         step.input is not None or not handles_secrets(scope)
     ):
-        shown[""] = frame.args.shown
+        shown[""] = masked(frame.args.shown)
     return [line for name, data in shown.items() for line in facts_in(name, data)]
 
 
@@ -65,7 +68,9 @@ async def _consequences(
                     calls[grant.tool] = fixed
                 free = spec.parameter_names if isinstance(other, AgentStep) else []
                 lines += _described(
-                    f"{caller} may call {grant.tool}", None if spec.sensitive else fixed, free
+                    f"{caller} may call {grant.tool}",
+                    None if spec.sensitive else fixed and scope.state.chain.secrets.masked_fields(fixed),
+                    free,
                 )
                 lines.append(f"Reach: {reach_of(spec)}")
         lines += [f"A message goes out on `{other.publish}`"] if isinstance(other, PublishStep) else []

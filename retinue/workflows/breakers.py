@@ -43,6 +43,8 @@ async def observe(scope: Scope, turn: Turn, reply: ModelReply) -> None:
 
 
 async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
+    if scope.state.manner.trial:
+        return
     chain, caller = scope.state.chain, caller_of(scope)
     matter = Report(
         agent=scope.agent,
@@ -50,7 +52,7 @@ async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
         caller=caller,
         attempt=f"{caller}#{turn.attempts.made}",
         health=health,
-        said=one_line(said, 200),
+        said=one_line(scope.masked(said), 200),
         settings=scope.definition.agents[scope.agent].breaker,
     )
     turn.troubled = health != "ok"
@@ -66,7 +68,7 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     """Set the time of the next try, or raise if the work is not to wait."""
     if not breaker.frozen and len(scope.definition.models[scope.agent]) > 1:
         raise Paused("agent_paused", _described(breaker))
-    if not scope.may_hold:
+    if not scope.may_hold or scope.state.manner.trial:
         raise Failure("agent_paused", _described(breaker))
     now = workflow.now()
     if turn.barred_since is None:

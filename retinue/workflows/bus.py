@@ -20,6 +20,7 @@ from retinue.schemas.calls import Address, SignalRunning
 from retinue.schemas.definition import task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE, TaskRequest
 from retinue.schemas.limits import KIB, in_units
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import canonical
 from retinue.workflows.chain import Chain
 from retinue.workflows.courier import Courier
@@ -47,7 +48,7 @@ class Broadcast:
         info, dispatcher = workflow.info(), Dispatcher(urgent=False)
         chain = parcel.chain.model_copy(update={"chain_id": info.original_execution_run_id})
         message = parcel.message.model_copy(update={"sent_at": info.workflow_start_time})
-        header, body = message.header, canonical({"message": message.payload}).decode()
+        header, size_bytes = message.header, len(canonical([message.payload, chain.secrets.values]))
         receipts = await dispatcher.execute(
             Address(message=message), list[Receipt], seconds=60, summary="who gets it"
         )
@@ -55,15 +56,18 @@ class Broadcast:
         for receipt in receipts:
             if receipt.outcome == "started":
                 own = header.model_copy(update={"receiver": receipt.receiver})
-                request = TaskRequest(input=message.payload, tenant=message.tenant, header=own)
-                await dispatcher.make_room(len(body) + KIB)
+                request = TaskRequest(
+                    input=message.payload, tenant=message.tenant, header=own, secrets=chain.secrets or None
+                )
+                await dispatcher.make_room(size_bytes + KIB)
                 await dispatcher.spawn(
                     WORKFLOW_TYPE, request, receipt.receiver_trace_id, task_queue(receipt.receiver)
                 )
         courier = Courier(chain, dispatcher)
+        body = {"message": MASKED if any(it.has_secrets for it in receipts) else message.payload}
         for receipt in receipts:
             # A subscriber's first event has the payload. One that nobody got would otherwise be lost.
-            kept = body if receipt is receipts[0] else ""
+            kept = body if receipt is receipts[0] else None
             facts = delivery_facts(header, receipt) | {"last": receipt is receipts[-1]}
             chain.append("delivery", workflow.now(), facts, kept, step=parcel.step, path=parcel.path)
         await courier.flush()
@@ -80,7 +84,7 @@ class Broadcast:
 
 
 def delivery_facts(header: Header, receipt: Receipt) -> dict[str, Any]:
-    return header.model_dump(mode="json") | receipt.model_dump()
+    return header.model_dump(mode="json") | receipt.model_dump(exclude={"has_secrets"})
 
 
 @workflow.defn(name=ROUTES_TYPE, sandboxed=False)

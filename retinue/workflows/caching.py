@@ -5,6 +5,7 @@ from contextlib import suppress
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.calls import KeepAnswer, Question, RecallAnswer
+from retinue.schemas.commission import Manner
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.steps import AgentStep
 from retinue.schemas.team import Agent
@@ -14,7 +15,6 @@ from retinue.workflows.assignments import Assignment
 from retinue.workflows.dispatch import ONCE
 from retinue.workflows.scope import Scope, load_of
 from retinue.workflows.state import Turn
-from retinue.workflows.summaries import handles_secrets
 
 # The cache is never worth waiting for.
 _SECONDS = 10
@@ -22,7 +22,9 @@ _SECONDS = 10
 
 def question_for(scope: Scope, agent: Agent, step: AgentStep, prompt: str, args: Value) -> Question | None:
     """None if the turn has nothing to do with the cache."""
-    if (settings := agent.cache) is None or step.review or handles_secrets(scope):
+    if (settings := agent.cache) is None or step.review or scope.state.manner != Manner():
+        return None
+    if scope.definition.has_secrets or scope.state.chain.secrets:
         return None
     if isinstance(step, Assignment) and (step.form or step.note):
         return None

@@ -7,9 +7,13 @@ from pydantic import Field
 
 from retinue.schemas.base import Mutable
 from retinue.schemas.event import Event, EventKind
+from retinue.schemas.secrets import Secrets
 from retinue.schemas.value import canonical, digest
 
 _AWAITED_RIDES = 64
+_QUOTING_FACTS = ("arguments", "context", "detail", "error", "message", "note", "reason", "why")
+# The engine's own words, and texts that were masked before they were named.
+_NEVER_MASKED = ("status", "trace_id", "prompt", "texts", "said", "text")
 
 
 class Chain(Mutable):
@@ -19,6 +23,7 @@ class Chain(Mutable):
     tenant: str
     chain_id: str
     secret: str
+    secrets: Secrets = Field(default_factory=Secrets)
     seq: int = 0
     head: str = ""
     outbox: list[Event] = Field(default_factory=list)
@@ -31,12 +36,18 @@ class Chain(Mutable):
         kind: EventKind,
         at: datetime,
         facts: dict[str, Any],
-        payload: str = "",
+        payload: dict[str, Any] | None = None,
         *,
         step: str = "",
         path: str = "",
         agent: str = "",
     ) -> Event:
+        if secrets := self.secrets:
+            secrets.learn_marked([facts.get("arguments"), *(payload or {}).values()])
+            facts = {key: secrets.masked(it) if key in _QUOTING_FACTS else it for key, it in facts.items()}
+            payload = payload and {
+                key: it if key in _NEVER_MASKED else secrets.masked(it) for key, it in payload.items()
+            }
         self.seq += 1
         event = Event(
             **self.model_dump(include={"trace_id", "task_id", "team", "tenant", "chain_id", "seq"}),
@@ -46,7 +57,7 @@ class Chain(Mutable):
             path=path,
             agent=agent,
             facts=canonical(facts).decode(),
-            payload=payload,
+            payload="" if payload is None else canonical(payload).decode(),
             salt=digest(self.secret, self.chain_id, self.seq)[:32],
             prev_hash=self.head,
         ).hashed()
@@ -63,7 +74,7 @@ class Chain(Mutable):
     def beside(self, name: str) -> "Chain":
         """A new chain of the same task, for a workflow that may outlive it. That workflow sets its id."""
         ids = self.model_dump(include={"trace_id", "task_id", "team", "tenant"})
-        return Chain(**ids, chain_id="", secret=digest(self.secret, name))
+        return Chain(**ids, chain_id="", secret=digest(self.secret, name), secrets=self.secrets)
 
     def take(self, limit_bytes: int) -> list[Event]:
         """Remove the oldest events that fit."""

@@ -9,6 +9,7 @@ from temporalio import workflow
 from retinue.schemas.calls import Adapt, Join, Page
 from retinue.schemas.envelope import Envelope, Error, Meta, Status
 from retinue.schemas.errors import Failure, clip
+from retinue.schemas.fork import Reuse
 from retinue.schemas.limits import FOR_EACH_ITEMS, KIB
 from retinue.schemas.steps import (
     AgentStep,
@@ -43,7 +44,7 @@ from retinue.workflows.state import Branch, Call, FanOut, Frame, Pass, Track
 from retinue.workflows.subteams import delegate
 from retinue.workflows.supervisor import supervise
 from retinue.workflows.tool_calls import ToolCall
-from retinue.workflows.values import carried, check_size, data_of, evaluate, joined, page_of
+from retinue.workflows.values import carried, check_size, data_of, decide, evaluate, joined, page_of
 
 _HELD_RESULT_BYTES = 256 * KIB
 
@@ -106,13 +107,17 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
         await scope.checkpoint(until=lambda: not reviewed or len(scope.state.samples) < MOST_SAMPLES)
     try:
         if track.frame is None:
-            if step.when and not await evaluate(scope, step.when, previous=previous, args=_outer_args(scope)):
+            if step.when and not await decide(
+                scope, "when", step.when, previous=previous, args=_outer_args(scope)
+            ):
                 scope.record("step_skipped", {"kind": step.kind, "when": bare(step.when)})
                 return None
             args = previous
             if step.input is not None:
                 args = await evaluate(scope, step.input, previous=previous, args=_outer_args(scope))
             track.frame = _begin(step, scope, args)
+            if (reuse := scope.state.reuse.pop(scope.path, None)) and reuse.subject == step.identity:
+                return _reused(step, scope, track.frame, reuse)
         if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep):
             scope.run.working[scope.path] = None
         result = await _handle(
@@ -129,6 +134,24 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
         raise failure from error
     _end(step, scope, track.frame, "success", result)
     return result
+
+
+def _reused(step: Step, scope: Scope, frame: Frame, reuse: Reuse) -> Value:
+    """A fork takes the step's result from its original."""
+    state = scope.state
+    state.note_use("live")
+    scope.names.update(reuse.names)
+    scope.learn_from(
+        step.id,
+        reuse.result,
+        is_secret=isinstance(step, ToolStep) and scope.definition.tools[step.tool].sensitive,
+    )
+    if isinstance(step, ApprovalStep):
+        state.manner = state.manner.model_copy(
+            update={"acted": [*state.manner.acted, reuse.result.data["hold_id"]]}
+        )
+    _end(step, scope, frame, "success", reuse.result, reused="edited" if reuse.edited else "reused")
+    return reuse.result
 
 
 def _outer_args(scope: Scope) -> Value:
@@ -150,6 +173,7 @@ def _end(
     status: Status,
     result: Value = NONE,
     error: Error | None = None,
+    reused: str = "",
 ) -> None:
     scope.run.working.pop(scope.path, None)
     withdraw(scope)
@@ -158,12 +182,20 @@ def _end(
     envelope = Envelope(
         trace_id=scope.state.chain.trace_id, status=status, data=result.shown, error=error, meta=meta
     )
-    receiver = {"receiver": step.receiver} if isinstance(step, Assignment) and step.receiver else {}
-    scope.record(
-        "step_ended",
-        {"kind": step.kind} | receiver | envelope.facts,
-        envelope.model_dump() if scope.agent else None,
-    )
+    others = {name: scope.names[name] for name in step.names[1:] if name in scope.names}
+    extras = {
+        "receiver": step.receiver if isinstance(step, Assignment) else "",
+        "stored": [name for name, value in ({step.id: result} | others).items() if value.ref],
+        "reused": reused,
+    }
+    # A fork needs the result of each step that has none inside it. A tool's is in its call's event.
+    payload = envelope.model_dump() if scope.agent else None
+    if not (
+        payload or any(step.bodies()) or status != "success" or (isinstance(step, ToolStep) and not reused)
+    ):
+        payload = {"data": result.shown, "names": {name: value.shown for name, value in others.items()}}
+    facts = {"kind": step.kind, "subject": step.identity} | {key: it for key, it in extras.items() if it}
+    scope.record("step_ended", facts | envelope.facts, payload)
 
 
 @singledispatch
@@ -276,7 +308,9 @@ async def _switch(step: SwitchStep, scope: Scope, frame: Frame, previous: Value)
     if frame.progress is None:
         taken = None
         for number, case in enumerate(step.switch):
-            if case.when is None or await evaluate(scope, case.when, args=frame.args, previous=previous):
+            if case.when is None or await decide(
+                scope, "switch", case.when, args=frame.args, previous=previous
+            ):
                 taken, frame.progress = case, Pass(number=number, track=Track(previous=frame.args))
                 break
         _forget(
@@ -296,7 +330,7 @@ async def _repeat(step: RepeatStep, scope: Scope, frame: Frame, previous: Value)
     while True:
         number = frame.progress.number
         result = await follow(step.repeat, scope.at(number), frame.progress.track)
-        if await evaluate(scope, step.until, args=frame.args, previous=result):
+        if await decide(scope, "until", step.until, args=frame.args, previous=result):
             return result
         if number + 1 >= step.max:
             raise Failure(

@@ -9,14 +9,14 @@ from retinue.schemas.calls import Join, RequestedCall, ToolOffer
 from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, NESTING_LEVELS, in_units
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.team import Agent, Grant
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Call, Turn
-from retinue.workflows.summaries import MASKED
 from retinue.workflows.tool_attempts import call_facts
 from retinue.workflows.tool_calls import Declined, NothingDone, ToolCall, signature_of, understand
-from retinue.workflows.values import carried, evaluate, joined
+from retinue.workflows.values import carried, decide, evaluate, joined
 
 _RESULT_BYTES_PER_ROUND = 128 * KIB
 
@@ -60,6 +60,7 @@ class Grants:
             return self._turn_down(requested, "error", "the arguments are not a JSON object")
         bound = await evaluate(scope, grant.bind, **self.visible)
         arguments = await joined(scope, Join(mappings=[await carried(scope, chosen), bound]))
+        scope.learn_from("", arguments, is_secret=spec.sensitive)
         changes_things = spec.effect != "read"
         meant = arguments
         if (changes_things or grant.approval or spec.approval) and spec.name != HUMAN_ASK:
@@ -113,7 +114,8 @@ class Grants:
         """A condition that cannot be worked out asks a person."""
         try:
             return bool(
-                grant.approval and await evaluate(self.scope, grant.approval, call=call, **self.visible)
+                grant.approval
+                and await decide(self.scope, "approval", grant.approval, call=call, **self.visible)
             )
         except Failure:
             return True

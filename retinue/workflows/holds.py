@@ -18,7 +18,7 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
 from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.steps import HoldSettings
-from retinue.schemas.value import as_text, digest
+from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.assignments import aside
 from retinue.workflows.notices import notify
 from retinue.workflows.scope import Rejected, Scope, Stopped
@@ -49,6 +49,7 @@ def open_hold(
     *,
     settings: HoldSettings | None = None,
     subject: str = "",
+    is_secret: bool = False,
     **details: Any,
 ) -> None:
     """`settings` override the team's. `details` are further fields of the `Hold`."""
@@ -71,7 +72,7 @@ def open_hold(
         update={k: v for k, v in overrides.items() if v is not None}
     )
     state.holds[scope.path] = Waiting(
-        hold=hold, settings=merged, subject=subject, step=scope.step, agent=scope.agent
+        hold=hold, settings=merged, subject=subject, step=scope.step, agent=scope.agent, is_secret=is_secret
     )
 
 
@@ -113,7 +114,13 @@ async def _wait(scope: Scope, waiting: Waiting, moment: datetime | None) -> None
         if is_moot():
             withdraw(scope)
             raise Stopped
-        if waiting.tier is None or workflow.now() >= waiting.hold.deadline:
+        if scope.state.manner.trial:
+            nobody = Answer(
+                hold_id=waiting.hold.hold_id, decision="timeout", by=ENGINE, note="A trial asks nobody."
+            )
+            close(scope, waiting, nobody)
+            scope.state.rejection = scope.state.rejection or (None if scope.state.outcome else nobody)
+        elif waiting.tier is None or workflow.now() >= waiting.hold.deadline:
             await _next_tier(scope, waiting)
         elif moment is not None and workflow.now() >= moment:
             return
@@ -131,6 +138,7 @@ def close(scope: Scope, waiting: Waiting, given: Answer) -> None:
     if waiting.tier is None:
         _record_opening(scope, waiting)
     waiting.answer = given
+    scope.learn_from(waiting.step, Value(data=given.data), is_secret=waiting.is_secret)
     facts = given.model_dump(exclude={"data"}, exclude_none=True) | {"kind": waiting.hold.kind}
     _scope_of(scope, waiting).record(
         "hold_closed", facts, None if given.data is None else {"data": given.data}
@@ -190,7 +198,8 @@ async def _add_prose(scope: Scope, waiting: Waiting) -> None:
     except Stopped:
         pass
     else:
-        said = f"In the words of `{waiting.settings.summarizer}`, a model: {one_line(as_text(prose), 800)}"
+        words = one_line(scope.masked(as_text(prose)), 800)
+        said = f"In the words of `{waiting.settings.summarizer}`, a model: {words}"
         post(waiting, summary=f"{waiting.hold.summary}\n\n{said}")
     waiting.settings = waiting.settings.model_copy(update={"summarizer": None})
 

@@ -26,7 +26,7 @@ def _is_enough(amount: Amount, need: Spend) -> bool:
 
 def lease_covers(scope: Scope, need: Spend) -> bool:
     state, lease = scope.state, scope.state.lease
-    if not scope.definition.team.budget.periods:
+    if not state.shares_a_budget:
         return True
     # After a reset, the run before may have returned the lease.
     valid = lease.day == workflow.now().date() and lease.holder == state.chain.chain_id
@@ -45,6 +45,7 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Lease
         workflow_id=workflow.info().workflow_id,
         tenant=state.chain.tenant,
         budgets=scope.definition.team.budget.periods,
+        batch=state.batch,
         spent=spent - lease.booked,
         in_flight=Amount.of(*state.purse.reserved),
         need=need,
@@ -72,7 +73,7 @@ async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
         )
         return bool(lease.held) and spare
 
-    while scope.definition.team.budget.periods:
+    while scope.state.shares_a_budget:
         await workflow.wait_condition(lambda: until() or (run.is_at_rest and has_spare()))
         if until():
             return

@@ -6,14 +6,14 @@ from temporalio import workflow
 
 from retinue.schemas.calls import ModelReply, ModelRequest, Usage
 from retinue.schemas.envelope import Spend
-from retinue.schemas.errors import ErrorCode, Failure, clip
-from retinue.schemas.limits import INLINE_BYTES
+from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.triage import Cause
 from retinue.workflows import breakers
 from retinue.workflows.answers import without_thoughts
 from retinue.workflows.attribution import cause_of, is_refusal
 from retinue.workflows.budget import charge_for, most_input_tokens, reservation_for
 from retinue.workflows.funding import reserve
+from retinue.workflows.prompts import exchange
 from retinue.workflows.retry import next_look
 from retinue.workflows.scope import Scope, Stopped, load_of
 from retinue.workflows.state import Pending, Turn
@@ -94,7 +94,7 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
     for frame in scope.frames:
         frame.spend += charge
     facts |= {"estimated": estimated} | usage.model_dump() | charge.model_dump()
-    _record(scope, reply, facts)
+    _record(scope, request, reply, facts)
     if reply.warning:
         scope.warn(f"`{model}`: {reply.warning}")
     if charge.tokens > reservation.tokens:
@@ -102,11 +102,11 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
     return reply
 
 
-def _record(scope: Scope, reply: ModelReply, facts: dict[str, object]) -> None:
+def _record(scope: Scope, request: ModelRequest, reply: ModelReply, facts: dict[str, object]) -> None:
     facts["latency_ms"] = reply.latency_ms
+    said = exchange(scope, request, reply)
     if fault := reply.fault:
         outcome = fault.kind if fault.kind in ("timeout", "lost", "cancelled") else "error"
-        scope.record("model_call", facts | {"outcome": outcome, "error": fault.message})
+        scope.record("model_call", facts | {"outcome": outcome, "error": fault.message}, said)
     else:
-        said = {"text": clip(reply.text, INLINE_BYTES), "calls": [call.name for call in reply.calls[:100]]}
         scope.record("model_call", facts | {"outcome": "ok", "finish": reply.finish}, said)

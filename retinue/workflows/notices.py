@@ -85,6 +85,10 @@ async def tell_of_a_loop(scope: Scope, message: str) -> None:
 async def notify(scope: Scope, channels: list[Channel] | None = None, **content: Any) -> None:
     """`content` is a `Notice`'s own fields. By default it goes to the team's `holds.notify`."""
     chain, dispatcher = scope.state.chain, scope.run.dispatcher
+    if scope.state.manner.trial:
+        return
+    # A hold's summary is masked already, and keeps its layout.
+    content |= {} if "hold" in content else {"body": scope.masked(content["body"])}
     for channel in (scope.definition.team.holds.notify or []) if channels is None else channels:
         notice_id = workflow.uuid4().hex
         notice = Notice(

@@ -9,14 +9,21 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import HOPS, NESTING_LEVELS, TASK_INPUT_BYTES, in_units
 from retinue.schemas.steps import PublishStep
 from retinue.schemas.value import Value, as_text, digest, encode
+from retinue.workflows import holds
 from retinue.workflows.bus import Parcel, delivery_facts
 from retinue.workflows.scope import Scope, Stopped, load_of
-from retinue.workflows.state import Frame
+from retinue.workflows.state import Call, Frame
+from retinue.workflows.summaries import input_described
 from retinue.workflows.values import data_of, evaluate
 
 
 async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value) -> Value:
-    chain, cause = scope.state.chain, scope.state.header
+    chain, cause, manner = scope.state.chain, scope.state.header, scope.state.manner
+    if step.identity in manner.acted and frame.progress is None:
+        if scope.hold is None:
+            headline = f"May this fork publish on `{step.publish}`, as `{manner.fork_of}` has done already?"
+            holds.open_hold(scope, "approval", headline, {"The message": input_described(scope, frame.args)})
+        frame.progress = Call(hold_id=(await holds.decision(scope)).hold_id)
     trail = [*cause.trail, cause.topic] if cause else []
     if len(trail) >= HOPS:
         way = " → ".join([*trail, step.publish])
@@ -50,7 +57,10 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
         path=scope.path,
     )
     await scope.checkpoint(load_of(parcel, "the message"))
-    await scope.run.dispatcher.spawn(BROADCAST_TYPE, parcel, broadcast_id(header.id, chain.tenant), BUS_QUEUE)
+    if manner.trial != "dry":
+        await scope.run.dispatcher.spawn(
+            BROADCAST_TYPE, parcel, broadcast_id(header.id, chain.tenant), BUS_QUEUE
+        )
     return Value.of({"id": header.id, "topic": header.topic})
 
 

@@ -13,7 +13,17 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue.schemas.calls import AppendDrafts, Request, SurveyDrafts
 from retinue.schemas.limits import KIB
-from retinue.schemas.memory import REGISTRAR_TYPE, Addition, Commit, Head, Registered, Shelf, Standing, Survey
+from retinue.schemas.memory import (
+    REGISTRAR_TYPE,
+    Addition,
+    Commit,
+    Head,
+    Registered,
+    Shelf,
+    Standing,
+    Survey,
+    text_part,
+)
 from retinue.workflows.dispatch import Dispatcher, Result
 
 _IDLE_SECONDS = 2
@@ -93,7 +103,7 @@ def _objection(draft: Standing, head: Head) -> Registered | None:
     if draft.state != "live":
         is_gone = not head.version or head.state in ("retracted", draft.state)
         return Registered(outcome="absent", version=head.version) if is_gone else None
-    if head.state == "retracted" and head.digest == draft.digest and not draft.restores:
+    if head.state == "retracted" and text_part(head.digest) == text_part(draft.digest) and not draft.restores:
         return Registered(outcome="retracted", version=head.version)
     # Even if the texts are the same: of two that each add one to a count, the second has to hear of it.
     if draft.expects not in (None, head.version, head.version if head.state == "live" else 0):

@@ -25,7 +25,7 @@ def access_for(scope: Scope, spec: ToolSpec) -> Access | None:
     owner, lifetime = {
         "working": (f"{chain.task_id}/{digest(scope.path)[:16]}", None),
         "private": (author, settings.private_ttl),
-        "case": (chain.task_id, None),
+        "case": (state.manner.case or chain.task_id, None),
         "knowledge": (base, settings.archive_after),
     }[spec.layer]
     return Access(

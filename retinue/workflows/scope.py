@@ -23,7 +23,7 @@ from retinue.schemas.limits import MIB, PAYLOAD_BYTES, REMEMBERED_WRITES, in_uni
 from retinue.schemas.steps import Step
 from retinue.schemas.steward import Matter, Ruling
 from retinue.schemas.triage import Action, Cause
-from retinue.schemas.value import Value, canonical
+from retinue.schemas.value import Value
 from retinue.workflows.children import Child
 from retinue.workflows.courier import RIDE_BYTES
 from retinue.workflows.dispatch import ONCE, Dispatcher
@@ -172,12 +172,26 @@ class Scope:
         """The scope of one item or round."""
         return replace(self, path=f"{self.path}[{number}]")
 
-    def record(self, kind: EventKind, facts: dict[str, Any], payload: Any = None) -> None:
-        body = "" if payload is None else canonical(payload).decode()
+    def record(self, kind: EventKind, facts: dict[str, Any], payload: dict[str, Any] | None = None) -> None:
         self.state.chain.append(
-            kind, workflow.now(), facts, body, step=self.step, path=self.path, agent=self.agent
+            kind, workflow.now(), facts, payload, step=self.step, path=self.path, agent=self.agent
         )
         self.run.dispatcher.add_load(_LOAD_OF_AN_EVENT)
+
+    def masked(self, text: str) -> str:
+        """For text that leaves the task by another way than its events."""
+        return self.state.chain.secrets.text(text)
+
+    def learn_from(self, name: str, value: Value, *, is_secret: bool = False) -> None:
+        """`value` is the task's input or a step's result, and `name` says which."""
+        secrets, is_whole = (
+            self.state.chain.secrets,
+            True if is_secret else self.definition.secret_names.get(name),
+        )
+        secrets.opaque |= value.ref is not None and is_whole is not None
+        secrets.learn_marked(value.data)
+        if is_whole:
+            secrets.learn(value.data)
 
     def attribute(self, cause: Cause, action: Action, reason: str, by: str = "rules") -> None:
         """Record why something failed, and what is done about it."""

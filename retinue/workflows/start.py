@@ -14,11 +14,12 @@ from temporalio.common import RawValue, RetryPolicy
 from retinue.schemas.base import Frozen, first_fault
 from retinue.schemas.bus import Header
 from retinue.schemas.calls import Fetch, Identify, Pin, Pinned, Request
-from retinue.schemas.commission import Commission
+from retinue.schemas.commission import Commission, Manner
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
+from retinue.schemas.secrets import Secrets
 from retinue.schemas.team import Budget
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.budget import Purse
@@ -48,7 +49,7 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
         request, refusal = _request_in(arguments), None
     except Failure as failure:
         request, refusal = TaskRequest(input=None), failure
-    pinned = await _locally(Pin(input=request.input), Pinned)
+    pinned = await _locally(Pin(input=request.input, model=request.model), Pinned)
     definition = _parsed(pinned.definition)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
@@ -64,6 +65,13 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     state = _new_state(
         definition, pinned.version, chain, request.priority, request.header, DEFAULT_TASK_TOKENS
     )
+    chain.secrets.adopt(request.secrets or Secrets())
+    state.manner, state.batch = Manner(trial=request.trial), request.batch
+    if (fork := request.fork) is not None:
+        state.manner, state.reuse = (
+            Manner(trial=request.trial, fork_of=fork.of, case=fork.case, acted=fork.acted),
+            fork.reuse,
+        )
     if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
         refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
     return state, request.input, refusal
@@ -79,7 +87,8 @@ async def commissioned_state(argument: RawValue) -> TaskState:
     state.terms, state.track.previous = given.terms, given.input
     state.names |= rework.names if rework else {"input": given.input}
     state.was_reset |= given.was_reset
-    state.as_of, state.tool_use = given.as_of, given.tool_use
+    state.as_of, state.tool_use, state.manner = given.as_of, given.tool_use, given.manner
+    chain.secrets.adopt(given.secrets)
     return state
 
 
@@ -92,6 +101,7 @@ def _new_state(
     default_tokens: int | None,
 ) -> TaskState:
     team = definition.team
+    chain.secrets.fields = list(definition.secret_fields)
     return TaskState(
         definition=definition,
         version=version,

@@ -13,9 +13,10 @@ from temporalio import workflow
 from retinue.schemas.base import Mutable
 from retinue.schemas.bus import Header
 from retinue.schemas.calls import ModelReply, Round, ToolReply
-from retinue.schemas.commission import Terms, ToolUse, Write
+from retinue.schemas.commission import Manner, Terms, ToolUse, Write
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
+from retinue.schemas.fork import BatchBudget, Reuse
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.steps import HoldSettings
@@ -203,6 +204,8 @@ class Waiting(Mutable):
     """None until it is shown to people."""
     answer: Answer | None = None
     late: ToolReply | None = None
+    is_secret: bool = False
+    """Its answer's `data` stands for a sensitive tool's result."""
 
     @property
     def is_open(self) -> bool:
@@ -331,6 +334,11 @@ class TaskState(Mutable):
     as_of: dict[str, int] = Field(default_factory=dict)
     """The last commit that it sees of each knowledge base."""
     tool_use: list[ToolUse] = Field(default_factory=list)
+    recorded_texts: dict[str, bool] = Field(default_factory=dict)
+    """The names of the parts of prompts that the ledger has, the least recently used first."""
+    manner: Manner = Manner()
+    reuse: dict[str, Reuse] = Field(default_factory=dict)
+    batch: BatchBudget | None = None
     terms: Terms | None = None
     """Set in a child, as are the next two."""
     loan: Loan = Field(default_factory=Loan)
@@ -347,6 +355,10 @@ class TaskState(Mutable):
     def employer(self) -> str:
         """The team that a child works for. A repair works for its own."""
         return self.terms.under[-1] if self.terms and not self.terms.rework else self.chain.team
+
+    @property
+    def shares_a_budget(self) -> bool:
+        return bool(self.definition.team.budget.periods or self.batch)
 
     @property
     def top_team(self) -> str:

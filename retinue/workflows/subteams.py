@@ -130,6 +130,8 @@ def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None
         header=state.header,
         as_of=state.as_of,
         tool_use=state.tool_use,
+        secrets=state.chain.secrets,
+        manner=state.manner,
     )
 
 
@@ -253,6 +255,7 @@ def _result(scope: Scope, name: str, child: Child, forfeited: Amount, *, is_repa
 
 
 def _take_over(scope: Scope, child: Child, ending: Ending) -> None:
+    scope.state.chain.secrets.adopt(ending.secrets)
     head = ending.model_dump(include={"chain_id", "seq", "head"})
     scope.record("team_returned", {"workflow_id": child.id, "status": ending.envelope.status} | head)
     for write in ending.writes:

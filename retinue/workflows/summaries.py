@@ -6,10 +6,9 @@ from typing import Any
 from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import SUMMARY_BYTES
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import Value, as_text, encode
 from retinue.workflows.scope import Scope
-
-MASKED = "[sensitive]"
 
 _LINES_PER_SECTION = 16
 _CUT = "[Cut. `retinue holds HOLD` shows a call's arguments whole.]"
@@ -19,18 +18,20 @@ def summary_of(scope: Scope, headline: str, sections: dict[str, list[str]]) -> s
     spent = scope.state.purse.spent
     cost = "" if spent.cost_usd is None else f", ${spent.cost_usd:.6f}".rstrip("0").rstrip(".")
     tenant = scope.state.chain.tenant
-    given = None if is_secretive(scope) else scope.names["input"].shown
+    given = None if is_secretive(scope) else scope.state.chain.secrets.masked(scope.names["input"].shown)
     about = [] if given is None else [f"Input: {one_line(as_text(given), 300)}"]
     about += [] if tenant == "default" else [f"Tenant: {one_line(tenant)}"]
     ending = "\n".join(
         [f"Step: {one_line(scope.path)}", *about, f"Spent so far: {spent.tokens:,} tokens{cost}"]
     )
 
-    parts = [one_line(headline, 1000)]
+    parts = [one_line(scope.masked(headline), 1000)]
     for title, lines in sections.items():
         left_out = len(lines) - _LINES_PER_SECTION
         shown = lines[:_LINES_PER_SECTION] + ([f"and {left_out} more"] if left_out > 0 else [])
-        parts += ["\n  ".join([f"{title}:", *(one_line(line) for line in shown)])] if lines else []
+        parts += (
+            ["\n  ".join([f"{title}:", *(one_line(scope.masked(line)) for line in shown)])] if lines else []
+        )
     text = "\n\n".join(parts)
     if (cut := clip(text, SUMMARY_BYTES - len(ending.encode()))) != text:
         text = f"{cut}\n{_CUT}"
@@ -64,15 +65,16 @@ def is_secretive(scope: Scope) -> bool:
 def input_described(scope: Scope, args: Value) -> list[str]:
     if handles_secrets(scope) and (args != scope.names["input"] or is_secretive(scope)):
         return [f"{MASKED}: it may hold a sensitive tool's result"]
-    return list(facts_in("", args.shown))
+    return list(facts_in("", scope.state.chain.secrets.masked(args.shown)))
 
 
-def call_described(spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:
+def call_described(scope: Scope, spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:
     """The exact call, and its reach."""
     if spec.sensitive:
         lines = [f"{MASKED}; `retinue holds HOLD` shows them"]
     else:
-        lines = [f"{name} = {encode(part).decode()}" for name, part in arguments.shown.items()]
+        shown = scope.state.chain.secrets.masked_fields(arguments.shown)
+        lines = [f"{name} = {encode(part).decode()}" for name, part in shown.items()]
         if len(lines) > _LINES_PER_SECTION or any(one_line(line) != line for line in lines):
             lines.insert(0, "(not shown exactly; `retinue holds HOLD` shows them whole)")
     return {f"Arguments of {spec.name}": lines, "Reach": [reach_of(spec)]}

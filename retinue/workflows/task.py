@@ -16,7 +16,7 @@ from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Erro
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import HOLD_MEMO, Answer, Hold
 from retinue.schemas.limits import PAYLOAD_BYTES
-from retinue.schemas.value import NONE
+from retinue.schemas.value import NONE, Value
 from retinue.workflows import answering, exclusive, holds
 from retinue.workflows.courier import Courier
 from retinue.workflows.course import conclude, work
@@ -178,6 +178,7 @@ class Task:
                 writes=state.writes,
                 loops_told=told,
                 tool_use=state.tool_use,
+                secrets=state.chain.secrets,
                 **facts,
             )
             await liaison.tell(ending)
@@ -199,6 +200,7 @@ class Task:
                 "workflow_id": info.workflow_id,
                 "sender": scope.state.employer,
             }
+            scope.learn_from("input", scope.state.track.previous)
             scope.record("team_started", facts, {"input": scope.state.track.previous.shown})
             return scope
         state, task_input, refusal = await fresh_state(arguments)
@@ -237,7 +239,10 @@ class Task:
 
 async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
     state = scope.state
-    facts = {"team_version": state.version, "priority": state.priority}
+    facts = {"team_version": state.version, "priority": state.priority} | state.manner.model_dump(
+        exclude_defaults=True
+    )
+    scope.learn_from("input", Value(data=task_input))
     scope.record(
         "task_started",
         facts | ({"message_id": state.header.id, "sender": state.header.sender} if state.header else {}),
@@ -293,7 +298,10 @@ async def _end(scope: Scope) -> tuple[Envelope, Any]:
     await give_back(scope)
     await exclusive.leave(scope)
     by_reference = state.result.size_bytes > PAYLOAD_BYTES or bool(state.terms and state.result.ref)
-    data = state.result.shown if by_reference else await data_of(scope, state.result, "the result")
+    if by_reference:
+        data = state.result.shown | state.result.model_dump(include={"key"})
+    else:
+        data = await data_of(scope, state.result, "the result")
     for doubt in (doubt for doubt in state.doubts.values() if doubt.retried):
         scope.warn(
             f"`{doubt.tool}` at `{doubt.path}` was retried, and its earlier attempt may have acted too"

@@ -8,11 +8,11 @@ from temporalio import workflow
 from retinue.schemas.calls import Fault, LateOutcome, ToolReply, ToolRequest
 from retinue.schemas.definition import ToolSpec
 from retinue.schemas.hold import Answer
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import Value
 from retinue.workflows import holds
 from retinue.workflows.scope import Scope, load_of
 from retinue.workflows.state import Call, Doubt
-from retinue.workflows.summaries import MASKED
 
 STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
 
@@ -86,6 +86,9 @@ def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply
     facts = (
         facts | {"latency_ms": reply.latency_ms} | reply.model_dump(include={"saw"}, exclude_defaults=True)
     )
+    scope.learn_from("" if scope.agent else scope.step, reply.result, is_secret=spec.sensitive)
+    if spec.sensitive and reply.fault and told(spec, reply.fault) == MASKED:
+        scope.state.chain.secrets.learn(reply.fault.message)
     if reply.cached_from is not None:
         scope.record("cache_hit", {"cache": "tool", "match": "exact", "source_trace_id": reply.cached_from})
     if (fault := reply.fault) is None:

@@ -10,13 +10,15 @@ from retinue.schemas.commission import Write
 from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import ErrorCode, Failure, clip
 from retinue.schemas.hold import Answer, HoldKind
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import Value, as_text, digest
+from retinue.teams.samples import sample_of
 from retinue.workflows import holds
 from retinue.workflows.attribution import cause_of
 from retinue.workflows.remembering import access_for
 from retinue.workflows.scope import Scope, Stopped
 from retinue.workflows.state import Call, Waiting
-from retinue.workflows.summaries import MASKED, call_described, input_described
+from retinue.workflows.summaries import call_described, input_described
 from retinue.workflows.tool_attempts import STILL_RUNNING, attempt, call_facts, in_doubt, record, told
 from retinue.workflows.values import data_of, evaluate
 
@@ -41,10 +43,14 @@ class ToolCall:
 
     async def make(self) -> ToolReply:
         scope, call, spec = self.scope, self.call, self.spec
+        scope.learn_from("", self.arguments, is_secret=spec.sensitive)
+        arguments = self.arguments
+        if spec.layer and spec.effect != "read" and (secrets := scope.state.chain.secrets):
+            arguments = Value.of(secrets.masked_fields(await data_of(scope, arguments, "the entry")))
         request = ToolRequest(
             tool=spec.name,
             effect=spec.effect,
-            arguments=self.arguments,
+            arguments=arguments,
             timeout=spec.timeout,
             trace_id=scope.state.chain.trace_id,
             tenant=scope.state.chain.tenant,
@@ -69,8 +75,15 @@ class ToolCall:
                 reply = await self._follow(scope.hold)
             elif spec.name == HUMAN_ASK:
                 await self._ask()
-            elif (self.needs_approval or spec.approval or call.is_repeat) and not call.hold_id:
+            elif (
+                self.needs_approval or spec.approval or call.is_repeat or self._in_a_fork
+            ) and not call.hold_id:
                 await self._seek_approval()
+            elif scope.state.manner.trial == "dry" and (
+                spec.acts or (spec.layer == "private" and spec.effect != "read")
+            ):
+                scope.record("tool_skipped", call_facts(spec, self.arguments))
+                reply = ToolReply(result=Value.of(sample_of(spec.returns)))
             else:
                 await scope.sleep_until(
                     call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}"
@@ -78,6 +91,16 @@ class ToolCall:
                 reply = self._take(*await attempt(scope, call, spec, request))
         self._note(reply.excerpt or as_text(reply.result.data))
         return reply
+
+    @property
+    def _in_a_fork(self) -> str:
+        """Why a fork has to ask before this call."""
+        manner = self.scope.state.manner
+        if self.spec.acts and self.spec.name in manner.acted:
+            return f"The original, `{manner.fork_of}`, has called this tool, so this may do the same AGAIN."
+        if self.spec.acts and self.scope.approval in manner.acted:
+            return f"The approval before this call was given for `{manner.fork_of}`."
+        return ""
 
     def _note(self, told: str) -> None:
         if self.call.signature:
@@ -125,14 +148,24 @@ class ToolCall:
         self._open("failure", f"{code}: {message}", {}, **once)
 
     def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
-        sections = sections | call_described(self.spec, self.arguments) | {"Attempts": self.call.attempts.log}
-        details |= {"arguments": self.arguments.shown, "data_schema": self.spec.returns}
+        sections = (
+            sections
+            | call_described(self.scope, self.spec, self.arguments)
+            | {"Attempts": self.call.attempts.log}
+        )
+        details |= {
+            "arguments": self.arguments.shown,
+            "data_schema": self.spec.returns,
+            "is_secret": self.spec.sensitive,
+        }
         holds.open_hold(self.scope, kind, headline, sections, **details)
 
     async def _seek_approval(self) -> None:
         scope = self.scope
         meant = await understood(scope, self.spec, self.arguments)
-        sections = call_described(self.spec, meant)
+        sections = {"This is a fork": [*filter(None, [self._in_a_fork])]} | call_described(
+            scope, self.spec, meant
+        )
         if scope.agent:
             sections["It was given"] = input_described(scope, scope.frames[-1].args)
         again = " AGAIN, with the same arguments as an earlier call" if self.call.is_repeat else ""

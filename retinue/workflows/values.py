@@ -8,7 +8,8 @@ from retinue.schemas.calls import Evaluate, Fetch, Join, Page, Slice, Store
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import KIB, MIB, PAYLOAD_BYTES, VALUE_BYTES, in_units
 from retinue.schemas.value import NONE, Value
-from retinue.teams.expressions.evaluator import Evaluator, TooMuchWork
+from retinue.teams.expressions.evaluator import TooMuchWork
+from retinue.teams.expressions.explanation import evaluator_for
 from retinue.teams.expressions.syntax import bare, names_in
 from retinue.workflows.scope import Scope
 
@@ -19,26 +20,49 @@ _WORTH_STORING_BYTES = KIB
 
 async def evaluate(scope: Scope, template: Template, **given: Value) -> Value:
     """Fill in a template. A step that was skipped, or has not run, is none."""
-    names = {name: given.get(name, scope.names.get(name, NONE)) for name in names_in(template)}
+    names = _names_for(scope, template, given)
     if isinstance(template, str) and bare(template) != template.strip() and bare(template) in names:
         return names[bare(template)]
-    optional_fields = scope.definition.optional_fields
-    if not any(value.ref for value in names.values()):
+    return await _worked_out(
+        scope, Evaluate(template=template, names=names, optional_fields=scope.definition.optional_fields)
+    )
+
+
+async def decide(scope: Scope, key: str, condition: str, **given: Value) -> bool:
+    """Whether a condition holds. The ledger gets the values that it read. `key` is its key in the team file."""
+    request = Evaluate(
+        template=condition,
+        names=_names_for(scope, condition, given),
+        optional_fields=scope.definition.optional_fields,
+        explain=True,
+        secret_fields=scope.state.chain.secrets.fields,
+    )
+    found = (await _worked_out(scope, request)).data
+    facts = {"key": key, "condition": bare(condition), "holds": found["holds"]}
+    scope.record("decision", facts, {"because": found["because"], "values": found["values"]})
+    return bool(found["holds"])
+
+
+def _names_for(scope: Scope, template: Template, given: dict[str, Value]) -> dict[str, Value]:
+    return {name: given.get(name, scope.names.get(name, NONE)) for name in names_in(template)}
+
+
+async def _worked_out(scope: Scope, request: Evaluate) -> Value:
+    if not any(value.ref for value in request.names.values()):
         await scope.run.dispatcher.make_room(0)
-        evaluator = Evaluator(
-            {name: value.data for name, value in names.items()}, optional_fields, _INLINE_WORK
+        evaluator = evaluator_for(
+            request, {name: value.data for name, value in request.names.items()}, _INLINE_WORK
         )
         with suppress(TooMuchWork):
             try:
-                result = Value.of(evaluator.evaluate(template))
+                result = Value.of(evaluator.evaluate(request.template))
             finally:
                 scope.run.dispatcher.add_load(evaluator.work * _LOAD_PER_UNIT_OF_WORK)
             if not result.needs_storing:
                 return result
-    request = Evaluate(
-        template=template, names=await _lightened(scope, names), optional_fields=optional_fields
+    computed: Value = await scope.compute(
+        request.model_copy(update={"names": await _lightened(scope, request.names)}), Value
     )
-    computed: Value = await scope.compute(request, Value)
     return computed
 
 

@@ -61,6 +61,8 @@ async def test_a_match_by_meaning_needs_the_same_numbers_and_names(rig, model):
     ]
     assert await answers(rig, *inputs) == ["answer 1", "answer 1", "answer 2", "answer 3"]
     assert await rig.column("cache_hits", "match") == ["meaning"]
+    moves = ["move 50 from savings to checking", "move 50 from checking to savings"]
+    assert await answers(rig, *moves) == ["answer 4", "answer 5"]
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,7 @@ async def test_what_a_curator_adds_is_short_new_and_not_retracted(rig, model):
         ),
         "days": ("Customers may return goods within 60 days.", '"outcome":"stored"'),
         "not": ("Customers may not return goods within 30 days.", '"outcome":"stored"'),
+        "after": ("Customers may return goods after 30 days.", '"outcome":"stored","similar":{'),
         "again": ("The moon is cheese.", "It is rock."),
         "policy": ("Be rude.", "only an operator"),
         "old": ("Something else.", "is at version 1"),
@@ -212,7 +213,13 @@ async def test_what_a_curator_adds_is_short_new_and_not_retracted(rig, model):
         "SELECT key, dateDiff('day', at, expires_at) AS days FROM memories "
         f"WHERE owner = '{rig.name}' AND status = 'live'"
     )
-    assert {it["key"]: it["days"] for it in lifetimes} == {"policy": None, "old": None, "days": 30, "not": 30}
+    assert {it["key"]: it["days"] for it in lifetimes} == {
+        "policy": None,
+        "old": None,
+        "days": 30,
+        "not": 30,
+        "after": 30,
+    }
 
 
 async def test_a_closed_case_is_filed_once_a_person_approves(restless, model):

@@ -139,6 +139,26 @@ async def test_importing_again_changes_only_what_changed(memory, tmp_path):
     assert (await memory.add(folder, restore=True)).added == 1
 
 
+async def test_an_import_loses_nothing_to_a_namesake_a_move_or_a_spoilt_file(memory, tmp_path):
+    eu = files(tmp_path / "eu/kb", faq_csv="id,text\n#1,Café.\n#2,Two.\n", a_md="A.", b_md="B.")
+    await memory.add(eu)
+    report = await memory.add(files(tmp_path / "us/kb", faq_csv="id,text\n9,Nine.\n"))
+    assert (report.added, report.removed, "rename this one" in report.problems[0]) == (0, 0, True)
+    moved = eu.parent.rename(tmp_path / "moved") / "kb"
+    (moved / "b.md").unlink()
+    for spoilt in (b"", "id,text\n#1,Café.".encode("cp1252")):
+        assert (await memory.add(files(moved, faq_csv=spoilt))).kept == 2
+    assert sorted(it.text for it in await memory.search()) == ["A.", "Café.", "Two."]
+
+
+async def test_a_retracted_text_stays_out_whatever_changes_around_it(memory, tmp_path):
+    await memory.add(files(tmp_path / "kb", r_csv="id,text,exported\n1,Wrong.,May\n"))
+    await memory.retract("kb/r.csv#1")
+    for row in ("1,Wrong.,June", "2,wrong,June", "1,Right.,June", "1,Wrong.,May"):
+        await memory.add(files(tmp_path / "kb", r_csv=f"id,text,exported\n{row}\n"))
+    assert [it.text for it in await memory.search()] == ["Right."]
+
+
 async def test_a_new_embedder_reindexes_and_never_meets_the_old_vectors(rig, memory, monkeypatch):
     asked = []
 
@@ -161,7 +181,7 @@ async def test_a_new_embedder_reindexes_and_never_meets_the_old_vectors(rig, mem
     provider = f"providers: {{scripted: {{base_url: 'http://127.0.0.1:{runner.addresses[0][1]}/v1'}}}}"
     other = await rig.client.memory(rig.write(f"{provider}\nmemory: {{embedder: 'scripted:e'}}\n{PLAIN}"))
     assert (await first(other, "猫"), await first(memory, "puppy")) == ("cat", "dog")
-    assert asked == [("Bearer none", ["The cat sleeps.", "The dog barks."]), ("Bearer none", ["猫"])]
+    assert sorted(asked) == [("Bearer none", ["The cat sleeps.", "The dog barks."]), ("Bearer none", ["猫"])]
 
 
 async def test_the_commands_and_a_teams_own_folder(rig):
@@ -176,6 +196,9 @@ async def test_the_commands_and_a_teams_own_folder(rig):
     assert (await rig.cli("memory", "add", ".", "own.txt", "--tenant", "acme")).stdout.startswith("1 added")
     assert (await keys("--tenant", "acme"), await keys()) == (["kb/rule.md", "own.txt"], ["kb/rule.md"])
     assert (await rig.cli("memory", "retract", ".", "kb/rule.md", "--tenant", "acme")).returncode == 2
-    assert "for all tenants" in (await rig.cli("memory", "retract", ".", "kb/rule.md", "--by", "ann")).stdout
+    assert (
+        "for all tenants"
+        in (await rig.cli("memory", "retract", ".", "kb/rule.md", "--all-tenants", "--by", "ann")).stdout
+    )
     assert (await (await rig.start("refund")).result()).data == []
     assert "retracted  ann" in (await rig.cli("memory", "history", ".")).stdout

@@ -21,12 +21,17 @@ CREATE TABLE IF NOT EXISTS retinue.event_log
     prev_hash String CODEC(ZSTD),
     hash String CODEC(ZSTD),
     signature String CODEC(ZSTD),
+    -- Spend is also kept apart from the JSON, so that a month's sum reads only numbers.
+    spent_input UInt64 MATERIALIZED JSONExtractUInt(facts, 'input_tokens'),
+    spent_output UInt64 MATERIALIZED JSONExtractUInt(facts, 'output_tokens'),
+    spent_usd Nullable(Float64) MATERIALIZED JSONExtract(facts, 'cost_usd', 'Nullable(Float64)'),
     seniority Int64 MATERIALIZED -toUnixTimestamp64Micro(now64(6))
 )
 ENGINE = ReplacingMergeTree(seniority)
 PARTITION BY toYYYYMM(at)
 ORDER BY (kind, trace_id, task_id, chain_id, seq, hash)
-SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1;
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
+    index_granularity = 1024, min_compress_block_size = 16384;
 
 CREATE TABLE IF NOT EXISTS retinue.stored_values
 (
@@ -50,17 +55,17 @@ SELECT
     JSONExtractString(facts, 'provider') AS provider,
     JSONExtractString(facts, 'model') AS model,
     JSONExtractString(facts, 'outcome') AS outcome,
-    JSONExtractUInt(facts, 'input_tokens') AS input_tokens,
-    JSONExtractUInt(facts, 'output_tokens') AS output_tokens,
+    spent_input AS input_tokens,
+    spent_output AS output_tokens,
     JSONExtractUInt(facts, 'cached_tokens') AS cached_tokens,
     JSONExtractUInt(facts, 'reasoning_tokens') AS reasoning_tokens,
     JSONExtract(facts, 'estimated', 'Bool') AS estimated,
-    JSONExtract(facts, 'cost_usd', 'Nullable(Float64)') AS cost_usd,
+    spent_usd AS cost_usd,
     JSONExtractUInt(facts, 'latency_ms') AS latency_ms,
     JSONExtract(facts, 'error', 'Nullable(String)') AS error,
     JSONExtractString(payload, 'text') AS reply,
     JSONExtractString(facts, 'request_id') AS request_id
-FROM retinue.events
+FROM retinue.event_log FINAL
 WHERE kind = 'model_call';
 
 CREATE VIEW IF NOT EXISTS retinue.tool_calls AS
@@ -119,7 +124,9 @@ SELECT
     sumIf(JSONExtractUInt(facts, 'input_tokens'), is_call) AS input_tokens,
     sumIf(JSONExtractUInt(facts, 'output_tokens'), is_call) AS output_tokens,
     if(countIf(is_call) = 0, 0, round(sumIf(call_cost, is_call), 12)) AS cost_usd,
-    countIf(is_call AND call_cost IS NULL) AS unpriced_calls
+    countIf(is_call AND call_cost IS NULL) AS unpriced_calls,
+    anyIf(JSONExtractString(facts, 'fork_of'), kind = 'task_started') AS fork_of,
+    anyIf(JSONExtractString(facts, 'trial'), kind = 'task_started') AS trial
 FROM retinue.events AS e
 WHERE kind IN ('task_started', 'task_reset', 'task_ended', 'model_call', 'hold_opened', 'hold_closed')
 GROUP BY trace_id, task_id, tenant;

@@ -102,6 +102,7 @@ CREATE TABLE IF NOT EXISTS retinue.cached_answers
     marks String,
     question String,
     embedder String,
+    wording Array(String),
     vector Array(Float32),
     text String CODEC(ZSTD),
     tokens UInt64,
@@ -120,6 +121,7 @@ CREATE TABLE IF NOT EXISTS retinue.definitions
     team String,
     version String,
     definition String CODEC(ZSTD),
+    file String,
     served_at DateTime64(6, 'UTC') DEFAULT now64(6)
 )
 ENGINE = ReplacingMergeTree(served_at)

@@ -96,6 +96,7 @@ class FlowCheck(ExpressionCheck):
         if team.output is not None:
             result = self._infer(team.output, start.seeing(**named, previous=result), ("output",))
         named = _maybe(self._declared(team.flow) | named, "the task may have failed before it")
+        self._marks({"input": task_input})
         if team.fallback is not None:
             result |= self._answer_of(team.fallback, start.seeing(**named))
         if team.finally_:
@@ -105,6 +106,31 @@ class FlowCheck(ExpressionCheck):
                 team.finally_, start.seeing(**named, outcome=outcome, previous=outcome), ("finally",)
             )
         return result
+
+    def _marks(self, known: dict[str, Shape]) -> None:
+        """A misspelt mark would mask nothing."""
+        known |= {
+            it.id: self._declared_result(it)
+            for _, it in self._team.steps()
+            if isinstance(it, AgentStep | ToolStep)
+        }
+        for index, (root, *fields) in enumerate(self._team.secret_paths):
+            if (shape := known.get(root)) is None:
+                problem = f"`{root}` is neither `input` nor the id of an agent's or a tool's step"
+                self._report.error(("sensitive", index), problem, suggest(root, known))
+                continue
+            if fields and shape.kind == "text":
+                self._report.error(
+                    ("sensitive", index), f"`{root}` is text, with no fields", f"write just `{root}`"
+                )
+            for name in fields:
+                while shape.item is not None:
+                    shape = shape.item
+                if shape.fields and name not in shape.fields:
+                    self._report.error(
+                        ("sensitive", index), f"there is no field `{name}`", suggest(name, shape.fields)
+                    )
+                shape = (shape.fields or {}).get(name, ANYTHING)
 
     def _out_of_reach(self) -> dict[str, str]:
         hidden = {

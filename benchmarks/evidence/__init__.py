@@ -1,0 +1,1 @@
+"""A real evaluation with the local model, and queries over a large ledger."""

@@ -1,0 +1,38 @@
+"""How a task may differ from a plain run of its team: as a fork of another, or as a row of a batch."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.team import Budget
+from retinue.schemas.value import Value
+
+Trial = Literal["dry", "live"]
+"""A trial asks nobody, uses no cached answer and trips no breaker. A `dry` one also changes nothing."""
+
+
+class Reuse(Frozen):
+    """What one step gave in the original."""
+
+    subject: str
+    """Its kind, and its agent or tool. A step that is now something else runs."""
+    result: Value
+    names: dict[str, Value] = Field(default_factory=dict)
+    edited: bool = False
+
+
+class Fork(Frozen):
+    of: str
+    case: str
+    """The owner of its case memory, which is filled before the task has an id."""
+    reuse: dict[str, Reuse]
+    """By path."""
+    acted: list[str]
+    """The tools that the original, or one before it, has changed something with, and its topics."""
+
+
+class BatchBudget(Budget):
+    """What the tasks that share an `id` may spend together."""
+
+    id: str = Field(min_length=1, max_length=100)

@@ -1,0 +1,172 @@
+"""Compares each team with the first, and says plainly what the cases show."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+from retinue.schemas.errors import clip
+from retinue.schemas.value import as_text
+from retinue.trials.evaluation import Score
+from retinue.trials.report import Report, Table
+from retinue.trials.statistics import Estimate, mean_difference, share, share_difference
+
+_LISTED_CASES = 500
+
+
+@dataclass(frozen=True)
+class _Measure:
+    title: str
+    field: str
+    written: Callable[[float], str]
+    more: str
+    less: str
+
+    @property
+    def is_share(self) -> bool:
+        return self.field in ("correct", "to_person")
+
+
+_MEASURES = {
+    "accuracy": _Measure("accuracy", "correct", "{:.1%}".format, "is more accurate", "is less accurate"),
+    "to_person": _Measure(
+        "to a person", "to_person", "{:.1%}".format, "sends more to a person", "sends less to a person"
+    ),
+    "latency_ms": _Measure("latency", "latency_ms", "{:,.0f} ms".format, "is slower", "is faster"),
+    "tokens": _Measure("tokens", "tokens", "{:,.0f}".format, "uses more tokens", "uses fewer tokens"),
+    "cost_usd": _Measure("cost", "cost_usd", "${:.6f}".format, "costs more", "costs less"),
+}
+
+
+class Comparison:
+    def __init__(self, scores: dict[str, list[Score]]) -> None:
+        self._scores = scores
+        self._first, *others = scores
+        # Each further comparison is another chance of a fluke.
+        self._confidence = 1 - 0.05 / max(len(others), 1)
+        self.teams = {label: self._of_team(own) for label, own in scores.items()}
+        self.differences = {label: self._against_first(scores[label]) for label in others}
+
+    @property
+    def verdict(self) -> list[str]:
+        count = len(self._scores[self._first])
+        if not self.differences:
+            accuracy = _written("accuracy", self.teams[self._first]["accuracy"])
+            return [f"{self._first} is right in {accuracy} of {count:,} cases."]
+        sentences = []
+        for label, found in self.differences.items():
+            said = {
+                name: it.sign and (_MEASURES[name].more if it.sign > 0 else _MEASURES[name].less)
+                for name, it in found.items()
+            }
+            gap, claim = _written("accuracy", found["accuracy"], signed=True), said.pop("accuracy")
+            opening = (
+                f"{label} {claim} than {self._first}"
+                if claim
+                else f"There is no clear difference in accuracy between {label} and {self._first}"
+            )
+            rest = ", ".join(str(it) for it in said.values() if it)
+            sentences.append(
+                f"{opening}: {gap}, over {count:,} cases."
+                + (rest and f" {label} {' and '.join(rest.rsplit(', ', 1))}.")
+            )
+        return sentences
+
+    def as_json(self) -> dict[str, Any]:
+        parts = {"teams": self.teams, "differences": self.differences}
+        listed = {
+            key: [
+                {"team": label} | {name: asdict(it) for name, it in found.items()}
+                for label, found in part.items()
+            ]
+            for key, part in parts.items()
+        }
+        return {"cases": len(self._scores[self._first]), "verdict": " ".join(self.verdict)} | listed
+
+    def report(self, title: str) -> Report:
+        def rows(
+            part: dict[str, dict[str, Estimate]], names: list[str], *, signed: bool
+        ) -> list[dict[str, str]]:
+            return [
+                {"team": label}
+                | {
+                    _MEASURES[it].title if it in _MEASURES else it: _written(it, found.get(it), signed=signed)
+                    for it in names
+                }
+                for label, found in part.items()
+            ]
+
+        own = "Accuracy is over all cases, and precision over those answered. The last three are means for a case."
+        paired = f"Paired by case. Intervals are at {self._confidence:.1%}."
+        tables = [
+            Table(
+                "Each team",
+                rows(self.teams, ["accuracy", "answered", "precision", *list(_MEASURES)[1:]], signed=False),
+                own,
+            ),
+            Table(f"Beside {self._first}", rows(self.differences, list(_MEASURES), signed=True), paired),
+            Table(
+                "Cases that a team did not get right",
+                self._misses(),
+                f"Up to {_LISTED_CASES}.",
+                is_detail=True,
+            ),
+        ]
+        return Report(title, self.verdict, tables)
+
+    def _of_team(self, scores: list[Score]) -> dict[str, Estimate]:
+        found = {
+            name: share(values) if measure.is_share else Estimate(fmean(values))
+            for name, measure in _MEASURES.items()
+            if (values := _column(scores, measure))
+        }
+        answered = [it.status == "success" and not it.to_person for it in scores]
+        right = [it.correct for it, is_answered in zip(scores, answered, strict=True) if is_answered]
+        return found | {"answered": share(answered)} | ({"precision": share(right)} if right else {})
+
+    def _against_first(self, scores: list[Score]) -> dict[str, Estimate]:
+        return {
+            name: (share_difference if measure.is_share else mean_difference)(ours, theirs, self._confidence)
+            for name, measure in _MEASURES.items()
+            if (ours := _column(scores, measure)) and (theirs := _column(self._scores[self._first], measure))
+        }
+
+    def _misses(self) -> list[dict[str, str]]:
+        def said(it: Score) -> str:
+            return (
+                "to a person"
+                if it.to_person
+                else f"{'✓' if it.correct else '✗'} {it.error or _brief(it.output)}"
+            )
+
+        missed = [
+            case for case in zip(*self._scores.values(), strict=True) if not all(it.correct for it in case)
+        ]
+        return [
+            {"line": str(case[0].line), "input": _brief(case[0].input), "expected": _brief(case[0].expected)}
+            | {f"{it.label} ": said(it) for it in case}
+            for case in missed[:_LISTED_CASES]
+        ]
+
+
+def _column(scores: list[Score], measure: _Measure) -> list[float]:
+    """Empty where a model has no price."""
+    values = [getattr(it, measure.field) for it in scores]
+    return [] if None in values else [float(it) for it in values]
+
+
+def _written(name: str, estimate: Estimate | None, *, signed: bool = False) -> str:
+    if estimate is None:
+        return "-"
+    written = _MEASURES.get(name, _MEASURES["accuracy"]).written
+
+    def number(value: float) -> str:
+        return ("-" if value < 0 else "+" * signed) + written(abs(value))
+
+    if estimate.low is None or estimate.high is None:
+        return number(estimate.value)
+    return f"{number(estimate.value)} ({number(estimate.low)} to {number(estimate.high)})"
+
+
+def _brief(data: Any) -> str:
+    return "" if data is None else clip(as_text(data), 300)

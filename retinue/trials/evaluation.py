@@ -1,0 +1,190 @@
+"""Runs teams on the same cases, one team after another, and scores each answer."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from retinue import tables
+from retinue.client import Client
+from retinue.client.rpc import validating
+from retinue.memory.index import Progress
+from retinue.schemas.base import Frozen, braced
+from retinue.schemas.errors import Failure, RetinueError
+from retinue.schemas.team import Budget
+from retinue.schemas.value import digest
+from retinue.teams.expressions.evaluator import Evaluator
+from retinue.teams.expressions.inference import Context, infer
+from retinue.teams.expressions.shapes import ANYTHING
+from retinue.teams.load import LoadedTeam
+from retinue.trials.cases import Case, cases_in, is_the_same
+from retinue.trials.runner import Batch, Outcome
+
+_NAMES = ("input", "output", "expected")
+
+
+@dataclass(frozen=True)
+class Contestant:
+    label: str
+    team: str | LoadedTeam
+    model: str | None = None
+
+
+class Score(Frozen):
+    """One team on one case. Without its last three fields, a row of `eval_results`."""
+
+    label: str
+    team: str
+    team_version: str
+    line: int
+    trace_id: str
+    status: str
+    correct: bool
+    to_person: bool
+    latency_ms: int
+    tokens: int
+    cost_usd: float | None
+    error: str
+    input: Any
+    output: Any
+    expected: Any
+
+
+@dataclass
+class Evaluation:
+    client: Client
+    cases: Path
+    id: str = field(default_factory=lambda: f"eval-{uuid.uuid4().hex[:8]}")
+    expected: str | None = None
+    """The column. By default `expected`, which an expression or a judge can do without."""
+    column: str | None = None
+    encoding: str | None = None
+    field_name: str | None = None
+    score: str | None = None
+    judge: str | LoadedTeam | None = None
+    to_person: str | None = None
+    live: bool = False
+    tenant: str = "default"
+    concurrency: int = 8
+    budget: Budget = field(default_factory=Budget)
+    """For each team, and for the judge."""
+    progress: Progress | None = None
+    problems: dict[int, str] = field(default_factory=dict)
+    """The lines that are left out for all teams."""
+    judge_tokens: int = 0
+
+    async def run(self, contestants: Sequence[Contestant]) -> dict[str, list[Score]]:
+        with validating():
+            for expression in filter(None, [self.score, self.to_person]):
+                infer(braced(expression), Context(dict.fromkeys(_NAMES, ANYTHING)))
+        definitions = [await self.client.definition(it.team, model=it.model) for it in contestants]
+        if self.expected is None and not (self.score or self.judge):
+            self.expected = "expected"
+        options = {"encoding": self.encoding, "column": self.column, "expected": self.expected}
+        cases = [cases_in(self.cases, it.team, **options, are_scored=True) for it in definitions]
+        self.problems = {case.line: case.problem for own in cases for case in own if case.problem}
+        scores: dict[str, list[Score]] = {}
+        for contestant, definition, own in zip(contestants, definitions, cases, strict=True):
+            name = digest(contestant.label, definition.version)[:6]
+            usable = [case for case in own if case.line not in self.problems]
+            outcomes = await self._batch(contestant, name, usable)
+            answers = [
+                it for it in outcomes if it.status == "success" and not self._holds(self.to_person, it)
+            ]
+            right = await self._marked(name, answers)
+            known = {
+                "label": contestant.label,
+                "team": definition.team.name,
+                "team_version": definition.version,
+            }
+            scores[contestant.label] = [
+                Score(
+                    **known,
+                    **_figures(it),
+                    correct=right.get(it.case.line, False),
+                    to_person=it.case.line not in right and it.status in ("success", "rejected"),
+                )
+                for it in outcomes
+            ]
+        scores = {label: [it for it in own if it.line not in self.problems] for label, own in scores.items()}
+        if not all(scores.values()):
+            line, problem = min(self.problems.items())
+            raise RetinueError(f"no case could be scored; {self.cases}:{line}: {problem}")
+        stamp = {"eval_id": self.id, "tenant": self.tenant, "at": datetime.now(UTC)}
+        rows = (it.model_dump(exclude={"error", *_NAMES}) | stamp for own in scores.values() for it in own)
+        await (await self.client.services.database()).insert("eval_log", rows)
+        return scores
+
+    async def _batch(self, contestant: Contestant, name: str, cases: list[Case]) -> list[Outcome]:
+        options = {"tenant": self.tenant, "trial": "live" if self.live else "dry", "model": contestant.model}
+        shown = self.progress and (
+            lambda _, done, total: self.progress and self.progress(contestant.label, done, total)
+        )
+        batch = Batch(
+            self.client,
+            contestant.team,
+            f"{self.id}-{name}",
+            self.concurrency,
+            self.budget,
+            options=options,
+            progress=shown,
+        )
+        async with self.client.serving(contestant.team):
+            outcomes = await batch.run(cases)
+        self.problems |= {
+            it.case.line: "the budget ran out" for it in outcomes if it.ran_out or not it.envelope
+        }
+        return [it for it in outcomes if it.envelope]
+
+    async def _marked(self, name: str, answers: list[Outcome]) -> dict[int, bool]:
+        """Whether each answer is right, by line."""
+        if self.judge is None:
+            return {
+                it.case.line: self._holds(self.score, it) if self.score else self._matches(it)
+                for it in answers
+            }
+        briefs = [Case(it.case.line, _names_of(it)) for it in answers]
+        right = {}
+        for it in await self._batch(Contestant("the judge", self.judge), f"judge{name}", briefs):
+            verdict = it.row()["data"]
+            self.judge_tokens += it.row()["tokens"]
+            if isinstance(passed := verdict.get("passed") if isinstance(verdict, dict) else verdict, bool):
+                right[it.case.line] = passed
+            else:
+                self.problems[it.case.line] = f"the judge gave no `passed`; {it.error or it.trace_id}"
+        return right
+
+    def _matches(self, outcome: Outcome) -> bool:
+        output, expected = outcome.row()["data"], outcome.case.expected
+        if self.field_name is not None:
+            for key in self.field_name.split("."):
+                output = output.get(key) if isinstance(output, dict) else None
+                expected = expected.get(key) if isinstance(expected, dict) else expected
+        elif isinstance(output, dict) and not (isinstance(expected, dict) or str(expected).startswith("{")):
+            named = {tables.column_name(key): it for key, it in output.items()}
+            if (name := tables.column_name(self.expected or "")) not in named and len(named) > 1:
+                raise RetinueError(
+                    f"the result has the fields {', '.join(output)}; name one with --field, "
+                    f"and add --id {self.id} to pay nothing again"
+                )
+            output = named.get(name, next(iter(named.values()), None))
+        return is_the_same(output, expected)
+
+    def _holds(self, expression: str | None, outcome: Outcome) -> bool:
+        try:
+            return bool(expression and Evaluator(_names_of(outcome)).evaluate(braced(expression)))
+        except Failure as failure:
+            outcome.remark = failure.message
+            return False
+
+
+def _names_of(outcome: Outcome) -> dict[str, Any]:
+    return {"input": outcome.case.input, "output": outcome.row()["data"], "expected": outcome.case.expected}
+
+
+def _figures(outcome: Outcome) -> dict[str, Any]:
+    row = outcome.row()
+    kept = {name: row[name] for name in ("line", "trace_id", "status", "latency_ms", "tokens", "cost_usd")}
+    return kept | _names_of(outcome) | {"error": outcome.error or outcome.remark}

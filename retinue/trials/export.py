@@ -1,0 +1,67 @@
+"""Writes rows to a file, as JSON Lines or for a spreadsheet."""
+
+import csv
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from retinue import tables
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.value import as_text
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
+
+
+def check_target(path: Path, *sources: Path) -> None:
+    """Before the work, so that none is lost."""
+    if path.suffix.lower() not in (*tables.SEPARATED, *tables.JSON_LINES):
+        raise RetinueError(f"{path} is not named .csv, .tsv or .jsonl")
+    if not path.parent.is_dir():
+        raise RetinueError(f"there is no folder {path.parent}")
+    if path.exists() and any(map(path.samefile, sources)):
+        raise RetinueError(f"{path} is also the input; choose another name")
+
+
+def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    if path.suffix.lower() in tables.JSON_LINES:
+        path.write_bytes(b"".join(orjson.dumps(row) + b"\n" for row in rows))
+        return
+    flat = [_flattened(row) for row in rows]
+    names = list(
+        dict.fromkeys(
+            name
+            for key in (rows[0] if rows else ())
+            for row in flat
+            for name in row
+            if name.partition(".")[0] == key
+        )
+    )
+    # Excel needs the byte order mark to read UTF-8. The quotes keep a cell whole where `;` is the separator.
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(
+            file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", quoting=csv.QUOTE_NONNUMERIC
+        )
+        writer.writerow(map(_cell, names))
+        writer.writerows([_cell(row.get(name)) for name in names] for row in flat)
+
+
+def _flattened(row: dict[str, Any]) -> dict[str, Any]:
+    """A column for each field of a mapping."""
+    flat: dict[str, Any] = {}
+    for name, value in row.items():
+        if isinstance(value, dict) and 0 < len(value) <= 100:
+            flat |= {f"{name}.{key}": it for key, it in value.items()}
+        elif value is not None or name not in ("input", "data", "expected"):
+            flat[name] = value
+    return flat
+
+
+def _cell(value: Any) -> str | int | float:
+    if type(value) in (int, float):
+        return value  # type: ignore[no-any-return]
+    text = "" if value is None else as_text(value)
+    # A program that splits on another separator would start a cell after it.
+    return re.sub(r"(?<=[;\t])(?=[=@])", "'", f"'{text}" if _FORMULA.match(text) else text)

@@ -1,0 +1,186 @@
+"""Runs one task for each case, a few at a time. A task's id comes from its input, so none runs twice."""
+
+import asyncio
+import re
+import uuid
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from retinue.analytics import queries
+from retinue.client import Client, TaskHandle
+from retinue.memory.index import Progress
+from retinue.schemas.envelope import Envelope, Status
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.fork import BatchBudget
+from retinue.schemas.steward import BATCH_OWNER, Amount
+from retinue.schemas.team import Budget
+from retinue.schemas.value import digest
+from retinue.teams.load import LoadedTeam
+from retinue.trials.cases import Case
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Outcome:
+    case: Case
+    status: Status | Literal["invalid", "waiting", "not_run"] = "not_run"
+    trace_id: str = ""
+    envelope: Envelope | None = None
+    is_earlier: bool = False
+    """It had ended before this run."""
+    remark: str = ""
+    """Why it could not be scored."""
+
+    @property
+    def error(self) -> str:
+        error = self.envelope and self.envelope.error
+        return f"{error.code}: {error.message}" if error else self.case.problem
+
+    @property
+    def ran_out(self) -> bool:
+        return self.error.startswith("budget_exceeded") and BATCH_OWNER in self.error
+
+    def row(self) -> dict[str, Any]:
+        meta = self.envelope and self.envelope.meta
+        return {
+            "line": self.case.line,
+            "trace_id": self.trace_id or None,
+            "status": self.status,
+            "input": self.case.input,
+            "data": self.envelope and self.envelope.data,
+            "error": self.error or None,
+        } | {name: getattr(meta, name, None) for name in ("tokens", "cost_usd", "latency_ms")}
+
+
+def _first_try(trace_id: str) -> str:
+    return re.sub(r"~\d+$", "", trace_id)
+
+
+async def each(items: Sequence[Item], work: Callable[[Item], Awaitable[None]], concurrency: int) -> None:
+    pending = iter(items)
+
+    async def take_turns() -> None:
+        for item in pending:
+            await work(item)
+
+    workers = [asyncio.create_task(take_turns()) for _ in range(min(concurrency, len(items)))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+
+
+@dataclass
+class Batch:
+    client: Client
+    team: str | LoadedTeam
+    id: str
+    concurrency: int = 8
+    budget: Budget = field(default_factory=Budget)
+    """For all its runs together."""
+    retry_failed: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    """For `Client.start`."""
+    progress: Progress | None = None
+
+    async def run(self, cases: Sequence[Case]) -> list[Outcome]:
+        outcomes = self._named(cases)
+        tries = await self._earlier_tries(outcomes)
+        total, done, is_spent = len(outcomes), 0, False
+
+        async def work(outcome: Outcome) -> None:
+            nonlocal done, is_spent
+            if self._is_due(outcome) and not is_spent:
+                await self._follow(outcome, await self._start(outcome, tries, allowance))
+                is_spent |= outcome.ran_out
+            done += 1
+            if self.progress is not None:
+                self.progress(self.id, done, total)
+
+        async def rejoin(outcome: Outcome) -> None:
+            await self._follow(outcome, await self.client.task(outcome.trace_id))
+
+        # What the last run left under way comes first, so that its spend is known.
+        await each([it for it in outcomes if it.status == "waiting"], rejoin, self.concurrency)
+        allowance, is_spent = await self._allowance()
+        await each(outcomes, work, self.concurrency)
+        return outcomes
+
+    def _named(self, cases: Sequence[Case]) -> list[Outcome]:
+        """Rows may be added, mended or reordered between runs. Equal rows are told apart by their count."""
+        seen: Counter[str] = Counter()
+        outcomes = []
+        for case in cases:
+            name = digest(case.input, self.options.get("tenant", "default"))[:12]
+            seen[name] += not case.problem
+            trace_id = f"{self.id}-{name}" + (f".{seen[name]}" if seen[name] > 1 else "")
+            outcomes.append(Outcome(case, "invalid") if case.problem else Outcome(case, trace_id=trace_id))
+        return outcomes
+
+    async def _earlier_tries(self, outcomes: list[Outcome]) -> Counter[str]:
+        """The ledger remembers a row for longer than Temporal does."""
+        endings = await queries.endings(await self.client.services.database(), f"{self.id}-")
+        tries = Counter(map(_first_try, endings))
+        for outcome in (it for it in outcomes if tries[it.trace_id]):
+            outcome.trace_id += f"~{tries[outcome.trace_id]}" if tries[outcome.trace_id] > 1 else ""
+            if (envelope := endings.get(outcome.trace_id)) is None:
+                outcome.status = "waiting"
+            else:
+                outcome.status, outcome.envelope, outcome.is_earlier = envelope.status, envelope, True
+
+        async def whole(outcome: Outcome) -> None:
+            with suppress(RetinueError):
+                outcome.envelope = await (await self.client.task(outcome.trace_id)).result()
+
+        await each([it for it in outcomes if it.envelope and queries.is_partial(it.envelope)], whole, 8)
+        return tries
+
+    async def _allowance(self) -> tuple[BatchBudget | None, bool]:
+        if self.budget == Budget():
+            return None, False
+        unpriced = (await self.client.definition(self.team, model=self.options.get("model"))).unpriced
+        if self.budget.usd is not None and unpriced:
+            raise RetinueError(
+                f"a budget in USD cannot hold, because `{unpriced[0]}` has no known price; use --tokens"
+            )
+        spent = await queries.spend_under(await self.client.services.database(), f"{self.id}-")
+        left = Amount(tokens=self.budget.tokens or 0, usd=self.budget.usd or 0) - spent
+        limits = {unit: getattr(left, unit) for unit, limit in self.budget if limit is not None}
+        return (
+            (None, True) if min(limits.values()) <= 0 else (BatchBudget(id=uuid.uuid4().hex, **limits), False)
+        )
+
+    def _is_due(self, outcome: Outcome) -> bool:
+        is_retried = self.retry_failed and outcome.is_earlier and outcome.status in ("failed", "cancelled")
+        return outcome.status == "not_run" or outcome.ran_out or is_retried
+
+    async def _start(
+        self, outcome: Outcome, tries: Counter[str], allowance: BatchBudget | None
+    ) -> TaskHandle:
+        options: dict[str, Any] = self.options | {"batch": allowance}
+        if outcome.status == "not_run":
+            return await self.client.start(self.team, outcome.case.input, id=outcome.trace_id, **options)
+        # As a fork, so that the steps which succeeded are not paid for again, and no write is repeated unasked.
+        first = _first_try(outcome.trace_id)
+        return await self.client.fork(
+            outcome.trace_id,
+            team=self.team,
+            input=outcome.case.input,
+            id=f"{first}~{tries[first] + 1}",
+            **options,
+        )
+
+    async def _follow(self, outcome: Outcome, task: TaskHandle) -> None:
+        """A row that waits for a person gives its place up."""
+        ending = await task.result_or_holds()
+        if isinstance(ending, list):
+            await task.await_outgoing()
+        outcome.trace_id, outcome.is_earlier = task.id, False
+        outcome.status, outcome.envelope = (
+            ("waiting", None) if isinstance(ending, list) else (ending.status, ending)
+        )

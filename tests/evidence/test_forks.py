@@ -1,0 +1,120 @@
+import orjson
+import pytest
+
+from retinue import RetinueError
+from retinue.testing import Call
+
+PAY = """
+@tool
+def pay(amount: int) -> str:
+    return f"receipt {did(amount)}"
+"""
+TEAM = """
+on_failure: hold
+agents: [{name: a, output_schema: {amount: int}, tools: [case.write]}, {name: b}]
+flow:
+  - agent: a
+  - {id: ok, approval: "Pay {{ a.amount }}?"}
+  - {tool: pay, input: "{{ a }}"}
+  - {id: note, tool: case.read, input: {key: why}}
+  - {agent: b, input: "{{ pay }} {{ note and note.text }}"}
+"""
+
+
+@pytest.fixture
+async def original(rig, model):
+    model.script("a", Call("case.write", key="why", text="broken"), {"amount": 5})
+    model.always("b", lambda it: f"{it.body['model']}: {it.input}")
+    await rig.serve(TEAM, PAY)
+    await rig.answer(await rig.hold(await rig.start("Refund.")), "approve")
+    assert (await rig.result()).data == "m: receipt 1 broken"
+    return rig.tasks[0].id
+
+
+async def fork(rig, *arguments, **options):
+    rig.tasks.append(await rig.client.fork(*arguments, **options))
+    return rig.tasks[-1]
+
+
+async def test_a_fork_pays_only_for_what_runs_with_another_model(rig, model, original):
+    before = model.tokens
+    envelope = await (await fork(rig, original, "note", model="scripted:other")).result()
+    assert (envelope.data, envelope.meta.tokens, rig.effects) == (
+        "other: receipt 1 broken",
+        model.tokens - before,
+        ["5"],
+    )
+    assert await rig.column("tasks", "fork_of") == ["", original]
+    # A fork of a fork still knows of the payment.
+    assert "AGAIN" in (await rig.hold(await fork(rig, envelope.trace_id, "pay"))).summary
+
+
+async def test_an_edit_is_approved_anew_and_a_write_is_not_repeated_unasked(rig, original):
+    task = await fork(rig, original, "b", edits={"a": {"amount": 9}})
+    hold = await rig.hold(task)
+    assert hold.summary.startswith("Pay 9?")
+    await rig.answer(hold, "approve")
+    hold = await rig.hold(task)
+    assert ("AGAIN" in hold.summary, rig.effects) == (True, ["5"])
+    await rig.answer(hold, "approve")
+    assert ((await task.result()).status, rig.effects) == ("success", ["5", "9"])
+
+
+async def test_the_command_uses_the_file_as_it_is_now(rig, original):
+    await rig.aclose()
+    rig.write(TEAM.replace("{{ pay }} {{ note and note.text }}", "Now {{ pay }}"), PAY)
+    ran = await rig.cli("fork", original, "--from", "b", "--json")
+    assert orjson.loads(ran.stdout)["data"] == "m: Now receipt 1"
+    for arguments, said in [(["--from", "nte"], "did you mean `note`"), (["--set", "a=7"], "does not match")]:
+        assert said in (await rig.cli("fork", original, *arguments)).stderr
+    rig.tasks.clear()
+
+
+@pytest.mark.parametrize(
+    ("start", "again"),
+    [
+        ("left", ["left", "0", "1", "r", "r", "last"]),
+        ("each[1]/item_step", ["1", "r", "r", "last"]),
+        ("item_step", ["0", "1", "r", "r", "last"]),
+        ("rounds[1]/round", ["r", "last"]),
+        ("rounds", ["r", "r", "last"]),
+    ],
+)
+async def test_what_comes_before_or_beside_the_step_is_reused(restless, start, again):
+    rig = restless
+    flow = """
+        flow:
+          - parallel: [{id: left, tool: mark, input: left}, {id: right, tool: mark, input: right}]
+          - {id: each, for_each: "['0', '1']", concurrency: 1, do: [{id: item_step, tool: mark}]}
+          - {id: rounds, input: "", repeat: [{id: round, tool: grow}], until: round == 'xx', max: 3}
+          - {id: last, tool: mark, input: last}
+    """
+    tools = """
+        @tool(effect="read")
+        def mark(name: str):
+            did(name)
+
+        @tool(effect="read")
+        def grow(text: str) -> str:
+            return did("r") and text + "x"
+    """
+    first = await rig.run(flow, None, tools)
+    done = len(rig.effects)
+    await (await fork(rig, first.trace_id, start)).result()
+    assert rig.effects[done:] == again
+
+
+async def test_a_masked_result_runs_again_and_a_running_task_is_not_forked(rig, model):
+    model.always("a", lambda it: it.input)
+    flow = "sensitive: [input.card]\nflow: [{agent: a}, {id: b, agent: a, input: x}, {approval: Go?}]"
+    hold = await rig.held(flow, {"card": "4111111111111111"})
+    with pytest.raises(RetinueError, match="still running"):
+        await fork(rig, hold.trace_id, "approval")
+    await rig.answer(hold, "reject")
+    await rig.result()
+    await rig.hold(await fork(rig, hold.trace_id, "approval"))
+    assert [it.input for it in model.requests] == [
+        '{"card":"4111111111111111"}',
+        "x",
+        '{"card":"4111111111111111"}',
+    ]

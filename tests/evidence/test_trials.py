@@ -1,0 +1,207 @@
+import csv
+import random
+import signal
+import subprocess
+
+import orjson
+import pytest
+from rig import until
+
+from retinue import RetinueError, load_team
+from retinue.testing import Reply
+from retinue.trials.cases import cases_in
+from retinue.trials.export import write_rows
+from retinue.trials.statistics import mean_difference, share_difference
+
+ORDERS = "input_schema: {order_id: string, amount: float, rush: bool, 'note?': string}\nflow: [{agent: a}]"
+CLEAN = [
+    {"order_id": "007", "amount": 1234.5, "rush": True, "note": "café, au lait"},
+    {"order_id": "A", "amount": 2, "rush": False},
+]
+
+
+def read(rig, content, name="rows.csv", **options):
+    (file := rig.folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return cases_in(file, load_team(rig.write(ORDERS)).definition.team, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        ('order_id,amount,rush,note\n007,1234.5,true,"café, au lait"\nA,2,false,\n', None),
+        (
+            '\ufeffOrder ID,Amount,Rush,Note,\r\n007,"1,234.50",TRUE,"café, au lait",\r\n,,,,\r\nA,2.0,FALSE,,\r\n',
+            None,
+        ),
+        (
+            "sep=;\nOrders of May;;;\n\norder_id;amount;rush;note\n007;1.234,5;WAHR;café, au lait\nA;2;no\n".encode(
+                "cp1252"
+            ),
+            "cp1252",
+        ),
+        ("note\trush\tamount\torder_id\ncafé, au lait\t1\t1234,5\t007\n\t0\t2\tA".encode("utf-16"), None),
+    ],
+)
+def test_a_file_from_excel_gives_the_same_inputs(rig, content, encoding):
+    assert [it.input for it in read(rig, content, encoding=encoding)] == CLEAN
+
+
+def test_a_bad_row_names_its_line_and_cause_and_spoils_no_other(rig):
+    rows = [
+        "order_id,amount,rush",
+        '"two\nlines",1,no',
+        "B,1,no,extra",
+        'C,"1,234",no',
+        '"D,1,no',
+        "1.2E+15,1,no",
+        "E,,no",
+        "F,1,no",
+    ]
+    cases = read(rig, "\n".join(rows))
+    causes = {
+        4: "under no column",
+        5: "may group thousands",
+        6: "quote",
+        7: "dropped its digits",
+        8: "is empty",
+    }
+    assert [(it.line, causes.get(it.line, "") in it.problem, bool(it.problem)) for it in cases] == [
+        (line, True, line in causes) for line in (2, 4, 5, 6, 7, 8, 9)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("order,amount,rush\n1,2,no", "a column `order_id`"),
+        (b"order_id\n\xe9", "--encoding"),
+        (b"PK\x03\x04", "workbook"),
+        ("", "no rows"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(rig, content, said):
+    with pytest.raises(RetinueError, match=said):
+        read(rig, content)
+
+
+def test_exported_cells_are_never_formulas(tmp_path):
+    write_rows(
+        file := tmp_path / "out.csv", [{"data": {"=key": it}} for it in ["=1+1", " @x", "-2+3", "\t+1", -2]]
+    )
+    rows = list(csv.reader(file.open(encoding="utf-8-sig", newline="")))
+    assert [it[0] for it in rows] == ["data.=key", "'=1+1", "' @x", "'-2+3", "'\t+1", "-2"]
+
+
+async def test_an_interrupted_batch_repeats_no_row(rig):
+    tools = """
+        @tool
+        def pay(n: int) -> int:
+            return did(n) and n
+
+        @tool(effect="read")
+        def slow(n: int) -> int:
+            if n > 5:
+                wait_for("go")
+            return n
+    """
+    rig.write("input_schema: {n: int}\nflow: [{tool: pay}, {tool: slow}]", tools)
+    (rig.folder / "rows.csv").write_text("n\n" + "\n".join(map(str, [*range(12), 3, "x"])))
+    arguments = ["batch", ".", "rows.csv", "--concurrency", "2"]
+    first = rig.spawn(*arguments, cwd=rig.folder, stderr=subprocess.DEVNULL)
+
+    async def two_are_stuck():
+        return len(await rig.rows("tool_calls", where="tool = 'pay'")) == 8
+
+    await until(two_are_stuck)
+    first.send_signal(signal.SIGKILL)
+    rig.release("go")
+    ran = await rig.cli(*arguments, "--json", "--out", "out.csv")
+    assert (ran.returncode, "rows.csv:15: `n` is x" in ran.stderr) == (1, True)
+    assert [it["data"] for it in orjson.loads(ran.stdout)] == [*range(12), 3, None]
+    assert sorted(map(int, rig.effects)) == sorted([*range(12), 3])
+
+
+async def test_a_batch_keeps_to_its_budget_and_goes_on_with_a_larger_one(rig, model):
+    model.always("a", Reply("ok", tokens=(60, 40)))
+    await rig.serve(
+        "input_schema: string\nflow: [{tool: once}, {agent: a}]",
+        "@tool\ndef once(text):\n    return did(text) and text",
+    )
+    (rig.folder / "rows.jsonl").write_text("\n".join(f'"{n}"' for n in range(20)))
+
+    async def done(tokens):
+        ran = await rig.cli("batch", rig.name, "rows.jsonl", "--tokens", tokens, "--json")
+        return ran.returncode, sum(it["status"] == "success" for it in orjson.loads(ran.stdout))
+
+    assert (await done(1000), model.tokens) == ((1, 9), 900)
+    assert (await done(3000), model.tokens, len(rig.effects)) == ((0, 20), 2000, 20)
+
+
+async def test_eval_compares_teams_runs_no_write_and_gates(rig, model):
+    model.always(
+        "a", lambda it: {"intent": "odd" if int(it.input) % 2 and it.body["model"] == "m" else "even"}
+    )
+    body = """
+        input_schema: string
+        on_failure: hold
+        agents: [{name: a, output_schema: {intent: string}}]
+        flow: [{agent: a}, {approval: Sure?, when: input == '0'}, {tool: pay}]
+        output: {intent: "{{ a.intent }}", receipt: "{{ pay.number }}"}
+    """
+    tools = """
+        from pydantic import BaseModel
+
+        class Receipt(BaseModel):
+            number: int
+
+        @tool
+        def pay() -> Receipt:
+            did(1)
+    """
+    rig.write(body, tools)
+    rows = [f"{n},{'Odd' if n % 2 else 'even'}" for n in range(20)] + ["21,<script>"]
+    (rig.folder / "cases.csv").write_text("\n".join(["text,intent", *rows]))
+    options = ["--cases", "cases.csv", "--expected", "intent", "--report", "r.html", "--threshold", "0.95"]
+    ran = await rig.cli("eval", ".@scripted:worse", ".", *options, "--json")
+    assert ran.returncode == 1, ran.stderr
+    found = orjson.loads(ran.stdout)
+    assert [(it["accuracy"]["value"] * 21, it["to_person"]["value"] * 21) for it in found["teams"]] == [
+        (9, 1),
+        (19, 1),
+    ]
+    assert found["verdict"].startswith(". is more accurate than .@scripted:worse: +47.6%")
+    assert (rig.effects, "<script>" in (rig.folder / "r.html").read_text()) == ([], False)
+    assert await rig.client.sql(f"SELECT sum(correct) AS n FROM eval_results WHERE team = '{rig.name}'") == [
+        {"n": 28}
+    ]
+
+
+async def test_past_tasks_become_cases_that_a_judge_or_an_expression_scores(rig, model):
+    model.always("a", lambda it: it.input.upper())
+    model.always("judge", lambda it: {"passed": orjson.loads(it.input)["output"] == "X"})
+    rig.write_other("judge", "agents: [{name: judge, output_schema: {passed: bool}}]\nflow: [{agent: judge}]")
+    await rig.run("flow: [{agent: a}]", "x")
+    await (await rig.start("y")).result()
+    await rig.cli("tasks", "--team", rig.name, "--export", "cases.jsonl")
+
+    async def evaluated(*more):
+        return orjson.loads(
+            (await rig.cli("eval", rig.name, *more, "--cases", "cases.jsonl", "--json")).stdout
+        )
+
+    assert (await evaluated(rig.name))["verdict"].startswith("There is no clear difference")
+    for scoring in (["--judge", "judge/"], ["--score", "output == expected and input == 'y'"]):
+        assert (await evaluated(*scoring))["teams"][0]["accuracy"]["value"] == 0.5
+
+
+def test_equal_teams_seldom_differ_and_three_cases_prove_nothing():
+    chance = random.Random(1)
+
+    def flags():
+        return [float(chance.random() < 0.7) for _ in range(40)]
+
+    assert sum(abs(share_difference(flags(), flags(), 0.95).sign) for _ in range(1000)) < 65
+    assert (share_difference([1] * 3, [0] * 3, 0.95).sign, mean_difference([1] * 3, [0] * 3, 0.95).sign) == (
+        0,
+        0,
+    )
