@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
     from retinue.schemas.hold import Hold as Hold
+    from retinue.schemas.image import Image as Image
     from retinue.schemas.memory import Hit as Hit
     from retinue.teams.builder import Agent as Agent
     from retinue.teams.builder import Team as Team
@@ -40,6 +41,7 @@ _MODULES = {
     "Client": "client",
     "Envelope": "schemas.envelope",
     "Hit": "schemas.memory",
+    "Image": "schemas.image",
     "Hold": "schemas.hold",
     "RetinueError": "schemas.errors",
     "TaskHandle": "client",

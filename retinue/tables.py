@@ -91,6 +91,10 @@ def _table(path: Path, text: str) -> Iterator[Row]:
         raise RetinueError(f"{path}:{line}: a quote in the header is never closed")
     if len(header) > 1 and any(re.search(r"\w[.!。]$|^.{120}", name) and len(name) > 12 for name in header):
         raise RetinueError(f"{path}:{line}: this row looks like data; add a first row that names the columns")
+    if len(header) == 1 and (len(header[0].split()) > 3 or re.search("[?？!。]$", header[0])):
+        raise RetinueError(
+            f"{path}:{line}: this row looks like data; add a first row that names the column, `text`"
+        )
     if twice := [
         name for name, count in Counter(map(column_name, filter(None, header))).items() if count > 1
     ]:
@@ -150,6 +154,8 @@ def _header_among(sample: list[list[str]]) -> int:
     widths = [sum(map(bool, cells)) for cells in sample]
     usual = max(set(widths), key=lambda width: (widths.count(width), width), default=0)
     for place, cells in enumerate(sample[:10]):
+        if widths[place] > 1 and all(re.fullmatch(r"[a-z_]+", cell) for cell in cells):
+            return place
         is_a_note = len(cells) == 2 and _FIGURE.fullmatch(cells[1])
         if widths[place] >= usual and not is_a_note:
             return place

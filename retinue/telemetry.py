@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -128,7 +129,7 @@ class _Spans:
 def _around(path: str) -> str:
     """The step that holds this one. An item or a round has no span."""
     outer = path.rpartition("/")[0]
-    return outer.rpartition("[")[0] if outer.endswith("]") else outer
+    return "" if outer.startswith("round[") and "/" not in outer else re.sub(r"\[\d+]$", "", outer)
 
 
 def _described(event: Event, facts: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -106,6 +106,7 @@ async def serving(
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
                 *(memory.bookmark, memory.recall_answer, memory.keep_answer),
+                *(memory.store_anchors, memory.read_anchors),
             ],
             max_concurrent_activities=_CALLS_AT_ONCE,
             max_cached_workflows=2 * _CALLS_AT_ONCE,

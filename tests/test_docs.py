@@ -8,10 +8,20 @@ from pathlib import Path
 import pytest
 
 from retinue import load_team
+from retinue.schemas.contract import Action, Rule
 from retinue.schemas.mcp import McpServer
 from retinue.schemas.memory import CacheSettings, MemorySettings
 from retinue.schemas.steps import KINDS
-from retinue.schemas.team import Agent, BreakerSettings, Budget, Grant, Llm, Provider, Team
+from retinue.schemas.team import (
+    Agent,
+    BreakerSettings,
+    Budget,
+    ConversationSettings,
+    Grant,
+    Llm,
+    Provider,
+    Team,
+)
 from retinue.schemas.verdict import Review
 from retinue.teams.expressions.library import FILTERS
 
@@ -55,6 +65,9 @@ def test_every_key_and_filter_is_described():
         McpServer,
         Review,
         MemorySettings,
+        Action,
+        Rule,
+        ConversationSettings,
         CacheSettings,
         *KINDS.values(),
     ]

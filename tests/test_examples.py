@@ -1,5 +1,6 @@
 """The examples that need a capable model, with a scripted one."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,41 @@ def test_the_variants_of_support_answer_from_the_help_centre(run_team, model):
         "password" in model.requests_of(it)[1].body["messages"][-1]["content"]
         for it in ("product", "generalist")
     )
+
+
+async def test_the_pilgrims_do_what_their_readme_says(rig, model):
+    def answer(action, state, **fields):
+        return lambda it: {
+            "action": action,
+            "state": state,
+            "evidence": re.findall(r"\[(EVENT\S+)]", it.input)[:1],
+            **fields,
+        }
+
+    model.script(
+        "tangseng", *({"to": it, "urgent": False} for it in ("wukong", "wukong", "bajie", "shaseng"))
+    )
+    model.script(
+        "wukong", Call("bailongma.travel", place="白虎岭"), answer("侦察", "已探明", 所见="有白骨精")
+    )
+    model.script("bajie", answer("写文书", "执笔", 正文="散伙吧"), answer("写文书", "执笔", 正文="岭上有妖"))
+    model.script(
+        "shaseng",
+        Call("knowledge.related", question="谁能灭火焰山的火？"),
+        answer("查阅", "守档", 答复="铁扇公主"),
+    )
+    team = model.serving(retinue.load_team(EXAMPLES / "pilgrims"))
+    async with rig.client.worker(team):
+        chat = await rig.client.converse(team)
+        lines = re.findall(
+            r"^\| ([^\x00-\x7f]+) \|", (EXAMPLES / "pilgrims/README.md").read_text(), re.MULTILINE
+        )
+        refused, scouted, written, _ = [await chat.say(it) for it in lines]
+        await chat.end()
+    assert (refused.kind, scouted.anchor, scouted.states["wukong"]) == (
+        "question",
+        "EVENT-RECON-001",
+        "已探明",
+    )
+    assert (written.data["正文"], written.data["evidence"]) == ("岭上有妖", ["EVENT-RECON-001"])
+    assert "铁扇公主" in model.requests_of("shaseng")[-1].body["messages"][-1]["content"]

@@ -1,4 +1,5 @@
 import asyncio
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -32,14 +33,14 @@ async def evaluation(stage: Stage, data: Path, seed: int) -> None:
     ]
     process, log = stage.spawn("retinue", "eval", *(HERE / f"{name}.yaml" for name in TEAMS), *options)
     await asyncio.to_thread(process.wait)
-    print(log.read_text().replace(f"{HERE}/", ""))
+    print(re.sub(r"(?m)^.*: \d+ of \d+\n", "", log.read_text()).replace(f"{HERE}/", ""))
 
 
 def main(
     data: Annotated[
         Path | None, typer.Argument(help="Holds banking77/. Without it, the ledger is measured.")
     ] = None,
-    seed: int = 1,
+    seed: int = 2,
     keep: Annotated[Path | None, typer.Option(help="A folder in which to leave the home.")] = None,
 ) -> None:
     async def bench() -> None:

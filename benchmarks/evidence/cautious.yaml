@@ -7,5 +7,5 @@ agents: []
 flow:
   - {id: hits, tool: knowledge.search, input: {query: "{{ input }}", limit: 10}}
   - {id: shortlist, tool: intents.shortlist}
-  - {approval: Which intent is it?, when: shortlist.scores | length > 1 or shortlist.best < 0.5}
+  - {approval: Which intent is it?, when: shortlist.best < 0.5 or shortlist.lead < 0.04}
 output: {category: "{{ shortlist.scores | list | first }}"}

@@ -8,7 +8,9 @@ agents:
     description: Picks the intent of a bank customer's question.
     llm: {temperature: 0, max_tokens: 64}
     output_schema: {category: {one_of: "shortlist.scores | list"}}
-    checks: ["shortlist.scores[output.category] == shortlist.best and shortlist.best >= 0.5"]
+    checks:
+      - shortlist.scores[output.category] == shortlist.best
+      - shortlist.best >= 0.5 and shortlist.lead >= 0.04
     retries: 0
 flow:
   - {id: hits, tool: knowledge.search, input: {query: "{{ input }}", limit: 10}}

@@ -10,6 +10,8 @@ SCORE_MARGIN = 0.06
 class Shortlist(BaseModel):
     scores: dict[str, float]
     best: float
+    lead: float
+    """Of the best intent over the next."""
     excerpts: str
 
 
@@ -26,5 +28,6 @@ def shortlist(hits: list[Hit]) -> Shortlist:
     return Shortlist(
         scores={name: hit.score for name, hit in close.items()},
         best=hits[0].score,
+        lead=hits[0].score - max((hit.score for hit in list(close.values())[1:]), default=0),
         excerpts="\n".join(f"{name}: {hit.text}" for name, hit in close.items()),
     )

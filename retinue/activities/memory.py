@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,14 @@ from retinue.schemas.calls import (
     Bookmark,
     Fault,
     KeepAnswer,
+    ReadAnchors,
     RecallAnswer,
+    StoreAnchors,
     SurveyDrafts,
     ToolReply,
     ToolRequest,
 )
+from retinue.schemas.contract import Anchor, anchors_in
 from retinue.schemas.definition import Embedding
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.memory import (
@@ -123,6 +127,20 @@ class Memory:
             return await keep_trying(last_commits, waiting_to="read memory")
 
     @activity.defn
+    async def store_anchors(self, request: StoreAnchors) -> None:
+        async with heartbeating():
+            commit = partial(self._committer.commit, request.access, request.batch, request.drafts)
+            await keep_trying(commit, waiting_to="store anchors")
+
+    @activity.defn
+    async def read_anchors(self, request: ReadAnchors) -> list[Anchor]:
+        async with heartbeating():
+            found = await keep_trying(
+                partial(log.read, self._database, request.access, request.ids), waiting_to="read anchors"
+            )
+        return [Anchor(id=it.key, text=it.text) for it in found.values()]
+
+    @activity.defn
     async def recall_answer(self, request: RecallAnswer) -> list[CachedAnswer]:
         question = request.question
         if await self._is_frozen(question.agent, question.tenant):
@@ -207,6 +225,7 @@ class _Call:
         return leads, [link for lead in leads for link in lead.path]
 
     async def write(self, key: str, version: int, ttl: str, **content: Any) -> tuple[Any, Sight]:
+        _leave_anchors_alone(key)
         draft = Draft(key=key, expects=version, **content)
         alike: list[Hit] = []
         if self.access.shelf.layer == "knowledge":
@@ -230,6 +249,7 @@ class _Call:
         )
 
     async def retract(self, key: str, reason: str) -> tuple[Any, Sight]:
+        _leave_anchors_alone(key)
         await self._leave_shared_alone(key)
         draft = Draft(key=key, text=reason, state="retracted")
         [registered] = await self.committer.commit(self.access, self.idempotency_key, [draft])
@@ -262,6 +282,11 @@ class _Call:
         """Under its own key, it is for the registrar to say whether this is a repeat or a conflict."""
         hits = await search.search(self.index, self._present, draft.text, 3, search.Narrowing())
         return [it for it in hits if it.key != draft.key and it.score >= _SIMILAR]
+
+
+def _leave_anchors_alone(key: str) -> None:
+    if anchors_in(key):
+        raise Refused("only the engine gives an anchor's id; choose another key")
 
 
 async def _through_outages(action: Callable[[], Any]) -> Any:

@@ -31,8 +31,10 @@ class Start:
                 self._written(None),
                 Error(code="invalid_input", message=str(mistake)),
             )
-        if self._input_schema and (
-            reason := await asyncio.to_thread(mismatch, request.input, self._input_schema)
+        if (
+            self._input_schema
+            and not request.is_conversation
+            and (reason := await asyncio.to_thread(mismatch, request.input, self._input_schema))
         ):
             error = Error(code="invalid_input", message=f"the input does not match `input_schema`: {reason}")
         return Pinned(

@@ -22,6 +22,7 @@ from retinue.activities.tool_threads import Crash, Running
 from retinue.activities.values import Values
 from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
 from retinue.schemas.errors import Failure, clip
+from retinue.schemas.image import Image
 from retinue.schemas.limits import EXCERPT_BYTES, TOOL_RESULT_BYTES, in_units
 from retinue.schemas.value import as_text, encode
 from retinue.teams.load import LoadedTeam
@@ -65,7 +66,11 @@ class Tools:
         async with heartbeating():
             try:
                 arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
-                understood = self._tools[request.tool].understood(arguments)
+                if takes_images := (tool := self._tools[request.tool]).spec.takes_images:
+                    await self._values.fill_in_images(arguments)
+                understood = tool.understood(arguments)
+                if takes_images:
+                    await self._values.take_out_images(understood)
                 return ToolReply(result=await self._values.carried(understood))
             except Exception as error:
                 return _wrong_arguments(error)
@@ -82,6 +87,8 @@ class Tools:
         try:
             # A copy, since the tool may change its arguments.
             arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
+            if tool.spec.takes_images:
+                await self._values.fill_in_images(arguments)
             keywords = tool.keywords(
                 arguments, ToolContext(request.trace_id, request.tenant, request.idempotency_key)
             )
@@ -137,6 +144,7 @@ class Tools:
             )
             log.warning("the tool %s raised\n%s", tool.spec.name, redacted("".join(lines), self._credentials))
             return _failed("transient", redacted(f"{name}: {error}", self._credentials), acted=True)
+        await self._values.take_out_images(data)
         return await self._carrying(ToolReply(), data)
 
     async def _carrying(self, reply: ToolReply, data: Any) -> ToolReply:
@@ -158,7 +166,9 @@ def _wrong_arguments(error: Exception) -> ToolReply:
     return _failed("permanent", f"wrong arguments: {'; '.join(wrong)}")
 
 
-def _own_words(unknown: Any) -> str:
+def _own_words(unknown: Any) -> Any:
+    if isinstance(unknown, Image):
+        return unknown.inline()
     if str(unknown) == object.__repr__(unknown):
         raise ValueError(f"it holds an object of the class {type(unknown).__name__}")
     return str(unknown)

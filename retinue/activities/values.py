@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import orjson
@@ -15,6 +16,7 @@ from retinue.analytics import store
 from retinue.analytics.database import Database
 from retinue.schemas.calls import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
 from retinue.schemas.errors import Failure
+from retinue.schemas.image import Image, image_mappings
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
 from retinue.schemas.value import Value, encode
 from retinue.teams.expressions.evaluator import WORK_LIMIT
@@ -54,6 +56,18 @@ class Values:
             if len(encoded) <= INLINE_BYTES
             else await self._put(encoded)
         )
+
+    async def image(self, ref: str) -> Image:
+        return await keep_trying(lambda: store.get_image(self._database, ref), waiting_to="read an image")
+
+    async def fill_in_images(self, data: Any) -> None:
+        for it in list(image_mappings(data, "stored")):
+            it.update((await self.image(it.pop("stored"))).inline())
+
+    async def take_out_images(self, data: Any) -> None:
+        for it in list(image_mappings(data, "base64")):
+            put = partial(store.put_image, self._database, it["image"], it.pop("base64"))
+            it.update(await keep_trying(put, waiting_to="store an image"))
 
     @activity.defn
     async def store(self, request: Store) -> Value:

@@ -98,6 +98,26 @@ async def with_payloads(database: Database, trace_id: str, kinds: list[str]) -> 
     return [row | {"payload": orjson.loads(row["payload"] or "{}")} for row in rows]
 
 
+async def acts_of_family(database: Database, root: str) -> list[str]:
+    """The tools with which a task, or any fork of it, has changed something, and the topics published on."""
+    query = """
+        SELECT DISTINCT JSONExtractString(facts, if(kind = 'tool_started', 'tool', 'subject')) AS act FROM event_log
+        WHERE kind IN ('tool_started', 'step_ended') AND (trace_id, task_id) IN (
+            SELECT trace_id, task_id FROM event_log WHERE kind = 'task_started'
+                AND (task_id = {root:String} OR position(facts, {root:String}) > 0)
+                AND JSONExtractString(facts, 'trial') IN ('', 'live')
+        ) AND if(
+            kind = 'tool_started', JSONExtractString(facts, 'shelf', 'layer') IN ('', 'knowledge'),
+            JSONExtractString(facts, 'kind') = 'publish' AND JSONExtractString(facts, 'status') = 'success'
+        ) ORDER BY act
+    """
+    return [row["act"] for row in await database.rows(query, {"root": root})]
+
+
+async def anchors(database: Database, trace_id: str) -> list[str]:
+    return [event["facts"]["id"] for event in await with_payloads(database, trace_id, ["anchor"])]
+
+
 _IN_BATCH = """startsWith(trace_id, {prefix:String})
     AND match(substring(trace_id, length({prefix:String}) + 1), '^[0-9a-f]{12}([.][0-9]+)?(~[0-9]+)?$')"""
 
@@ -129,10 +149,13 @@ def is_partial(envelope: Envelope) -> bool:
     return MASKED in text or '"stored":' in text or (envelope.status == "success" and envelope.data is None)
 
 
-async def spend_under(database: Database, prefix: str) -> Amount:
+async def unbudgeted_spend(database: Database, prefix: str) -> Amount:
+    """Of a batch's tasks that ran with no budget of the batch's, and so are not in its account."""
     query = f"""
         SELECT sum(input_tokens + output_tokens) AS tokens, ifNull(sum(cost_usd), 0) AS usd
-        FROM model_calls WHERE {_IN_BATCH}
+        FROM model_calls WHERE {_IN_BATCH} AND task_id IN (
+            SELECT task_id FROM event_log WHERE kind = 'task_started' AND {_IN_BATCH} AND NOT JSONHas(facts, 'batch')
+        )
     """
     return Amount(**(await database.rows(query, {"prefix": prefix}))[0])
 

@@ -1,11 +1,14 @@
 """Large values, kept under the hash of their content."""
 
+import base64
 import hashlib
+from typing import Any
 
 from retinue.analytics.database import Database
 from retinue.encryption import sealed, unsealed
 from retinue.schemas.errors import Failure
-from retinue.schemas.value import Value
+from retinue.schemas.image import Image
+from retinue.schemas.value import Value, encode
 
 _FIND = """
 SELECT data FROM stored_values WHERE hash = {hash:String} AND lower(hex(SHA256(data))) = hash LIMIT 1
@@ -24,3 +27,14 @@ async def get(database: Database, ref: str, key: str | None) -> bytes:
     if stored := await database.read(_FIND, {"hash": ref}, "RawBLOB"):
         return stored if key is None else unsealed(stored, key)
     raise Failure("flow_failed", f"the value {ref} has expired from `retinue.stored_values`, or was altered")
+
+
+async def put_image(database: Database, media_type: str, in_base64: str) -> dict[str, Any]:
+    return {"image": media_type, "stored": (await put(database, encode(in_base64), seal=False)).ref}
+
+
+async def get_image(database: Database, ref: str) -> Image:
+    try:
+        return Image(base64.b64decode(await get(database, ref, None)))
+    except (Failure, ValueError):
+        raise Failure("invalid_input", f"no image is stored as {ref[:64]}; it may have expired") from None

@@ -60,7 +60,9 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
                 span.children.append(
                     Span("fork", "fork", "", at=event["at"], detail=f"of {facts['fork_of']}")
                 )
-            case "step_ended" | "task_ended":
+            case "round_started":
+                span.at, span.status, span_at("round").status = event["at"], "running", ""
+            case "step_ended" | "task_ended" | "round_ended":
                 span.take(facts)
             case "hold_closed":
                 for hold in (child for child in span.children if child.name == f"hold {facts['hold_id']}"):
@@ -90,6 +92,8 @@ def _leaf(event: dict[str, Any]) -> Span | None:
             return Span("tool_call", _call(facts)).take(facts)
         case "tool_reused":
             return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
+        case "anchor":
+            return Span("anchor", facts["id"], "")
         case "tool_skipped":
             return Span("tool_call", _call(facts), "skipped", detail="a dry run")
         case "decision" if facts["condition"] != "true" and not (facts["key"] == "checks" and facts["holds"]):

@@ -22,6 +22,11 @@ def read_input(argument: str | None, *, as_text: bool = False) -> Any:
     return None if argument is None else _parsed(_text_in(argument), argument, as_text=as_text)
 
 
+def read_line(line: str, *, as_text: bool) -> Any:
+    """For `chat`, where a line that starts with `@` names no file."""
+    return line if as_text else _parsed(line, "", as_text=False)
+
+
 def read_data(argument: str, hold: Hold) -> Any:
     """For `resolve`. To a step that gives text, `1.10` is text, and a person's answer keeps its spelling."""
     text = _text_in(argument)

@@ -18,9 +18,22 @@ if TYPE_CHECKING:
 
 _STYLES = (
     dict.fromkeys(
-        ["success", "ok", "approve", "resolve", "retry", "sent", "passed", "started", "signalled"], "green"
+        [
+            "success",
+            "answer",
+            "chat",
+            "ok",
+            "approve",
+            "resolve",
+            "retry",
+            "sent",
+            "passed",
+            "started",
+            "signalled",
+        ],
+        "green",
     )
-    | dict.fromkeys(["running", "waiting"], "cyan")
+    | dict.fromkeys(["running", "waiting", "question"], "cyan")
     | dict.fromkeys(["skipped", "reused", "edited", "true", "false", "lapsed", "filtered", "muted"], "dim")
 )
 
@@ -75,6 +88,7 @@ async def _export(file: Path, **filters: Any) -> None:
     write_rows(file, cases)
     print_text(f"Wrote {len(cases):,} cases to {file}, of the newest {filters['limit']:,} tasks at most.")
     say("Each expects the result that its task gave, so correct those that were wrong.")
+    say("Trials are left out, and so are tasks whose bodies are masked, stored apart or expired.")
 
 
 @blocking

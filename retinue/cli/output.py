@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import orjson
 from rich.cells import cell_len
@@ -100,13 +100,14 @@ def usd(amount: float) -> str:
 
 
 @contextmanager
-def stdout_kept_clean() -> Iterator[None]:
-    """Whatever users' tools print, or the programs that they start, goes to standard error."""
+def stdout_kept_clean() -> Iterator[TextIO]:
+    """Whatever users' tools print, or the programs that they start, goes to standard error. It gives the real one."""
     sys.stdout.flush()
     real = os.dup(1)
     os.dup2(2, 1)
     try:
-        yield
+        with os.fdopen(real, "w", errors="backslashreplace", closefd=False) as results:
+            yield results
     finally:
         sys.stdout.flush()
         os.dup2(real, 1)

@@ -82,7 +82,7 @@ async def fork(
 
     if not (start or edits) or any("=" not in edit for edit in edits or ()):
         raise RetinueError("say where to fork, with --from STEP or --set STEP=DATA")
-    options: dict[str, Any] = {"model": model, "id": id, "trial": "dry" if dry else None}
+    options: dict[str, Any] = {"model": model, "id": id} | ({"trial": "dry"} if dry else {})
     options |= {
         "edits": {path: read_input(data) for path, _, data in (it.partition("=") for it in edits or ())}
     }

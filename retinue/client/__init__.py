@@ -25,6 +25,7 @@ from retinue.analytics.trace import Span as Span
 from retinue.analytics.trace import tree_of as tree_of
 from retinue.client import agents, schedules
 from retinue.client.bus import Bus
+from retinue.client.conversations import Conversation
 from retinue.client.core import Team, task_request
 from retinue.client.forks import plan_fork
 from retinue.client.holds import HoldHandle, open_holds
@@ -133,6 +134,13 @@ class Client(Bus, Ledger, Memories):
                 await task.await_outgoing()
             return outcome
 
+    async def converse(self, team: Team, *, id: str | None = None, **options: Any) -> Conversation:
+        """Begin a conversation, or go on with the one that has this `id`. `options` are those of `start`."""
+        task = await self.start(team, id=id, conversation=True, **options)
+        return Conversation(
+            self.services, (await self.services.temporal()).get_workflow_handle(task.id), task.url
+        )
+
     async def fork(
         self,
         original: str,
@@ -164,7 +172,7 @@ class Client(Bus, Ledger, Memories):
                 options["input"] = await (await self.task(original)).input()
         if plan.lost:
             log.warning(
-                "These run again, as their results are masked or have expired: %s", ", ".join(plan.lost[:10])
+                "These run again, as the ledger does not have their results: %s", ", ".join(plan.lost[:10])
             )
         if plan.notes:
             access = Access(
@@ -176,7 +184,12 @@ class Client(Bus, Ledger, Memories):
             async with self._committing() as committer:
                 await committer.commit(access, plan.fork.case, plan.notes)
         id = id or f"{original}-fork-{uuid.uuid4().hex[:6]}"
-        return await self.start(team, id=id, fork=plan.fork, **{"tenant": first["tenant"]} | options)
+        return await self.start(
+            team,
+            id=id,
+            fork=plan.fork,
+            **{"tenant": first["tenant"], "trial": first["facts"].get("trial")} | options,
+        )
 
     @asynccontextmanager
     async def serving(self, team: str | LoadedTeam, id: str | None = None) -> AsyncIterator[None]:

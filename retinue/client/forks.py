@@ -20,7 +20,7 @@ from retinue.schemas.steps import AgentStep, ApprovalStep, Step, SupervisorStep,
 from retinue.schemas.value import Value, encode
 from retinue.teams.validation import mismatch
 
-_KINDS = ["task_started", "task_ended", "step_ended", "tool_started", "tool_call", "hold_closed"]
+_KINDS = ["task_started", "task_ended", "step_ended", "tool_call", "hold_closed"]
 _REUSED_BYTES = MIB - 256 * KIB
 
 Place = list[str | int]
@@ -45,9 +45,14 @@ async def plan_fork(
         raise RetinueError(
             f"the ledger lacks the end of `{id}`, and so perhaps a write; see `retinue verify`"
         )
+    if events[0]["facts"].get("conversation"):
+        raise RetinueError(f"`{id}` is a conversation, which cannot be forked")
     flow = _Flow(definition)
     turns = [flow.place_of(path) for path in [*([start] if start else []), *edits]]
-    plan = Plan(Fork(of=id, case=uuid.uuid4().hex, reuse={}, acted=sorted(set(_acts(events)))))
+    first = await queries.start_of(database, id)
+    root = first["facts"].get("root") or first["task_id"]
+    acted = await queries.acts_of_family(database, root)
+    plan = Plan(Fork(of=id, root=root, case=uuid.uuid4().hex, reuse={}, acted=acted))
     reuse = plan.fork.reuse
     for path, step, recorded in _results(events, flow):
         if all(_is_clear_of(flow.place_of(path), turn) for turn in turns):
@@ -112,7 +117,7 @@ class _Flow:
             raise RetinueError(f"say which `{step.id}` to edit, as in `{whole}`")
         schema = self._definition.tools[step.tool].returns if isinstance(step, ToolStep) else {}
         if isinstance(step, AgentStep | SupervisorStep):
-            schema = json_schema(self._definition.agents[step.subject].output_schema or "string")
+            schema = json_schema(self._definition.agents[step.subject].answer_spec() or "string")
         if reason := mismatch(data, schema):
             raise RetinueError(f"the result given for `{step.id}` does not match its schema: {reason}")
         return path, step
@@ -161,20 +166,6 @@ def _results(events: list[dict[str, Any]], flow: _Flow) -> Iterator[tuple[str, S
                     step,
                     {"subject": facts["subject"], "values": values, "stored": facts.get("stored", [])},
                 )
-
-
-def _acts(events: list[dict[str, Any]]) -> Iterator[str]:
-    for event in events:
-        facts = event["facts"]
-        if event["kind"] == "task_started":
-            yield from facts.get("acted", ())
-        elif (
-            event["kind"] == "tool_started"
-            and facts.get("shelf", {}).get("layer", "knowledge") == "knowledge"
-        ):
-            yield facts["tool"]
-        elif event["kind"] == "step_ended" and facts["kind"] == "publish":
-            yield facts["subject"]
 
 
 def _notes(events: list[dict[str, Any]], reuse: dict[str, Reuse]) -> Iterator[Draft]:

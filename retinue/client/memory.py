@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from retinue.analytics import queries
+from retinue.analytics import queries, store
 from retinue.client.core import Core, Team
 from retinue.client.rpc import validating
 from retinue.memory import log, search
@@ -18,9 +18,11 @@ from retinue.memory.imports import Imported, import_reading
 from retinue.memory.index import Index, Progress
 from retinue.memory.relations import MOST_HOPS
 from retinue.schemas.base import seconds
+from retinue.schemas.contract import anchors_in
 from retinue.schemas.definition import served_name
 from retinue.schemas.errors import RetinueError, suggest
-from retinue.schemas.limits import ENTRY_BYTES, in_units
+from retinue.schemas.image import Image
+from retinue.schemas.limits import ENTRY_BYTES, IMAGE_BYTES, in_units
 from retinue.schemas.memory import ALL_TENANTS, Access, Draft, Entry, Hit, Lead, Registered, Relation, Shelf
 
 Committing = Callable[[], AbstractAsyncContextManager[Committer]]
@@ -163,6 +165,40 @@ class Memories(Core):
         embedder = Embedder(definition.embedding, Path.cwd() if isinstance(team, str) else team.folder)
         access = Access(shelf=shelf, tenant=ALL_TENANTS if all_tenants else tenant or "default", author=by)
         return Memory(Index(database, embedder), access, self._committing)
+
+    async def anchors(self, id: str, query: str = "") -> list[dict[str, Any]]:
+        """A task's anchors in order, or the ten that a query finds best."""
+        memory = await self.memory(
+            (await queries.start_of(await self.services.database(), id))["team"], task=id
+        )
+        if query:
+            named = [await memory.read(it) for it in anchors_in(query)]
+            found = [it.model_dump() for it in filter(None, named or await memory.search(query, limit=10))]
+        else:
+            order = {
+                it: place
+                for place, it in enumerate(await queries.anchors(await self.services.database(), id))
+            }
+            found = sorted(await memory.history(limit=10**7), key=lambda it: order.get(it["key"], 0))
+        return [
+            {"id": it["key"], "at": it["at"][:19], "text": it["text"]}
+            for it in found
+            if anchors_in(it["key"])
+        ]
+
+    async def put_image(self, content: bytes) -> dict[str, Any]:
+        """Store an image, and return the mapping that stands for it in a task's input."""
+        if len(content) > IMAGE_BYTES:
+            raise RetinueError(f"the image is over {in_units(IMAGE_BYTES)}, which is the limit")
+        try:
+            inline = Image(content).inline()
+        except ValueError as error:
+            raise RetinueError(str(error)) from None
+        return await store.put_image(await self.services.database(), inline["image"], inline["base64"])
+
+    async def get_image(self, stored: str) -> Image:
+        with validating():
+            return await store.get_image(await self.services.database(), stored)
 
     async def erase(self, tenant: str, *, by: str = "operator") -> int:
         """Delete a tenant's memory and cached answers, in every team. Returns the number of versions."""

@@ -13,7 +13,8 @@ from retinue.schemas.envelope import Error
 from retinue.schemas.event import Event
 from retinue.schemas.fields import JsonSchema
 from retinue.schemas.hold import Answer
-from retinue.schemas.memory import Access, CachedAnswer, CacheSettings, Commit, Seen, Shelf
+from retinue.schemas.limits import LONG_PROMPT_BYTES
+from retinue.schemas.memory import Access, CachedAnswer, CacheSettings, Commit, Draft, Seen, Shelf
 from retinue.schemas.notice import Channel, Notice
 from retinue.schemas.steward import Matter
 from retinue.schemas.value import NONE, Value
@@ -32,6 +33,7 @@ class Pin(Request):
 
     input: Any
     model: str | None = None
+    is_conversation: bool = False
 
 
 class Pinned(Frozen):
@@ -179,6 +181,11 @@ class ModelRequest(Attempt):
     model: Model
     instructions: str
     input: Value
+    anchors: str = ""
+    """They come before the input, and again at the end of a long prompt."""
+    is_signed: bool = False
+    """Whatever looks like a signature is struck from all but the instructions."""
+    images: list[str] = Field(default_factory=list)
     earlier: str = ""
     """The condensed rounds."""
     rounds: list[Round] = Field(default_factory=list)
@@ -193,6 +200,12 @@ class ModelRequest(Attempt):
     is_fallback: bool = False
     troubled: bool = False
     """The step has reported a failure, so a worker's copy of the breaker may be too old."""
+
+    @property
+    def reminder(self) -> str:
+        told = (text for it in self.rounds for text in it.results)
+        size = self.input.size_bytes + len(self.earlier) + sum(map(len, told))
+        return self.anchors if size > LONG_PROMPT_BYTES else ""
 
 
 class Usage(Frozen):
@@ -289,6 +302,21 @@ class AppendDrafts(SurveyDrafts):
     activity = "append_drafts"
 
     commit: Commit
+
+
+class StoreAnchors(Request):
+    activity = "store_anchors"
+
+    access: Access
+    batch: str
+    drafts: list[Draft]
+
+
+class ReadAnchors(Request):
+    activity = "read_anchors"
+
+    access: Access
+    ids: list[str]
 
 
 class Question(Frozen):

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Frozen
 from retinue.schemas.bus import Header
-from retinue.schemas.definition import Definition
+from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.envelope import Envelope, Error, Priority, Spend
 from retinue.schemas.fork import Trial
 from retinue.schemas.hold import Hold
@@ -64,9 +64,23 @@ class Manner(Frozen):
 
     trial: Trial | None = None
     fork_of: str = ""
+    root: str = ""
     case: str = ""
     acted: list[str] = Field(default_factory=list)
     """What a fork's original has done: tools, topics, and the holds of approvals that are reused."""
+
+    @property
+    def is_dry(self) -> bool:
+        return self.trial not in (None, "live")
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.trial != "unguarded"
+
+    def skips(self, spec: ToolSpec) -> bool:
+        if spec.layer is None:
+            return self.is_dry and spec.acts
+        return self.trial == "dry" and spec.effect != "read" and spec.layer in ("private", "knowledge")
 
 
 class Commission(Frozen):

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Effect, Frozen
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.image import IMAGE_SCHEMA
 from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
 from retinue.schemas.team import Agent, Price, Provider, Team
 
@@ -38,6 +39,10 @@ class ToolSpec(Frozen):
     def acts(self) -> bool:
         """It changes something that outlasts the task, and that others rely on."""
         return self.effect != "read" and self.name != HUMAN_ASK and self.layer in (None, "knowledge")
+
+    @cached_property
+    def takes_images(self) -> bool:
+        return str(IMAGE_SCHEMA["required"]) in str(self.parameters)
 
     @property
     def wire_name(self) -> str:
@@ -137,6 +142,10 @@ class Definition(Frozen):
         """For `input` and each step with a mark, whether all of it is secret."""
         paths = self.team.secret_paths
         return {path[0]: path[:1] in paths for path in paths}
+
+    @cached_property
+    def has_contracts(self) -> bool:
+        return any(agent.states or agent.evidence for agent in self.team.agents)
 
     @property
     def unpriced(self) -> list[Model]:

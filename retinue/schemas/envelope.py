@@ -38,6 +38,8 @@ class TaskRequest(Section):
     """Those of the task that published that message."""
     model: Annotated[str | None, _IF_GIVEN] = None
     """Serves every agent, in place of its own."""
+    conversation: Annotated[bool | None, _IF_GIVEN] = None
+    """It takes messages, by the update `say`. Its own `input` is not used."""
     trial: Annotated[Trial | None, _IF_GIVEN] = None
     fork: Annotated[Fork | None, _IF_GIVEN] = None
     batch: Annotated[BatchBudget | None, _IF_GIVEN] = None

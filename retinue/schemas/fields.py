@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 
 from retinue.schemas.base import Location, Mistake, braced
 from retinue.schemas.errors import suggest
+from retinue.schemas.image import IMAGE_SCHEMA
 from retinue.schemas.limits import NESTING_LEVELS
 
 JsonSchema = dict[str, Any]
@@ -69,6 +70,8 @@ def allowing(values: list[Any]) -> JsonSchema:
 
 
 def _named_type(name: str, at: Location) -> JsonSchema:
+    if name == "image":
+        return dict(IMAGE_SCHEMA)
     if name in _SCALARS:
         return {"type": _SCALARS[name]}
     if (inner := re.fullmatch(r"list\[(.+)]", name)) and name.count("[") <= NESTING_LEVELS:

@@ -8,8 +8,11 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.team import Budget
 from retinue.schemas.value import Value
 
-Trial = Literal["dry", "live"]
-"""A trial asks nobody, uses no cached answer and trips no breaker. A `dry` one also changes nothing."""
+Trial = Literal["live", "dry", "stress", "unguarded"]
+"""A trial asks nobody, uses no cached answer and trips no breaker.
+
+A `dry` one also changes nothing. The last two are dry but for memory, and the last lets violations through.
+"""
 
 
 class Reuse(Frozen):
@@ -24,12 +27,14 @@ class Reuse(Frozen):
 
 class Fork(Frozen):
     of: str
+    root: str
+    """The `task_id` of the first original."""
     case: str
     """The owner of its case memory, which is filled before the task has an id."""
     reuse: dict[str, Reuse]
     """By path."""
     acted: list[str]
-    """The tools that the original, or one before it, has changed something with, and its topics."""
+    """The tools that the first original, or any fork of it, has changed something with, and its topics."""
 
 
 class BatchBudget(Budget):

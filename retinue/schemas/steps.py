@@ -77,6 +77,10 @@ class AgentStep(Step, Judged):
 
     agent: str
     requires: list[str] = Field(default_factory=list)
+    sender: str = Field("", alias="from")
+    """The agent on whose instruction it works. By default, whoever gave the task."""
+    action: str | None = None
+    urgent: Expression | None = None
 
     def agents(self) -> Iterator[tuple[Location, str]]:
         yield ("agent",), self.agent

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -21,7 +22,8 @@ from retinue.schemas.base import (
     listed,
 )
 from retinue.schemas.bus import Subscriptions
-from retinue.schemas.fields import Schema, json_schema
+from retinue.schemas.contract import Action, RoleState, Rule, fields_of
+from retinue.schemas.fields import Schema, allowing, json_schema
 from retinue.schemas.mcp import McpServer
 from retinue.schemas.memory import CacheSettings, MemorySettings
 from retinue.schemas.steps import ApprovalStep, HoldSettings, Judged, Step, Steps, ToolStep, walk
@@ -156,14 +158,61 @@ class Agent(Section):
     max_turns: int = Field(10, ge=1)
     breaker: BreakerSettings = Field(default_factory=BreakerSettings)
     cache: CacheSettings | None = None
+    rules: list[Rule] = Field(default_factory=list)
+    states: dict[Name, RoleState] = Field(default_factory=dict)
+    """It starts in the first."""
+    evidence: Literal["required"] | None = None
+    accepts_from: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
+    vision: bool = False
+
+    def actions(self) -> Iterator[tuple[str, str, Action]]:
+        """Each with its state and its name."""
+        return ((state, name, it) for state, own in self.states.items() for name, it in own.actions.items())
+
+    def takes_from(self, sender: str) -> bool:
+        return not self.accepts_from or sender in self.accepts_from
+
+    @cached_property
+    def deals_in_images(self) -> bool:
+        return self.vision or bool(re.search(r"""[:\[] ?'?image['\]]""", str(self.answer_spec())))
+
+    @property
+    def cites_in_a_field(self) -> bool:
+        return bool(self.evidence and (self.states or fields_of(self.output_schema)))
+
+    def answer_spec(self, state: str = "", action: str = "") -> Any:
+        """Its `output_schema`, with the action's fields and the engine's. Given no action, one that fits any."""
+        spec = self.output_schema
+        if self.states:
+            moves = [
+                (name, it) for own, name, it in self.actions() if (state, action) in (("", ""), (own, name))
+            ]
+            each = [
+                (fields_of(spec) or {}) | (fields_of(it.output_schema) or {}) or {"text": "string"}
+                for _, it in moves
+            ]
+            names, states = (
+                [name for name, _ in moves],
+                (moves[0][1].to or [state]) if action else list(self.states),
+            )
+            spec = {"action": {"json_schema": allowing(names)}, "state": {"json_schema": allowing(states)}}
+            for key, part in (item for fields in each for item in fields.items()):
+                is_in_all = all(fields.get(key) == part for fields in each)
+                spec[key if is_in_all else key.removesuffix("?") + "?"] = part
+        return spec | {"evidence": "list[string]"} if self.cites_in_a_field else spec
 
     def templates(self) -> list[Template]:
         computed: dict[str, Any] = {}
-        found: list[Template] = [self.instructions, self.checks, self.breaker.freeze_when]
+        found: list[Template] = [
+            self.instructions,
+            self.checks,
+            [rule.check for rule in self.rules],
+            self.breaker.freeze_when,
+        ]
         found += [[grant.bind, grant.approval] for grant in self.tools]
-        if self.output_schema is not None:
+        if self.answer_spec() is not None:
             json_schema(
-                self.output_schema, one_of=lambda expression, _at: computed.setdefault(expression, {})
+                self.answer_spec(), one_of=lambda expression, _at: computed.setdefault(expression, {})
             )
         return [*found, *computed]
 
@@ -171,6 +220,11 @@ class Agent(Section):
 Advice = Literal[
     "unapproved_write", "unused", "no_validator", "wide_supervisor", "overlap", "small_flow", "cycle"
 ]
+
+
+class ConversationSettings(Section):
+    gate: str | None = None
+    idle: Seconds = 7 * 86400
 
 
 class Team(Section):
@@ -187,6 +241,7 @@ class Team(Section):
     on_failure: Literal["hold", "fail"] = "hold"
     holds: HoldSettings = Field(default_factory=HoldSettings)
     triage: str | None = None
+    conversation: ConversationSettings = Field(default_factory=ConversationSettings)
     deadline: Seconds | None = None
     fallback: str | None = None
     subscribe: Subscriptions = Field(default_factory=list)
@@ -229,4 +284,12 @@ class Team(Section):
     def asides(self) -> Iterator[tuple[Location, str]]:
         """The agents that the engine consults, outside the flow."""
         named = [((*at, "summarizer"), settings.summarizer) for at, settings in self.hold_settings()]
-        return ((at, name) for at, name in [*named, (("triage",), self.triage)] if name is not None)
+        return (
+            (at, name)
+            for at, name in [
+                *named,
+                (("triage",), self.triage),
+                (("conversation", "gate"), self.conversation.gate),
+            ]
+            if name is not None
+        )

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from retinue.schemas.base import NAME, Location, Mistake
+from retinue.schemas.conversation import GATE_SCHEMA
 from retinue.schemas.definition import Definition, Embedding, Model
 from retinue.schemas.errors import RetinueError, clip, suggest
 from retinue.schemas.limits import TEAM_LEVELS
@@ -256,12 +257,17 @@ def _with_set_schemas(team: Team, report: Report) -> Team:
     """The engine reads some agents' answers itself."""
     agents, judges = list(team.agents), {name for _, name in team.judges()}
     for index, agent in enumerate(agents):
-        if agent.name == team.triage:
+        if agent.name in (team.triage, team.conversation.gate):
+            post, schema = ("triage", TRIAGE_SCHEMA) if agent.name == team.triage else ("gate", GATE_SCHEMA)
+            if team.triage == team.conversation.gate:
+                report.error(
+                    ("triage",), f"`{agent.name}` is the `gate` too", "give each post to another agent"
+                )
             if agent.output_schema is not None:
                 report.error(
-                    ("agents", index, "output_schema"), "the engine sets the schema of `triage`", "remove it"
+                    ("agents", index, "output_schema"), f"the engine sets the schema of `{post}`", "remove it"
                 )
-            agents[index] = agent.model_copy(update={"output_schema": TRIAGE_SCHEMA})
+            agents[index] = agent.model_copy(update={"output_schema": schema})
         elif agent.name in judges and agent.output_schema is None:
             agents[index] = agent.model_copy(update={"output_schema": VERDICT_SCHEMA})
     return team.model_copy(update={"agents": agents})

@@ -12,6 +12,7 @@ from retinue import tables
 from retinue.schemas.envelope import TaskRequest
 from retinue.schemas.errors import Failure, RetinueError, suggest
 from retinue.schemas.fields import JsonSchema, json_schema
+from retinue.schemas.secrets import Secrets
 from retinue.schemas.team import Team
 from retinue.teams.validation import mismatch
 
@@ -20,7 +21,7 @@ _TRUTHS = dict.fromkeys(["true", "yes", "y", "1", "是", "wahr", "vrai"], True) 
 )
 _ROUNDED_BY_EXCEL = re.compile(r"\d[.,]\d+E\+\d\d")
 _NUMBER = re.compile(
-    r"(?P<whole>[-+]?(?:\d+|\d{1,3}(?P<group>[., '’\xa0\u202f])\d{3}(?:(?P=group)\d{3})*))"
+    r"(?P<whole>[-+]?(?:[1-9]\d{0,2}(?P<group>[., '’\xa0\u202f])\d{3}(?:(?P=group)\d{3})*|\d+))"
     r"(?:(?P<point>[.,])(?P<part>\d+))?"
 )
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.年](\d{1,2})[-/.月](\d{1,2})日?(?:[ T]00:00(?::00)?)?")
@@ -32,6 +33,9 @@ class Case:
     input: Any = None
     expected: Any = None
     problem: str = ""
+    identity: Any = None
+    """What makes it the same row in a later run: its declared fields, or else those that are filled in."""
+    secrets: Secrets | None = None
 
 
 def cases_in(
@@ -68,7 +72,7 @@ class _Reader:
 
     def check_columns(self, cells: dict[str, Any]) -> None:
         """What is wrong with every row is said once, before any runs."""
-        rest, _ = self._without_expected(cells)
+        rest, _ = self._without_expected(dict.fromkeys(cells, "-"))
         if self._input_column(rest) is None:
             for name in self.schema.get("required", ()):
                 _find(name, rest, "the team needs")
@@ -85,14 +89,22 @@ class _Reader:
             TaskRequest(input=given).within_limits()
             if reason := mismatch(given, self.schema):
                 raise ValueError(reason)
-        except (ValueError, Failure) as error:
+        except (ValueError, OverflowError, Failure) as error:
             return Case(row.line, problem=str(error))
-        return Case(row.line, given, expected)
+        declared = self.schema.get("properties")
+        kept = (
+            {key: it for key, it in given.items() if it != "" and (not declared or key in declared)}
+            if isinstance(given, dict)
+            else None
+        )
+        return Case(row.line, given, expected, identity=kept)
 
     def _without_expected(self, row: Any) -> tuple[Any, Any]:
         if self.expected is None:
             return row, None
         name = _find(self.expected, row if isinstance(row, dict) else {}, "the answer to expect is in")
+        if self.is_table and not row[name]:
+            raise ValueError(f"`{name}` is empty")
         return {key: it for key, it in row.items() if key != name}, row[name]
 
     def _input_column(self, cells: dict[str, Any]) -> str | None:

@@ -12,7 +12,9 @@ from retinue.client import Client
 from retinue.client.rpc import validating
 from retinue.memory.index import Progress
 from retinue.schemas.base import Frozen, braced
+from retinue.schemas.definition import Definition
 from retinue.schemas.errors import Failure, RetinueError
+from retinue.schemas.secrets import Secrets
 from retinue.schemas.team import Budget
 from retinue.schemas.value import digest
 from retinue.teams.expressions.evaluator import Evaluator
@@ -93,7 +95,12 @@ class Evaluation:
             answers = [
                 it for it in outcomes if it.status == "success" and not self._holds(self.to_person, it)
             ]
-            right = await self._marked(name, answers)
+            right = await self._marked(name, definition, answers)
+            if (done := [it for it in outcomes if it.status == "success"]) and all(it.remark for it in done):
+                remedy = f"mend that, and add --id {self.id} to pay nothing again"
+                raise RetinueError(
+                    f"no answer of {contestant.label} can be scored: {done[0].remark}; {remedy}"
+                )
             known = {
                 "label": contestant.label,
                 "team": definition.team.name,
@@ -102,7 +109,7 @@ class Evaluation:
             scores[contestant.label] = [
                 Score(
                     **known,
-                    **_figures(it),
+                    **_figures(definition, it),
                     correct=right.get(it.case.line, False),
                     to_person=it.case.line not in right and it.status in ("success", "rejected"),
                 )
@@ -138,14 +145,16 @@ class Evaluation:
         }
         return [it for it in outcomes if it.envelope]
 
-    async def _marked(self, name: str, answers: list[Outcome]) -> dict[int, bool]:
+    async def _marked(self, name: str, definition: Definition, answers: list[Outcome]) -> dict[int, bool]:
         """Whether each answer is right, by line."""
         if self.judge is None:
             return {
                 it.case.line: self._holds(self.score, it) if self.score else self._matches(it)
                 for it in answers
             }
-        briefs = [Case(it.case.line, _names_of(it)) for it in answers]
+        briefs = [
+            Case(it.case.line, _names_of(it), secrets=_secrets_in(definition, it) or None) for it in answers
+        ]
         right = {}
         for it in await self._batch(Contestant("the judge", self.judge), f"judge{name}", briefs):
             verdict = it.row()["data"]
@@ -160,7 +169,10 @@ class Evaluation:
         output, expected = outcome.row()["data"], outcome.case.expected
         if self.field_name is not None:
             for key in self.field_name.split("."):
-                output = output.get(key) if isinstance(output, dict) else None
+                if not (isinstance(output, dict) and key in output):
+                    outcome.remark = f"the result has no field `{key}`"
+                    return False
+                output = output[key]
                 expected = expected.get(key) if isinstance(expected, dict) else expected
         elif isinstance(output, dict) and not (isinstance(expected, dict) or str(expected).startswith("{")):
             named = {tables.column_name(key): it for key, it in output.items()}
@@ -184,7 +196,21 @@ def _names_of(outcome: Outcome) -> dict[str, Any]:
     return {"input": outcome.case.input, "output": outcome.row()["data"], "expected": outcome.case.expected}
 
 
-def _figures(outcome: Outcome) -> dict[str, Any]:
+def _secrets_in(definition: Definition, outcome: Outcome) -> Secrets:
+    """What a sensitive tool or a step has given is not known out here, so then all is masked."""
+    is_unknown = definition.has_sensitive_tools or bool(definition.secret_names.keys() - {"input"})
+    secrets = Secrets(fields=definition.secret_fields, opaque=is_unknown)
+    secrets.learn_marked(_names_of(outcome))
+    secrets.learn(outcome.case.input if definition.secret_names.get("input") else None)
+    return secrets
+
+
+def _figures(definition: Definition, outcome: Outcome) -> dict[str, Any]:
     row = outcome.row()
     kept = {name: row[name] for name in ("line", "trace_id", "status", "latency_ms", "tokens", "cost_usd")}
-    return kept | _names_of(outcome) | {"error": outcome.error or outcome.remark}
+    shown = _names_of(outcome) | {"error": outcome.error or outcome.remark}
+    return (
+        kept
+        | {name: _secrets_in(definition, outcome).masked(it) for name, it in shown.items()}
+        | ({} if shown["error"] else {"error": ""})
+    )

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -116,7 +115,9 @@ class Batch:
         seen: Counter[str] = Counter()
         outcomes = []
         for case in cases:
-            name = digest(case.input, self.options.get("tenant", "default"))[:12]
+            name = digest(
+                case.input if case.identity is None else case.identity, self.options.get("tenant", "default")
+            )[:12]
             seen[name] += not case.problem
             trace_id = f"{self.id}-{name}" + (f".{seen[name]}" if seen[name] > 1 else "")
             outcomes.append(Outcome(case, "invalid") if case.problem else Outcome(case, trace_id=trace_id))
@@ -148,11 +149,13 @@ class Batch:
             raise RetinueError(
                 f"a budget in USD cannot hold, because `{unpriced[0]}` has no known price; use --tokens"
             )
-        spent = await queries.spend_under(await self.client.services.database(), f"{self.id}-")
+        spent = await queries.unbudgeted_spend(await self.client.services.database(), f"{self.id}-")
         left = Amount(tokens=self.budget.tokens or 0, usd=self.budget.usd or 0) - spent
         limits = {unit: getattr(left, unit) for unit, limit in self.budget if limit is not None}
         return (
-            (None, True) if min(limits.values()) <= 0 else (BatchBudget(id=uuid.uuid4().hex, **limits), False)
+            (None, True)
+            if min(limits.values()) <= 0
+            else (BatchBudget(id=digest(self.id)[:24], **limits), False)
         )
 
     def _is_due(self, outcome: Outcome) -> bool:
@@ -162,7 +165,7 @@ class Batch:
     async def _start(
         self, outcome: Outcome, tries: Counter[str], allowance: BatchBudget | None
     ) -> TaskHandle:
-        options: dict[str, Any] = self.options | {"batch": allowance}
+        options: dict[str, Any] = self.options | {"batch": allowance, "secrets": outcome.case.secrets}
         if outcome.status == "not_run":
             return await self.client.start(self.team, outcome.case.input, id=outcome.trace_id, **options)
         # As a fork, so that the steps which succeeded are not paid for again, and no write is repeated unasked.

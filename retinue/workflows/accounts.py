@@ -11,7 +11,7 @@ from retinue.schemas.team import Budget, PeriodBudget
 MOST_ACCOUNTS = 20_000
 
 _BATCH = "batch"
-_BATCH_KEPT = timedelta(days=31)
+_BATCH_KEPT = timedelta(days=366)
 _CALLS_PER_LEASE = 4
 # Near the limit, a lease covers one call, or tasks would wait for what others hold and do not need.
 _AMPLE_CALLS = 100

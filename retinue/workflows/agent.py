@@ -7,17 +7,18 @@ from retinue.schemas.calls import ModelReply, ModelRequest, Question, Round
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.fields import JsonSchema, allowing, json_schema
+from retinue.schemas.image import images_in
+from retinue.schemas.limits import IMAGES_PER_REQUEST
 from retinue.schemas.steps import AgentStep
 from retinue.schemas.team import Agent
 from retinue.schemas.triage import Cause
 from retinue.schemas.value import Value, as_text, canonical
-from retinue.teams.expressions.syntax import bare
+from retinue.teams.expressions.syntax import bare, names_in
 from retinue.teams.validation import mismatch
-from retinue.workflows import breakers, caching, reviews
-from retinue.workflows.answers import Refusal, answer_in, forbidden_by, without_thoughts
+from retinue.workflows import anchors, breakers, caching, reviews, roles
+from retinue.workflows.answers import Refusal, answer_in, without_thoughts
 from retinue.workflows.assignments import Assignment
 from retinue.workflows.attribution import asks_for_information
-from retinue.workflows.conversation import system_prompt
 from retinue.workflows.forms import form_in
 from retinue.workflows.grants import Grants
 from retinue.workflows.judging import objection_of
@@ -25,6 +26,7 @@ from retinue.workflows.model_calls import AttemptsSpent, ask
 from retinue.workflows.recovery import recover
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Frame, Setback, Turn
+from retinue.workflows.transcript import system_prompt
 from retinue.workflows.values import carried, data_of, decide, evaluate
 
 _LOAD_PER_BYTE_JUDGED = 8
@@ -43,28 +45,51 @@ async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value
     if step.review is not None:
         scope = scope.noting(turn.writes)
     visible = {"args": frame.args, "previous": previous} | assignment.visible
+    if not turn.is_admitted:
+        await _admit(step, scope, frame, turn, visible)
+    assert frame.dispatch is not None
     form = assignment.form
-    schema = form.schema if form and form.required else await _output_schema(scope, agent, visible)
+    schema = asked_for = form.schema if form and form.required else None
+    if schema is None:
+        specs = [roles.answer_spec(agent, turn, as_asked=it) for it in (False, True)]
+        schema = await _output_schema(scope, specs[0], visible)
+        asked_for = schema if specs[0] == specs[1] else await _output_schema(scope, specs[1], visible)
+        asked_for = {"anyOf": [asked_for, form.schema]} if form and schema and form.offered else asked_for
     instructions = await data_of(
         scope, await evaluate(scope, agent.instructions, **visible), "`instructions`"
     )
     required = [scope.definition.tools[name].wire_name for name in step.requires]
-    either = form and schema and form.offered and not form.required
-    asked_for = {"anyOf": [schema, form.schema]} if form and either else schema
-    prompt = system_prompt(agent, as_text(instructions), assignment.duty, required, asked_for)
+    duty = "\n\n".join(filter(None, [*roles.duties(agent, turn, frame.dispatch), assignment.duty]))
+    prompt = system_prompt(agent, as_text(instructions), duty, required, asked_for)
     grants = Grants(scope, agent, turn, visible)
-    question = caching.question_for(scope, agent, step, prompt, frame.args)
-    loop = _Loop(scope, assignment, agent, turn, frame.args, grants, prompt, schema, asked_for, question)
+    question = None if turn.anchors else caching.question_for(scope, agent, step, prompt, frame.args)
+    loop = _Loop(scope, assignment, agent, turn, frame, grants, prompt, schema, asked_for, question)
     result = await loop.run()
     if step.review is not None:
         await reviews.consider(scope, step.review, visible, result, turn.writes)
     return result
 
 
+async def _admit(step: AgentStep, scope: Scope, frame: Frame, turn: Turn, visible: dict[str, Value]) -> None:
+    await roles.admit(step, scope, frame, turn, visible)
+    # A judge sees only the work, and so does whoever else the engine consults.
+    if scope.state.has_anchors and not (
+        scope.is_aside or (isinstance(step, Assignment) and step.is_consultation)
+    ):
+        names = {**scope.names, **visible}
+        shown = await anchors.for_turn(
+            scope, frame.args, [names[it] for it in names_in(step.input) if it in names]
+        )
+        turn.anchors, turn.shown = anchors.listed(scope, shown), [it.id for it in shown]
+    if scope.definition.agents[step.agent].deals_in_images:
+        turn.images = images_in(as_text(await data_of(scope, frame.args, "an input with images")))
+    turn.is_admitted = True
+
+
 def _new_turn(assignment: Assignment) -> Turn:
     turn = Turn()
     if assignment.note:
-        turn.conversation.tell(assignment.note)
+        turn.transcript.tell(assignment.note)
     for write in assignment.writes:
         turn.record.setdefault(write.signature, []).append(
             f"This call has been made already. It gave: {write.told}"
@@ -72,11 +97,11 @@ def _new_turn(assignment: Assignment) -> Turn:
     return turn
 
 
-async def _output_schema(scope: Scope, agent: Agent, visible: dict[str, Value]) -> JsonSchema | None:
-    if agent.output_schema is None:
+async def _output_schema(scope: Scope, spec: Any, visible: dict[str, Value]) -> JsonSchema | None:
+    if spec is None:
         return None
     computed: dict[str, JsonSchema] = {}
-    json_schema(agent.output_schema, one_of=lambda expression, _at: computed.setdefault(expression, {}))
+    json_schema(spec, one_of=lambda expression, _at: computed.setdefault(expression, {}))
     for expression in computed:
         values = await data_of(scope, await evaluate(scope, expression, **visible), "the list of `one_of`")
         if not (isinstance(values, list) and values):
@@ -84,7 +109,7 @@ async def _output_schema(scope: Scope, agent: Agent, visible: dict[str, Value]) 
                 "expression_error", f"`one_of: {bare(expression)}` gives no list of values to choose from"
             )
         computed[expression] = allowing(list({canonical(value): value for value in values}.values()))
-    return json_schema(agent.output_schema, one_of=lambda expression, _at: computed[expression])
+    return json_schema(spec, one_of=lambda expression, _at: computed[expression])
 
 
 @dataclass(frozen=True)
@@ -93,7 +118,7 @@ class _Loop:
     step: Assignment
     agent: Agent
     turn: Turn
-    input: Value
+    frame: Frame
     grants: Grants
     prompt: str
     schema: JsonSchema | None
@@ -101,6 +126,10 @@ class _Loop:
     """The schema of its answer, or of its answer and the form that it may use instead."""
     question: Question | None
     """Set if the cache may have the answer."""
+
+    @property
+    def input(self) -> Value:
+        return self.frame.args
 
     async def run(self) -> Value:
         turn, result = self.turn, None
@@ -131,8 +160,11 @@ class _Loop:
             timeout=self.agent.timeout,
             instructions=self.prompt,
             input=self.input,
-            earlier=self.turn.conversation.earlier,
-            rounds=self.turn.conversation.rounds,
+            anchors=self.turn.anchors,
+            is_signed=bool(self.agent.accepts_from) and self.scope.state.manner.is_guarded,
+            images=self.turn.images[-IMAGES_PER_REQUEST:] if self.agent.vision else [],
+            earlier=self.turn.transcript.earlier,
+            rounds=self.turn.transcript.rounds,
             tools=self.grants.offers(),
             ran=[definition.tools[name].wire_name for name in self.turn.ran],
             still_required=[definition.tools[name].wire_name for name in self._not_yet_run()],
@@ -179,7 +211,7 @@ class _Loop:
         scope.record("answer_refused", {"attempt": turn.attempts.made}, {"reason": reason})
         told = f"Your answer was refused: {reason}. Answer again."
         not_run = ["Not run."] * len(reply.calls)
-        turn.conversation.add(Round(message=reply.message, calls=reply.calls, results=not_run, refusal=told))
+        turn.transcript.add(Round(message=reply.message, calls=reply.calls, results=not_run, refusal=told))
         turn.begin_again()
         turn.attempts.note(f"refused, because {reason}")
 
@@ -212,15 +244,17 @@ class _Loop:
         if (form := self.step.form) and (filled := form_in(reply.text, form, self.schema)) is not None:
             form.used = True
             return Value.of(filled)
-        output = answer_in(reply.text, self.schema)
+        output = roles.tidied(self.agent, answer_in(reply.text, self.schema))
         try:
             Value.of(output)
         except Failure as failure:
             raise Refusal(failure.message) from None
         if self.schema is not None and (reason := mismatch(output, self.schema)):
             raise Refusal(f"it does not match the schema: {reason}")
-        if pattern := forbidden_by(self.agent.forbid, output):
-            raise Refusal(f"it holds text that the pattern `{pattern}` forbids")
+        if not self.scope.state.manner.is_guarded:
+            return await carried(self.scope, output)
+        assert self.frame.dispatch is not None
+        await roles.guard(self.scope, self.agent, self.turn, self.frame.dispatch, output)
         result = await carried(self.scope, output)
         if self.agent.breaker.freeze_when and await self._holds(
             "freeze_when", self.agent.breaker.freeze_when, result
@@ -231,6 +265,9 @@ class _Loop:
         for check in self.agent.checks:
             if not await self._holds("checks", check, result):
                 raise Refusal(f"it fails the check `{bare(check)}`")
+        for rule in self.agent.rules:
+            if rule.check and not await self._holds("checks", rule.check, result):
+                raise Refusal(f"it breaks this rule: {rule.rule}")
         if (validator := self.step.validator) is not None:
             work, turn = {"input": self.input, "output": result}, self.turn
             facts: Any = {"kind": "validator", "attempt": turn.attempts.made}

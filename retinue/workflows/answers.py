@@ -50,14 +50,14 @@ def answer_in(reply: str, schema: JsonSchema | None) -> Any:
 
 def forbidden_by(forbid: list[str], output: Any) -> str | None:
     """The first pattern that appears anywhere in the output."""
-    text = "\n".join(_texts(output))
+    text = "\n".join(texts_in(output))
     return next((pattern for pattern in forbid if patterns.find(pattern, text) is not None), None)
 
 
-def _texts(data: Any) -> Iterator[str]:
+def texts_in(data: Any) -> Iterator[str]:
     if isinstance(data, dict | list):
         for part in data.values() if isinstance(data, dict) else data:
-            yield from _texts(part)
+            yield from texts_in(part)
     else:
         yield as_text(data)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, InstanceOf
 
@@ -27,8 +27,12 @@ class Assignment(AgentStep):
     """What the agent's expressions read, where that is not what it is shown."""
     writes: list[Write] = Field(default_factory=list)
     """Made already for this same work. If it asks for one again, it gets that result."""
-    sender: str = ""
     receiver: str = ""
+
+    is_consultation: bool = False
+
+    def sent_by(self, sender: str) -> Self:
+        return self.model_copy(update={"sender": sender})
 
 
 async def assign(scope: Scope, assignment: Assignment, brief: Any, track: Track) -> Any:

@@ -13,6 +13,8 @@ from retinue.schemas.value import encode
 # What servers add around the text: role markers, and a system prompt that explains tool use.
 _TOKENS_PER_MESSAGE = 32
 _TOKENS_FOR_TOOL_USE = 600
+# Providers scale an image down, and most then count under 2,000.
+_TOKENS_PER_IMAGE = 5000
 
 
 class Purse(Mutable):
@@ -40,7 +42,7 @@ class Purse(Mutable):
 
 def most_input_tokens(request: ModelRequest) -> int:
     """One token per byte. No tokeniser in use gives more, in any language."""
-    texts = [request.instructions, request.earlier]
+    texts = [request.instructions, request.earlier + request.anchors, *filter(None, [request.reminder])]
     for exchange in request.rounds:
         texts += [encode(exchange.message).decode(), *exchange.results, *filter(None, [exchange.refusal])]
     texts += [tool.model_dump_json() for tool in request.tools]
@@ -48,6 +50,7 @@ def most_input_tokens(request: ModelRequest) -> int:
     if request.output_schema is not None:
         # The instructions hold the schema once already. Some servers show it to the model again.
         tokens += len(encode(request.output_schema))
+    tokens += len(request.images) * _TOKENS_PER_IMAGE
     return tokens + (_TOKENS_FOR_TOOL_USE if request.tools else 0)
 
 

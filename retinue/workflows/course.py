@@ -4,13 +4,14 @@ from retinue.schemas.calls import Join
 from retinue.schemas.envelope import Envelope, Error, Status
 from retinue.schemas.errors import Failure
 from retinue.schemas.value import NONE, Value
-from retinue.workflows import exclusive, reviews
+from retinue.workflows import anchors, exclusive, reviews, roles
 from retinue.workflows.assignments import Assignment, told_of
-from retinue.workflows.flow import follow, perform
+from retinue.workflows.conversation import converse
+from retinue.workflows.flow import follow, perform, result_of_flow
 from retinue.workflows.remembering import fix_the_present
 from retinue.workflows.scope import Scope, Stopped
 from retinue.workflows.state import TaskState, Track
-from retinue.workflows.values import evaluate, joined
+from retinue.workflows.values import joined
 
 # No other agent can mend bad input, and an author's `fail` is meant.
 _FINAL_CODES = ("invalid_input", "flow_failed")
@@ -37,6 +38,7 @@ async def work(scope: Scope) -> None:
     if scope.definition.team.finally_:
         await _clean_up(scope)
         await reviews.all_settled(scope)
+    await anchors.store(scope)
 
 
 def conclude(state: TaskState, ending: Value | Exception) -> None:
@@ -79,11 +81,15 @@ async def _flow(scope: Scope) -> Value:
         return await perform(repair, scope, state.track)
     if team.exclusive is not None:
         await exclusive.await_turn(scope, team.exclusive)
+    if state.talk is not None:
+        return await converse(scope, state.talk)
+    if not state.dispatches:
+        dispatch = roles.sign(scope, state.sender, urgent=state.priority == "urgent")
+        state.names["dispatch"] = Value.of(dispatch.model_dump())
+        if state.has_anchors:
+            anchors.add(scope, "EVENT", state.sender, state.names["input"], state.sender)
     await fix_the_present(scope)
-    result = await follow(team.flow, scope, state.track)
-    if team.output is None:
-        return result
-    return await evaluate(scope, team.output, previous=result, args=state.names["input"])
+    return await result_of_flow(scope)
 
 
 async def _fall_back(scope: Scope, agent: str, error: Error) -> None:

@@ -32,7 +32,7 @@ class Dispatcher:
 
     def __init__(self, *, urgent: bool) -> None:
         self.in_flight = 0
-        self._priority = Priority(priority_key=1) if urgent else Priority.default
+        self._urgent = urgent
         self._load = 0
         self._past_load = 0
         self._breath: asyncio.Task[None] | None = None
@@ -64,6 +64,7 @@ class Dispatcher:
         summary: str | None = None,
         retry: RetryPolicy = PATIENTLY,
         cancel_when: Callable[[], bool] | None = None,
+        urgent: bool = False,
     ) -> Result:
         """Run an activity. One that can be cancelled heartbeats, which also reveals a lost worker."""
         load = self._load
@@ -76,7 +77,7 @@ class Dispatcher:
             retry_policy=retry,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=summary and clip(summary, 190),
-            priority=self._priority,
+            priority=Priority(priority_key=1) if urgent or self._urgent else Priority.default,
         )
         self.in_flight += 1
         try:

@@ -7,6 +7,7 @@ from functools import singledispatch
 from temporalio import workflow
 
 from retinue.schemas.calls import Adapt, Join, Page
+from retinue.schemas.contract import Dispatch
 from retinue.schemas.envelope import Envelope, Error, Meta, Status
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.fork import Reuse
@@ -30,6 +31,7 @@ from retinue.schemas.steps import (
 )
 from retinue.schemas.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import bare
+from retinue.workflows import anchors, roles
 from retinue.workflows.agent import take_turn
 from retinue.workflows.approvals import seek_approval
 from retinue.workflows.assignments import Assignment
@@ -74,6 +76,14 @@ async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
     return track.previous
 
 
+async def result_of_flow(scope: Scope) -> Value:
+    team = scope.definition.team
+    result = await follow(team.flow, scope, scope.state.track)
+    if team.output is None:
+        return result
+    return await evaluate(scope, team.output, previous=result, args=scope.names["input"])
+
+
 async def perform(step: Step, scope: Scope, track: Track) -> Value:
     """Run one step that the engine has made up. No expression can read it, so its id may be anything."""
     if track.index == 0:
@@ -115,7 +125,11 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
             args = previous
             if step.input is not None:
                 args = await evaluate(scope, step.input, previous=previous, args=_outer_args(scope))
-            track.frame = _begin(step, scope, args)
+            await anchors.store(scope, if_many=True)
+            dispatch = (
+                await roles.dispatch_for(step, scope, args, previous) if isinstance(step, AgentStep) else None
+            )
+            track.frame = _begin(step, scope, args, dispatch)
             if (reuse := scope.state.reuse.pop(scope.path, None)) and reuse.subject == step.identity:
                 return _reused(step, scope, track.frame, reuse)
         if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep):
@@ -159,11 +173,15 @@ def _outer_args(scope: Scope) -> Value:
     return scope.frames[-1].args if scope.frames else scope.names["input"]
 
 
-def _begin(step: Step, scope: Scope, args: Value) -> Frame:
+def _begin(step: Step, scope: Scope, args: Value, dispatch: Dispatch | None = None) -> Frame:
     # Only an agent is sent a message. What a tool is given and returns is in its call's own event.
-    sender = {"sender": step.sender} if isinstance(step, Assignment) and step.sender else {}
-    scope.record("step_started", {"kind": step.kind} | sender, {"input": args.shown} if scope.agent else None)
-    return Frame(args=args, started_at=workflow.now())
+    sender = {"sender": step.sender} if isinstance(step, AgentStep) and step.sender else {}
+    scope.record(
+        "step_started",
+        {"kind": step.kind} | sender | ({"dispatch": dispatch.id} if dispatch else {}),
+        {"input": args.shown} if scope.agent else None,
+    )
+    return Frame(args=args, dispatch=dispatch, started_at=workflow.now())
 
 
 def _end(
@@ -178,6 +196,17 @@ def _end(
     scope.run.working.pop(scope.path, None)
     withdraw(scope)
     frame = frame or _begin(step, scope, NONE)
+    if status == "success" and isinstance(step, AgentStep):
+        roles.settle(step, scope, result)
+    elif (
+        status == "success"
+        and isinstance(step, ToolStep | TeamStep | SupervisorStep)
+        and scope.state.has_anchors
+    ):
+        is_data = isinstance(step, ToolStep)
+        anchor = anchors.add(scope, "DATA" if is_data else "EVENT", step.subject, result, step.subject)
+        if scope.state.talk is not None:
+            scope.state.talk.answer = anchor
     meta = Meta.of(frame.spend, (workflow.now() - frame.started_at).total_seconds())
     envelope = Envelope(
         trace_id=scope.state.chain.trace_id, status=status, data=result.shown, error=error, meta=meta

@@ -5,13 +5,16 @@ from typing import Any
 
 import orjson
 
-from retinue.schemas.calls import Join, RequestedCall, ToolOffer
+from retinue.schemas.calls import Join, RequestedCall, ToolOffer, ToolReply
+from retinue.schemas.contract import anchors_in
 from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import Failure, clip
+from retinue.schemas.image import images_in
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, NESTING_LEVELS, in_units
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team import Agent, Grant
 from retinue.schemas.value import Value, as_text, digest, encode
+from retinue.workflows import anchors
 from retinue.workflows.scope import Scope
 from retinue.workflows.state import Call, Turn
 from retinue.workflows.tool_attempts import call_facts
@@ -42,7 +45,7 @@ class Grants:
             told = await self._call(requested)
             current.results.append(clip(told, max(share, 64)))
             self.turn.call = None
-        self.turn.conversation.add(current)
+        self.turn.transcript.add(current)
         self.turn.round = None
 
     async def _call(self, requested: RequestedCall) -> str:
@@ -93,14 +96,32 @@ class Grants:
                 turn.repetition.note(signature, "error")
                 return str(nothing)
             told = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
+            told = self._anchored(spec, reply, told)
             if changes_things:
                 turn.record.setdefault(signature, []).append(told)
         if spec.name not in turn.ran:
             turn.ran.append(spec.name)
         if changes_things:
             turn.occurrences[signature] = occurrence + 1
-        turn.repetition.note(signature, None if changes_things else digest(told)[:12])
+        turn.repetition.note(
+            signature,
+            None
+            if changes_things
+            else digest(told.partition("] ")[2] if self.scope.state.has_anchors else told)[:12],
+        )
         return told
+
+    def _anchored(self, spec: ToolSpec, reply: ToolReply, told: str) -> str:
+        """What a call gives, the agent may cite and pass on."""
+        turn = self.turn
+        if self.agent.deals_in_images:
+            turn.images = list(dict.fromkeys([*turn.images, *images_in(told)]))
+        if not self.scope.state.has_anchors:
+            return told
+        anchor = anchors.add(self.scope, "DATA", spec.name, reply.result, spec.name)
+        read = [it.key for it in reply.saw if spec.layer == "case" and anchors_in(it.key) == [it.key]]
+        turn.shown = list(dict.fromkeys([*turn.shown, *read, anchor.id]))
+        return f"[{anchor.id}] {told}"
 
     def _repeats_approved(self, signature: str, occurrence: int) -> bool:
         """An approval step showed the person one such call: not two in a row, nor one for each subtask."""

@@ -24,21 +24,26 @@ async def hand_off(step: HandoffStep, scope: Scope, frame: Frame, previous: Valu
         trail = exchange.handoffs
         sender, peer = (trail[-1]["from"], trail[-1]["to"]) if trail else ("", step.handoff[0])
         others = [scope.definition.agents[name] for name in step.handoff if name != peer]
-        schema = json_schema({"handoff": [it.name for it in others], "message?": "string"})
-        form = Form("handoff", schema, _objection)
+        others = [it for it in others if it.takes_from(peer)]
+        schema = json_schema({"handoff": [it.name for it in others] or ["-", None], "message?": "string"})
+        form = Form(
+            "handoff",
+            schema,
+            _objection if others else lambda _: "no peer takes it from you",
+            offered=bool(others),
+        )
         duty = (
             'If a peer should take this over, reply only with {"handoff": NAME, "message": TEXT}. Your peers:'
         )
         turn = Assignment(
             id=f"{peer} #{len(trail) + 1}",
             agent=peer,
-            duty="\n".join([duty, *(f"- {it.name}: {it.description}" for it in others)]),
+            duty="\n".join([duty, *(f"- {it.name}: {it.description}" for it in others)]) if others else "",
             note=told_of(exchange.writes),
             form=form,
             visible={"args": frame.args, "previous": previous},
             writes=exchange.writes,
-            sender=sender,
-        )
+        ).sent_by(sender)
         result = await scope.run.perform(turn, scope.noting(exchange.writes), exchange.track)
         if not form.used:
             return result

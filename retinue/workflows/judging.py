@@ -16,7 +16,9 @@ async def objection_of(
     """Why the work does not pass, if it does not. `scope.agent` is its author."""
     brief = track.previous if track.frame else await joined(scope, Join(fields=work))
     step_id = f"({judge} #{facts['attempt']})" if "attempt" in facts else f"({judge})"
-    verdict = await assign(scope, Assignment(id=step_id, agent=judge, duty=VERDICT_DUTY), brief, track)
+    verdict = await assign(
+        scope, Assignment(id=step_id, agent=judge, duty=VERDICT_DUTY, is_consultation=True), brief, track
+    )
     reason = clip(verdict["reason"], 4000)
     scope.record(
         "verdict", facts | {"judge": judge, "passed": verdict["passed"]}, verdict | {"reason": reason}

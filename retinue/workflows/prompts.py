@@ -41,7 +41,11 @@ def exchange(scope: Scope, request: ModelRequest, reply: ModelReply) -> dict[str
         ("system", [request.instructions]),
         ("tools", [as_text(it.model_dump()) for it in request.tools]),
     ]
-    parts += [("input", []), ("user", request.earlier.split("\n") if request.earlier else [])]
+    parts += [
+        ("user", request.anchors.splitlines()),
+        ("input", []),
+        ("user", request.earlier.split("\n") if request.earlier else []),
+    ]
     for it in request.rounds:
         said = [part["content"] for part in it.message.get("parts", ()) if part.get("part_kind") == "text"]
         calls = [f"{call.name}({_arguments_of(scope, call)})" for call in it.calls[:_MOST_CALLS]]
@@ -54,6 +58,7 @@ def exchange(scope: Scope, request: ModelRequest, reply: ModelReply) -> dict[str
             ("tool", results[:_MOST_CALLS]),
             ("user", [it.refusal] if it.refusal else []),
         ]
+    parts.append(("user", request.reminder.splitlines()))
     prompt = [[role, *map(named, listed)] for role, listed in parts if listed or role == "input"]
     payload: dict[str, Any] = {"prompt": prompt, "texts": texts}
     if reply.fault is None:

@@ -19,7 +19,7 @@ from retinue.workflows.values import data_of, evaluate
 
 async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     chain, cause, manner = scope.state.chain, scope.state.header, scope.state.manner
-    if step.identity in manner.acted and frame.progress is None:
+    if step.identity in manner.acted and frame.progress is None and not manner.is_dry:
         if scope.hold is None:
             headline = f"May this fork publish on `{step.publish}`, as `{manner.fork_of}` has done already?"
             holds.open_hold(scope, "approval", headline, {"The message": input_described(scope, frame.args)})
@@ -57,7 +57,7 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
         path=scope.path,
     )
     await scope.checkpoint(load_of(parcel, "the message"))
-    if manner.trial != "dry":
+    if not manner.is_dry:
         await scope.run.dispatcher.spawn(
             BROADCAST_TYPE, parcel, broadcast_id(header.id, chain.tenant), BUS_QUEUE
         )

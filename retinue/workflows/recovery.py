@@ -22,9 +22,7 @@ async def recover(scope: Scope, turn: Turn, args: Value, schema: JsonSchema | No
     if (waiting := scope.hold) is not None:
         answer = await holds.decision(scope)
         if waiting.hold.kind == "question":
-            turn.conversation.tell(
-                f"A person was asked: {setback.question}\nThey said: {as_text(answer.data)}"
-            )
+            turn.transcript.tell(f"A person was asked: {setback.question}\nThey said: {as_text(answer.data)}")
         elif answer.decision == "resolve":
             return Value.of(answer.data)
         else:
@@ -93,7 +91,7 @@ def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSc
 
 def _start_over(turn: Turn, setback: Setback, answer: Answer) -> None:
     if setback.plan:
-        turn.conversation.tell(f"A person has confirmed this plan: {setback.plan}")
+        turn.transcript.tell(f"A person has confirmed this plan: {setback.plan}")
     if answer.note:
-        turn.conversation.tell(f"A person says: {answer.note}")
+        turn.transcript.tell(f"A person says: {answer.note}")
     turn.model_index, turn.tool_rounds, turn.declined = 0, 0, {}

@@ -81,13 +81,18 @@ class Run:
             info.is_continue_as_new_suggested()
             and info.get_current_history_size() > 1.5 * self.restored_bytes
             and self.halt is None
-            # That would keep every other branch waiting for the person too, so it is put off.
+            # That would keep other branches waiting for the person too, or cut a caller off, so it is put off.
             and not (
-                any(child.last.holds for child in self.children.values())
+                (any(child.last.holds for child in self.children.values()) or self._owes_a_reply)
                 and info.get_current_history_length() < _LONG_HISTORY_EVENTS
                 and info.get_current_history_size() < _LONG_HISTORY_BYTES
             )
         )
+
+    @property
+    def _owes_a_reply(self) -> bool:
+        talk = self.state.talk
+        return talk is not None and bool(talk.message or talk.inbox or not workflow.all_handlers_finished())
 
     @property
     def open_holds(self) -> list[Hold]:
@@ -144,6 +149,12 @@ class Scope:
         return self.run.interrupted or called_off or any(fan_out.error for fan_out in self.fan_outs)
 
     @property
+    def is_urgent(self) -> bool:
+        return self.state.priority == "urgent" or any(
+            it.dispatch and it.dispatch.urgent for it in self.frames
+        )
+
+    @property
     def hold(self) -> Waiting | None:
         return self.state.holds.get(self.path)
 
@@ -157,7 +168,8 @@ class Scope:
     def holds_failures(self) -> bool:
         tolerated = any(len(it.failures) < it.tolerate for it in self.fan_outs)
         falls_back = self.definition.team.fallback is not None and self.state.failure is None
-        return self.may_hold and not (tolerated or falls_back)
+        # In a conversation, the person to ask is the one who waits for the reply.
+        return self.may_hold and not (tolerated or falls_back or self.state.talk)
 
     def noting(self, log: list[Write]) -> "Scope":
         return replace(self, logs=(*self.logs, log))
@@ -245,6 +257,7 @@ class Scope:
                 seconds=request.timeout + _OUTAGE_SECONDS,
                 summary=summary,
                 retry=ONCE,
+                urgent=self.is_urgent,
                 cancel_when=lambda: self.run.interrupted,
             )
         except ActivityError as error:

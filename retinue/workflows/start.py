@@ -26,7 +26,7 @@ from retinue.workflows.budget import Purse
 from retinue.workflows.chain import Chain
 from retinue.workflows.dispatch import Dispatcher
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import TaskState, Track
+from retinue.workflows.state import Talk, TaskState, Track
 from retinue.workflows.values import stored
 
 Result = TypeVar("Result")
@@ -49,7 +49,9 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
         request, refusal = _request_in(arguments), None
     except Failure as failure:
         request, refusal = TaskRequest(input=None), failure
-    pinned = await _locally(Pin(input=request.input, model=request.model), Pinned)
+    pinned = await _locally(
+        Pin(input=request.input, model=request.model, is_conversation=bool(request.conversation)), Pinned
+    )
     definition = _parsed(pinned.definition)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
@@ -65,11 +67,12 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     state = _new_state(
         definition, pinned.version, chain, request.priority, request.header, DEFAULT_TASK_TOKENS
     )
+    state.talk = Talk() if request.conversation else None
     chain.secrets.adopt(request.secrets or Secrets())
     state.manner, state.batch = Manner(trial=request.trial), request.batch
     if (fork := request.fork) is not None:
         state.manner, state.reuse = (
-            Manner(trial=request.trial, fork_of=fork.of, case=fork.case, acted=fork.acted),
+            Manner(trial=request.trial, fork_of=fork.of, root=fork.root, case=fork.case, acted=fork.acted),
             fork.reuse,
         )
     if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:

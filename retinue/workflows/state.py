@@ -11,14 +11,16 @@ from pydantic import Field
 from temporalio import workflow
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.bus import Header
+from retinue.schemas.bus import Header, broadcast_id
 from retinue.schemas.calls import ModelReply, Round, ToolReply
 from retinue.schemas.commission import Manner, Terms, ToolUse, Write
+from retinue.schemas.contract import USER, Anchor, Dispatch
+from retinue.schemas.conversation import Response, Utterance
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
 from retinue.schemas.fork import BatchBudget, Reuse
 from retinue.schemas.hold import Answer, Hold
-from retinue.schemas.memory import CachedAnswer
+from retinue.schemas.memory import CachedAnswer, Draft
 from retinue.schemas.steps import HoldSettings
 from retinue.schemas.steward import Amount
 from retinue.schemas.triage import Cause
@@ -26,10 +28,10 @@ from retinue.schemas.value import NONE, Value
 from retinue.schemas.verdict import Repair
 from retinue.workflows.budget import Purse
 from retinue.workflows.chain import Chain
-from retinue.workflows.conversation import Conversation
 from retinue.workflows.plans import Subtask
 from retinue.workflows.repetition import Repetition
 from retinue.workflows.retry import Attempts
+from retinue.workflows.transcript import Transcript
 
 _WARNINGS = _REPAIRS = 20
 
@@ -79,7 +81,7 @@ class Turn(Mutable):
     kind: Literal["turn"] = "turn"
     model_index: int = 0
     attempts: Attempts = Field(default_factory=Attempts)
-    conversation: Conversation = Field(default_factory=Conversation)
+    transcript: Transcript = Field(default_factory=Transcript)
     answer: ModelReply | None = None
     """A reply that awaits judgement."""
     round: Round | None = None
@@ -105,6 +107,14 @@ class Turn(Mutable):
     barred_since: datetime | None = None
     spend: Spend = Field(default_factory=Spend)
     has_recalled: bool = False
+    is_admitted: bool = False
+    action: str = ""
+    from_state: str = ""
+    anchors: str = ""
+    shown: list[str] = Field(default_factory=list)
+    """The anchors that it may cite."""
+    images: list[str] = Field(default_factory=list)
+    """Those that it has been given."""
     recalled: CachedAnswer | None = None
     """Set while `answer` is the cache's."""
 
@@ -183,6 +193,7 @@ class Supervision(Mutable):
 
 class Frame(Mutable):
     args: Value = NONE
+    dispatch: Dispatch | None = None
     started_at: datetime
     spend: Spend = Field(default_factory=Spend)
     progress: (
@@ -294,6 +305,43 @@ class Place(Mutable):
     is_first: bool = False
 
 
+class AnchorBook(Mutable):
+    counts: dict[str, int] = Field(default_factory=dict)
+    recent: list[Anchor] = Field(default_factory=list)
+    pending: list[Draft] = Field(default_factory=list)
+    """Not yet in case memory."""
+
+
+class Talk(Mutable):
+    """A conversation. Nothing in it grows with the number of rounds."""
+
+    inbox: list[Utterance] = Field(default_factory=list)
+    responses: dict[str, Response] = Field(default_factory=dict)
+    forgotten: list[str] = Field(default_factory=list)
+    rounds: int = 0
+    since: datetime | None = None
+    """When the last round began, or ended."""
+    events: list[Anchor] = Field(default_factory=list)
+    """The last answers."""
+    failed_in: int = 0
+    is_ending: bool = False
+    asked_about: Value = NONE
+    """The message about which the user was asked back."""
+    options: list[Anchor] = Field(default_factory=list)
+
+    # The round under way.
+    message: Utterance | None = None
+    stage: Literal["heard", "understood", "working"] = "heard"
+    spent: Spend = Field(default_factory=Spend)
+    gate: Track = Field(default_factory=_new_track)
+    refers_to: list[str] = Field(default_factory=list)
+    must_fail: bool = False
+    question: str = ""
+    is_vague: bool = False
+    answer: Anchor | None = None
+    response: Response | None = None
+
+
 class TaskState(Mutable):
     format: Literal[1] = 1
     definition: Definition
@@ -336,6 +384,11 @@ class TaskState(Mutable):
     tool_use: list[ToolUse] = Field(default_factory=list)
     recorded_texts: dict[str, bool] = Field(default_factory=dict)
     """The names of the parts of prompts that the ledger has, the least recently used first."""
+    anchors: AnchorBook = Field(default_factory=AnchorBook)
+    role_states: dict[str, str] = Field(default_factory=dict)
+    dispatches: int = 0
+    have_answered: list[str] = Field(default_factory=list)
+    talk: Talk | None = None
     manner: Manner = Manner()
     reuse: dict[str, Reuse] = Field(default_factory=dict)
     batch: BatchBudget | None = None
@@ -355,6 +408,18 @@ class TaskState(Mutable):
     def employer(self) -> str:
         """The team that a child works for. A repair works for its own."""
         return self.terms.under[-1] if self.terms and not self.terms.rework else self.chain.team
+
+    @property
+    def has_anchors(self) -> bool:
+        return self.talk is not None or self.definition.has_contracts
+
+    @property
+    def sender(self) -> str:
+        """Who gave the task. A message from outside can name any sender, so that name does not count."""
+        if self.terms is not None:
+            return self.employer
+        is_a_teams = self.header and not self.header.trace_id.startswith(broadcast_id("", "default"))
+        return self.header.sender if self.header and is_a_teams else USER
 
     @property
     def shares_a_budget(self) -> bool:

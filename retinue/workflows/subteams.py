@@ -34,7 +34,7 @@ from retinue.schemas.steward import Amount
 from retinue.schemas.team import Agent, Budget, Team
 from retinue.schemas.value import Value, digest
 from retinue.teams.validation import mismatch
-from retinue.workflows import holds, leases
+from retinue.workflows import anchors, holds, leases
 from retinue.workflows.children import Child
 from retinue.workflows.funding import reserve
 from retinue.workflows.scope import Scope, Stopped, load_of
@@ -58,6 +58,7 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
     commission = _commission(scope, step, frame.args, rework)
     team = commission.definition.team
     await _check_input(scope, team, frame.args)
+    await anchors.store(scope)
     await scope.checkpoint(load_of(commission, f"the definition and input of `{team.name}`"))
 
     state, run = scope.state, scope.run
@@ -125,7 +126,7 @@ def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None
         ),
         **state.chain.model_dump(include={"trace_id", "task_id", "tenant"}),
         secret=digest(state.chain.secret, scope.path),
-        priority=state.priority,
+        priority="urgent" if scope.is_urgent else "normal",
         was_reset=state.was_reset,
         header=state.header,
         as_of=state.as_of,
@@ -142,7 +143,9 @@ def _for_repair(definition: Definition, rework: Rework) -> Definition:
         grant.model_copy(update={"approval": "{{ true }}"}) if definition.tools[grant.tool].acts else grant
         for grant in author.tools
     ]
-    agent = author.model_copy(update={"tools": grants, "budget": Budget()})
+    agent = author.model_copy(
+        update={"tools": grants, "budget": Budget(), "accepts_from": [], "evidence": None}
+    )
     team = Team.model_validate(
         {
             "team": definition.team.name,

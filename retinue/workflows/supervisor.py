@@ -143,9 +143,8 @@ class _Supervisor:
                 review=step.review,
                 note=told_of(job.inherited) if scope.definition.agents[subtask.worker].tools else "",
                 writes=job.inherited,
-                sender=step.supervisor,
                 receiver=step.supervisor,
-            )
+            ).sent_by(step.supervisor)
             return await scope.run.perform(assignment, scope, track)
 
         result = await scope.run.perform(

@@ -12,12 +12,13 @@ from temporalio.exceptions import ActivityError, ApplicationError
 from retinue.schemas.bus import Message
 from retinue.schemas.calls import CancelSelf, Forward, LateOutcome
 from retinue.schemas.commission import Allowance, Ending, Statement
+from retinue.schemas.conversation import Response
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import HOLD_MEMO, Answer, Hold
 from retinue.schemas.limits import PAYLOAD_BYTES
 from retinue.schemas.value import NONE, Value
-from retinue.workflows import answering, exclusive, holds
+from retinue.workflows import answering, conversation, exclusive, holds
 from retinue.workflows.courier import Courier
 from retinue.workflows.course import conclude, work
 from retinue.workflows.deadline import keep_deadline
@@ -116,6 +117,20 @@ class Task:
         if self._scope is not None and not _is_for_a_child(self._scope, argument):
             answering.judged(self._scope.state, argument)
 
+    @workflow.update(unfinished_policy=_ABANDON)
+    async def say(self, argument: Any) -> Response:
+        return await conversation.respond(self._scope or await self._restored(), argument)
+
+    @say.validator
+    def _refuse_a_message_early(self, argument: Any) -> None:
+        if self._scope is not None:
+            conversation.heard(self._scope.state, argument)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def end(self) -> None:
+        if (talk := (self._scope or await self._restored()).state.talk) is not None:
+            talk.is_ending = True
+
     @workflow.signal(unfinished_policy=_ABANDON)
     async def late_outcome(self, late: LateOutcome) -> None:
         take_late_outcome(self._scope or await self._restored(), late)
@@ -161,7 +176,10 @@ class Task:
             await courier.work(
                 until=lambda: working.done() or (run.draining and not run.dispatcher.in_flight)
             )
-            if not working.done():
+            if state.talk is not None:
+                # The next message would come during a delivery, and put this off again. So the next run delivers.
+                state.chain.put_back()
+            elif not working.done():
                 await courier.flush()
             if not working.done():
                 await _continue_as_new(scope)
@@ -239,9 +257,12 @@ class Task:
 
 async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
     state = scope.state
-    facts = {"team_version": state.version, "priority": state.priority} | state.manner.model_dump(
-        exclude_defaults=True
-    )
+    facts: dict[str, Any] = {
+        "team_version": state.version,
+        "priority": state.priority,
+    } | state.manner.model_dump(exclude_defaults=True, exclude={"acted"})
+    facts |= {"batch": state.batch.id} if state.batch else {}
+    facts |= {"conversation": True} if state.talk else {}
     scope.learn_from("input", Value(data=task_input))
     scope.record(
         "task_started",

@@ -13,7 +13,7 @@ from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.samples import sample_of
-from retinue.workflows import holds
+from retinue.workflows import anchors, holds
 from retinue.workflows.attribution import cause_of
 from retinue.workflows.remembering import access_for
 from retinue.workflows.scope import Scope, Stopped
@@ -44,6 +44,8 @@ class ToolCall:
     async def make(self) -> ToolReply:
         scope, call, spec = self.scope, self.call, self.spec
         scope.learn_from("", self.arguments, is_secret=spec.sensitive)
+        if spec.layer == "case":
+            await anchors.store(scope)
         arguments = self.arguments
         if spec.layer and spec.effect != "read" and (secrets := scope.state.chain.secrets):
             arguments = Value.of(secrets.masked_fields(await data_of(scope, arguments, "the entry")))
@@ -79,9 +81,7 @@ class ToolCall:
                 self.needs_approval or spec.approval or call.is_repeat or self._in_a_fork
             ) and not call.hold_id:
                 await self._seek_approval()
-            elif scope.state.manner.trial == "dry" and (
-                spec.acts or (spec.layer == "private" and spec.effect != "read")
-            ):
+            elif scope.state.manner.skips(spec):
                 scope.record("tool_skipped", call_facts(spec, self.arguments))
                 reply = ToolReply(result=Value.of(sample_of(spec.returns)))
             else:
@@ -95,9 +95,12 @@ class ToolCall:
     @property
     def _in_a_fork(self) -> str:
         """Why a fork has to ask before this call."""
-        manner = self.scope.state.manner
+        if (manner := self.scope.state.manner).skips(self.spec):
+            return ""
         if self.spec.acts and self.spec.name in manner.acted:
-            return f"The original, `{manner.fork_of}`, has called this tool, so this may do the same AGAIN."
+            return (
+                f"`{manner.fork_of}`, or another fork, has called this tool, so this may do the same AGAIN."
+            )
         if self.spec.acts and self.scope.approval in manner.acted:
             return f"The approval before this call was given for `{manner.fork_of}`."
         return ""

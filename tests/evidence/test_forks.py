@@ -49,6 +49,20 @@ async def test_a_fork_pays_only_for_what_runs_with_another_model(rig, model, ori
     assert "AGAIN" in (await rig.hold(await fork(rig, envelope.trace_id, "pay"))).summary
 
 
+async def test_a_fork_knows_what_its_siblings_have_done_and_a_dry_one_need_not_ask(rig):
+    first = await rig.run("flow: [{id: gate, fail: Closed., when: input == 1}, {tool: pay}]", 1, PAY)
+    await (await fork(rig, first.trace_id, "gate", input=2)).result()
+    dry = await (await fork(rig, first.trace_id, "gate", input=2, trial="dry")).result()
+    assert (dry.status, (await (await fork(rig, dry.trace_id, "pay")).result()).status) == (
+        "success",
+        "success",
+    )
+    assert (
+        "AGAIN" in (await rig.hold(await fork(rig, first.trace_id, "gate", input=2))).summary,
+        rig.effects,
+    ) == (True, ["2"])
+
+
 async def test_an_edit_is_approved_anew_and_a_write_is_not_repeated_unasked(rig, original):
     task = await fork(rig, original, "b", edits={"a": {"amount": 9}})
     hold = await rig.hold(task)

@@ -8,9 +8,11 @@ import pytest
 from rig import until
 
 from retinue import RetinueError, load_team
+from retinue.schemas.team import Budget
 from retinue.testing import Reply
-from retinue.trials.cases import cases_in
+from retinue.trials.cases import Case, cases_in
 from retinue.trials.export import write_rows
+from retinue.trials.runner import Batch
 from retinue.trials.statistics import mean_difference, share_difference
 
 ORDERS = "input_schema: {order_id: string, amount: float, rush: bool, 'note?': string}\nflow: [{agent: a}]"
@@ -115,6 +117,9 @@ async def test_an_interrupted_batch_repeats_no_row(rig):
     await until(two_are_stuck)
     first.send_signal(signal.SIGKILL)
     rig.release("go")
+    (rig.folder / "rows.csv").write_text(
+        (rig.folder / "rows.csv").read_text().replace("n\n", "N,checked by\n", 1)
+    )
     ran = await rig.cli(*arguments, "--json", "--out", "out.csv")
     assert (ran.returncode, "rows.csv:15: `n` is x" in ran.stderr) == (1, True)
     assert [it["data"] for it in orjson.loads(ran.stdout)] == [*range(12), 3, None]
@@ -135,6 +140,27 @@ async def test_a_batch_keeps_to_its_budget_and_goes_on_with_a_larger_one(rig, mo
 
     assert (await done(1000), model.tokens) == ((1, 9), 900)
     assert (await done(3000), model.tokens, len(rig.effects)) == ((0, 20), 2000, 20)
+
+
+async def test_rows_that_wait_for_a_person_share_one_budget_over_all_runs(rig, model):
+    model.always("a", Reply("ok", tokens=(60, 40)))
+    await rig.serve("flow: [{approval: Go?}, {agent: a}]")
+    for count in (4, 8):
+        batch = Batch(rig.client, rig.name, rig.name, budget=Budget(tokens=500))
+        outcomes = await batch.run([Case(n, n) for n in range(count)])
+    for task in [await rig.client.task(it.trace_id) for it in outcomes]:
+        await rig.answer(await rig.hold(task), "approve")
+        await task.result()
+    assert model.tokens == 400
+
+
+@pytest.mark.parametrize(
+    ("cell", "number"), [("1,200", 1200), ("12.500", 12500), ("1 200 000", 1200000), ("7,0", 7)]
+)
+def test_a_whole_number_may_group_its_thousands(rig, cell, number):
+    (file := rig.folder / "n.tsv").write_text(f"n\tnote\n{cell}\tx")
+    team = load_team(rig.write("input_schema: {n: int}\nflow: [{agent: a}]")).definition.team
+    assert cases_in(file, team)[0].input["n"] == number
 
 
 async def test_eval_compares_teams_runs_no_write_and_gates(rig, model):
@@ -192,6 +218,10 @@ async def test_past_tasks_become_cases_that_a_judge_or_an_expression_scores(rig,
     assert (await evaluated(rig.name))["verdict"].startswith("There is no clear difference")
     for scoring in (["--judge", "judge/"], ["--score", "output == expected and input == 'y'"]):
         assert (await evaluated(*scoring))["teams"][0]["accuracy"]["value"] == 0.5
+    assert (
+        "no field `lable`"
+        in (await rig.cli("eval", rig.name, "--cases", "cases.jsonl", "--field", "lable")).stderr
+    )
 
 
 def test_equal_teams_seldom_differ_and_three_cases_prove_nothing():

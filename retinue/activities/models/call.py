@@ -20,6 +20,7 @@ from retinue.activities.models.messages import (
     parameters_of,
     reply_of,
     settings_of,
+    without_signatures,
 )
 from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Busy, Throttle
@@ -27,6 +28,7 @@ from retinue.activities.values import Values
 from retinue.schemas.calls import Fault, ModelReply, ModelRequest
 from retinue.schemas.definition import Model
 from retinue.schemas.errors import Failure, RetinueError, clip
+from retinue.schemas.image import Image
 from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
 from retinue.schemas.steward import Caps
 from retinue.schemas.value import encode
@@ -100,11 +102,12 @@ class Models:
         try:
             endpoint = await self.prepare(request.model)
             step_input = await self._values.data_of(request.input)
+            images = [await self._values.image(ref) for ref in request.images]
         except (RetinueError, Failure) as error:
             return ModelReply(fault=Fault(kind="permanent", message=str(error), may_have_acted=False))
         try:
             async with asyncio.timeout(request.timeout):
-                return _checked(request, await self._ask(endpoint, request, step_input))
+                return _checked(request, await self._ask(endpoint, request, step_input, images))
         except TimeoutError:
             fault = Fault(
                 kind="timeout", message=f"no reply within {request.timeout:g}s", may_have_acted=True
@@ -117,13 +120,17 @@ class Models:
             fault=fault.model_copy(update={"message": clip(redacted(fault.message, endpoint.secrets), 1000)})
         )
 
-    async def _ask(self, endpoint: Endpoint, request: ModelRequest, step_input: Any) -> ModelReply:
+    async def _ask(
+        self, endpoint: Endpoint, request: ModelRequest, step_input: Any, images: list[Image]
+    ) -> ModelReply:
+        if request.is_signed:
+            request, step_input = without_signatures(request, step_input)
         prompted = bool(request.tools) and not endpoint.calls_tools
         if prompted:
             messages = prompted_tools.messages_of(request, step_input)
             parameters = constrained_to(prompted_tools.schema_of(request))
         else:
-            messages, parameters = messages_of(request, step_input), parameters_of(request, endpoint)
+            messages, parameters = messages_of(request, step_input, images), parameters_of(request, endpoint)
         response = await model_request(
             self._connections[endpoint],
             messages,

@@ -1,5 +1,6 @@
 """Translates between Retinue's requests and replies and Pydantic AI's."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
@@ -10,7 +11,9 @@ from pydantic_ai.tools import ToolDefinition
 
 from retinue.activities.models.endpoints import Endpoint
 from retinue.schemas.calls import ModelReply, ModelRequest, RequestedCall, Usage
+from retinue.schemas.contract import unsigned
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.image import Image
 from retinue.schemas.value import as_text
 
 AGENT_HEADER = "X-Retinue-Agent"
@@ -23,13 +26,21 @@ _FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
 }
 
 
+def without_signatures(request: ModelRequest, step_input: Any) -> tuple[ModelRequest, str]:
+    rounds = [it.model_copy(update={"results": list(map(unsigned, it.results))}) for it in request.rounds]
+    changes = {"rounds": rounds, "anchors": unsigned(request.anchors), "earlier": unsigned(request.earlier)}
+    return request.model_copy(update=changes), unsigned("" if step_input is None else as_text(step_input))
+
+
 def opening(request: ModelRequest, step_input: Any) -> str:
     """The first user message. Some providers refuse an empty one."""
     text = "" if step_input is None else as_text(step_input)
-    return "\n\n".join(filter(str.strip, [text, request.earlier])) or "Begin."
+    return "\n\n".join(filter(str.strip, [request.anchors, text, request.earlier])) or "Begin."
 
 
-def messages_of(request: ModelRequest, step_input: Any) -> list[ai.ModelMessage]:
+def messages_of(
+    request: ModelRequest, step_input: Any, images: Sequence[Image] = ()
+) -> list[ai.ModelMessage]:
     first: list[ai.ModelRequestPart] = [
         ai.SystemPromptPart(request.instructions),
         ai.UserPromptPart(opening(request, step_input)),
@@ -43,7 +54,9 @@ def messages_of(request: ModelRequest, step_input: Any) -> list[ai.ModelMessage]
         if exchange.refusal:
             told.append(ai.UserPromptPart(exchange.refusal))
         messages += [_RESPONSE.validate_python(exchange.message), ai.ModelRequest(told)]
-    return messages
+    pictures = [ai.BinaryContent(image.content, media_type=image.media_type) for image in images]
+    last = [ai.UserPromptPart(it) for it in (pictures, request.reminder) if it]
+    return [*messages[:-1], ai.ModelRequest([*messages[-1].parts, *last])] if last else messages
 
 
 def parameters_of(request: ModelRequest, endpoint: Endpoint) -> ModelRequestParameters:

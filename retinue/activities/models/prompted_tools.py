@@ -30,7 +30,7 @@ def messages_of(request: ModelRequest, step_input: Any) -> list[ai.ModelMessage]
         story += filter(None, [exchange.refusal])
     parts: list[ai.ModelRequestPart] = [
         ai.SystemPromptPart(f"{request.instructions}\n\n{how}"),
-        ai.UserPromptPart("\n\n".join(story)),
+        ai.UserPromptPart("\n\n".join([*story, request.reminder]).strip()),
     ]
     return [ai.ModelRequest(parts)]
 

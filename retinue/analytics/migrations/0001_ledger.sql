@@ -93,12 +93,13 @@ WITH
     nullIf(JSONExtractString(facts, 'receiver'), '') AS named_receiver
 SELECT
     trace_id, task_id, team, tenant, seq, at,
-    ifNull(named_sender, multiIf(e.kind = 'task_started', 'user', e.kind = 'step_ended', agent, team)) AS sender,
-    ifNull(named_receiver, multiIf(e.kind = 'task_ended', 'user', e.kind IN ('task_started', 'team_started', 'step_ended'), team, agent)) AS receiver,
+    ifNull(named_sender, multiIf(e.kind IN ('task_started', 'round_started'), 'user', e.kind = 'step_ended', agent, team)) AS sender,
+    ifNull(named_receiver, multiIf(e.kind IN ('task_ended', 'round_ended'), 'user', e.kind IN ('task_started', 'round_started', 'team_started', 'step_ended'), team, agent)) AS receiver,
     multiIf(e.kind LIKE '%started', 'request', e.kind LIKE '%ended', 'result', 'refusal') AS kind,
-    step, path, payload
+    step, path, payload,
+    JSONExtractString(facts, 'dispatch') AS dispatch
 FROM retinue.events AS e
-WHERE e.kind IN ('task_started', 'task_ended', 'team_started', 'team_ended')
+WHERE e.kind IN ('task_started', 'task_ended', 'team_started', 'team_ended', 'round_started', 'round_ended')
     OR (e.kind IN ('step_started', 'step_ended', 'answer_refused') AND agent != '');
 
 -- Spend is summed over calls, not read from the envelope, so it is right while a task runs and after a reset.

@@ -5,6 +5,7 @@ from retinue.schemas.limits import DEFINITION_BYTES, in_units
 from retinue.schemas.steps import ToolStep
 from retinue.schemas.team import Team
 from retinue.teams.check.agents import check_agents, check_budgets
+from retinue.teams.check.contracts import check_contracts
 from retinue.teams.check.flow import RESERVED_NAMES, FlowCheck
 from retinue.teams.check.organisation import review_organisation
 from retinue.teams.check.oversight import check_oversight
@@ -28,10 +29,11 @@ def check_team(
     teams = {path: definition for path, (definition, _) in sub_teams.items()}
     input_schema = checked_schema(team.input_schema, ("input_schema",), report, may_compute=False)
     output_schemas = {
-        agent.name: checked_schema(agent.output_schema, ("agents", index, "output_schema"), report)
+        agent.name: checked_schema(agent.answer_spec(), ("agents", index, "output_schema"), report)
         for index, agent in enumerate(team.agents)
     }
     check_agents(team, tools, report)
+    check_contracts(team, report)
     check_budgets(team, models, teams, report)
     check_oversight(team, tools, report)
     check_teamwork(team, tools, teams, output_schemas, report)

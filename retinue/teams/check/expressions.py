@@ -63,8 +63,10 @@ class ExpressionCheck:
             return {}
 
         self._infer(agent.instructions, context, (*at, "instructions"))
-        if agent.output_schema is not None:
-            json_schema(agent.output_schema, one_of=one_of)
+        if agent.answer_spec() is not None:
+            json_schema(agent.answer_spec(), one_of=one_of)
+        for index, rule in enumerate(agent.rules):
+            self._infer(rule.check, context.seeing(output=output), (*at, "rules", index, "check"))
         for index, grant in enumerate(agent.tools):
             for name, bound in grant.bind.items():
                 self._infer(bound, context, (*at, "tools", index, "bind", name))

@@ -8,6 +8,7 @@ from typing import get_args
 
 from retinue.schemas.base import Location
 from retinue.schemas.bus import Header
+from retinue.schemas.contract import Dispatch
 from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import ErrorCode, suggest
@@ -84,6 +85,7 @@ class FlowCheck(ExpressionCheck):
         team = self._team
         task_input = ANYTHING if input_schema is None else shape_of_schema(input_schema)
         start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._out_of_reach())
+        start = start.seeing(dispatch=shape_of_schema(Dispatch.model_json_schema()))
         start = start.seeing(header=_HEADER) if team.subscribe else start
         for _, name in team.asides():
             self._answer_of(name, start.seeing(args=ANYTHING, previous=ANYTHING))
@@ -212,6 +214,8 @@ class FlowCheck(ExpressionCheck):
         if step.requires and agent.max_turns == 1:
             problem = f"`{agent.name}` cannot both call `{step.requires[0]}` and answer in one turn"
             self._report.error((*at, "requires"), problem, "raise its `max_turns`")
+        self._infer(step.action, context, (*at, "action"))
+        self._infer(step.urgent, context, (*at, "urgent"))
         output = self._answer_of(step.agent, context)
         self._judging(step, output, context, at)
         return output, {}

@@ -1,0 +1,53 @@
+"""A conversation, as the one who talks to it sees it."""
+
+import asyncio
+import uuid
+from typing import Any
+
+from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from retinue.client.rpc import explaining, validating
+from retinue.client.task import TaskHandle
+from retinue.schemas.conversation import Response, Utterance
+from retinue.schemas.envelope import Envelope, Priority
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.hold import REFUSED
+
+
+class Conversation(TaskHandle):
+    """`Client.converse` gives it."""
+
+    async def say(
+        self, input: Any, *, priority: Priority = "normal", id: str | None = None, **more: Any
+    ) -> Response:
+        """Waits for the reply, through any outage and any hold. A message with a known `id` is not taken again."""
+        with validating():
+            message = Utterance(input=input, priority=priority, id=id or uuid.uuid4().hex, **more)
+        while True:
+            try:
+                response: Response = await self._handle.execute_update("say", message, result_type=Response)
+            except (RPCError, WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
+                if isinstance(cause := error.__cause__, asyncio.CancelledError):
+                    raise cause from None
+                if isinstance(cause, ApplicationError) and cause.type == REFUSED:
+                    raise RetinueError(cause.message) from None
+                if await self._has_ended():
+                    raise RetinueError(f"the conversation `{self.id}` has ended") from None
+                await asyncio.sleep(0.25)
+            else:
+                return response
+
+    async def end(self) -> Envelope:
+        """It answers the messages that it has, and then `finally` runs."""
+        if await self.is_running():
+            with explaining(self.id):
+                await self._handle.signal("end")
+        return await self.result()
+
+    async def _has_ended(self) -> bool:
+        try:
+            return not await self.is_running()
+        except RetinueError as error:
+            return "has no task" in str(error)

@@ -1,0 +1,37 @@
+"""A task that takes many messages, and runs its flow once for each."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen, Section
+from retinue.schemas.envelope import Error, Meta, Priority
+
+GATE_SCHEMA = {"work": "bool", "reply": "string"}
+GATE_DUTY = "Say whether this message asks for the team's `work`. If it is only small talk, give a short `reply` to it."
+
+
+class Utterance(Section):
+    """The argument of the update `say`."""
+
+    input: Any
+    id: Annotated[str, Field(max_length=200)] = ""
+    """A message that comes again with its id gets the same reply. By default, the update's id."""
+    priority: Priority = "normal"
+    seen: int | None = None
+    """The last round whose reply its sender has read. By default, the last that has ended."""
+    fails: bool = False
+    """In a trial, its first step fails."""
+
+
+class Response(Frozen):
+    round: int
+    kind: Literal["answer", "question", "chat", "failed", "rejected", "blocked"]
+    data: Any = None
+    """The flow's result, or else a text."""
+    error: Error | None = None
+    anchor: str | None = None
+    """Of the answer."""
+    refers_to: list[str] = Field(default_factory=list)
+    states: dict[str, str] = Field(default_factory=dict)
+    meta: Meta = Field(default_factory=Meta)
