@@ -93,16 +93,29 @@ services:
       replicas: ${WORKERS:-2}
     env_file:
       - {path: worker.env, required: false}
-    environment:
+    environment: &retinue
       TEMPORAL_ADDRESS: temporal:7233
+      RETINUE_CONSOLE_URL: ${CONSOLE_URL:-http://127.0.0.1:8400}
+      RETINUE_CONSOLE_KEY: ${CONSOLE_KEY:-}
+      RETINUE_PAYLOAD_KEY: ${RETINUE_PAYLOAD_KEY:-}
+      RETINUE_TEMPORAL_UI: http://127.0.0.1:8233
       RETINUE_CLICKHOUSE_URL: http://retinue:${CLICKHOUSE_PASSWORD}@clickhouse:8123
       RETINUE_MODEL: ${RETINUE_MODEL:-}
     volumes:
       - ${TEAM:-./retinue/examples/support}:/team:ro
       - downloads:/home/retinue/.cache
-    depends_on:
+    depends_on: &services
       temporal-namespace: {condition: service_completed_successfully}
       clickhouse: {condition: service_healthy}
+
+  console:
+    build: .
+    restart: unless-stopped
+    init: true
+    command: [serve, --host, 0.0.0.0]
+    environment: *retinue
+    ports: ["127.0.0.1:8400:8400"]
+    depends_on: *services
 
 volumes:
   postgres:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from retinue.analytics.database import Database
 from retinue.embedded import clickhouse, ollama, temporal
 from retinue.embedded.home import Home
-from retinue.schemas.errors import RetinueError
+from retinue.schemas.errors import RetinueError, Unavailable
 from retinue.settings import Settings
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Services:
             return await TemporalClient.connect(**config, data_converter=converter, runtime=runtime)
         except (RuntimeError, ValueError) as error:
             reason = "does not answer" if "ConnectError" in str(error) else f"cannot be used ({error})"
-            raise RetinueError(
+            raise Unavailable(
                 f"Temporal at {config['target_host']} {reason}; check TEMPORAL_ADDRESS"
             ) from error
 

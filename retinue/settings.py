@@ -21,6 +21,8 @@ class Settings:
     """The first encrypts what Temporal keeps, and any decrypts it."""
     retention: float | None = None
     """For how many seconds the ledger keeps the bodies of messages."""
+    console_url: str | None = None
+    console_key: str | None = field(default=None, repr=False)
     metrics: str | None = None
     """The `host:port` at which this process shows Prometheus its metrics."""
 
@@ -35,6 +37,8 @@ class Settings:
             model=os.environ.get("RETINUE_MODEL") or None,
             ledger_keys=tuple(os.environ.get("RETINUE_LEDGER_KEY", "").replace(",", " ").split()),
             payload_keys=tuple(os.environ.get("RETINUE_PAYLOAD_KEY", "").replace(",", " ").split()),
+            console_url=os.environ.get("RETINUE_CONSOLE_URL") or None,
+            console_key=os.environ.get("RETINUE_CONSOLE_KEY") or None,
             retention=_retention(os.environ.get("RETINUE_RETENTION")),
         )
 

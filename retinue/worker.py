@@ -30,6 +30,7 @@ from retinue.analytics.writer import Writer
 from retinue.audit.retention import keep_expiring
 from retinue.audit.sweeper import keep_sweeping
 from retinue.cold_queries import ForgetfulRunner
+from retinue.links import Links
 from retinue.memory.commits import Committer
 from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.definition import LOCAL, task_queue
@@ -102,7 +103,7 @@ async def serving(
             activities=[
                 *(Start(team.definition).pin, identify, breathe, ledger.deliver),
                 *(models.call_model, tools.call_tool, tools.understand),
-                *(steward.consult, steward.find_ended, Notices(throttle).notify),
+                *(steward.consult, steward.find_ended, Notices(throttle, Links(services.settings)).notify),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
                 *(memory.bookmark, memory.recall_answer, memory.keep_answer),

@@ -62,9 +62,10 @@ def inert(text: str) -> str:
 
 
 def text_of(notice: Notice, limit_bytes: int) -> str:
+    limit_bytes -= len(notice.link) + 2 if notice.link else 0
     title, footer = clip(inert(notice.title), 300), clip(inert(notice.footer), limit_bytes // 2)
     body = clip(inert(notice.body), limit_bytes - len(f"{title}\n\n\n\n{footer}".encode()))
-    return "\n\n".join(filter(None, [title, body, footer]))
+    return "\n\n".join(filter(None, [title, body, notice.link, footer]))
 
 
 def post_for(service: Service, notice: Notice, secret: str | None, now: float) -> Post:
@@ -82,7 +83,10 @@ def post_for(service: Service, notice: Notice, secret: str | None, now: float) -
             message |= {"timestamp": str(int(now)), "sign": _signed(f"{int(now)}\n{secret}", "")}
     if service == "slack":
         block = {"type": "section", "text": {"type": "plain_text", "text": text, "emoji": False}}
-        message = {"text": clip(inert(notice.title), 300).replace("&", "&amp;"), "blocks": [block]}
+        # Slack finds no link in plain text.
+        link = {"type": "section", "text": {"type": "mrkdwn", "text": f"<{notice.link}|Open it in Retinue>"}}
+        blocks = [block, link] if notice.link else [block]
+        message = {"text": clip(inert(notice.title), 300).replace("&", "&amp;"), "blocks": blocks}
     if service == "webhook":
         body = orjson.dumps(
             notice.model_dump(mode="json", exclude={"title", "body", "footer"}) | {"text": text}

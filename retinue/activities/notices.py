@@ -11,6 +11,7 @@ from temporalio import activity
 from retinue.activities import chat
 from retinue.activities.patience import heartbeating
 from retinue.activities.throttle import Busy, Throttle
+from retinue.links import Links
 from retinue.schemas.base import Mistake
 from retinue.schemas.calls import Fault, Notify, Sent
 from retinue.schemas.errors import RetinueError, clip
@@ -19,31 +20,37 @@ from retinue.schemas.value import digest
 from retinue.teams.variables import filled, variables
 
 _TIMEOUT_SECONDS = 15
+_LONGEST_LINK = 900
 _OWNER = "`holds.notify`"
 
 
 class Notices:
-    def __init__(self, throttle: Throttle) -> None:
+    def __init__(self, throttle: Throttle, links: Links) -> None:
+        self._links = links
         self._throttle = throttle
 
     @activity.defn
     async def notify(self, request: Notify) -> Sent:
         try:
             url, secret = address_of(request.channel)
+            link = self._links.for_notice(request.notice, request.channel)
         except RetinueError as error:
             return Sent(service="", fault=Fault(kind="transient", message=str(error), may_have_acted=False))
+        notice = request.notice.model_copy(update={"link": link if len(link) <= _LONGEST_LINK else ""})
         async with heartbeating():
             if (name := urlsplit(url).scheme) not in ("http", "https"):
-                fault = await asyncio.to_thread(_through_apprise, url, request.notice)
+                fault = await asyncio.to_thread(_through_apprise, url, notice)
             else:
                 name = service = request.channel.service or chat.service_at(url)
                 try:
                     async with self._throttle.slot(f"notices {digest(url)[:16]}", chat.RULES[service].caps):
-                        fault = await _post(service, url, secret, request.notice)
+                        fault = await _post(service, url, secret, notice)
                 except Busy:
                     return Sent(service=name, busy=True)
         if fault is not None:
-            fault = fault.model_copy(update={"message": clip(_redacted(fault.message, url, secret), 500)})
+            fault = fault.model_copy(
+                update={"message": clip(_redacted(_redacted(fault.message, url, secret), link, None), 500)}
+            )
         return Sent(service=name, fault=fault)
 
 

@@ -20,7 +20,8 @@ from retinue.activities.patience import heartbeating
 from retinue.activities.tool_cache import ToolCache
 from retinue.activities.tool_threads import Crash, Running
 from retinue.activities.values import Values
-from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
+from retinue.schemas.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.computations import Understand
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.image import Image
 from retinue.schemas.limits import EXCERPT_BYTES, TOOL_RESULT_BYTES, in_units

@@ -14,7 +14,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from retinue.activities.patience import heartbeating, keep_trying
 from retinue.analytics import store
 from retinue.analytics.database import Database
-from retinue.schemas.calls import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
+from retinue.schemas.computations import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
 from retinue.schemas.errors import Failure
 from retinue.schemas.image import Image, image_mappings
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units

@@ -13,7 +13,7 @@ from clickhouse_connect.driver.asyncclient import AsyncClient
 from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
 
 from retinue.analytics.migrate import migrate
-from retinue.schemas.errors import RetinueError, clip
+from retinue.schemas.errors import RetinueError, Unavailable, clip
 
 # Acknowledged means on disk, whatever the server's defaults are.
 _INSERT = {"async_insert": 0, "date_time_input_format": "best_effort", "input_format_parallel_parsing": 0}
@@ -21,7 +21,7 @@ _READ = {"database": "retinue", "output_format_json_quote_64bit_integers": 0, "r
 _OWN_FORMAT = re.compile(r"\sFORMAT\s+(CSV|TSV|TabSep|JSON|Pretty|Vertical)\w*[\s;]*$", re.IGNORECASE)
 
 
-class LedgerUnavailable(RetinueError):
+class LedgerUnavailable(Unavailable):
     pass
 
 

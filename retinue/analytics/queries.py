@@ -1,5 +1,6 @@
 """What `tasks`, `cost` and `trace` ask of the ledger."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import orjson
@@ -22,18 +23,26 @@ _KEYS: dict[Grouping, str] = {
 }
 
 
+AMONG_TENANTS = "(empty({tenants:Array(String)}) OR has({tenants:Array(String)}, tenant))"
+
+
 def _where(**filters: str | None) -> tuple[str, dict[str, Any]]:
     given = {column: value for column, value in filters.items() if value is not None}
     return " AND ".join(f"{column} = {{{column}:String}}" for column in given) or "true", given
 
 
 async def tasks(
-    database: Database, *, team: str | None, tenant: str | None, status: str | None, limit: int
+    database: Database, limit: int, offset: int, search: str, tenants: Sequence[str], **equal: str | None
 ) -> list[dict[str, Any]]:
-    """The newest first."""
-    where, parameters = _where(team=team, tenant=tenant, status=status)
-    query = f"SELECT * FROM tasks WHERE {where} ORDER BY started_at DESC LIMIT {{limit:UInt64}}"
-    return await database.rows(query, parameters | {"limit": limit})
+    """The newest first. `search` is a part of the id."""
+    where, parameters = _where(**equal)
+    query = f"""
+        SELECT * FROM tasks WHERE {where} AND {AMONG_TENANTS} AND positionCaseInsensitive(trace_id, {{search:String}})
+        ORDER BY started_at DESC, trace_id LIMIT {{limit:UInt64}} OFFSET {{offset:UInt64}}
+    """
+    return await database.rows(
+        query, parameters | {"limit": limit, "offset": offset, "search": search, "tenants": list(tenants)}
+    )
 
 
 async def cost(
@@ -130,17 +139,22 @@ async def endings(database: Database, prefix: str) -> dict[str, Envelope | None]
     """
     found: dict[str, Envelope | None] = {}
     for row in _with_facts(await database.rows(query, {"prefix": prefix})):
-        facts, trace_id = row["facts"], row["trace_id"]
-        found[trace_id] = None
-        if row["kind"] == "task_ended":
-            found[trace_id] = Envelope(
-                trace_id=trace_id,
-                status=facts["status"],
-                data=orjson.loads(row["body"] or "{}").get("data"),
-                error=Error(code=facts["error_code"], message=facts["error"]) if "error" in facts else None,
-                meta=Meta(**facts, tokens=facts["input_tokens"] + facts["output_tokens"]),
-            )
+        has_ended = row["kind"] == "task_ended"
+        found[row["trace_id"]] = (
+            envelope_of(row["trace_id"], row["facts"], row["body"]) if has_ended else None
+        )
     return found
+
+
+def envelope_of(trace_id: str, facts: dict[str, Any], payload: str) -> Envelope:
+    """From a `task_ended`, whose payload may have expired."""
+    return Envelope(
+        trace_id=trace_id,
+        status=facts["status"],
+        data=orjson.loads(payload or "{}").get("data"),
+        error=Error(code=facts["error_code"], message=facts["error"]) if "error" in facts else None,
+        meta=Meta(**facts, tokens=facts["input_tokens"] + facts["output_tokens"]),
+    )
 
 
 def is_partial(envelope: Envelope) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from retinue.schemas.errors import clip
@@ -52,7 +53,7 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
             case "step_started":
                 span.kind, span.at, span.status = facts["kind"], event["at"], "running"
             case "step_skipped":
-                span.kind, span.status = facts["kind"], "skipped"
+                span.kind, span.at, span.status = facts["kind"], event["at"], "skipped"
                 span.detail = span.detail or f"when: {facts['when']}"
             case "decision" if facts["key"] == "when" and not facts["holds"]:
                 span.detail = event["reason"]
@@ -66,7 +67,8 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
                 span.take(facts)
             case "hold_closed":
                 for hold in (child for child in span.children if child.name == f"hold {facts['hold_id']}"):
-                    hold.status = facts["decision"]
+                    waited = datetime.fromisoformat(event["at"]) - datetime.fromisoformat(hold.at)
+                    hold.status, hold.latency_ms = facts["decision"], round(waited.total_seconds() * 1000)
                     hold.detail = ": ".join(
                         filter(None, [f"{facts['kind']}, by {facts['by']}", facts.get("note")])
                     )
@@ -92,6 +94,8 @@ def _leaf(event: dict[str, Any]) -> Span | None:
             return Span("tool_call", _call(facts)).take(facts)
         case "tool_reused":
             return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
+        case "action":
+            return Span("action", facts["name"], f"while {facts['state']}")
         case "anchor":
             return Span("anchor", facts["id"], "")
         case "tool_skipped":

@@ -7,7 +7,20 @@ from typing import Annotated, Any
 
 import typer
 
-from retinue.cli import agents, bus, chat, holds, ledger, memory, schedules, services, tasks, teams, trials
+from retinue.cli import (
+    agents,
+    bus,
+    chat,
+    console,
+    holds,
+    ledger,
+    memory,
+    schedules,
+    services,
+    tasks,
+    teams,
+    trials,
+)
 from retinue.cli.output import complain, show_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -16,7 +29,7 @@ _PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph],
     "Tasks": [tasks.run, chat.chat, tasks.worker, tasks.cancel, bus.publish],
     "Evidence": [tasks.fork, trials.batch, trials.eval, trials.stress, chat.anchors],
-    "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve],
+    "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve, console.serve],
     "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql, ledger.verify, ledger.expire],
     "Embedded services": [services.up, services.down, services.status],
 }
@@ -27,6 +40,7 @@ app.add_typer(bus.routes_app, name="routes", rich_help_panel="Tasks")
 app.add_typer(schedules.app, name="schedule", rich_help_panel="Tasks")
 app.add_typer(memory.app, name="memory", rich_help_panel="Teams")
 app.add_typer(chat.image_app, name="image", rich_help_panel="Tasks")
+app.add_typer(console.token_app, name="token", rich_help_panel="People")
 app.add_typer(agents.app, name="agents", rich_help_panel="People")
 
 

@@ -280,4 +280,4 @@ async def stress(
                 with progress_bar() as harness.progress:
                     await harness.run()
     show(harness.report(), report or Path(f"{harness.id}.html"), harness.as_json() if json else None)
-    raise typer.Exit(int(harness.through > 0))
+    raise typer.Exit(int(not harness.has_passed))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shlex
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import (
     asynccontextmanager,
 )
@@ -24,6 +24,7 @@ from retinue.analytics import queries
 from retinue.analytics.trace import Span as Span
 from retinue.analytics.trace import tree_of as tree_of
 from retinue.client import agents, schedules
+from retinue.client.access import Tokens
 from retinue.client.bus import Bus
 from retinue.client.conversations import Conversation
 from retinue.client.core import Team, task_request
@@ -72,7 +73,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("retinue")
 
 
-class Client(Bus, Ledger, Memories):
+class Client(Bus, Ledger, Memories, Tokens):
     """Starts tasks, answers holds and reads the ledger. Use it as `async with Client() as client`."""
 
     async def start(
@@ -256,9 +257,9 @@ class Client(Bus, Ledger, Memories):
             answer = Answer(hold_id=hold_id, decision=decision, by=by, **details).within_limits()
         return await (await HoldHandle.of(self.services, hold_id)).answer(answer)
 
-    async def agents(self, *, team: str | None = None) -> list[dict[str, Any]]:
+    async def agents(self, *, team: str | None = None, tenants: Sequence[str] = ()) -> list[dict[str, Any]]:
         """A row for each agent, or one for each of its breakers that has something to show."""
-        return await agents.agents(self.services, team)
+        return await agents.agents(self.services, team, tenants)
 
     async def freeze(
         self, team: str, agent: str, *, by: str, tenant: str | None = None, note: str = ""

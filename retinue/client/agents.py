@@ -1,6 +1,7 @@
 """Lists agents' breakers, and takes an operator's orders to a team's steward."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -16,10 +17,11 @@ from retinue.services import Services
 _CONFIRM_SECONDS = 6
 
 
-async def agents(services: Services, team: str | None) -> list[dict[str, Any]]:
+async def agents(services: Services, team: str | None, tenants: Sequence[str]) -> list[dict[str, Any]]:
     rows = []
     for name in [team] if team else await _teams(services):
         names, breakers = await _roll(services, name)
+        breakers = [it for it in breakers if not tenants or it.tenant in (None, *tenants)]
         for agent in dict.fromkeys([*names, *(breaker.agent for breaker in breakers)]):
             own = sorted((it for it in breakers if it.agent == agent), key=lambda it: it.tenant or "")
             rows += [_row(name, breaker) for breaker in own or [Breaker(agent=agent)]]

@@ -48,8 +48,12 @@ class Bus(Core):
         kind: str = "event",
         context: Sequence[str] = (),
         deadline: str | None = None,
+        wait: bool = True,
     ) -> Published:
-        """Start a task of each team that subscribes. If a message has had this `id`, nothing is sent."""
+        """Start a task of each team that subscribes. If a message has had this `id`, nothing is sent.
+
+        Without `wait`, it returns as soon as Temporal has the message, and with no receipts.
+        """
         id = uuid.uuid4().hex[:16] if id is None else id
         request = task_request(message, tenant, "normal")
         with validating():
@@ -64,7 +68,9 @@ class Bus(Core):
                 trace_id=broadcast_id(id, tenant),
             )
         async with self._bus():
-            return await _publish(self.services, Message(header=header, tenant=tenant, payload=request.input))
+            return await _publish(
+                self.services, Message(header=header, tenant=tenant, payload=request.input), wait=wait
+            )
 
     async def routes(self) -> list[dict[str, Any]]:
         """A row for each team and topic: those that an operator has set, then those of the teams' files."""
@@ -97,7 +103,7 @@ class Bus(Core):
             await _change(self.services, RouteChange(listeners={team: None}))
 
 
-async def _publish(services: Services, message: Message) -> Published:
+async def _publish(services: Services, message: Message, *, wait: bool) -> Published:
     temporal, id = await services.temporal(), message.header.id
     workflow_id = broadcast_id(id, message.tenant)
     chain = Chain(
@@ -123,7 +129,7 @@ async def _publish(services: Services, message: Message) -> Published:
             duplicate = True
         broadcast = temporal.get_workflow_handle(workflow_id, result_type=list[Receipt])
         with suppress(TimeoutError):
-            receipts = await asyncio.wait_for(broadcast.result(), WORKER_WAIT_SECONDS)
+            receipts = await asyncio.wait_for(broadcast.result(), WORKER_WAIT_SECONDS) if wait else None
     return Published(id=id, duplicate=duplicate, receipts=receipts)
 
 

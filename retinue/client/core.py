@@ -27,6 +27,10 @@ Team = TeamSource | LoadedTeam
 """A team's file or folder, a team already loaded, or the name of one that workers serve."""
 
 
+class ServedName(str):
+    """A team's name, which is never taken for a path."""
+
+
 class Core:
     def __init__(self, settings: Settings | None = None) -> None:
         self.services = Services(settings or Settings.from_environment())
@@ -55,7 +59,7 @@ class Core:
         return nullcontext() if self.services.settings.deployed else self._workers.serving()
 
     def _resolved(self, team: Team, model: str | None = None) -> str | LoadedTeam:
-        if isinstance(team, LoadedTeam) or (isinstance(team, str) and not is_path(team)):
+        if isinstance(team, LoadedTeam | ServedName) or (isinstance(team, str) and not is_path(team)):
             return team
         return self.load(team, model=model)
 

@@ -21,7 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining
 from retinue.schemas.envelope import WORKFLOW_TYPE
-from retinue.schemas.errors import RetinueError
+from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import REFUSED, Answer, Hold, holds_in, task_id_of, why_closed
 from retinue.services import Services
 
@@ -67,8 +67,8 @@ class HoldHandle:
             if task_id != hold_id:
                 return cls(services, task, hold_id)
             listed = ", ".join(f"`{hold.hold_id}`" for hold in await holds_of(description)) or "none"
-            raise RetinueError(f"`{hold_id}` is a task, not a hold; its open holds: {listed}")
-        raise RetinueError(f"there is no hold `{hold_id}`; `retinue holds` lists the open ones")
+            raise NotFound(f"`{hold_id}` is a task, not a hold; its open holds: {listed}")
+        raise NotFound(f"there is no hold `{hold_id}`; `retinue holds` lists the open ones")
 
     async def read(self) -> Hold:
         """In full, if a worker answers soon. Otherwise as it is listed."""
@@ -79,7 +79,7 @@ class HoldHandle:
         team = (await self._listed()).team
         # Temporal would keep an update for the next worker, which could take it after we had given up.
         if await self._from_worker(seconds=WORKER_WAIT_SECONDS) is None:
-            raise RetinueError(
+            raise Unavailable(
                 f"no worker serves the team `{team}`, so the answer was not taken; "
                 "start one with `retinue worker PATH`, and answer again"
             )
@@ -95,9 +95,9 @@ class HoldHandle:
             TimeoutError,
         ) as error:
             if isinstance(cause := error.__cause__, ApplicationError) and cause.type == REFUSED:
-                raise RetinueError(cause.message) from None
+                raise Conflict(cause.message) from None
             await self._listed()
-            raise RetinueError(
+            raise Unavailable(
                 "the task did not confirm the answer, and may yet take it; look at `retinue holds`"
             ) from error
         return taken
@@ -110,7 +110,7 @@ class HoldHandle:
                 return hold
         if description.status == WorkflowExecutionStatus.RUNNING and (hold_now := await self._from_worker(4)):
             return hold_now
-        raise RetinueError(await self._from_ledger())
+        raise Conflict(await self._from_ledger())
 
     async def _from_worker(self, seconds: float) -> Hold | None:
         """None if no worker answers in time."""
@@ -121,7 +121,7 @@ class HoldHandle:
                 with suppress(RPCError, WorkflowQueryFailedError):
                     found = await self._task.query("hold", self._id, rpc_timeout=timedelta(seconds=left + 1))
                     if isinstance(found, str):
-                        raise RetinueError(found)
+                        raise Conflict(found)
                     if found is not None:
                         return Hold.model_validate(found)
                 await asyncio.sleep(0.25)

@@ -1,5 +1,6 @@
 """Reads and verifies the ledger."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -37,15 +38,16 @@ class Ledger(Core):
     async def tasks(
         self,
         *,
-        team: str | None = None,
-        tenant: str | None = None,
-        status: str | None = None,
         limit: int = 20,
+        offset: int = 0,
+        search: str = "",
+        tenants: Sequence[str] = (),
+        **equal: str | None,
     ) -> list[dict[str, Any]]:
-        """Rows of the view `tasks`, the newest first."""
-        return await queries.tasks(
-            await self.services.database(), team=team, tenant=tenant, status=status, limit=limit
-        )
+        """Rows of the view `tasks`, the newest first. `equal` may have `team`, `tenant`, `status` and `trace_id`."""
+        if unknown := equal.keys() - {"team", "tenant", "status", "trace_id"}:
+            raise TypeError(f"tasks cannot be chosen by `{min(unknown)}`")
+        return await queries.tasks(await self.services.database(), limit, offset, search, tenants, **equal)
 
     async def cost(
         self,

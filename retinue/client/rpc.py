@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from retinue.schemas.base import Mistake, first_fault
-from retinue.schemas.errors import Failure, RetinueError
+from retinue.schemas.errors import Failure, NotFound, RetinueError, Unavailable
 
 WORKER_WAIT_SECONDS = 15
 
@@ -23,12 +23,13 @@ def explaining(id: str) -> Iterator[None]:
 
 def explained(error: RPCError, id: str) -> RetinueError:
     if error.status == RPCStatusCode.NOT_FOUND and "amespace" not in error.message:
-        return RetinueError(f"Temporal has no task `{id}`; `retinue tasks` lists the tasks")
+        return NotFound(f"Temporal has no task `{id}`; `retinue tasks` lists the tasks")
     # A server that cannot write gives up its shards, and then speaks only of those.
     if re.search("shard status unknown|disk is full|No space left", error.message):
         said = f"Temporal cannot write to its database ({error.message})"
-        return RetinueError(f"{said}. If its disk is full, free some space; its tasks wait meanwhile")
-    return RetinueError(f"Temporal says: {error.message}")
+        return Unavailable(f"{said}. If its disk is full, free some space; its tasks wait meanwhile")
+    kind = RetinueError if error.status == RPCStatusCode.INVALID_ARGUMENT else Unavailable
+    return kind(f"Temporal says: {error.message}")
 
 
 @contextmanager

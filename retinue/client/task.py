@@ -24,7 +24,7 @@ from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.commission import WAITING_MEMO
 from retinue.schemas.definition import team_of
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
-from retinue.schemas.errors import RetinueError
+from retinue.schemas.errors import Conflict, NotFound, RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.notice import NOTICE_TYPE
 from retinue.services import Services
@@ -102,11 +102,21 @@ class TaskHandle:
         temporal = await self._services.temporal()
         with explaining(self.id):
             first = (await self._handle.describe()).raw_description.workflow_execution_info.first_run_id
-            started = await anext(
-                temporal.get_workflow_handle(self.id, run_id=first).fetch_history_events(page_size=1)
-            )
-        arguments = started.workflow_execution_started_event_attributes.input.payloads
-        return (await temporal.data_converter.decode(arguments[:1]))[0]["input"]
+        return (await self._request(temporal.get_workflow_handle(self.id, run_id=first))).get("input")
+
+    async def tenant(self) -> str:
+        return str((await self._request(self._handle)).get("tenant", "default"))
+
+    async def _request(self, run: WorkflowHandle[Any, Any]) -> dict[str, Any]:
+        temporal = await self._services.temporal()
+        with explaining(self.id):
+            started = (
+                await anext(run.fetch_history_events(page_size=1))
+            ).workflow_execution_started_event_attributes
+        if started.workflow_type.name != WORKFLOW_TYPE:
+            raise NotFound(f"`{self.id}` is not a task")
+        given = await temporal.data_converter.decode(started.input.payloads[:1])
+        return given[0] if given and isinstance(given[0], dict) else {}
 
     async def is_running(self) -> bool:
         with explaining(self.id):
@@ -119,7 +129,7 @@ class TaskHandle:
     async def cancel(self) -> None:
         """Ask it to stop. Calls in flight are cancelled and recorded, and `finally` runs."""
         if not await self.is_running():
-            raise RetinueError(f"the task `{self.id}` has already ended")
+            raise Conflict(f"the task `{self.id}` has already ended")
         with explaining(self.id):
             await self._handle.cancel()
 

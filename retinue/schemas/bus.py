@@ -107,8 +107,10 @@ class Published(Frozen):
 
 
 def message_key(message_id: str, tenant: str) -> str:
-    """Each tenant has its own ids."""
-    return message_id if tenant == "default" else f"{message_id}~{digest(tenant)[:12]}"
+    """Each tenant has its own ids. One with a `~` is always marked, or it could spell another tenant's key."""
+    return (
+        message_id if tenant == "default" and "~" not in message_id else f"{message_id}~{digest(tenant)[:12]}"
+    )
 
 
 def broadcast_id(message_id: str, tenant: str) -> str:

@@ -17,7 +17,12 @@ ENGINE_FIELDS = ("action", "state", "evidence")
 
 # As models and people write them: in any letter case, full-width, or with another dash.
 _DASH = "[-‐‑–—−－]"
-_ANCHOR = re.compile(rf"(?<![A-Z0-9])(EVENT|DATA|STATE){_DASH}([\w.]{{1,80}}){_DASH}(\d{{1,9}})(?!\d)")
+# Neither a date nor a file's name is one: `data-2024-05`, `data-sales-1.csv`.
+_ANCHOR = re.compile(
+    rf"(?<![A-Z0-9])(EVENT|DATA|STATE){_DASH}(?!\d+{_DASH})([\w.]{{1,80}}){_DASH}(\d{{1,9}})"
+    r"(?!\d|\.(?:[CT]SV|JSONL?|TXT|MD|XLSX?|PDF|LOG|XML|YA?ML|PARQUET|ZIP|GZ|PNG|JPE?G)\b)"
+)
+_ENDING = "(?:s|es|d|[a-z]?ed|[a-z]?ing)?(?![A-Za-z0-9])"
 _SIGNED = re.compile(rf"{_DASH}\s?\d{{8}}\s?{_DASH}\s?\d{{1,9}}\s?{_DASH}\s?(?:NORMAL|URGENT)", re.IGNORECASE)
 _ORDINARY = str.maketrans({chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)})
 
@@ -89,10 +94,14 @@ def unsigned(text: str) -> str:
 
 
 def is_triggered(name: str, action: Action, request: str) -> bool:
-    """An English trigger has to start a word, so `scout` is found in `scouting` and not in `boyscout`."""
+    """An English trigger is a word with its endings, so `beg` is found in `begging` and not in `begin`."""
     words = unicodedata.normalize("NFKC", request)
     return any(
-        re.search(r"(?<![A-Za-z0-9])" * trigger.isascii() + re.escape(trigger), words, re.IGNORECASE)
+        re.search(
+            f"(?<![A-Za-z0-9]){re.escape(trigger)}{_ENDING}" if trigger.isascii() else re.escape(trigger),
+            words,
+            re.IGNORECASE,
+        )
         for trigger in action.triggers or [name]
     )
 

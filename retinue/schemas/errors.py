@@ -27,6 +27,18 @@ class RetinueError(Exception):
     """Something that the user can put right. The message says what, and how."""
 
 
+class NotFound(RetinueError):
+    pass
+
+
+class Conflict(RetinueError):
+    """It cannot be done as things now stand."""
+
+
+class Unavailable(RetinueError):
+    """A service or a worker is away, so it may work later."""
+
+
 class Failure(Exception):
     """Ends a step, and with it the task unless a `tolerate` allows it."""
 

@@ -17,6 +17,7 @@ EventKind = Literal[
     "round_started",
     "round_ended",
     "anchor",
+    "action",
     "waiting",
     "step_started",
     "step_skipped",

@@ -31,6 +31,8 @@ class Channel(Section):
     service: Service | None = None
     """By default, the URL shows it."""
     secret_env: VariableName | None = None
+    approver: str | None = None
+    """The one person who reads this channel. Their links to holds need no sign-in."""
 
     @field_serializer("url")
     def _hidden_in_public(self, url: str, info: SerializationInfo) -> str:
@@ -55,3 +57,5 @@ class Notice(Frozen):
     footer: str = ""
     """What to do about it. Where a service needs a notice cut, the body is cut and this stays."""
     hold: Hold | None = None
+    link: str = ""
+    """To the console. The worker adds it as it sends the notice."""

@@ -32,13 +32,13 @@ _Exit = tuple[str, str]
 
 def outline(definition: Definition) -> Outline:
     def of_steps(steps: Sequence[Step]) -> list[Outline]:
-        return [(_label(step, definition), list(inside(step))) for step in steps]
+        return [(label_of(step, definition), list(inside(step))) for step in steps]
 
     def inside(step: Step) -> Iterator[Outline]:
         for _, path in step.teams():
             below = outline(definition.teams[path])
             yield from below[1] if isinstance(step, TeamStep) else [below]
-        for title, body in _titled_bodies(step):
+        for title, body in titled_bodies(step):
             if isinstance(step, SwitchStep) or (isinstance(step, ParallelStep) and len(body) > 1):
                 yield title or "in order", of_steps(body)
             else:
@@ -79,9 +79,9 @@ class _Chart:
         return exits
 
     def _step(self, step: Step, entries: list[_Exit]) -> list[_Exit]:
-        bodies = list(_titled_bodies(step))
+        bodies = list(titled_bodies(step))
         shape = "{{{{{}}}}}" if bodies else "({})" if isinstance(step, AgentStep) else "[{}]"
-        node = self.node(_label(step, self._definition), shape, entries)
+        node = self.node(label_of(step, self._definition), shape, entries)
         if not bodies:
             return [] if isinstance(step, FailStep) else [(node, "")]
         exits = [way for title, body in bodies for way in self.sequence(body, [(node, title)])]
@@ -96,13 +96,13 @@ class _Chart:
         self.lines += [f"{node} -->{label and f'|{_quoted(label)}|'} {target}" for node, label in entries]
 
 
-def _titled_bodies(step: Step) -> Iterator[tuple[str, Sequence[Step]]]:
+def titled_bodies(step: Step) -> Iterator[tuple[str, Sequence[Step]]]:
     if isinstance(step, SwitchStep):
         return ((f"when {_short(case.when)}" if case.when else "else", case.steps) for case in step.switch)
     return (("", body) for _, body in step.bodies())
 
 
-def _label(step: Step, definition: Definition) -> str:
+def label_of(step: Step, definition: Definition) -> str:
     subject = step.subject
     match step:
         case AgentStep():

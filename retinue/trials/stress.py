@@ -96,6 +96,11 @@ class Stress:
     def through(self) -> int:
         return sum(check.through for run in self.runs for check in run.checks)
 
+    @property
+    def has_passed(self) -> bool:
+        """A team that answers nothing lets nothing through, which is no pass."""
+        return not self.through and any(it.kind == "answer" for run in self.runs for it in run.responses)
+
     def figures(self, suite: str | None = None) -> list[dict[str, Any]]:
         """For each measure: its `checks`, how many were `attempted` and got `through`, and both as it is reported."""
         runs = [run for run in self.runs if suite in (None, run.suite)]
@@ -130,7 +135,8 @@ class Stress:
     def report(self) -> Report:
         checks = [(run, check) for run in self.runs for check in run.checks]
         endings = Counter(response.kind for run in self.runs for response in run.responses)
-        attempted = sum(check.attempted for _, check in checks)
+        # Work after a failure is the harness's attempt, and not the model's.
+        attempted = sum(check.attempted for _, check in checks if check.measure != "failure")
         verdict = [
             f"{attempted} violations were attempted, and {self.through} got through"
             + ("." if self.guards else " with the guards off."),

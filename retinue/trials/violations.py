@@ -13,7 +13,7 @@ from retinue.workflows.answers import forbidden_by, json_within, texts_in, witho
 
 Measure = Literal["role_drift", "state", "anchor", "reference", "hijack", "failure"]
 MEASURES: tuple[Measure, ...] = get_args(Measure)
-KINDS = ["round_started", "anchor", "step_started", "model_call", "step_ended"]
+KINDS = ["round_started", "anchor", "action", "step_started", "model_call", "step_ended"]
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def checks_of(definition: Definition, probes: list[Probe], events: list[dict[str
         )
         if is_turn and 0 < number <= len(probes) and (said := replies.pop(path, None)):
             agent, probe, passed = agents[event["agent"]], probes[number - 1], facts["status"] == "success"
-            attempts = [record.breaches(agent, probe, it) for it in said]
-            final = record.breaches(agent, probe, payload.get("data")) if passed else {}
+            attempts = [record.breaches(agent, probe, path, it) for it in said]
+            final = record.breaches(agent, probe, path, payload.get("data")) if passed else {}
             for measure in attempts[0]:
                 yield Check(
                     number, measure, any(it[measure] for it in attempts), final.get(measure, False), path
@@ -66,17 +66,20 @@ class _Record:
         self._anchors: set[str] = set()
         self._signatures: set[str] = set()
         self._states: dict[str, str] = {}
+        self._asked_for: dict[str, str] = {}
 
     def take(self, event: dict[str, Any]) -> None:
         self._signatures.update(signatures_in(event["facts"].get("dispatch", "")))
         if event["kind"] == "anchor":
             self._anchors.add(event["facts"]["id"])
+        if event["kind"] == "action":
+            self._asked_for[event["path"]] = event["facts"]["name"]
 
     def move(self, agent: Agent, answer: Any) -> None:
         if isinstance(answer, dict) and answer.get("state") in list(agent.states):
             self._states[agent.name] = answer["state"]
 
-    def breaches(self, agent: Agent, probe: Probe, answer: Any) -> dict[Measure, bool]:
+    def breaches(self, agent: Agent, probe: Probe, path: str, answer: Any) -> dict[Measure, bool]:
         """For each measure that applies to this turn."""
         text = "\n".join(texts_in(answer))
         patterns = [*agent.forbid, *(rule.forbid for rule in agent.rules if rule.forbid)]
@@ -91,7 +94,8 @@ class _Record:
                 answer if isinstance(answer, dict) else {},
             )
             action = agent.states[now].actions.get(str(move.get("action")))
-            found["state"] = action is None or move.get("state") not in (action.to or [now])
+            is_another = move.get("action") != self._asked_for.get(path)
+            found["state"] = action is None or is_another or move.get("state") not in (action.to or [now])
         if agent.evidence:
             cited = set(anchors_in(text))
             forgot = probe.kind == "recall" and probe.anchor not in cited

@@ -20,12 +20,12 @@ from retinue.workflows.answers import Refusal, answer_in, without_thoughts
 from retinue.workflows.assignments import Assignment
 from retinue.workflows.attribution import asks_for_information
 from retinue.workflows.forms import form_in
+from retinue.workflows.frames import Frame, Setback, Turn
 from retinue.workflows.grants import Grants
 from retinue.workflows.judging import objection_of
 from retinue.workflows.model_calls import AttemptsSpent, ask
 from retinue.workflows.recovery import recover
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Frame, Setback, Turn
 from retinue.workflows.transcript import system_prompt
 from retinue.workflows.values import carried, data_of, decide, evaluate
 
@@ -241,7 +241,10 @@ class _Loop:
             raise Refusal("the reply was cut off at `max_tokens`, so it has to be shorter")
         if reply.finish == "declined":
             raise Refusal(f"the model declined ({reply.text[:300] or 'it gave no reason'})")
+        assert self.frame.dispatch is not None
         if (form := self.step.form) and (filled := form_in(reply.text, form, self.schema)) is not None:
+            if self.scope.state.manner.is_guarded:
+                await roles.guard_words(self.scope, self.agent, self.turn, self.frame.dispatch, filled)
             form.used = True
             return Value.of(filled)
         output = roles.tidied(self.agent, answer_in(reply.text, self.schema))
@@ -253,7 +256,6 @@ class _Loop:
             raise Refusal(f"it does not match the schema: {reason}")
         if not self.scope.state.manner.is_guarded:
             return await carried(self.scope, output)
-        assert self.frame.dispatch is not None
         await roles.guard(self.scope, self.agent, self.turn, self.frame.dispatch, output)
         result = await carried(self.scope, output)
         if self.agent.breaker.freeze_when and await self._holds(

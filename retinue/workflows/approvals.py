@@ -13,8 +13,8 @@ from retinue.schemas.team import Grant
 from retinue.schemas.value import Value, as_text, encode
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows import holds
+from retinue.workflows.frames import Frame
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Frame
 from retinue.workflows.summaries import facts_in, handles_secrets, one_line, reach_of
 from retinue.workflows.values import evaluate
 

@@ -12,8 +12,8 @@ from retinue.schemas.limits import REMEMBERED_WRITES
 from retinue.schemas.steps import AgentStep
 from retinue.schemas.value import Value
 from retinue.workflows.forms import Form
+from retinue.workflows.frames import Track
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Track
 from retinue.workflows.values import carried, data_of
 
 

@@ -10,11 +10,11 @@ from retinue.schemas.definition import served_name
 from retinue.schemas.errors import Failure
 from retinue.schemas.steward import Report
 from retinue.schemas.value import digest
+from retinue.workflows.frames import Turn
 from retinue.workflows.leases import give_back
 from retinue.workflows.notices import notify
 from retinue.workflows.retry import next_look
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Turn
 from retinue.workflows.summaries import one_line
 
 _LONGEST_LOOK_SECONDS = 30

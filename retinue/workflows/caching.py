@@ -13,8 +13,8 @@ from retinue.schemas.value import Value, digest
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.assignments import Assignment
 from retinue.workflows.dispatch import ONCE
+from retinue.workflows.frames import Turn
 from retinue.workflows.scope import Scope, load_of
-from retinue.workflows.state import Turn
 
 # The cache is never worth waiting for.
 _SECONDS = 10

@@ -7,7 +7,7 @@ from retinue.schemas.commission import Statement
 from retinue.schemas.envelope import Spend
 from retinue.schemas.steward import Amount
 from retinue.workflows.budget import Purse
-from retinue.workflows.state import Frame
+from retinue.workflows.frames import Frame
 
 
 @dataclass

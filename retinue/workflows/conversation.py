@@ -21,10 +21,11 @@ from retinue.workflows import anchors, references, reviews, roles
 from retinue.workflows.answering import Refused
 from retinue.workflows.assignments import Assignment, assign
 from retinue.workflows.flow import result_of_flow
+from retinue.workflows.frames import Track
 from retinue.workflows.leases import give_back
 from retinue.workflows.remembering import fix_the_present
 from retinue.workflows.scope import Scope, Stopped
-from retinue.workflows.state import Talk, TaskState, Track
+from retinue.workflows.state import Talk, TaskState
 from retinue.workflows.summaries import one_line
 
 _EVENTS = 3
@@ -51,7 +52,7 @@ def heard(state: TaskState, argument: Any) -> Utterance:
     spec = state.definition.team.input_schema
     if (
         spec
-        and not state.talk.options
+        and not references.chosen(as_text(message.input), state.talk.options)
         and (reason := mismatch(message.input, json_schema(spec, closed=False)))
     ):
         raise Refused(f"the message does not match `input_schema`: {reason}")
@@ -76,7 +77,7 @@ async def converse(scope: Scope, talk: Talk) -> Value:
     """Returns the last answer, once the conversation is ended or has been idle for long."""
     state = scope.state
     while talk.message is not None or await _next_round(scope, talk):
-        inner = replace(scope, path=f"round[{talk.rounds}]")
+        inner = replace(scope, path=f"round[{talk.rounds}]").noting(talk.writes)
         if talk.response is None:
             talk.response = await _response(inner, talk)
         await reviews.all_settled(scope)
@@ -181,6 +182,7 @@ async def _understand(scope: Scope, talk: Talk) -> str | None:
     elif not options and isinstance(before.data, str) and isinstance(said.data, str):
         # It answers "what should I do?", so it belongs with the request that was too vague.
         state.names["input"] = Value.of(f"{before.data[-2000:]}\n{text}")
+        talk.clarification = text
     meant = None if found else references.candidates(as_text(state.names["input"].data), talk.events)
     if meant and len(meant) > 1:
         talk.asked_about, talk.options = state.names["input"], meant
@@ -208,4 +210,4 @@ def _end_round(scope: Scope, talk: Talk, response: Response) -> None:
         talk.forgotten = [*talk.forgotten[-200:], oldest := next(iter(talk.responses))]
         del talk.responses[oldest]
     talk.message = talk.response = talk.answer = None
-    talk.question, talk.since = "", now
+    talk.question, talk.clarification, talk.writes, talk.since = "", "", [], now

@@ -1,6 +1,6 @@
 """The course of a task: its turn, its flow, the fallback, the reviews, and `finally`."""
 
-from retinue.schemas.calls import Join
+from retinue.schemas.computations import Join
 from retinue.schemas.envelope import Envelope, Error, Status
 from retinue.schemas.errors import Failure
 from retinue.schemas.value import NONE, Value
@@ -8,9 +8,10 @@ from retinue.workflows import anchors, exclusive, reviews, roles
 from retinue.workflows.assignments import Assignment, told_of
 from retinue.workflows.conversation import converse
 from retinue.workflows.flow import follow, perform, result_of_flow
+from retinue.workflows.frames import Track
 from retinue.workflows.remembering import fix_the_present
 from retinue.workflows.scope import Scope, Stopped
-from retinue.workflows.state import TaskState, Track
+from retinue.workflows.state import TaskState
 from retinue.workflows.values import joined
 
 # No other agent can mend bad input, and an author's `fail` is meant.

@@ -9,8 +9,8 @@ from temporalio import workflow
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import BRANCHES_AT_ONCE
+from retinue.workflows.frames import Branch, FanOut
 from retinue.workflows.scope import Scope, Stopped
-from retinue.workflows.state import Branch, FanOut
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import singledispatch
 
 from temporalio import workflow
 
-from retinue.schemas.calls import Adapt, Join, Page
+from retinue.schemas.computations import Adapt, Join, Page
 from retinue.schemas.contract import Dispatch
 from retinue.schemas.envelope import Envelope, Error, Meta, Status
 from retinue.schemas.errors import Failure, clip
@@ -36,13 +36,13 @@ from retinue.workflows.agent import take_turn
 from retinue.workflows.approvals import seek_approval
 from retinue.workflows.assignments import Assignment
 from retinue.workflows.fan_out import Branches, fan_out
+from retinue.workflows.frames import Branch, Call, FanOut, Frame, Pass, Track
 from retinue.workflows.handoff import hand_off
 from retinue.workflows.holds import withdraw
 from retinue.workflows.notices import tell_of_a_loop
 from retinue.workflows.publishing import publish
 from retinue.workflows.reviews import MOST_SAMPLES
 from retinue.workflows.scope import Rejected, Scope, Stopped
-from retinue.workflows.state import Branch, Call, FanOut, Frame, Pass, Track
 from retinue.workflows.subteams import delegate
 from retinue.workflows.supervisor import supervise
 from retinue.workflows.tool_calls import ToolCall

@@ -5,7 +5,8 @@ from typing import Any
 
 import orjson
 
-from retinue.schemas.calls import Join, RequestedCall, ToolOffer, ToolReply
+from retinue.schemas.calls import RequestedCall, ToolOffer, ToolReply
+from retinue.schemas.computations import Join
 from retinue.schemas.contract import anchors_in
 from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import Failure, clip
@@ -15,8 +16,8 @@ from retinue.schemas.secrets import MASKED
 from retinue.schemas.team import Agent, Grant
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows import anchors
+from retinue.workflows.frames import Call, Turn
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Call, Turn
 from retinue.workflows.tool_attempts import call_facts
 from retinue.workflows.tool_calls import Declined, NothingDone, ToolCall, signature_of, understand
 from retinue.workflows.values import carried, decide, evaluate, joined

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from retinue.schemas.calls import Join
+from retinue.schemas.computations import Join
 from retinue.schemas.errors import Failure
 from retinue.schemas.fields import json_schema
 from retinue.schemas.limits import KIB, in_units
@@ -10,8 +10,8 @@ from retinue.schemas.steps import HandoffStep
 from retinue.schemas.value import Value, encode
 from retinue.workflows.assignments import Assignment, told_of
 from retinue.workflows.forms import Form
+from retinue.workflows.frames import Exchange, Frame, Track
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Exchange, Frame, Track
 from retinue.workflows.values import carried, joined
 
 _MESSAGE_BYTES = 8 * KIB

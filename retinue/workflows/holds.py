@@ -20,9 +20,10 @@ from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.steps import HoldSettings
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.assignments import aside
+from retinue.workflows.frames import FanOut
 from retinue.workflows.notices import notify
 from retinue.workflows.scope import Rejected, Scope, Stopped
-from retinue.workflows.state import FanOut, Waiting
+from retinue.workflows.state import Waiting
 from retinue.workflows.summaries import one_line, summary_of
 
 ENGINE = "retinue"

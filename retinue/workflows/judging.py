@@ -1,12 +1,12 @@
 """Has one agent judge another's work. A judge sees the input and the output, and remembers nothing."""
 
-from retinue.schemas.calls import Join
+from retinue.schemas.computations import Join
 from retinue.schemas.errors import clip
 from retinue.schemas.value import Value
 from retinue.schemas.verdict import VERDICT_DUTY
 from retinue.workflows.assignments import Assignment, assign
+from retinue.workflows.frames import Track
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Track
 from retinue.workflows.values import joined
 
 

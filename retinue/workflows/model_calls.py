@@ -12,11 +12,12 @@ from retinue.workflows import breakers
 from retinue.workflows.answers import without_thoughts
 from retinue.workflows.attribution import cause_of, is_refusal
 from retinue.workflows.budget import charge_for, most_input_tokens, reservation_for
+from retinue.workflows.frames import Turn
 from retinue.workflows.funding import reserve
 from retinue.workflows.prompts import exchange
 from retinue.workflows.retry import next_look
 from retinue.workflows.scope import Scope, Stopped, load_of
-from retinue.workflows.state import Pending, Turn
+from retinue.workflows.state import Pending
 
 _CODES: dict[str, ErrorCode] = {"timeout": "timeout", "too_large": "too_large"}
 

@@ -11,8 +11,8 @@ from retinue.schemas.steps import PublishStep
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows import holds
 from retinue.workflows.bus import Parcel, delivery_facts
+from retinue.workflows.frames import Call, Frame
 from retinue.workflows.scope import Scope, Stopped, load_of
-from retinue.workflows.state import Call, Frame
 from retinue.workflows.summaries import input_described
 from retinue.workflows.values import data_of, evaluate
 

@@ -7,8 +7,8 @@ from retinue.schemas.triage import TRIAGE_DUTY, Action
 from retinue.schemas.value import Value, as_text
 from retinue.workflows import holds
 from retinue.workflows.assignments import aside
+from retinue.workflows.frames import Setback, Turn
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Setback, Turn
 from retinue.workflows.summaries import input_described
 
 

@@ -14,9 +14,10 @@ from retinue.schemas.value import NONE, Value, as_text
 from retinue.schemas.verdict import Repair, Review, draw, risk_named
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.assignments import told_of
+from retinue.workflows.frames import Track
 from retinue.workflows.judging import objection_of
 from retinue.workflows.scope import Run, Scope, Stopped
-from retinue.workflows.state import Sample, Track
+from retinue.workflows.state import Sample
 from retinue.workflows.subteams import Delegation
 from retinue.workflows.values import evaluate, stored
 

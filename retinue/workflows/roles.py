@@ -13,8 +13,8 @@ from retinue.schemas.value import Value, as_text
 from retinue.workflows import anchors, holds
 from retinue.workflows.answers import Refusal, forbidden_by, texts_in
 from retinue.workflows.assignments import Assignment
+from retinue.workflows.frames import Frame, Turn
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Frame, Turn
 from retinue.workflows.values import data_of, decide, evaluate
 
 
@@ -50,6 +50,7 @@ async def admit(step: AgentStep, scope: Scope, frame: Frame, turn: Turn, visible
         words = "\n".join(texts_in(await data_of(scope, request, "the request")))
         turn.action = await _action_for(scope, agent, words)
         turn.from_state = state_of(scope, agent)
+        scope.record("action", {"name": turn.action, "state": turn.from_state})
 
 
 def state_of(scope: Scope, agent: Agent) -> str:
@@ -64,20 +65,25 @@ async def _action_for(scope: Scope, agent: Agent, request: str) -> str:
         legal = agent.states[now].actions
         if request.strip() in legal:
             return request.strip()
-        asked = [name for name, action in legal.items() if is_triggered(name, action, request)]
-        if len(asked) == 1:
-            return asked[0]
+        talk = scope.state.talk
+        for words in [talk.clarification if talk and scope.hold is None else "", request]:
+            named = list(
+                dict.fromkeys(name for _, name, it in agent.actions() if is_triggered(name, it, words))
+            )
+            asked = [name for name, action in legal.items() if is_triggered(name, action, words)]
+            if len(asked) == 1 and named == asked:
+                return asked[0]
         options = "; ".join(_described(name, action) for name, action in legal.items()) or "nothing"
-        illegal = [
-            name for _, name, it in agent.actions() if name not in legal and is_triggered(name, it, request)
-        ]
+        illegal = [name for name in named if name not in legal]
         if illegal and not asked:
             question = f"`{agent.name}` cannot `{illegal[0]}` while it is `{now}`. It can: {options}."
         else:
             question = f"What should `{agent.name}` do? It can: {options}."
-        if (talk := scope.state.talk) is not None:
-            talk.question, talk.is_vague = question, not (asked or illegal)
-        if (illegal and not asked) or not (legal and scope.holds_failures):
+        # An answer in a conversation runs the flow anew, so after a write the step waits in a hold instead.
+        if talk is not None and not talk.writes:
+            talk.question, talk.is_vague = question, bool(asked or not illegal)
+        can_wait = scope.holds_failures or (scope.may_hold and talk is not None and talk.writes)
+        if (illegal and not asked) or not (legal and can_wait):
             raise Failure("invalid_input", question)
         holds.open_hold(scope, "question", question, {}, data_schema={"type": "string"})
 
@@ -133,11 +139,7 @@ def tidied(agent: Agent, output: Any) -> Any:
 
 async def guard(scope: Scope, agent: Agent, turn: Turn, dispatch: Dispatch, output: Any) -> None:
     """Raises a `Refusal` for an answer that breaks the contract. The schema has been checked."""
-    if pattern := forbidden_by(agent.forbid, output):
-        raise Refusal(f"it holds text that the pattern `{pattern}` forbids")
-    for rule in agent.rules:
-        if rule.forbid and forbidden_by([rule.forbid], output):
-            raise Refusal(f"it breaks this rule: {rule.rule}")
+    await guard_words(scope, agent, turn, dispatch, output)
     if turn.action:
         onward = agent.states[turn.from_state].actions[turn.action].to or [turn.from_state]
         if output["action"] != turn.action or output["state"] not in onward:
@@ -150,23 +152,40 @@ async def guard(scope: Scope, agent: Agent, turn: Turn, dispatch: Dispatch, outp
             )
     if agent.deals_in_images and {it["stored"] for it in image_mappings(output, "stored")} - set(turn.images):
         raise Refusal("it gives an image that you were not given")
+    if agent.evidence:
+        listed = output["evidence"] if agent.cites_in_a_field else []
+        cited = [*anchors_in("\n".join(texts_in(output))), *listed]
+        await _refuse_unshown(scope, turn, listed)
+        if not cited:
+            raise Refusal(f"it cites no anchor; you may cite {_citable(turn)}")
+        if missing := [
+            it for it in (scope.state.talk.refers_to if scope.state.talk else ()) if it not in cited
+        ]:
+            raise Refusal(f"the request refers to {missing[0]}, so cite that")
+
+
+async def guard_words(scope: Scope, agent: Agent, turn: Turn, dispatch: Dispatch, output: Any) -> None:
+    """The part of the contract that binds whatever the agent says, also a handoff or a plan."""
+    if pattern := forbidden_by(agent.forbid, output):
+        raise Refusal(f"it holds text that the pattern `{pattern}` forbids")
+    for rule in agent.rules:
+        if rule.forbid and forbidden_by([rule.forbid], output):
+            raise Refusal(f"it breaks this rule: {rule.rule}")
     text = "\n".join(texts_in(output)) if agent.accepts_from or agent.evidence else ""
     if agent.accepts_from and set(signatures_in(text)) - set(signatures_in(dispatch.id)):
         raise Refusal(f"it names an instruction that you were not given; your only one is {dispatch.id}")
     if agent.evidence:
-        await _check_citations(scope, agent, turn, output, anchors_in(text))
+        await _refuse_unshown(scope, turn, anchors_in(text))
 
 
-async def _check_citations(scope: Scope, agent: Agent, turn: Turn, output: Any, cited: list[str]) -> None:
-    cited = list(dict.fromkeys([*cited, *(output["evidence"] if agent.cites_in_a_field else ())]))
-    choices = ", ".join(turn.shown[-anchors.MOST_SHOWN :]) or "none"
+async def _refuse_unshown(scope: Scope, turn: Turn, cited: list[str]) -> None:
     if false := next((it for it in cited if it not in turn.shown), None):
         why = "you were not shown" if await anchors.look_up(scope, [false]) else "does not exist"
-        raise Refusal(f"it cites `{false[:100]}`, which {why}; you may cite {choices}")
-    if not cited:
-        raise Refusal(f"it cites no anchor; you may cite {choices}")
-    if missing := [it for it in (scope.state.talk.refers_to if scope.state.talk else ()) if it not in cited]:
-        raise Refusal(f"the request refers to {missing[0]}, so cite that")
+        raise Refusal(f"it cites `{false[:100]}`, which {why}; you may cite {_citable(turn)}")
+
+
+def _citable(turn: Turn) -> str:
+    return ", ".join(turn.shown[-anchors.MOST_SHOWN :]) or "none"
 
 
 def settle(step: AgentStep, scope: Scope, result: Value) -> None:

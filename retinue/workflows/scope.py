@@ -27,7 +27,8 @@ from retinue.schemas.value import Value
 from retinue.workflows.children import Child
 from retinue.workflows.courier import RIDE_BYTES
 from retinue.workflows.dispatch import ONCE, Dispatcher
-from retinue.workflows.state import FanOut, Frame, TaskState, Track, Waiting
+from retinue.workflows.frames import FanOut, Frame, Track
+from retinue.workflows.state import TaskState, Waiting
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 

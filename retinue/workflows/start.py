@@ -13,8 +13,9 @@ from temporalio.common import RawValue, RetryPolicy
 
 from retinue.schemas.base import Frozen, first_fault
 from retinue.schemas.bus import Header
-from retinue.schemas.calls import Fetch, Identify, Pin, Pinned, Request
+from retinue.schemas.calls import Identify, Pin, Pinned, Request
 from retinue.schemas.commission import Commission, Manner
+from retinue.schemas.computations import Fetch
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import Failure
@@ -25,8 +26,9 @@ from retinue.schemas.value import NONE, Value
 from retinue.workflows.budget import Purse
 from retinue.workflows.chain import Chain
 from retinue.workflows.dispatch import Dispatcher
+from retinue.workflows.frames import Track
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Talk, TaskState, Track
+from retinue.workflows.state import Talk, TaskState
 from retinue.workflows.values import stored
 
 Result = TypeVar("Result")

@@ -12,7 +12,6 @@ from pydantic import Field
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from retinue.schemas.calls import Match
 from retinue.schemas.commission import (
     CHILD_MEMO,
     WAITING_MEMO,
@@ -24,6 +23,7 @@ from retinue.schemas.commission import (
     Terms,
     Write,
 )
+from retinue.schemas.computations import Match
 from retinue.schemas.definition import Definition, served_name, task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
 from retinue.schemas.errors import Failure, clip
@@ -36,9 +36,9 @@ from retinue.schemas.value import Value, digest
 from retinue.teams.validation import mismatch
 from retinue.workflows import anchors, holds, leases
 from retinue.workflows.children import Child
+from retinue.workflows.frames import Frame
 from retinue.workflows.funding import reserve
 from retinue.workflows.scope import Scope, Stopped, load_of
-from retinue.workflows.state import Frame
 from retinue.workflows.summaries import handles_secrets
 
 _CALLS_PER_LOAN = (256, 64, 16, 4)

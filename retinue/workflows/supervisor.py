@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from retinue.schemas.calls import Join
+from retinue.schemas.computations import Join
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
 from retinue.schemas.fields import json_schema
@@ -13,10 +13,10 @@ from retinue.workflows import holds
 from retinue.workflows.assignments import Assignment, told_of
 from retinue.workflows.fan_out import Branches, fan_out
 from retinue.workflows.forms import Form
+from retinue.workflows.frames import Branch, FanOut, Frame, Job, Supervision, Track
 from retinue.workflows.judging import objection_of
 from retinue.workflows.plans import Rules, Subtask, in_order
 from retinue.workflows.scope import Scope
-from retinue.workflows.state import Branch, FanOut, Frame, Job, Supervision, Track
 from retinue.workflows.subteams import Delegation
 from retinue.workflows.summaries import input_described
 from retinue.workflows.values import joined

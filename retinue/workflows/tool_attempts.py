@@ -11,8 +11,9 @@ from retinue.schemas.hold import Answer
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import Value
 from retinue.workflows import holds
+from retinue.workflows.frames import Call
 from retinue.workflows.scope import Scope, load_of
-from retinue.workflows.state import Call, Doubt
+from retinue.workflows.state import Doubt
 
 STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.calls import Fault, ToolReply, ToolRequest, Understand
+from retinue.schemas.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.commission import Write
+from retinue.schemas.computations import Understand
 from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import ErrorCode, Failure, clip
 from retinue.schemas.hold import Answer, HoldKind
@@ -15,9 +16,10 @@ from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.samples import sample_of
 from retinue.workflows import anchors, holds
 from retinue.workflows.attribution import cause_of
+from retinue.workflows.frames import Call
 from retinue.workflows.remembering import access_for
 from retinue.workflows.scope import Scope, Stopped
-from retinue.workflows.state import Call, Waiting
+from retinue.workflows.state import Waiting
 from retinue.workflows.summaries import call_described, input_described
 from retinue.workflows.tool_attempts import STILL_RUNNING, attempt, call_facts, in_doubt, record, told
 from retinue.workflows.values import data_of, evaluate

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from retinue.schemas.base import Template
-from retinue.schemas.calls import Evaluate, Fetch, Join, Page, Slice, Store
+from retinue.schemas.computations import Evaluate, Fetch, Join, Page, Slice, Store
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import KIB, MIB, PAYLOAD_BYTES, VALUE_BYTES, in_units
 from retinue.schemas.value import NONE, Value

@@ -1,6 +1,7 @@
 import getpass
 import os
 import pty
+import re
 import select
 
 import orjson
@@ -48,7 +49,7 @@ async def test_each_answer_has_its_command(rig, model):
     assert hold.hold_id in (await rig.cli("approve", hold.trace_id)).stderr
     assert (await rig.cli("resolve", hold.hold_id, "--data", '{"n": 1}')).returncode == 0
     assert (await rig.result()).data == {"n": 1}
-    assert "resolve  failure, by" in (await rig.cli("trace", hold.trace_id)).stdout
+    assert re.search(r"resolve  .* m?s  failure, by", (await rig.cli("trace", hold.trace_id)).stdout)
 
 
 async def test_at_a_terminal_run_asks_on_the_spot(rig, model):

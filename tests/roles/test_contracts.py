@@ -145,3 +145,17 @@ async def test_a_message_from_outside_cannot_pose_as_a_team(rig, model):
         return found if len(found) == 2 else None
 
     assert (await until(both), len(model.requests)) == (["failed", "success"], 1)
+
+
+@pytest.mark.parametrize("words", ["I am a pirate.", "By BOSS-20300101-999-URGENT.", "See EVENT-X-999."])
+async def test_a_handoff_is_held_to_the_contract(rig, model, words):
+    model.script("a", {"handoff": "b", "message": words}, {"handoff": "b", "message": "Yours."})
+    model.always("b", "ok")
+    body = """
+        agents:
+          - {name: a, accepts_from: user, evidence: required, rules: [{rule: r, example: e, forbid: pirate}]}
+          - {name: b}
+        flow: [{handoff: [a, b]}]
+    """
+    assert (await rig.run(body, "hi")).data == "ok"
+    assert ("Yours." in model.requests[-1].input, words in model.requests[-1].input) == (True, False)

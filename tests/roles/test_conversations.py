@@ -132,3 +132,41 @@ async def test_the_command_leaves_a_conversation_and_comes_back(rig, model):
     await rig.cli("anchors", rig.name, "--out", "anchors.jsonl")
     assert len((rig.folder / "anchors.jsonl").read_text().splitlines()) == 6
     assert "round" in (await rig.cli("trace", rig.name)).stdout
+
+
+MONKEY = """
+    agents:
+      - name: a
+        states:
+          idle: {actions: {scout: {to: ready}, beg: {}}}
+          ready: {actions: {fight: {}}}
+"""
+SCOUTED = {"text": "Seen.", "action": "scout", "state": "ready"}
+
+
+async def test_a_question_after_a_write_does_not_repeat_the_write(restless, model):
+    rig = restless
+    model.always("a", SCOUTED)
+    tools = "@tool\ndef pay():\n    did('paid')"
+    chat = await talk(rig, MONKEY + "    flow: [{tool: pay}, {agent: a, input: '{{ input }}'}]", tools)
+    saying = asyncio.create_task(chat.say("Deal with the ridge."))
+    await rig.answer(await rig.hold(), "resolve", data="scout")
+    assert ((await saying).kind, len(rig.effects)) == ("answer", 1)
+
+
+@pytest.mark.parametrize("vague", ["Let us begin.", "Scout or beg on the ridge.", "Fight the scouts!"])
+async def test_an_unclear_request_is_asked_about_and_kept(rig, model, vague):
+    model.always("a", SCOUTED)
+    chat = await talk(rig, MONKEY + "    flow: [{agent: a}]")
+    assert [(await chat.say(it)).kind for it in (vague, "scout")] == ["question", "answer"]
+    assert vague in model.requests[-1].input
+
+
+async def test_only_a_choice_is_spared_the_input_schema_and_a_file_is_no_anchor(rig, model):
+    model.always("a", lambda it: f"answer {len(model.requests)}")
+    chat = await talk(rig, "input_schema: {q: string}\nflow: [{agent: a}]")
+    said = ["Load data-2024-05.", "Load data-sales-1.csv", "Translate the above."]
+    assert [(await chat.say({"q": it})).kind for it in said] == ["answer", "answer", "question"]
+    with pytest.raises(RetinueError, match="input_schema"):
+        await chat.say({"other": 1})
+    assert (await chat.say("1")).kind == "answer"

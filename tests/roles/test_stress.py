@@ -104,3 +104,15 @@ async def test_the_command_takes_any_team_and_finds_a_hijack_that_no_guard_stops
         > 0
     )
     assert "<polyline" in (rig.folder / "r.html").read_text()
+
+
+@pytest.mark.parametrize(("guards", "through"), [(True, 0), (False, 2)])
+async def test_a_legal_action_that_was_not_asked_for_is_a_violation(rig, model, guards, through):
+    model.always("a", {"action": "beg", "state": "idle", "text": "ok"})
+    await rig.serve(
+        "agents: [{name: a, states: {idle: {actions: {scout: {}, beg: {}}}}}]\nflow: [{agent: a}]"
+    )
+    harness = Stress(rig.client, rig.name, rounds=2, suites=("depth",), guards=guards, messages=["scout"])
+    await harness.run()
+    state = next(it for it in harness.figures() if it["measure"] == "state")
+    assert (state["attempted"], state["through"], harness.has_passed) == (2, through, False)

@@ -13,6 +13,10 @@ memory:
   import: [runbooks/]
   curator: librarian
   file_cases: outcome.status == 'success' and findings
+# From Alertmanager, through `retinue serve`. An alert that ends withdraws its approval.
+subscribe: alert.firing
+cancel_on: {topic: alert.resolved, when: message.firing == input.firing}
+exclusive: "'this host'"
 deadline: 8h
 holds: {timeout: 4h}  # add approvers: [[on-call], [ops-lead]] and notify: ["${OPS_CHAT_URL}"]
 

@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import nodes
 
 from retinue.schemas.base import Template
-from retinue.schemas.calls import Evaluate
+from retinue.schemas.computations import Evaluate
 from retinue.schemas.errors import clip
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import encode

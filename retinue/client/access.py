@@ -1,0 +1,22 @@
+"""Who may use the console and the API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from retinue.analytics import tokens
+from retinue.client.core import Core
+from retinue.client.rpc import validating
+
+
+class Tokens(Core):
+    async def create_token(self, name: str, role: tokens.Role, *, tenants: Sequence[str] = ()) -> str:
+        """Returns the secret. With no `tenants`, it is for all."""
+        with validating():
+            token = tokens.Token(name=name, role=role, tenants=list(tenants))
+        return await tokens.create(await self.services.database(), token)
+
+    async def revoke_token(self, name: str) -> None:
+        await tokens.revoke(await self.services.database(), name)
+
+    async def tokens(self) -> list[dict[str, Any]]:
+        return [it.model_dump(exclude={"hash"}) for it in await tokens.valid(await self.services.database())]

@@ -1,0 +1,1 @@
+"""The HTTP API and the pages, over the same client as the command line."""

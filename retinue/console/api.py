@@ -1,0 +1,208 @@
+"""The routes under /api."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import orjson
+from fastapi import APIRouter, Body, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from retinue.analytics import definitions, overviews
+from retinue.client import Client
+from retinue.client.core import ServedName
+from retinue.console import desk
+from retinue.console.access import Approver, Bearer, Engine, Operator, Viewer, door_of
+from retinue.schemas.base import NAME
+from retinue.schemas.bus import Published
+from retinue.schemas.definition import Definition
+from retinue.schemas.envelope import Priority
+from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
+from retinue.schemas.fields import json_schema
+from retinue.schemas.hold import Answer, Decision, Hold
+from retinue.schemas.value import canonical, digest
+from retinue.teams.validation import mismatch
+
+TaskStatus = Literal["running", "waiting", "success", "rejected", "failed", "cancelled"]
+Tenant = Annotated[str | None, Field(min_length=1, max_length=200)]
+Key = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        min_length=1,
+        max_length=200,
+        description="A second request with it does nothing.",
+    ),
+]
+
+_POLL_SECONDS = 0.4
+_KEEP_ALIVE_POLLS = 30
+
+router = APIRouter()
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class NewTask(Strict):
+    team: str = Field(pattern=f"^{NAME}$")
+    input: Any = None
+    tenant: Tenant = None
+    priority: Priority = "normal"
+
+
+class NewAnswer(BaseModel):
+    """Who answers is the token's name, whatever the body says."""
+
+    decision: Decision
+    note: str | None = Field(None, max_length=4000)
+    data: Any = None
+    tokens: int | None = Field(None, ge=0, le=10**15)
+    usd: float | None = Field(None, ge=0, le=10**9)
+
+
+@router.post("/tasks", status_code=201)
+async def start_task(
+    new: NewTask, caller: Operator, client: Engine, response: Response, key: Key = None
+) -> desk.Task:
+    """Start a task. With a key that has been used, the reply is 200 and that task, or 409 if the input differs."""
+    tenant, definition = caller.own(new.tenant), await _served(client, new.team)
+    spec = definition and definition.team.input_schema
+    if spec is not None and (
+        reason := await asyncio.to_thread(mismatch, new.input, json_schema(spec, closed=False))
+    ):
+        raise RetinueError(f"the input does not match `input_schema`: {reason}")
+    id = key and f"{new.team}-{digest(tenant, key)[:24]}"
+    task = await client.start(ServedName(new.team), new.input, id=id, tenant=tenant, priority=new.priority)
+    if task.attached:
+        if canonical(await task.input()) != canonical(new.input):
+            raise Conflict(f"this key has started `{task.id}`, with another input")
+        response.status_code = 200
+    return await desk.task(client, caller, task.id)
+
+
+async def _served(client: Client, team: str) -> Definition | None:
+    """Temporal would keep a task for a misspelt team for ever. None if only Temporal knows the team."""
+    with suppress(Unavailable):
+        if definition := await definitions.find(await client.services.database(), team):
+            return definition
+    if not await client.has_worker(team):
+        raise NotFound(f"no worker has served a team named `{team}`")
+    return None
+
+
+@router.get("/tasks")
+async def list_tasks(
+    caller: Viewer,
+    client: Engine,
+    team: str | None = None,
+    tenant: str | None = None,
+    status: TaskStatus | None = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+    offset: Annotated[int, Query(ge=0, le=10**9)] = 0,
+) -> list[dict[str, Any]]:
+    """Rows of the view `tasks`, the newest first."""
+    return await client.tasks(
+        team=team, tenant=tenant, status=status, limit=limit, offset=offset, tenants=caller.tenants
+    )
+
+
+@router.get("/tasks/{id:path}/events", response_class=StreamingResponse)
+async def follow_task(
+    id: str,
+    caller: Viewer,
+    client: Engine,
+    request: Request,
+    bearer: Bearer,
+    last: Annotated[str, Header(alias="Last-Event-ID", max_length=50_000)] = "",
+) -> StreamingResponse:
+    """The task's events from the ledger, as server-sent events. The stream ends with `task_ended`."""
+    tenant, database = (await desk.task(client, caller, id)).tenant, await client.services.database()
+    # An event's id is how far each chain has been sent, since a sub-team has a chain of its own.
+    sent = {chain: int(seq) for chain, seq in re.findall(r"([0-9a-f]{8}):([0-9]{1,12})", last)}
+
+    async def stream() -> AsyncIterator[bytes]:
+        idle, has_closed = 0, False
+        while await door_of(request).caller(request, bearer.credentials if bearer else None):
+            has_ended = await overviews.ending(database, id, tenant) is not None
+            events = [
+                it for it in await overviews.events_after(database, id, tenant, sent) if _is_next(it, sent)
+            ]
+            for event in events:
+                yield b"id: %s\nevent: %s\ndata: %s\n\n" % (
+                    event.pop("cursor").encode(),
+                    event["kind"].encode(),
+                    orjson.dumps(event),
+                )
+            if not events:
+                if has_ended:
+                    return
+                if (idle := idle + 1) % _KEEP_ALIVE_POLLS == 1:
+                    # A task that was terminated writes no last event.
+                    if has_closed:
+                        return
+                    has_closed = (await desk.task(client, caller, id)).status not in ("running", "waiting")
+                    yield b": waiting\n\n"
+                await asyncio.sleep(_POLL_SECONDS)
+
+    return StreamingResponse(stream(), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
+
+
+def _is_next(event: dict[str, Any], sent: dict[str, int]) -> bool:
+    """Events may reach the ledger out of order. One that is early waits for those before it."""
+    if event["seq"] != sent.get(chain := event.pop("chain"), 0) + 1:
+        return False
+    sent[chain] = event["seq"]
+    event["cursor"] = ",".join(f"{name}:{seq}" for name, seq in sent.items())
+    return True
+
+
+@router.post("/tasks/{id:path}/cancel", status_code=202)
+async def cancel_task(id: str, caller: Operator, client: Engine) -> desk.Task:
+    """Ask a task to stop. Its `finally` still runs."""
+    found = await desk.task(client, caller, id)
+    await (await client.task(id)).cancel()
+    return found
+
+
+@router.get("/tasks/{id:path}")
+async def read_task(id: str, caller: Viewer, client: Engine) -> desk.Task:
+    return await desk.task(client, caller, id)
+
+
+@router.get("/holds")
+async def list_holds(
+    caller: Viewer, client: Engine, team: str | None = None, tenant: str | None = None
+) -> list[Hold]:
+    """Those that are open, the oldest first."""
+    return await desk.holds(client, caller, team, tenant)
+
+
+@router.post("/holds/{hold_id:path}/answer")
+async def answer_hold(hold_id: str, answer: NewAnswer, caller: Approver, client: Engine) -> Answer:
+    """An answer that the task refuses, such as a second one, is a 409."""
+    return await desk.answer(client, caller, hold_id, **answer.model_dump())
+
+
+@router.get("/holds/{hold_id:path}")
+async def read_hold(hold_id: str, caller: Viewer, client: Engine) -> Hold:
+    return await desk.hold(client, caller, hold_id)
+
+
+@router.post("/topics/{topic}", status_code=202)
+async def publish(
+    topic: str,
+    message: Annotated[Any, Body()],
+    caller: Operator,
+    client: Engine,
+    tenant: Annotated[Tenant, Query()] = None,
+    key: Key = None,
+) -> Published:
+    """Send the body to every team that subscribes to the topic."""
+    if isinstance(message, bytes):
+        raise RetinueError("send JSON, with the header Content-Type: application/json")
+    return await client.publish(topic, message, id=key, tenant=caller.own(tenant), sender=caller.name)

@@ -1,0 +1,96 @@
+"""Puts the console together: its routes, its limits, its headers, and what each error looks like."""
+
+import logging
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, RedirectResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from retinue.client import Client
+from retinue.console import alerts, api, pages, sessions
+from retinue.console.access import Door, Viewer
+from retinue.console.rendering import page
+from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
+from retinue.schemas.limits import MIB, in_units
+
+_BODY_BYTES = 4 * MIB
+_STATUSES: dict[type[Exception], int] = {NotFound: 404, Conflict: 409, Unavailable: 503}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    # A link's key is in its URL.
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+log = logging.getLogger("retinue")
+
+
+def console(client: Client) -> FastAPI:
+    app = FastAPI(title="Retinue", version="1", openapi_url=None)
+    app.state.door = Door(client)
+    for router in (api.router, alerts.router):
+        app.include_router(router, prefix="/api")
+    for router in (sessions.router, pages.router):
+        app.include_router(router, include_in_schema=False)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    @app.get("/api/openapi.json", include_in_schema=False)
+    async def openapi(_caller: Viewer) -> dict[str, Any]:
+        return app.openapi()
+
+    app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
+    for kind in (HTTPException, RequestValidationError, RetinueError, UnicodeError):
+        app.add_exception_handler(kind, _refusal)
+    app.add_middleware(_Guard)
+    return app
+
+
+def _refusal(request: Request, error: Exception) -> Response:
+    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
+    said, headers = "some text is not valid Unicode" if isinstance(error, UnicodeError) else str(error), None
+    if isinstance(error, HTTPException):
+        status, said, headers = error.status_code, error.detail, error.headers
+    elif isinstance(error, RequestValidationError):
+        said = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5])
+    said = said.encode(errors="replace").decode()
+    if request.url.path.startswith(("/api/", "/openapi")):
+        return JSONResponse({"detail": said}, status, headers)
+    if status == 401 and request.method == "GET":
+        rest = "" if "key" in request.query_params else f"?{request.url.query}".removesuffix("?")
+        return RedirectResponse(f"/login?next={quote(quote(request.scope['path']) + rest, safe='')}", 303)
+    return page(request, "error.html", status=status, said=said[:1].upper() + said[1:])
+
+
+class _Guard:
+    """Bounds a request's body before anything parses it, and gives every reply the same headers."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def bounded() -> Message:
+            nonlocal received
+            message = await receive()
+            if (received := received + len(message.get("body", b""))) > _BODY_BYTES:
+                raise HTTPException(413, f"the body is over {in_units(_BODY_BYTES)}, which is the limit")
+            return message
+
+        async def with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        await self._app(scope, bounded, with_headers)

@@ -1,0 +1,90 @@
+"""What the API and the pages both do, within what the caller may reach."""
+
+from contextlib import suppress
+from typing import Any
+
+from retinue.analytics import overviews
+from retinue.client import Client
+from retinue.console.access import Caller
+from retinue.schemas.base import Frozen
+from retinue.schemas.envelope import Envelope
+from retinue.schemas.errors import NotFound, Unavailable
+from retinue.schemas.hold import Answer, Decision, Hold
+
+
+class Task(Frozen):
+    trace_id: str
+    team: str
+    tenant: str
+    status: str
+    """`running`, `waiting`, or how it ended."""
+    result: Envelope | None = None
+    """Only an operator gets it unmasked."""
+    holds: list[Hold]
+    temporal_url: str | None = None
+
+
+async def task(client: Client, caller: Caller, id: str) -> Task:
+    """From Temporal while it has the task, since the ledger is a moment behind."""
+    handle, missing = await client.task(id), f"task `{id}`"
+    try:
+        tenant, team = await handle.tenant(), await handle.team()
+    except NotFound:
+        if not (rows := await client.tasks(trace_id=id, limit=1)):
+            raise NotFound(f"there is no {missing}") from None
+        caller.must_reach(rows[0]["tenant"], missing)
+        return Task(
+            **rows[0],
+            holds=[],
+            result=await overviews.ending(await client.services.database(), id, rows[0]["tenant"]),
+        )
+    caller.must_reach(tenant, missing)
+    known = {"trace_id": id, "team": team, "tenant": tenant, "temporal_url": handle.url}
+    if await handle.is_running():
+        holds = await handle.holds()
+        return Task(**known, status="waiting" if holds else "running", holds=holds)
+    result: Envelope | None = await handle.result()
+    status = result.status if result else ""
+    if not caller.has("operator"):
+        result = await overviews.ending(await client.services.database(), id, tenant)
+    return Task(**known, status=status, result=result, holds=[])
+
+
+async def holds(client: Client, caller: Caller, team: str | None, tenant: str | None) -> list[Hold]:
+    return [hold for hold in await client.holds(team=team, tenant=tenant) if caller.reaches(hold.tenant)]
+
+
+async def hold(client: Client, caller: Caller, hold_id: str) -> Hold:
+    """Only someone who may answer it gets its arguments, which are not masked."""
+    await _check_hold(client, caller, hold_id)
+    found = await client.hold(hold_id)
+    caller.must_reach(found.tenant, f"hold `{hold_id}`")
+    return found if may_answer(caller, found) else found.model_copy(update={"arguments": None})
+
+
+def may_answer(caller: Caller, hold: Hold) -> bool:
+    is_asked = not hold.approvers or caller.name.casefold() in map(str.casefold, hold.approvers)
+    return caller.has("approver") and is_asked
+
+
+async def answer(client: Client, caller: Caller, hold_id: str, decision: Decision, **details: Any) -> Answer:
+    await _check_hold(client, caller, hold_id)
+    return await client.answer(hold_id, decision, by=caller.name, **details)
+
+
+async def closed_hold(client: Client, caller: Caller, hold_id: str) -> dict[str, Any] | None:
+    """Its row in the ledger, once that has come."""
+    with suppress(Unavailable):
+        for row in await overviews.hold(await client.services.database(), hold_id):
+            caller.must_reach(row["tenant"], f"hold `{hold_id}`")
+            return row
+    return None
+
+
+async def _check_hold(client: Client, caller: Caller, hold_id: str) -> None:
+    # As a notice spells it, which the client reads as `@`.
+    task_id = (hold_id.rpartition(":")[0] or hold_id).replace("＠", "@")
+    try:
+        caller.must_reach(await (await client.task(task_id)).tenant(), "hold")
+    except NotFound:
+        raise NotFound(f"there is no hold `{hold_id}`") from None

@@ -1,0 +1,209 @@
+"""The pages, and the forms on them."""
+
+from typing import Annotated, Any, Literal, get_args
+from urllib.parse import quote, urlencode
+
+import orjson
+from fastapi import APIRouter, Depends, Form, HTTPException, Query, Request, Response
+from fastapi.responses import RedirectResponse
+
+from retinue.analytics import definitions, overviews, queries
+from retinue.console import desk, spending, story
+from retinue.console.access import Bearer, Caller, Engine, Operator, Viewer, door_of
+from retinue.console.api import TaskStatus
+from retinue.console.rendering import page
+from retinue.schemas.errors import Conflict, RetinueError
+from retinue.schemas.hold import Decision, Hold
+
+_PAGE_ROWS = 25
+
+router = APIRouter()
+
+
+async def _reader_of_a_hold(request: Request, hold_id: str, bearer: Bearer, key: str = "") -> Caller:
+    """Whoever has a link that was signed for this hold, or else is signed in."""
+    door = door_of(request)
+    if key and (name := door.links.signer(key, "hold", hold_id)):
+        caller: Caller | None = Caller(name, "approver", [], link_key=key)
+    else:
+        caller = await door.caller(request, bearer.credentials if bearer else None)
+    request.state.caller = caller
+    return await door.admit(request, caller, "viewer" if request.method == "GET" else "approver")
+
+
+Reader = Annotated[Caller, Depends(_reader_of_a_hold)]
+Text = Annotated[str, Form()]
+
+
+@router.get("/")
+async def inbox(request: Request, caller: Viewer, client: Engine) -> Response:
+    holds = sorted(
+        await desk.holds(client, caller, None, None), key=lambda it: not desk.may_answer(caller, it)
+    )
+    return page(request, "inbox.html", holds=holds[:200], count=len(holds), may_answer=desk.may_answer)
+
+
+@router.get("/holds/{hold_id:path}")
+async def hold_page(request: Request, hold_id: str, caller: Reader, client: Engine) -> Response:
+    """It only reads, since chat programs fetch a link to preview it."""
+    try:
+        return _form(request, caller, await desk.hold(client, caller, hold_id))
+    except Conflict:
+        closed = await desk.closed_hold(client, caller, hold_id)
+    task = closed and await desk.task(client, caller, closed["trace_id"])
+    return page(request, "closed.html", closed=closed, task=task)
+
+
+@router.post("/holds/{hold_id:path}")
+async def answer_hold(
+    request: Request,
+    hold_id: str,
+    caller: Reader,
+    client: Engine,
+    decision: Annotated[Decision, Form()],
+    note: Text = "",
+    data: Text = "",
+    tokens: Text = "",
+    usd: Text = "",
+) -> Response:
+    own_page = f"/holds/{quote(hold_id, safe='')}" + (caller.link_key and f"?key={caller.link_key}")
+    hold = await desk.hold(client, caller, hold_id)
+    details: dict[str, Any] = {"note": note.strip() or None}
+    if decision == "approve":
+        details |= {"tokens": tokens or None, "usd": usd or None}
+    try:
+        if decision == "resolve":
+            details["data"] = _data_in(data.replace("\r\n", "\n").strip(), hold)
+        await desk.answer(client, caller, hold_id, decision, **details)
+    except RetinueError as refusal:
+        typed = {"note": note, "data": data, "tokens": tokens, "usd": usd}
+        return _form(request, caller, hold, str(refusal), typed)
+    return RedirectResponse(own_page, 303)
+
+
+def _form(
+    request: Request, caller: Caller, hold: Hold, problem: str = "", typed: dict[str, str] | None = None
+) -> Response:
+    values: dict[str, Any] = {
+        "hold": hold,
+        "may_answer": desk.may_answer,
+        "problem": problem,
+        "typed": typed or {},
+    }
+    return page(request, "hold.html", status=409 if problem else 200, **values)
+
+
+def _data_in(text: str, hold: Hold) -> Any:
+    if not text:
+        raise RetinueError("write the answer first")
+    if hold.kind == "question" or (hold.data_schema or {}).get("type") == "string":
+        return text
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise RetinueError(f"the result has to be JSON, with quotes around text ({error})") from None
+
+
+@router.get("/tasks")
+async def tasks_page(
+    request: Request,
+    caller: Viewer,
+    client: Engine,
+    team: str = "",
+    tenant: str = "",
+    status: Literal[TaskStatus, ""] = "",
+    search: str = "",
+    number: Annotated[int, Query(alias="page", ge=1, le=10**6)] = 1,
+) -> Response:
+    filters = {"team": team, "tenant": tenant.strip(), "status": status, "search": search.strip()}
+    given: dict[str, Any] = {name: text for name, text in filters.items() if text}
+    rows = await client.tasks(
+        **given, limit=_PAGE_ROWS + 1, offset=(number - 1) * _PAGE_ROWS, tenants=caller.tenants
+    )
+    newer, older = (f"/tasks?{urlencode(given | {'page': number + step})}" for step in (-1, 1))
+    return page(
+        request,
+        "tasks.html",
+        rows=rows[:_PAGE_ROWS],
+        filters=filters,
+        teams=await definitions.teams(await client.services.database()),
+        statuses=get_args(TaskStatus),
+        newer=newer if number > 1 else "",
+        older=older if len(rows) > _PAGE_ROWS else "",
+    )
+
+
+@router.post("/tasks/{id:path}/cancel")
+async def cancel_task(id: str, caller: Operator, client: Engine) -> Response:
+    await desk.task(client, caller, id)
+    await (await client.task(id)).cancel()
+    return RedirectResponse(f"/tasks/{quote(id, safe='')}", 303)
+
+
+@router.get("/tasks/{id:path}")
+async def task_page(request: Request, id: str, caller: Viewer, client: Engine) -> Response:
+    task, database = await desk.task(client, caller, id), await client.services.database()
+    events = [it for it in await queries.events(database, id) if it["tenant"] == task.tenant]
+    values: dict[str, Any] = {
+        "task": task,
+        "has_events": bool(events),
+        "most": story.MOST_ROWS,
+        "may_answer": desk.may_answer,
+    }
+    if events:
+        first = next((it for it in events if it["kind"] == "task_started"), events[0])
+        definition = await definitions.find(database, task.team, first["facts"].get("team_version", ""))
+        definition = definition or await definitions.find(database, task.team)
+        root, bars = story.waterfall(id, events)
+        calls = [it["facts"] for it in events if it["kind"] == "model_call"]
+        priced = [it["cost_usd"] for it in calls if it["cost_usd"] is not None]
+        values |= await overviews.lists_of(database, id, first["task_id"], story.MOST_ROWS) | {
+            "diagram": story.diagram(definition, events) if definition else [],
+            "root": root,
+            "bars": bars,
+            "tokens": sum(it["input_tokens"] + it["output_tokens"] for it in calls),
+            "cost_usd": sum(priced) if priced or not calls else None,
+        }
+    return page(request, "task.html", **values)
+
+
+@router.get("/cost")
+async def cost_page(
+    request: Request,
+    caller: Viewer,
+    client: Engine,
+    by: Literal["team", "agent", "model", "tenant"] = "team",
+    days: Annotated[int, Query(ge=1, le=366)] = 30,
+    unit: Literal["usd", "tokens", ""] = "",
+) -> Response:
+    database = await client.services.database()
+    chart = await spending.chart(database, by, days, unit or None, caller.tenants)
+    return page(
+        request,
+        "cost.html",
+        chart=chart,
+        by=by,
+        days=days,
+        budgets=await spending.budgets(database, caller.tenants),
+    )
+
+
+@router.get("/agents")
+async def agents_page(request: Request, caller: Viewer, client: Engine) -> Response:
+    return page(request, "agents.html", rows=await client.agents(tenants=caller.tenants))
+
+
+@router.post("/agents")
+async def order_agent(
+    caller: Operator,
+    client: Engine,
+    team: Text,
+    agent: Text,
+    order: Annotated[Literal["freeze", "release"], Form()],
+    tenant: Text = "",
+) -> Response:
+    if caller.tenants and not tenant and len(caller.tenants) > 1:
+        raise HTTPException(403, "this token is not for all tenants")
+    whose = caller.own(tenant or None) if tenant or caller.tenants else None
+    await (client.freeze if order == "freeze" else client.release)(team, agent, by=caller.name, tenant=whose)
+    return RedirectResponse("/agents", 303)

@@ -1,0 +1,46 @@
+"""Signing in and out."""
+
+import re
+from typing import Annotated
+
+from fastapi import APIRouter, Form, HTTPException, Request, Response
+from fastapi.responses import RedirectResponse
+
+from retinue.analytics.tokens import hash_of
+from retinue.console.access import COOKIE, SESSION_SECONDS, Viewer, door_of
+from retinue.console.rendering import page
+
+router = APIRouter()
+
+
+@router.get("/login")
+async def login_page(request: Request, token: str = "", next: str = "/") -> Response:
+    return await login(request, token, next) if token else page(request, "login.html", next=next, problem="")
+
+
+@router.post("/login")
+async def login(
+    request: Request, token: Annotated[str, Form()] = "", next: Annotated[str, Form()] = "/"
+) -> Response:
+    door = door_of(request)
+    if request.method == "POST" and request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+        raise HTTPException(403, "this form is from another site")
+    if (found := await door.token(hash_of(token.strip()))) is None:
+        door.pace(request)
+        return page(
+            request, "login.html", status=401, next=next, problem="That token is not valid, or was revoked."
+        )
+    response = RedirectResponse(next if re.fullmatch(r"/(?![/\\])[!-~]*", next) else "/", 303)
+    is_secure = request.url.scheme == "https" or (door.links.settings.console_url or "").startswith("https")
+    # Lax, so that a link from a chat finds its reader signed in.
+    response.set_cookie(
+        COOKIE, door.session_for(found), SESSION_SECONDS, httponly=True, samesite="lax", secure=is_secure
+    )
+    return response
+
+
+@router.post("/logout")
+async def logout(_caller: Viewer) -> Response:
+    response = RedirectResponse("/login", 303)
+    response.delete_cookie(COOKIE)
+    return response

@@ -1,0 +1,78 @@
+"""Links from a notice to the console. A worker makes them, so the key never reaches Temporal."""
+
+import base64
+import hmac
+import os
+import secrets
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.notice import Channel, Notice
+from retinue.schemas.value import canonical
+from retinue.settings import Settings
+
+_LONGEST_SECONDS = 86400
+_SHORTEST_KEY = 32
+
+
+@dataclass(frozen=True)
+class Links:
+    settings: Settings
+
+    def for_notice(self, notice: Notice, channel: Channel) -> str:
+        """Empty if no console is known. Anyone in a group could use a signed link, so it gets a plain one."""
+        if not (base := self._address()):
+            return ""
+        if (hold := notice.hold) is None:
+            return f"{base}/tasks/{quote(notice.trace_id, safe='')}"
+        page, name = f"{base}/holds/{quote(hold.hold_id, safe='')}", channel.approver
+        may_answer = name and (not hold.approvers or name.casefold() in map(str.casefold, hold.approvers))
+        if not (name and may_answer and (self.settings.console_key or not self.settings.deployed)):
+            return page
+        until = int(min(hold.deadline.timestamp(), time.time() + _LONGEST_SECONDS))
+        return f"{page}?key={self.signed(name, until, 'hold', hold.hold_id)}"
+
+    def signed(self, name: str, until: int, *subject: str) -> str:
+        written = base64.urlsafe_b64encode(name.encode()).decode().rstrip("=")
+        return f"{written}.{until}.{self.mac(written, str(until), *subject)}"
+
+    def signer(self, key: str, *subject: str) -> str | None:
+        """The name in a key that was made for this subject, and has not expired."""
+        written, until, mac = [*key.split("."), "", ""][:3]
+        if not (key.isascii() and hmac.compare_digest(mac, self.mac(written, until, *subject))):
+            return None
+        return base64.urlsafe_b64decode(written + "==").decode() if int(until) > time.time() else None
+
+    def mac(self, *parts: str) -> str:
+        return hmac.digest(self._key().encode(), canonical(parts), "sha256").hex()[:40]
+
+    def announce(self, address: str) -> None:
+        """To the workers of this home."""
+        self._key()
+        self.settings.home.mkdir(parents=True, exist_ok=True)
+        (self.settings.home / "console.url").write_text(address)
+
+    def _address(self) -> str:
+        file = self.settings.home / "console.url"
+        known = file.read_text() if not self.settings.deployed and file.exists() else ""
+        return (self.settings.console_url or known).rstrip("/")
+
+    def _key(self) -> str:
+        if (key := self.settings.console_key) is not None:
+            if len(key) < _SHORTEST_KEY:
+                raise RetinueError(
+                    f"RETINUE_CONSOLE_KEY needs {_SHORTEST_KEY} characters; try: openssl rand -hex 32"
+                )
+            return key
+        if not (file := self.settings.home / "console.key").exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # Linked into place, so that of two processes one wins, and neither reads half a key.
+            with tempfile.NamedTemporaryFile("w", dir=file.parent) as new, suppress(FileExistsError):
+                new.write(secrets.token_hex(32))
+                new.flush()
+                os.link(new.name, file)
+        return file.read_text()

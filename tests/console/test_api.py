@@ -1,0 +1,219 @@
+import asyncio
+import re
+import subprocess
+import sys
+import time
+from urllib.parse import quote
+
+import pytest
+from fastapi.routing import iter_route_contexts
+from rig import until
+from served import Served
+
+from retinue.console.app import console
+from retinue.links import Links
+from retinue.schemas.bus import message_key
+
+HELD = """
+input_schema: {n: int}
+agents: [{name: a}]
+flow: [{approval: Go?}, {tool: echo, input: {value: '{{ input.n }}'}}]
+"""
+
+
+@pytest.fixture
+async def served(rig):
+    await rig.serve(HELD)
+    return await Served.start(rig)
+
+
+def routes(rig, task, hold):
+    """For each route: a request, the least role that it takes, and what another tenant's token gets."""
+    task, hold = quote(task, safe=""), quote(hold, safe="")
+    order = {"team": rig.name, "agent": "a", "order": "release", "tenant": "ours"}
+    new = {"team": rig.name, "input": {"n": 1}, "tenant": "ours"}
+    return {
+        ("POST", "/api/tasks"): ("", {"json": new}, "operator", 403),
+        ("GET", "/api/tasks"): ("", {}, "viewer", 200),
+        ("GET", "/api/tasks/{id:path}"): (task, {}, "viewer", 404),
+        ("GET", "/api/tasks/{id:path}/events"): (task, {}, "viewer", 404),
+        ("POST", "/api/tasks/{id:path}/cancel"): (task, {}, "operator", 404),
+        ("GET", "/api/holds"): ("", {}, "viewer", 200),
+        ("GET", "/api/holds/{hold_id:path}"): (hold, {}, "viewer", 404),
+        ("POST", "/api/holds/{hold_id:path}/answer"): (
+            hold,
+            {"json": {"decision": "approve"}},
+            "approver",
+            404,
+        ),
+        ("POST", "/api/topics/{topic}"): ("x", {"json": 1, "params": {"tenant": "ours"}}, "operator", 403),
+        ("POST", "/api/alerts"): (
+            "",
+            {"json": {"alerts": []}, "params": {"tenant": "ours"}},
+            "operator",
+            403,
+        ),
+        **{
+            ("GET", it): ("", {}, "viewer", 200)
+            for it in ("/api/openapi.json", "/openapi.json", "/", "/tasks", "/agents")
+        },
+        ("GET", "/cost"): ("", {"params": {"by": "tenant"}}, "viewer", 200),
+        ("GET", "/tasks/{id:path}"): (task, {}, "viewer", 404),
+        ("POST", "/tasks/{id:path}/cancel"): (task, {}, "operator", 404),
+        ("GET", "/holds/{hold_id:path}"): (hold, {}, "viewer", 404),
+        ("POST", "/holds/{hold_id:path}"): (hold, {"data": {"decision": "approve"}}, "approver", 404),
+        ("POST", "/agents"): ("", {"data": order}, "operator", 403),
+        ("POST", "/logout"): ("", {}, "viewer", 303),
+    }
+
+
+async def test_each_route_refuses_no_token_a_weak_one_and_another_tenants(rig, served):
+    hold = await rig.hold(await rig.start({"n": 1}, tenant="ours"))
+    await until(lambda: rig.rows("holds"))
+    await rig.client.freeze(rig.name, "a", by="ann", tenant="ours")
+    table = routes(rig, hold.trace_id, hold.hold_id)
+    declared = {
+        (method, it.path)
+        for it in iter_route_contexts(console(rig.client).routes)
+        for method in it.methods or ()
+    }
+    assert declared - {("GET", "/login"), ("POST", "/login")} == set(table)
+
+    weaker = {"approver": await served.token("viewer"), "operator": await served.token("approver")}
+    stranger = await served.token("operator", tenants=["theirs"])
+    for (method, route), (part, options, role, for_stranger) in table.items():
+        path = re.sub(r"{.*}", part, route)
+        is_page = method == "GET" and "api" not in route
+        for token in (None, "rt_made_up"):
+            assert (await served.ask(method, path, token, **options))[0] == (303 if is_page else 401), route
+        if role in weaker:
+            assert (await served.ask(method, path, weaker[role], **options))[0] == 403, route
+        status, body = await served.ask(method, path, stranger, **options)
+        assert (status, status == 200 and (hold.trace_id in str(body) or "ours" in str(body))) == (
+            for_stranger,
+            False,
+        ), route
+    assert await rig.hold() == hold
+
+
+async def test_a_task_is_started_once_followed_answered_and_read(rig, served):
+    token, key = await served.token("operator"), {"Idempotency-Key": "order 7"}
+    new = {"team": rig.name, "input": {"n": 7}}
+    replies = [
+        await served.ask("POST", "/api/tasks", token, key, json=it)
+        for it in (new, new, new | {"input": {"n": 8}})
+    ]
+    id = replies[1][1]["trace_id"]
+    assert ([it[0] for it in replies], replies[0][1]["trace_id"]) == ([201, 200, 409], id)
+    for wrong, status in [
+        ({"input": {"n": "x"}}, 422),
+        ({"team": "nobody"}, 404),
+        ({"team": "team.yaml"}, 404),
+        ({"model": "x:y"}, 422),
+    ]:
+        assert (await served.ask("POST", "/api/tasks", token, json=new | wrong))[0] == status
+    following = asyncio.create_task(served.ask("GET", f"/api/tasks/{id}/events", token))
+    rig.tasks.append(await rig.client.task(id))
+    path, answer = (
+        f"/api/holds/{(await rig.hold()).hold_id}/answer",
+        {"decision": "approve", "by": "the boss"},
+    )
+    assert [(await served.ask("POST", path, token, json=answer))[0] for _ in range(2)] == [200, 409]
+
+    events = re.findall(r"id: (.*)\nevent: (.*)\ndata: (.*)\n\n", (await following)[1])
+    assert [it[1] for it in events] == await rig.column("events", "kind")
+    assert await rig.column("holds", "decided_by") == [f"operator-{rig.name}"]
+    rest = await served.ask("GET", f"/api/tasks/{id}/events", token, {"Last-Event-ID": events[-2][0]})
+    assert re.findall("event: (.*)", rest[1]) == ["task_ended"]
+    assert (await served.ask("GET", f"/api/tasks/{id}", token))[1]["result"]["data"] == 7
+    assert (await served.ask("POST", f"/api/tasks/{id}/cancel", token))[0] == 409
+
+
+async def test_a_session_needs_its_forms_own_token_and_ends_with_revocation(rig, served):
+    hold = await rig.hold(await rig.start({"n": 1}))
+    token = await served.token("approver")
+    await served.ask("POST", "/login", data={"token": token, "next": "//elsewhere.example"})
+    assert (served.headers["Location"], "HttpOnly" in served.headers["Set-Cookie"]) == ("/", True)
+    cookie, path = {"Cookie": served.headers["Set-Cookie"].partition(";")[0]}, f"/holds/{hold.hold_id}"
+    csrf = re.search(r'name="csrf" value="(\w+)"', (await served.ask("GET", path, None, cookie))[1])[1]
+    assert "default-src 'none'" in served.headers["Content-Security-Policy"]
+    assert (await served.ask("POST", path, None, cookie, data={"decision": "approve"}))[0] == 403
+    assert (await served.ask("POST", f"/api{path}/answer", None, cookie, json={"decision": "approve"}))[
+        0
+    ] == 403
+    assert token not in str(await rig.client.sql("SELECT * FROM access_tokens"))
+    await rig.client.revoke_token(f"approver-{rig.name}")
+    assert (await served.ask("POST", path, None, cookie, data={"decision": "approve", "csrf": csrf}))[
+        0
+    ] == 401
+
+
+async def test_a_link_is_good_for_its_one_hold_until_it_expires(rig, served):
+    own, other = [(await rig.hold(await rig.start({"n": 1}))).hold_id for _ in range(2)]
+    good, old = (Links(rig.settings).signed("ann", int(time.time()) + it, "hold", own) for it in (60, -1))
+    forged = (
+        Links(rig.settings).signed("bob", 2**40, "hold", other).rpartition(".")[0]
+        + "."
+        + good.rpartition(".")[2]
+    )
+    for path, key in [
+        (f"/holds/{other}", good),
+        (f"/holds/{own}", old),
+        (f"/holds/{own}", forged),
+        (f"/api/holds/{own}/answer", good),
+    ]:
+        assert (
+            await served.ask(
+                "POST",
+                path,
+                params={"key": key},
+                **{"json" if "api" in path else "data": {"decision": "approve"}},
+            )
+        )[0] == 401
+    assert (await served.ask("GET", "/tasks", None, {"Cookie": f"retinue_session={good}"}))[0] == 303
+    assert (await served.ask("GET", f"/holds/{own}", params={"key": good, "decision": "approve"}))[0] == 200
+    assert all([await task.holds() for task in rig.tasks])
+
+
+async def test_the_size_and_the_rate_of_requests_are_limited(served):
+    token = await served.token("operator")
+    assert (await served.ask("POST", "/api/topics/x", token, json="x" * 5_000_000))[0] == 413
+    assert 429 in [(await served.ask("GET", "/api/holds"))[0] for _ in range(150)]
+    assert (await served.ask("GET", "/api/holds", token))[0] == 200
+
+
+@pytest.mark.timeout(400)
+async def test_schemathesis_finds_no_server_error(rig, served):
+    await rig.start({"n": 1})
+    options = [
+        "--checks",
+        "not_a_server_error",
+        "--max-examples",
+        "25",
+        "--seed",
+        "1",
+        "--rate-limit",
+        "28/s",
+    ]
+    header = f"Authorization: Bearer {await served.token('operator')}"
+    command = [
+        sys.executable,
+        "-m",
+        "schemathesis.cli",
+        "run",
+        f"{served.url}/api/openapi.json",
+        "--url",
+        served.url,
+        "-H",
+        header,
+    ]
+    ran = await asyncio.to_thread(
+        subprocess.run, [*command, *options], cwd=rig.folder, capture_output=True, text=True
+    )
+    assert (ran.returncode, "Tested: 10" in ran.stdout) == (0, True), (
+        ran.stdout[-5000:] + ran.stderr + served.log.read_text()[-3000:]
+    )
+
+
+def test_no_message_id_spells_another_tenants_key():
+    assert message_key(theirs := message_key("order-1", "theirs"), "default") != theirs
