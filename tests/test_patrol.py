@@ -4,6 +4,7 @@ import sys
 
 import orjson
 import pytest
+from rig import until
 
 from retinue.testing import Call
 
@@ -102,7 +103,8 @@ async def test_the_real_local_model_repairs_the_service_once_across_a_killed_wor
     [hold] = await alone.holds(task := await alone.client.task(task_id), 1, seconds=300)
     assert "Restart `demo-service`?" in hold.summary
     worker.kill()
-    alone.spawn("worker", patrol)
+    alone.spawn("worker", patrol, stderr=(log := alone.folder / "worker.log").open("w"))
+    await until(lambda: "Serving" in log.read_text(), 120)
     assert (await alone.cli("approve", hold.hold_id, "--by", "ann")).returncode == 0
 
     assert ((await task.result()).status, starts(patrol)) == ("success", 2)
