@@ -78,7 +78,8 @@ def test_every_key_and_filter_is_described():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+        text = (page.parent / (file or page.name)).read_text(errors="replace")  # It may be a picture.
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert anchor in [
             "",
             *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings),
