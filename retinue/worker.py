@@ -118,13 +118,15 @@ async def serving(
         )
         if name == team.name:
             memory.importing = chores.start(memory.import_for(team))
-        chores.start(
+        recording = chores.start(
             keep_trying(lambda: definitions.record(database, team.definition, team.file), waiting_to=None)
         )
         await stack.enter_async_context(worker)
         chores.start(keep_sweeping(client, database, writer, task_queue(name)))
         if name == team.name:
             await announce(client, team.definition.team)
+            # Clients find the team by its name there. But a worker has to start without ClickHouse, too.
+            await asyncio.wait([recording], timeout=5)
         yield
 
 

@@ -148,7 +148,9 @@ async def test_a_question_after_a_write_does_not_repeat_the_write(restless, mode
     rig = restless
     model.always("a", SCOUTED)
     tools = "@tool\ndef pay():\n    did('paid')"
-    chat = await talk(rig, MONKEY + "    flow: [{tool: pay}, {agent: a, input: '{{ input }}'}]", tools)
+    chat = await talk(
+        rig, MONKEY + "    on_failure: hold\n    flow: [{tool: pay}, {agent: a, input: '{{ input }}'}]", tools
+    )
     saying = asyncio.create_task(chat.say("Deal with the ridge."))
     await rig.answer(await rig.hold(), "resolve", data="scout")
     assert ((await saying).kind, len(rig.effects)) == ("answer", 1)
