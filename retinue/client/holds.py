@@ -22,7 +22,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from retinue.client.rpc import WORKER_WAIT_SECONDS, explained, explaining
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
-from retinue.schemas.hold import REFUSED, Answer, Hold, holds_in, task_id_of, why_closed
+from retinue.schemas.hold import REFUSED, Answer, Hold, as_issued, holds_in, task_id_of, why_closed
 from retinue.services import Services
 
 log = logging.getLogger("retinue")
@@ -54,8 +54,7 @@ class HoldHandle:
     async def of(cls, services: Services, hold_id: str) -> "HoldHandle":
         """A task's id does not stand for its hold, which may no longer be the one that was read."""
         temporal = await services.temporal()
-        # A notice cannot hold an `@`, which would mention someone.
-        hold_id = hold_id.replace("＠", "@")
+        hold_id = as_issued(hold_id)
         for task_id in filter(None, [task_id_of(hold_id), hold_id]):
             task = temporal.get_workflow_handle(task_id)
             try:

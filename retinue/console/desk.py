@@ -9,7 +9,7 @@ from retinue.console.access import Caller
 from retinue.schemas.base import Frozen
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import NotFound, Unavailable
-from retinue.schemas.hold import Answer, Decision, Hold
+from retinue.schemas.hold import Answer, Decision, Hold, as_issued, task_id_of
 
 
 class Task(Frozen):
@@ -82,8 +82,7 @@ async def closed_hold(client: Client, caller: Caller, hold_id: str) -> dict[str,
 
 
 async def _check_hold(client: Client, caller: Caller, hold_id: str) -> None:
-    # As a notice spells it, which the client reads as `@`.
-    task_id = (hold_id.rpartition(":")[0] or hold_id).replace("＠", "@")
+    task_id = as_issued(task_id_of(hold_id) or hold_id)
     try:
         caller.must_reach(await (await client.task(task_id)).tenant(), "hold")
     except NotFound:

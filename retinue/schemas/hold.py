@@ -98,5 +98,10 @@ def why_closed(decision: str, by: str) -> str:
     return f"the hold is closed: {endings.get(decision, f'{by} has already answered `{decision}`')}"
 
 
+def as_issued(hold_id: str) -> str:
+    """A notice cannot hold an `@`, which would mention someone, so it spells the id otherwise."""
+    return hold_id.replace("＠", "@")
+
+
 def task_id_of(hold_id: str) -> str:
     return hold_id.rpartition(":")[0]
