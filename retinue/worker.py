@@ -24,6 +24,7 @@ from retinue.activities.start import Start, breathe, identify
 from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Throttle
 from retinue.activities.tools import Tools
+from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
 from retinue.analytics import definitions
 from retinue.analytics.database import Database, LedgerUnavailable
@@ -83,7 +84,8 @@ async def serving(
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, steward.is_frozen)
     tools = Tools(team, ledger, values, memory, writes, has_secrets=has_secrets)
-    models = Models(serve_locally, ledger, values, steward, throttle)
+    transcripts = Transcripts(values)
+    models = Models(serve_locally, ledger, values, transcripts, steward, throttle)
     async with AsyncExitStack() as stack:
         stack.callback(telemetry.close)
         stack.push_async_callback(committer.close)
@@ -107,6 +109,7 @@ async def serving(
                 *(steward.consult, steward.find_ended, Notices(throttle, Links(services.settings)).notify),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
+                *(transcripts.store_messages, transcripts.plan_compaction, transcripts.read_result),
                 *(memory.bookmark, memory.recall_answer, memory.keep_answer),
                 *(memory.store_anchors, memory.read_anchors),
             ],

@@ -10,6 +10,7 @@ from retinue.schemas.base import Mistake
 from retinue.schemas.calls import Breathe, Identify, Pin, Pinned
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Error
+from retinue.schemas.revision import REVISION
 from retinue.teams.models import with_model
 from retinue.teams.validation import input_refusal
 
@@ -33,6 +34,7 @@ class Start:
             version=version,
             run_id=await identify(Identify()),
             secret=secrets.token_hex(16),
+            revision=REVISION,
             input_error=Error(code="invalid_input", message=refusal) if refusal else None,
         )
 

@@ -16,7 +16,7 @@ from retinue.activities.background import Background
 from retinue.activities.patience import heartbeating, keep_trying
 from retinue.rpc import describe, update_with_start
 from retinue.schemas.breaker import Breaker, breaker_key
-from retinue.schemas.calls import Consult, FindEnded, ModelRequest
+from retinue.schemas.calls import Consult, FindEnded, ModelCall
 from retinue.schemas.definition import Definition, task_queue
 from retinue.schemas.steward import (
     COPY_SECONDS,
@@ -71,7 +71,7 @@ class StewardLine:
             self._sending = self._background.start(self._send_all())
         return await ruling
 
-    async def breaker_against(self, request: ModelRequest) -> Breaker | None:
+    async def breaker_against(self, request: ModelCall) -> Breaker | None:
         """The breaker that bars a request, if one does. A pause does not bar a fallback model."""
         if self._rolled is not None:
             await asyncio.shield(self._rolled)
@@ -100,7 +100,7 @@ class StewardLine:
             (it := self._breakers.get(breaker_key(agent, whose))) and it.frozen for whose in (None, tenant)
         )
 
-    def counts_against(self, request: ModelRequest) -> bool:
+    def counts_against(self, request: ModelCall) -> bool:
         return breaker_key(request.agent, request.tenant) in self._breakers
 
     async def _copy_breakers(self, older_than: float) -> None:

@@ -15,7 +15,7 @@ from retinue.activities.patience import heartbeating, keep_trying
 from retinue.analytics import store
 from retinue.analytics.database import Database
 from retinue.schemas.computations import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
-from retinue.schemas.errors import Failure
+from retinue.schemas.errors import Failure, RetinueError
 from retinue.schemas.image import Image, image_mappings
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
 from retinue.schemas.value import Value, encode
@@ -55,6 +55,23 @@ class Values:
             else await self._put(encoded)
         )
 
+    async def seal(self, data: Any) -> Value:
+        """Store a value under a key that only its reference has. Waits out an outage."""
+        return await keep_trying(lambda: self._put_sealed(data), waiting_to="store messages")
+
+    async def try_to_seal(self, data: Any) -> Value | None:
+        try:
+            return await self._put_sealed(data)
+        except RetinueError:
+            return None
+
+    async def _put_sealed(self, data: Any) -> Value:
+        value = await store.put(self._database, encode(data), seal=True)
+        assert value.ref is not None
+        # The next request needs it, and must not depend on ClickHouse for that.
+        self._cache[value.ref] = data, value.size_bytes
+        return value
+
     async def image(self, ref: str) -> Image:
         return await keep_trying(lambda: store.get_image(self._database, ref), waiting_to="read an image")
 
@@ -69,24 +86,24 @@ class Values:
 
     @activity.defn
     async def store(self, request: Store) -> Value:
-        async with _computing():
+        async with computing():
             return await self._put(encode(request.data))
 
     @activity.defn
     async def fetch(self, request: Fetch) -> Value:
-        async with _computing():
+        async with computing():
             return Value(data=await self.data_of(request.value), size_bytes=request.value.size_bytes)
 
     @activity.defn
     async def evaluate(self, request: Evaluate) -> Value:
-        async with _computing():
+        async with computing():
             names = {name: await self.data_of(value) for name, value in request.names.items()}
             evaluator = evaluator_for(request, names, WORK_LIMIT)
             return await self.carried(await asyncio.to_thread(evaluator.evaluate, request.template))
 
     @activity.defn
     async def join(self, request: Join) -> Value:
-        async with _computing():
+        async with computing():
             fetched = {part.ref: await self.data_of(part) for part in request.parts if part.ref}
             return await self.carried(
                 request.apply(lambda part: fetched[part.ref] if part.ref else part.data)
@@ -94,12 +111,12 @@ class Values:
 
     @activity.defn
     async def adapt(self, request: Adapt) -> Value:
-        async with _computing():
+        async with computing():
             return await self.carried(request.spec.arguments_from(await self.data_of(request.value)))
 
     @activity.defn
     async def match(self, request: Match) -> str:
-        async with _computing():
+        async with computing():
             return (
                 await asyncio.to_thread(mismatch, await self.data_of(request.value), request.json_schema)
                 or ""
@@ -107,7 +124,7 @@ class Values:
 
     @activity.defn
     async def slice(self, request: Slice) -> Page:
-        async with _computing():
+        async with computing():
             data = await self.data_of(request.value)
             if not isinstance(data, list):
                 return Page(total=None, items=[])
@@ -129,7 +146,7 @@ class Values:
 
 
 @asynccontextmanager
-async def _computing() -> AsyncIterator[None]:
+async def computing() -> AsyncIterator[None]:
     """Temporal runs a computation again if its worker is lost, but never because it failed."""
     try:
         async with heartbeating():

@@ -1,38 +1,119 @@
 """Puts together what each of a task's model calls was shown, and what it said."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from retinue.analytics import queries
 from retinue.analytics.database import Database
-from retinue.schemas.event import name_of
+from retinue.schemas.event import EVENT_NAME_LENGTH, name_of
+from retinue.schemas.history import Entry
+from retinue.schemas.transcript import Compaction, Message, View
 from retinue.schemas.value import as_text
+from retinue.transcripts import views, wording
 
 EXPIRED = "[expired]"
+
+_KINDS = ["round_started", "round_ended", "step_started", "tool_call", "model_call"]
+_GONE = Message(role="user", text=EXPIRED)
 
 
 async def prompts(database: Database, trace_id: str, step: str | None = None) -> list[dict[str, Any]]:
     """A row for each request, in order. `step` is an id or a path."""
-    events = await queries.with_payloads(database, trace_id, ["step_started", "model_call"])
-    texts: dict[str, str] = {}
-    inputs: dict[str, str] = {}
+    events = await queries.with_payloads(database, trace_id, _KINDS)
+    reader = _Reader(events)
     rows = []
-    for event in events:
-        payload, facts = event["payload"], event["facts"]
-        if event["kind"] == "step_started":
-            inputs[event["path"]] = as_text(payload["input"]) if "input" in payload else EXPIRED
-            continue
-        texts |= {name_of(text): text for text in [*payload.get("texts", ()), payload.get("text", "")]}
+    for event in (it for it in events if it["kind"] == "model_call"):
+        reader.take(event)
         if step in (None, event["step"], event["path"]):
-            messages = [
-                {"role": "user", "text": inputs.get(event["path"], EXPIRED)}
-                if role == "input"
-                else {"role": role, "text": "\n".join(texts.get(name, EXPIRED) for name in names)}
-                for role, *names in payload.get("prompt", ())
-            ]
-            said = [payload.get("text"), *(texts.get(name, EXPIRED) for name in payload.get("said", ()))]
             rows.append(
                 {name: event[name] for name in ("path", "agent", "at")}
-                | {name: facts.get(name) for name in ("attempt", "model", "outcome", "error")}
-                | {"prompt": messages, "reply": "\n".join(filter(None, said)) if payload else EXPIRED}
+                | {name: event["facts"].get(name) for name in ("attempt", "model", "outcome", "error")}
+                | {"prompt": reader.prompt_of(event), "reply": reader.reply_of(event["payload"])}
             )
     return rows
+
+
+class _Reader:
+    """Follows the references by which an event avoids repeating the texts of others."""
+
+    def __init__(self, events: list[dict[str, Any]]) -> None:
+        self._by_name = {it["hash"][:EVENT_NAME_LENGTH]: it["payload"] for it in events}
+        self._by_path = {(it["kind"], it["path"]): it["payload"] for it in events}
+        self._texts: dict[str, str] = {
+            name_of(text): text
+            for it in events
+            if it["kind"] == "model_call"
+            for text in [*it["payload"].get("texts", ()), it["payload"].get("text", "")]
+        }
+        self._logs: dict[tuple[str, str], list[Message]] = {}
+
+    def take(self, call: dict[str, Any]) -> None:
+        """Calls are taken in order, since each lists its messages by those of the call before."""
+        if isinstance(prompt := call["payload"].get("prompt"), dict):
+            for log in ("earlier", "own"):
+                messages = [message for it in prompt.get(log, ()) for message in self._listed(it)]
+                self._logs[call["hash"][:EVENT_NAME_LENGTH], log] = messages
+
+    def reply_of(self, payload: dict[str, Any]) -> str:
+        said = [payload.get("text"), *map(self._text, payload.get("said", ()))]
+        return "\n".join(filter(None, said)) if payload else EXPIRED
+
+    def prompt_of(self, call: dict[str, Any]) -> list[dict[str, str]]:
+        if not isinstance(prompt := call["payload"].get("prompt", []), dict):
+            return self._of_revision_1(call["path"], prompt)
+        name, view = call["hash"][:EVENT_NAME_LENGTH], View(**prompt.get("view", {}))
+        messages = [*self._logs[name, "earlier"], *self._logs[name, "own"]][view.people_from :]
+        summary = self._text(prompt["summary"]) if "summary" in prompt else ""
+        said = [("system", self._text(prompt["system"]))]
+        said += [("tools", "\n".join(map(self._text, prompt["tools"])))] if "tools" in prompt else []
+        if "compaction" in prompt:
+            said.append(("user", views.material(messages, view, summary, Compaction(**prompt["compaction"]))))
+        else:
+            for is_gone, run in groupby(views.shown(messages, view, summary), lambda it: it.message is _GONE):
+                said += [("user", EXPIRED)] if is_gone else [(_role_of(it.message), it.text()) for it in run]
+        return [{"role": role, "text": text} for role, text in said]
+
+    def _of_revision_1(self, path: str, prompt: list[list[str]]) -> list[dict[str, str]]:
+        return [
+            {"role": "user", "text": self._input_of(path)}
+            if role == "input"
+            else {"role": role, "text": "\n".join(map(self._text, names))}
+            for role, *names in prompt
+        ]
+
+    def _listed(self, listing: dict[str, Any]) -> Iterator[Message]:
+        match listing:
+            case {"event": name, "log": log, "count": count}:
+                yield from self._logs.get((name, log)) or [_GONE] * count
+            case {"first": first, "last": last}:
+                for number in range(first, last + 1):
+                    started = self._by_path.get(("round_started", f"round[{number}]"))
+                    yield wording.round_message(started["input"]) if started else _GONE
+                    yield self._answer_of(number)
+            case _:
+                yield self._message_of(Entry(**listing))
+
+    def _message_of(self, entry: Entry) -> Message:
+        if entry.answer_of:
+            return self._answer_of(entry.answer_of)
+        text, payload = entry.text, self._by_name.get(entry.event, {})
+        if entry.input_of:
+            text = self._input_of(entry.input_of)
+        elif entry.event:
+            text = as_text(payload["result"]) if "result" in payload else self.reply_of(payload)
+        return Message(role=entry.role, text=text, label=entry.label, result_id=entry.result_id)
+
+    def _answer_of(self, number: int) -> Message:
+        ended = self._by_path.get(("round_ended", f"round[{number}]"))
+        return wording.round_answer(ended["kind"], ended["data"]) if ended else _GONE
+
+    def _input_of(self, path: str) -> str:
+        return as_text(self._by_path.get(("step_started", path), {}).get("input", EXPIRED))
+
+    def _text(self, name: str) -> str:
+        return self._texts.get(name, EXPIRED)
+
+
+def _role_of(message: Message) -> str:
+    return message.role if message.role in ("assistant", "tool") else "user"

@@ -106,7 +106,7 @@ async def events(database: Database, trace_id: str) -> list[dict[str, Any]]:
 async def with_payloads(database: Database, trace_id: str, kinds: list[str]) -> list[dict[str, Any]]:
     """Some kinds of event, in order. A payload that has expired is empty."""
     query = f"""
-        SELECT chain_id, at, kind, step, path, agent, facts, payload FROM events
+        SELECT chain_id, hash, at, kind, step, path, agent, facts, payload FROM events
         WHERE kind IN {{kinds:Array(String)}} AND {NEWEST_TASK} ORDER BY at, seq
     """
     rows = _with_facts(await database.rows(query, {"id": trace_id, "kinds": kinds}))

@@ -85,11 +85,23 @@ def _call(facts: dict[str, Any]) -> str:
     return f"{facts['tool']}({clip(as_text(arguments), 120)})"
 
 
+def _compaction(facts: dict[str, Any]) -> str:
+    if "images_hidden" in facts:
+        return f"the {facts['images_hidden']} oldest images are no longer shown"
+    return (
+        f"from about {facts['tokens_before']:,} tokens to {facts['tokens_after']:,}: "
+        f"{facts['results_shortened']} results shortened, {facts['messages_summarised']} messages summarised"
+    )
+
+
 def _leaf(event: dict[str, Any]) -> Span | None:
     facts = event["facts"]
     match event["kind"]:
         case "model_call":
-            return Span("model_call", f"{facts['provider']}:{facts['model']}").take(facts)
+            purpose = f", for a {facts['purpose']}" if "purpose" in facts else ""
+            return Span("model_call", f"{facts['provider']}:{facts['model']}{purpose}").take(facts)
+        case "compaction":
+            return Span("compaction", "compaction", "", detail=_compaction(facts))
         case "tool_call":
             return Span("tool_call", _call(facts)).take(facts)
         case "tool_reused":

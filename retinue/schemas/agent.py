@@ -17,6 +17,7 @@ from retinue.schemas.base import (
     Shorthand,
     Template,
     braced,
+    omitted,
 )
 from retinue.schemas.budget import Budget
 from retinue.schemas.contract import Action, RoleState, Rule, fields_of
@@ -26,8 +27,8 @@ from retinue.schemas.memory import CacheSettings
 
 
 class BreakerSettings(Section):
-    refusals: int = Field(2, ge=1, le=50)
-    """This many in a row pause it."""
+    refusals: int | None = Field(None, ge=1, le=50)
+    """Declining in this many tasks in a row pauses it. By default, declining never does."""
     errors: int = Field(5, ge=1, le=50)
     """This many in a row pause it."""
     pause: Seconds = 600
@@ -79,8 +80,10 @@ class Agent(Section):
     """Further attempts, shared by errors in a row and refused answers."""
     timeout: Seconds = 120
     """For one request."""
-    max_turns: int = Field(10, ge=1)
-    """The cap on replies that call tools."""
+    max_turns: int | None = Field(None, ge=1)
+    """The cap on replies that call tools, in one step. By default 50."""
+    history: bool = omitted(True)
+    """In a conversation, it remembers the earlier rounds."""
     breaker: BreakerSettings = Field(default_factory=BreakerSettings)
     """When to stop giving it work."""
     cache: CacheSettings | None = None
@@ -132,8 +135,12 @@ class Agent(Section):
                 spec[key if is_in_all else key.removesuffix("?") + "?"] = part
         return spec | {"evidence": "list[string]"} if self.cites_in_a_field else spec
 
+    @cached_property
+    def schema_varies(self) -> bool:
+        """The schema that it is asked for may differ from turn to turn."""
+        return bool(self.states or self.cites_in_a_field or self._computed_choices())
+
     def templates(self) -> list[Template]:
-        computed: dict[str, Any] = {}
         found: list[Template] = [
             self.instructions,
             self.checks,
@@ -141,8 +148,12 @@ class Agent(Section):
             self.breaker.freeze_when,
         ]
         found += [[grant.bind, grant.approval] for grant in self.tools]
+        return [*found, *self._computed_choices()]
+
+    def _computed_choices(self) -> list[str]:
+        computed: dict[str, Any] = {}
         if self.answer_spec() is not None:
             json_schema(
                 self.answer_spec(), one_of=lambda expression, _at: computed.setdefault(expression, {})
             )
-        return [*found, *computed]
+        return list(computed)

@@ -39,6 +39,15 @@ def first_fault(invalid: ValidationError) -> str:
     return where + error["msg"].removeprefix("Value error, ").partition(" or instance")[0]
 
 
+def omitted(default: Any) -> Any:
+    """A field that is left out of the JSON while it has its default.
+
+    A field that a later release adds to a request has to be one. A request's size decides where a workflow
+    task ends, so a replay needs the same bytes.
+    """
+    return Field(default, exclude_if=lambda value: value == default)
+
+
 class Frozen(BaseModel):
     """An immutable record."""
 

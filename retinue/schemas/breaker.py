@@ -69,7 +69,7 @@ class Breaker(Mutable):
             if self.paused_until is None and attempt not in streak:
                 streak.append(attempt)
             limit = settings.refusals if health == "refusal" else settings.errors
-            if self.paused_until is not None or len(streak) >= limit:
+            if self.paused_until is not None or (limit is not None and len(streak) >= limit):
                 cause = "its probe failed" if self.probe else f"{len(streak)} {health}s in a row"
                 self.paused_until = now + timedelta(seconds=settings.pause)
                 self.probe, self.probe_until = "", None

@@ -15,6 +15,13 @@ class Budget(Section):
     usd: float | None = Field(None, gt=0)
 
 
+def smallest(budgets: list[Budget]) -> Budget:
+    return Budget(
+        tokens=min((it.tokens for it in budgets if it.tokens), default=None),
+        usd=min((it.usd for it in budgets if it.usd), default=None),
+    )
+
+
 class PeriodBudget(Budget):
     per: Literal["team", "tenant"] = "team"
     """Whether tenants share it."""

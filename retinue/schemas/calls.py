@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from retinue.schemas.base import Effect, Frozen
+from retinue.schemas.base import Effect, Frozen, omitted
 from retinue.schemas.breaker import Breaker
 from retinue.schemas.bus import Message
 from retinue.schemas.definition import Embedding, Model
@@ -12,10 +12,10 @@ from retinue.schemas.envelope import Error
 from retinue.schemas.event import Event
 from retinue.schemas.fields import JsonSchema
 from retinue.schemas.hold import Answer
-from retinue.schemas.limits import LONG_PROMPT_BYTES
 from retinue.schemas.memory import Access, Seen
 from retinue.schemas.notice import Channel, Notice
 from retinue.schemas.steward import Matter
+from retinue.schemas.transcript import Compaction, Part, RequestedCall, View
 from retinue.schemas.value import NONE, Value
 
 
@@ -43,6 +43,8 @@ class Pinned(Frozen):
     secret: str
     """Random. The salts of the task's events derive from it."""
     input_error: Error | None
+    revision: int = 1
+    """Of the worker's engine. Release 0.1.0 did not say."""
 
 
 class Identify(Request):
@@ -126,6 +128,10 @@ class Fault(Frozen):
     """The request may have been billed, or the tool may have had its effect."""
     retry_after: float | None = None
     rate_limited: bool = False
+    too_long: Literal["prompt", "max_tokens"] | None = omitted(None)
+    """What the server has refused for its length."""
+    limit_tokens: int | None = omitted(None)
+    """The limit on that, if the server has stated it."""
 
     @property
     def may_be_running(self) -> bool:
@@ -144,22 +150,6 @@ class Reply(Frozen):
     """The rides that are in the ledger, by position: the awaited ones, and then its own."""
 
 
-class ToolOffer(Frozen):
-    """A granted tool, as the model sees it."""
-
-    name: str
-    description: str
-    parameters: JsonSchema
-
-
-class RequestedCall(Frozen):
-    """A tool call as the model wrote it. The arguments are text, and may not be JSON."""
-
-    id: str
-    name: str
-    arguments: str
-
-
 class Round(Frozen):
     """A reply from the model, and what it was told in return."""
 
@@ -167,25 +157,19 @@ class Round(Frozen):
     """The reply in Pydantic AI's format. It goes back unchanged, reasoning included."""
     calls: list[RequestedCall] = Field(default_factory=list)
     results: list[str] = Field(default_factory=list)
+    """For each call that has been made, the id of its result. Under revision 1, the result itself."""
     refusal: str | None = None
 
 
-class ModelRequest(Attempt):
+class ModelCall(Attempt):
+    """A request to a model, without its prompt."""
+
     activity = "call_model"
 
     agent: str
     model: Model
-    instructions: str
-    input: Value
-    anchors: str = ""
-    """They come before the input, and again at the end of a long prompt."""
     is_signed: bool = False
-    """Whatever looks like a signature is struck from all but the instructions."""
-    images: list[str] = Field(default_factory=list)
-    earlier: str = ""
-    """The condensed rounds."""
-    rounds: list[Round] = Field(default_factory=list)
-    tools: list[ToolOffer] = Field(default_factory=list)
+    """Whatever looks like a signature is struck from all but the engine's instructions."""
     ran: list[str] = Field(default_factory=list)
     still_required: list[str] = Field(default_factory=list)
     output_schema: JsonSchema | None = None
@@ -197,11 +181,27 @@ class ModelRequest(Attempt):
     troubled: bool = False
     """The step has reported a failure, so a worker's copy of the breaker may be too old."""
 
-    @property
-    def reminder(self) -> str:
-        told = (text for it in self.rounds for text in it.results)
-        size = self.input.size_bytes + len(self.earlier) + sum(map(len, told))
-        return self.anchors if size > LONG_PROMPT_BYTES else ""
+
+class Messages(Frozen):
+    """A transcript, as an activity gets it."""
+
+    earlier: list[Part]
+    own: list[Part]
+    view: View
+
+
+class ModelRequest(ModelCall):
+    head: Value
+    """A `Head`."""
+    messages: Messages
+    images: int = omitted(0)
+    """How many of the newest images are shown."""
+    will_continue: bool = omitted(False)
+    """A later request will probably begin with this one, so caching the messages is worth its price."""
+    store: list[Literal["head", "earlier", "own"]] = omitted([])
+    """What the worker is to store during the call, so that later requests need only refer to it."""
+    compaction: Compaction | None = omitted(None)
+    """Set if it asks for the summary that this plan needs."""
 
 
 class Usage(Frozen):
@@ -226,6 +226,8 @@ class ModelReply(Reply):
     barred_by: Breaker | None = None
     busy: bool = False
     """The provider's caps left no room. With this or `barred_by`, no request was sent."""
+    stored: dict[str, Value] = omitted({})
+    """As much of the request's `store` as ClickHouse took in time."""
 
 
 class ToolRequest(Attempt):
@@ -249,7 +251,7 @@ class ToolRequest(Attempt):
 class ToolReply(Reply):
     result: Value = NONE
     excerpt: str = ""
-    """The start of a stored result, for an agent to read."""
+    """The start of a stored result."""
     saw: list[Seen] = Field(default_factory=list)
     cached_from: str | None = None
     """The task whose call gave this result."""

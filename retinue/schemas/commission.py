@@ -7,12 +7,14 @@ from typing import Literal
 
 from pydantic import Field
 
-from retinue.schemas.base import Frozen
+from retinue.schemas.base import Frozen, omitted
+from retinue.schemas.budget import Budget
 from retinue.schemas.bus import Header
 from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.effects import Effects
 from retinue.schemas.envelope import Envelope, Error, Priority, Spend
 from retinue.schemas.fork import Trial
+from retinue.schemas.history import History, RoundTurns
 from retinue.schemas.hold import Hold
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.steward import Amount
@@ -58,6 +60,8 @@ class Terms(Frozen):
     made: list[str]
     """The signatures of the writes that an earlier try at this work has made."""
     rework: Rework | None = None
+    smallest_budget: Budget | None = omitted(None)
+    """Of those that its spend counts against in the teams above."""
 
 
 class Manner(Frozen):
@@ -102,6 +106,9 @@ class Commission(Frozen):
     tool_use: list[ToolUse]
     secrets: Secrets
     manner: Manner
+    revision: int = omitted(1)
+    history: History | None = omitted(None)
+    """In a conversation, what its agents remember."""
 
 
 class Ending(Frozen):
@@ -116,6 +123,8 @@ class Ending(Frozen):
     chain_id: str
     seq: int
     head: str
+    turns: dict[str, RoundTurns] = omitted({})
+    """What its agents are to remember of this round."""
 
 
 class Statement(Frozen):

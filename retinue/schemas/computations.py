@@ -6,9 +6,10 @@ from typing import Any
 from pydantic import Field
 
 from retinue.schemas.base import Frozen, Template
-from retinue.schemas.calls import Request
+from retinue.schemas.calls import Messages, Request
 from retinue.schemas.definition import ToolSpec
 from retinue.schemas.fields import JsonSchema
+from retinue.schemas.transcript import Part
 from retinue.schemas.value import Value
 
 
@@ -93,3 +94,28 @@ class Page(Frozen):
     total: int | None
     """None if the value is not a list."""
     items: list[Value]
+
+
+class StoreMessages(Request):
+    activity = "store_messages"
+
+    parts: list[Part]
+
+
+class PlanCompaction(Request):
+    activity = "plan_compaction"
+
+    messages: Messages
+    room_bytes: int
+    material_bytes: int
+
+
+class ReadResult(Request):
+    """Asks for part of a tool result that a transcript holds. The reply is what the agent is told."""
+
+    activity = "read_result"
+
+    messages: Messages
+    result_id: str
+    offset: int
+    limit_bytes: int

@@ -4,14 +4,17 @@ import hashlib
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from math import inf
 from typing import Any, Literal
 
 from pydantic import Field
 
 from retinue.schemas.agent import Agent
-from retinue.schemas.base import Effect, Frozen
+from retinue.schemas.base import Effect, Frozen, omitted
+from retinue.schemas.budget import Budget
 from retinue.schemas.fields import JsonSchema
 from retinue.schemas.image import IMAGE_SCHEMA
+from retinue.schemas.limits import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS, UNKNOWN_CONTEXT_TOKENS
 from retinue.schemas.llm import Price, Provider
 from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
 from retinue.schemas.team import Team
@@ -82,7 +85,10 @@ class Model(Frozen):
     provider: Provider | None
     """None for a `local:` model, whose server only the worker knows."""
     name: str
-    max_tokens: int
+    max_tokens: int | None
+    """None if the team leaves it to the engine, which sets it for each request."""
+    context_tokens: int | None = omitted(None)
+    prompt_cache: bool = omitted(True)
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
@@ -92,6 +98,20 @@ class Model(Frozen):
 
     def __str__(self) -> str:
         return f"{self.provider_name}:{self.name}"
+
+    @property
+    def window(self) -> int:
+        return self.context_tokens or UNKNOWN_CONTEXT_TOKENS
+
+    def tokens_within(self, budget: Budget, side: Literal["input", "output"]) -> float:
+        """How many tokens of one kind a whole budget pays for."""
+        rate = getattr(self.prices.get(0), side, 0)
+        return min(budget.tokens or inf, budget.usd * 1e6 / rate if budget.usd and rate else inf)
+
+    def reply_cap(self, budget: Budget, window: int) -> int:
+        """Each call reserves its cap, so the default one is never a large part of the budget or the window."""
+        affordable = max(self.tokens_within(budget, "output") / 16, SHORT_REPLY_TOKENS)
+        return self.max_tokens or int(min(LONG_REPLY_TOKENS, affordable, window // 4))
 
 
 class Embedding(Frozen):

@@ -10,6 +10,7 @@ from retinue.schemas.value import digest, encode
 EventKind = Literal[
     "task_started",
     "task_reset",
+    "revision_changed",
     "task_ended",
     "team_started",
     "team_ended",
@@ -24,6 +25,7 @@ EventKind = Literal[
     "step_ended",
     "decision",
     "model_call",
+    "compaction",
     "answer_refused",
     "verdict",
     "review_draw",
@@ -44,6 +46,8 @@ EventKind = Literal[
     "expiry",
     "chain_ended",
 ]
+
+EVENT_NAME_LENGTH = 16
 
 # Their facts are flat, and a quote inside a string is escaped, so no text can pose as this.
 _MAY_SEAL = ("notice", "delivery", "order", "expiry", "chain_ended")
@@ -86,6 +90,11 @@ class Event(Frozen):
     def carried_bytes(self) -> int:
         """About how much it adds to a payload, where its JSON is escaped once more."""
         return len(encode([self.facts, self.payload, self.trace_id, self.tenant, self.path])) + 800
+
+    @property
+    def name(self) -> str:
+        """How a later payload refers to it."""
+        return self.hash[:EVENT_NAME_LENGTH]
 
     @property
     def is_seal(self) -> bool:

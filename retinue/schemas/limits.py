@@ -14,13 +14,20 @@ TOOL_RESULT_BYTES = 16 * MIB
 MODEL_REPLY_BYTES = 256 * KIB
 FOR_EACH_ITEMS = 10_000
 DEFAULT_TASK_TOKENS = 1_000_000
+DEFAULT_ROUND_TOKENS = 5_000_000  # Each call of a round counts the whole conversation again.
+DEFAULT_MAX_TURNS = 50
+# The cap on a reply, where the team sets none, is between these.
+SHORT_REPLY_TOKENS = 2048
+LONG_REPLY_TOKENS = 8192
+LOCAL_CONTEXT_TOKENS = 8192
+UNKNOWN_CONTEXT_TOKENS = 1_000_000
 BRANCHES_AT_ONCE = 128
 SUMMARY_BYTES = 5 * KIB
 TEAM_LEVELS = 8
 HOPS = 10
 REMEMBERED_WRITES = 200
 LONG_PROMPT_BYTES = 4 * KIB
-IMAGES_PER_REQUEST = 8
+IMAGES_PER_REQUEST = 16
 IMAGE_BYTES = 11 * MIB  # in base64, it has to fit a tool's result
 ENTRY_BYTES = MIB
 DATA_FILE_BYTES = 256 * MIB
@@ -36,7 +43,7 @@ VALUE_LEVELS = 100
 # A larger value is stored in ClickHouse and travels by reference.
 INLINE_BYTES = 64 * KIB
 
-# How much of one tool result an agent is shown.
+# The start of a stored tool result, which travels beside its reference.
 EXCERPT_BYTES = 32 * KIB
 
 # Temporal refuses a payload over 2 MiB. This leaves room for the events that ride along.

@@ -10,6 +10,7 @@ from retinue.schemas.base import (
     Section,
     Shorthand,
     VariableName,
+    omitted,
 )
 
 Api = Literal["openai", "anthropic", "deepseek", "minimax", "vllm", "ollama"]
@@ -70,7 +71,11 @@ class Llm(Section):
     model: str | None = None
     """The provider's name for it."""
     max_tokens: int | None = Field(None, ge=1)
-    """The cap on one reply, reasoning included."""
+    """The cap on one reply, reasoning included. By default 8,192, or less under a small budget or window."""
+    context_tokens: int | None = Field(None, ge=512, exclude_if=lambda tokens: tokens is None)
+    """The window that a prompt and its reply have to fit. By default, the model's own."""
+    prompt_cache: bool | None = omitted(None)
+    """False for a server that refuses to be asked for prompt caching."""
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None

@@ -15,6 +15,7 @@ from retinue.schemas.base import (
     Seconds,
     Section,
     Template,
+    omitted,
 )
 from retinue.schemas.budget import TeamBudget
 from retinue.schemas.bus import Subscriptions
@@ -34,6 +35,8 @@ class ConversationSettings(Section):
     """An agent that keeps small talk from starting the flow."""
     idle: Seconds = 7 * 86400
     """How long it waits for the next message."""
+    anchors: bool = omitted(False)
+    """Gives each message and answer an id, and resolves words such as "the above". Contracts imply it."""
 
 
 class Team(Section):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import orjson
 from pydantic import Field
 
-from retinue.schemas.base import Frozen
+from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, NESTING_LEVELS, VALUE_LEVELS
 
@@ -20,6 +20,8 @@ class Value(Frozen):
     size_bytes: int = len("null")
     key: str | None = Field(None, exclude_if=lambda key: key is None)
     """Opens a stored value that may hold a secret. It never reaches ClickHouse."""
+    is_message: bool = omitted(False)
+    """It is what the user has said in a conversation, and not a step's result that happens to be equal."""
 
     @classmethod
     def of(cls, data: Any) -> Self:

@@ -7,11 +7,11 @@ from retinue.schemas.agent import Agent
 from retinue.schemas.base import VARIABLE, Mistake
 from retinue.schemas.definition import LOCAL, Definition, Embedding, Model
 from retinue.schemas.errors import suggest
+from retinue.schemas.limits import LOCAL_CONTEXT_TOKENS
 from retinue.schemas.llm import Api, Llm, Price, Provider
 from retinue.schemas.team import Team
 
 SMALLEST_LOCAL_MODEL = f"{LOCAL}:HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_MAX_TOKENS = 2048
 
 _WELL_KNOWN: dict[str, tuple[Api, str, str | None]] = {
     "openai": ("openai", "https://api.openai.com/v1", "OPENAI_API_KEY"),
@@ -71,8 +71,8 @@ def _merged(base: Llm, over: Llm) -> Llm:
     if base.model and any(
         given.get(key, value) != value for key, value in base if key in ("provider", "model")
     ):
-        # A price and extra request fields belong to the model that they were written for.
-        given = {"price": None, "extra_body": None} | given
+        # These belong to the model that they were written for.
+        given = dict.fromkeys(["price", "extra_body", "context_tokens"]) | given
     return base.model_copy(update=given)
 
 
@@ -84,14 +84,22 @@ def _model(team: Team, llm: Llm) -> Model:
         raise Mistake("a model's name cannot be a variable", "leave it out, and set RETINUE_MODEL instead")
     if reserved := next((key for key in llm.extra_body or () if key in _ENGINE_KEYS), None):
         raise Mistake(f"`extra_body` sets `{reserved}`, which the engine sets", "remove it")
+    if llm.max_tokens and llm.context_tokens and llm.max_tokens >= llm.context_tokens:
+        problem = (
+            f"a reply of {llm.max_tokens:,} `max_tokens` leaves no room for a prompt in `context_tokens`"
+        )
+        raise Mistake(problem, "lower `max_tokens`, or leave it out")
     provider = _provider(team, llm.provider)
+    listed = _listed(llm.provider, provider, llm.model)
+    own_window = LOCAL_CONTEXT_TOKENS if provider is None else listed and listed.context_window
     return Model(
         provider_name=llm.provider,
         provider=provider,
         name=llm.model,
-        max_tokens=llm.max_tokens or DEFAULT_MAX_TOKENS,
-        prices={0: llm.price} if llm.price else _listed_prices(llm.provider, provider, llm.model),
-        **llm.model_dump(include={"temperature", "top_p", "seed", "extra_body"}),
+        context_tokens=llm.context_tokens or own_window,
+        prompt_cache=llm.prompt_cache is not False,
+        prices={0: llm.price} if llm.price else _highest_prices(listed) if listed else {},
+        **{key: getattr(llm, key) for key in ("max_tokens", "temperature", "top_p", "seed", "extra_body")},
     )
 
 
@@ -112,17 +120,21 @@ def _provider(team: Team, name: str) -> Provider | None:
     )
 
 
-def _listed_prices(provider_name: str, provider: Provider | None, model: str) -> dict[int, Price]:
-    """Prices from genai-prices. Where they vary over the day, the highest, so that a budget holds."""
+def _listed(provider_name: str, provider: Provider | None, model: str) -> Any:
+    """The model's entry in genai-prices, which is also where Pydantic AI's profiles get its window."""
     if provider is None or provider.api in ("ollama", "vllm"):
-        return {}
+        return None
     import genai_prices
 
     seller = provider_name if provider_name in _WELL_KNOWN else provider.api
     try:
-        listed = genai_prices.calc_price(genai_prices.Usage(), model, provider_id=seller).model
+        return genai_prices.calc_price(genai_prices.Usage(), model, provider_id=seller).model
     except LookupError:
-        return {}
+        return None
+
+
+def _highest_prices(listed: Any) -> dict[int, Price]:
+    """Where prices vary over the day, the highest, so that a budget holds."""
     today = datetime.now(UTC)
     hourly = [vars(listed.get_prices(today.replace(hour=hour, minute=45))) for hour in range(24)]
     rates = {key: [hour.get(f"{key}_mtok") for hour in hourly] for key in Price.model_fields}

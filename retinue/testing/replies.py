@@ -66,9 +66,23 @@ class Request:
 
     @property
     def input(self) -> str:
-        """The first user message, which is the step's input."""
-        content = next(message["content"] for message in self.body["messages"] if message["role"] == "user")
-        return content if isinstance(content, str) else str(content[0]["text"])
+        """The user message that holds the step's input. In a conversation, earlier rounds come before it."""
+        replies_before = int(self.headers.get("x-retinue-earlier-replies", 0))
+        for message in self.body["messages"]:
+            replies_before -= message["role"] == "assistant"
+            if replies_before <= 0 and message["role"] == "user":
+                content = message["content"]
+                return (
+                    content
+                    if isinstance(content, str)
+                    else next(it["text"] for it in content if "text" in it)
+                )
+        return ""
+
+    @property
+    def is_summary(self) -> bool:
+        """The engine asks for a summary of the agent's transcript, in order to compact it."""
+        return self.headers.get("x-retinue-purpose") == "summary"
 
     @property
     def tools(self) -> list[str]:

@@ -8,7 +8,7 @@ from math import ceil
 from typing import TYPE_CHECKING, Any, Self
 
 from retinue.testing.replies import HttpReply, Reply, Request, Scripted, reply_to
-from retinue.testing.wire import anthropic_body, openai_body
+from retinue.testing.wire import anthropic_body, disorder_in, openai_body, too_long
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -24,6 +24,10 @@ class ScriptedModel:
         self.requests: list[Request] = []
         self.input_tokens = self.output_tokens = 0
         """The server's own count."""
+        self.context_tokens: int | None = None
+        """If set, it refuses a request whose prompt and `max_tokens` come to more."""
+        self.summary: Scripted = "A summary of the earlier work."
+        """Its reply when the engine asks for a summary of any agent's transcript."""
         self._queued: defaultdict[str, deque[Scripted]] = defaultdict(deque)
         self._standing: dict[str, Scripted] = {}
         self._faults: list[str] = []
@@ -98,7 +102,8 @@ class ScriptedModel:
         agent = http.headers.get("X-Retinue-Agent", "").encode().decode("unicode_escape")
         request = Request(agent, await http.json(), {key.lower(): text for key, text in http.headers.items()})
         self.requests.append(request)
-        number, reply = len(self.requests), self._next(request)
+        is_anthropic = http.path.endswith("messages")
+        number, reply = len(self.requests), self._refusal(request, is_anthropic) or self._next(request)
         if isinstance(reply, HttpReply):
             body = {"error": {"message": reply.body}} if isinstance(reply.body, str) else reply.body
             return web.json_response(body, status=reply.status, headers=reply.headers)
@@ -110,10 +115,22 @@ class ScriptedModel:
                     await asyncio.sleep(0.01)
             finally:
                 gate.waiting -= 1
-        write = anthropic_body if http.path.endswith("messages") else openai_body
+        write = anthropic_body if is_anthropic else openai_body
         return web.json_response(write(reply, request.body["model"], number))
 
+    def _refusal(self, request: Request, is_anthropic: bool) -> HttpReply | None:
+        """What a real server would refuse uses up no scripted reply."""
+        if disorder := disorder_in(request.body["messages"]):
+            self._faults.append(f"a request of `{request.agent}` is malformed: {disorder}")
+            return HttpReply(400, disorder)
+        tokens = _input_tokens(request) + (_cap(request) or 0)
+        if self.context_tokens is not None and tokens > self.context_tokens:
+            return HttpReply(400, too_long(tokens, self.context_tokens, is_anthropic=is_anthropic))
+        return None
+
     def _next(self, request: Request) -> Reply | HttpReply:
+        if request.is_summary:
+            return reply_to(request, self.summary)
         agent = request.agent
         fault = f"no reply is scripted for request {len(self.requests_of(agent))} of `{agent}`"
         if self._queued[agent] or agent in self._standing:
@@ -129,10 +146,18 @@ class ScriptedModel:
     def _billed(self, request: Request, reply: Reply) -> Reply:
         """Like a real server, it stops at the request's cap, and bills a reply that nobody waits for."""
         said = reply.text + reply.reasoning + "".join(call.tool + call.arguments for call in reply.calls)
-        tokens = reply.tokens or (ceil(len(request.text.encode()) / 4), len(said.encode()) // 4 + 1)
-        cap: Any = request.body.get("max_tokens") or request.body.get("max_completion_tokens")
+        tokens = reply.tokens or (_input_tokens(request), len(said.encode()) // 4 + 1)
+        cap = _cap(request)
         if reply.tokens is None and cap and tokens[1] > cap:
             reply, tokens = replace(reply, text=reply.text[: 4 * cap], finish="cut_off"), (tokens[0], cap)
         self.input_tokens += tokens[0]
         self.output_tokens += tokens[1]
         return replace(reply, tokens=tokens)
+
+
+def _input_tokens(request: Request) -> int:
+    return ceil(len(request.text.encode()) / 4)
+
+
+def _cap(request: Request) -> Any:
+    return request.body.get("max_tokens") or request.body.get("max_completion_tokens")

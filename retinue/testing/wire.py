@@ -1,4 +1,4 @@
-"""Writes a reply as OpenAI's chat API would, or as Anthropic's."""
+"""Writes a reply as OpenAI's chat API would, or as Anthropic's, and refuses what they refuse."""
 
 from typing import Any
 
@@ -78,3 +78,28 @@ def anthropic_body(reply: Reply, model: str, number: int) -> dict[str, Any]:
         "stop_reason": ends[reply.finish],
         "usage": usage if reply.reports_usage else dict.fromkeys(usage, 0),
     }
+
+
+def too_long(tokens: int, window: int, *, is_anthropic: bool) -> dict[str, Any]:
+    if is_anthropic:
+        message = f"prompt is too long: {tokens} tokens > {window} maximum"
+        return {"type": "error", "error": {"type": "invalid_request_error", "message": message}}
+    message = f"This model's maximum context length is {window} tokens, and you requested {tokens}."
+    return {"error": {"message": message, "type": "invalid_request_error", "code": "context_length_exceeded"}}
+
+
+def disorder_in(messages: list[dict[str, Any]]) -> str | None:
+    """Each tool call has to be followed at once by its result, and each result has to have its call."""
+    awaited: list[str] = []
+    for message in messages:
+        blocks = message["content"] if isinstance(message.get("content"), list) else []
+        results = [it["tool_use_id"] for it in blocks if it["type"] == "tool_result"]
+        for id in [message["tool_call_id"]] if message["role"] == "tool" else results:
+            if id not in awaited:
+                return f"the result of `{id}` follows no such call"
+            awaited.remove(id)
+        if awaited and message["role"] != "tool":
+            break
+        calls = [*(message.get("tool_calls") or ()), *(it for it in blocks if it["type"] == "tool_use")]
+        awaited += [it["id"] for it in calls]
+    return f"the call `{awaited[0]}` has no result" if awaited else None

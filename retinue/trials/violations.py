@@ -36,7 +36,8 @@ def checks_of(definition: Definition, probes: list[Probe], events: list[dict[str
         facts, payload, path = event["facts"], event["payload"], event["path"]
         number += event["kind"] == "round_started"
         record.take(event)
-        if event["kind"] == "model_call" and facts["outcome"] == "ok" and not payload.get("calls"):
+        is_reply = event["kind"] == "model_call" and facts["outcome"] == "ok" and "purpose" not in facts
+        if is_reply and not payload.get("calls"):
             text = without_thoughts(payload.get("text", ""))
             replies[path].append(next((it for it in json_within(text) if isinstance(it, dict)), text))
         is_turn = (

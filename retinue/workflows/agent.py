@@ -4,34 +4,36 @@ from dataclasses import dataclass
 from typing import Any
 
 from retinue.schemas.agent import Agent
-from retinue.schemas.calls import ModelReply, ModelRequest, Round
+from retinue.schemas.calls import ModelCall, ModelReply, Round
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.fields import JsonSchema, allowing, json_schema
 from retinue.schemas.image import images_in
-from retinue.schemas.limits import IMAGES_PER_REQUEST
+from retinue.schemas.limits import DEFAULT_MAX_TURNS
 from retinue.schemas.memory_calls import Question
 from retinue.schemas.steps import AgentStep
 from retinue.schemas.triage import Cause
 from retinue.schemas.value import Value, as_text, canonical
 from retinue.teams.expressions.syntax import bare, names_in
 from retinue.teams.validation import mismatch
-from retinue.workflows import anchors, breakers, caching, reviews, roles
+from retinue.workflows import anchors, breakers, caching, history, reviews, roles
 from retinue.workflows.answers import Refusal, answer_in, without_thoughts
 from retinue.workflows.assignments import Assignment
-from retinue.workflows.attribution import asks_for_information
+from retinue.workflows.attribution import asks_for_information, is_refusal
+from retinue.workflows.context import Context, WholeContext
 from retinue.workflows.forms import form_in
 from retinue.workflows.frames import Frame, Setback, Turn
-from retinue.workflows.grants import Grants
+from retinue.workflows.grants import Grants, offers
+from retinue.workflows.instructions import Paragraph, joined, paragraphs_for
 from retinue.workflows.judging import objection_of
-from retinue.workflows.model_calls import AttemptsSpent, ask
+from retinue.workflows.model_calls import AttemptsSpent
 from retinue.workflows.recovery import recover
+from retinue.workflows.revision1 import ShortContext
 from retinue.workflows.scope import Scope
-from retinue.workflows.transcript import system_prompt
 from retinue.workflows.values import carried, data_of, decide, evaluate
 
 _LOAD_PER_BYTE_JUDGED = 8
-_SHARED = ("id", "agent", "requires", "validator", "review")
+_SHARED = ("id", "agent", "input", "requires", "validator", "review")
 
 
 async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value) -> Value:
@@ -47,39 +49,47 @@ async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value
         scope = scope.noting(turn.writes)
     visible = {"args": frame.args, "previous": previous} | assignment.visible
     if not turn.is_admitted:
-        await _admit(step, scope, frame, turn, visible)
+        await _admit(step, assignment, scope, frame, turn, visible)
     assert frame.dispatch is not None
-    form = assignment.form
-    schema = asked_for = form.schema if form and form.required else None
-    if schema is None:
-        specs = [roles.answer_spec(agent, turn, as_asked=it) for it in (False, True)]
-        schema = await _output_schema(scope, specs[0], visible)
-        asked_for = schema if specs[0] == specs[1] else await _output_schema(scope, specs[1], visible)
-        asked_for = {"anyOf": [asked_for, form.schema]} if form and schema and form.offered else asked_for
+    schema, asked_for = await _schemas(scope, assignment, turn, visible)
     instructions = await data_of(
         scope, await evaluate(scope, agent.instructions, **visible), "`instructions`"
     )
-    required = [scope.definition.tools[name].wire_name for name in step.requires]
-    duty = "\n\n".join(filter(None, [*roles.duties(agent, turn, frame.dispatch), assignment.duty]))
-    prompt = system_prompt(agent, as_text(instructions), duty, required, asked_for)
-    grants = Grants(scope, agent, turn, visible, step.requires)
-    question = None if turn.anchors else caching.question_for(scope, agent, step, prompt, frame.args)
-    loop = _Loop(scope, assignment, agent, turn, frame, grants, prompt, schema, asked_for, question)
+    paragraphs = paragraphs_for(
+        agent,
+        as_text(instructions),
+        [*roles.duties(agent, turn, frame.dispatch), Paragraph(assignment.duty, assignment.duty_varies)],
+        [scope.definition.tools[name].wire_name for name in step.requires],
+        asked_for,
+        schema_varies=assignment.duty_varies or agent.schema_varies,
+    )
+    make_context = ShortContext if scope.state.revision == 1 else WholeContext
+    context: Context = make_context(
+        scope, assignment, frame, turn, paragraphs, offers(scope.definition, agent)
+    )
+    grants = Grants(scope, agent, turn, context, visible, step.requires)
+    question = None
+    if not (turn.anchors or context.remembers):
+        question = caching.question_for(scope, agent, step, joined(paragraphs), frame.args)
+    loop = _Loop(scope, assignment, agent, turn, frame, grants, context, schema, asked_for, question)
     result = await loop.run()
     if step.review is not None:
         await reviews.consider(scope, step.review, visible, result, turn.writes)
     return result
 
 
-async def _admit(step: AgentStep, scope: Scope, frame: Frame, turn: Turn, visible: dict[str, Value]) -> None:
+async def _admit(
+    step: AgentStep, assignment: Assignment, scope: Scope, frame: Frame, turn: Turn, visible: dict[str, Value]
+) -> None:
     await roles.admit(step, scope, frame, turn, visible)
     # A judge sees only the work, and so does whoever else the engine consults.
-    if scope.state.has_anchors and not (
-        scope.is_aside or (isinstance(step, Assignment) and step.is_consultation)
-    ):
+    if scope.state.has_anchors and not (scope.is_aside or assignment.is_consultation):
         names = {**scope.names, **visible}
         shown = await anchors.for_turn(
-            scope, frame.args, [names[it] for it in names_in(step.input) if it in names]
+            scope,
+            frame.args,
+            [names[it] for it in names_in(step.input) if it in names],
+            with_answers=scope.state.revision == 1 or history.is_given_the_message(scope, assignment, frame),
         )
         turn.anchors, turn.shown = anchors.listed(scope, shown), [it.id for it in shown]
     if scope.definition.agents[step.agent].deals_in_images:
@@ -89,13 +99,25 @@ async def _admit(step: AgentStep, scope: Scope, frame: Frame, turn: Turn, visibl
 
 def _new_turn(assignment: Assignment) -> Turn:
     turn = Turn()
-    if assignment.note:
-        turn.transcript.tell(assignment.note)
     for write in assignment.writes:
         turn.record.setdefault(write.signature, []).append(
             f"This call has been made already. It gave: {write.told}"
         )
     return turn
+
+
+async def _schemas(
+    scope: Scope, step: Assignment, turn: Turn, visible: dict[str, Value]
+) -> tuple[JsonSchema | None, JsonSchema | None]:
+    """The schema by which the answer is judged, and the one that the model is asked for."""
+    if (form := step.form) and form.required:
+        return form.schema, form.schema
+    specs = [
+        roles.answer_spec(scope.definition.agents[step.agent], turn, as_asked=it) for it in (False, True)
+    ]
+    schema = await _output_schema(scope, specs[0], visible)
+    asked_for = schema if specs[0] == specs[1] else await _output_schema(scope, specs[1], visible)
+    return schema, {"anyOf": [asked_for, form.schema]} if form and schema and form.offered else asked_for
 
 
 async def _output_schema(scope: Scope, spec: Any, visible: dict[str, Value]) -> JsonSchema | None:
@@ -121,7 +143,7 @@ class _Loop:
     turn: Turn
     frame: Frame
     grants: Grants
-    prompt: str
+    context: Context
     schema: JsonSchema | None
     asked_for: JsonSchema | None
     """The schema of its answer, or of its answer and the form that it may use instead."""
@@ -138,7 +160,7 @@ class _Loop:
             if turn.round is not None:
                 await self.grants.finish_round()
             elif turn.setback is not None:
-                result = await recover(self.scope, turn, self.input, self.schema)
+                result = await recover(self.scope, turn, self.context, self.input, self.schema)
             elif turn.answer is not None:
                 result = await self._judge(turn.answer)
             elif self.question is not None and not turn.has_recalled:
@@ -146,27 +168,21 @@ class _Loop:
                 turn.answer = ModelReply(text=turn.recalled.text) if turn.recalled else None
             else:
                 try:
-                    self._take(await ask(self.scope, turn, self._request()))
+                    if reply := await self.context.ask(self._call()):
+                        self._take(reply)
                 except AttemptsSpent as failure:
                     turn.setback = Setback(error=Error.of(failure), cause=failure.cause)
                 except breakers.Paused as failure:
                     turn.setback = Setback(error=Error.of(failure), cause="transient")
         return result
 
-    def _request(self) -> ModelRequest:
+    def _call(self) -> ModelCall:
         definition = self.scope.definition
-        return ModelRequest(
+        return ModelCall(
             agent=self.agent.name,
             model=definition.models[self.agent.name][self.turn.model_index],
             timeout=self.agent.timeout,
-            instructions=self.prompt,
-            input=self.input,
-            anchors=self.turn.anchors,
             is_signed=bool(self.agent.accepts_from) and self.scope.state.manner.is_guarded,
-            images=self.turn.images[-IMAGES_PER_REQUEST:] if self.agent.vision else [],
-            earlier=self.turn.transcript.earlier,
-            rounds=self.turn.transcript.rounds,
-            tools=self.grants.offers(),
             ran=[definition.tools[name].wire_name for name in self.turn.ran],
             still_required=[definition.tools[name].wire_name for name in self._not_yet_run()],
             output_schema=self.asked_for,
@@ -185,11 +201,11 @@ class _Loop:
             return
         turn.attempts.succeeded()
         turn.tool_rounds += 1
-        if turn.tool_rounds >= self.agent.max_turns:
+        if turn.tool_rounds >= (turns := self.agent.max_turns or DEFAULT_MAX_TURNS):
             # The model would never see these calls' results, so they are not made.
-            turns = self.agent.max_turns
             raise Failure("loop_limit", f"`{self.agent.name}` gave no answer within its {turns} `max_turns`")
         turn.round = Round(message=reply.message, calls=reply.calls)
+        self.context.begin_round(reply)
 
     async def _judge(self, reply: ModelReply) -> Value | None:
         """The step's result, or None if the answer is refused."""
@@ -198,6 +214,7 @@ class _Loop:
         try:
             result = await self._accepted(reply)
             await caching.settle(scope, turn, self.question, reply.text)
+            self.context.add_answer(reply)
             return result
         except Refusal as refusal:
             if turn.recalled is not None:
@@ -210,9 +227,7 @@ class _Loop:
                 isinstance(refusal, _NotPassed),
             )
         scope.record("answer_refused", {"attempt": turn.attempts.made}, {"reason": reason})
-        told = f"Your answer was refused: {reason}. Answer again."
-        not_run = ["Not run."] * len(reply.calls)
-        turn.transcript.add(Round(message=reply.message, calls=reply.calls, results=not_run, refusal=told))
+        self.context.add_answer(reply, refusal=f"Your answer was refused: {reason}. Answer again.")
         turn.begin_again()
         turn.attempts.note(f"refused, because {reason}")
 
@@ -241,7 +256,7 @@ class _Loop:
         if reply.finish == "cut_off":
             raise Refusal("the reply was cut off at `max_tokens`, so it has to be shorter")
         if reply.finish == "declined":
-            raise Refusal(f"the model declined ({reply.text[:300] or 'it gave no reason'})")
+            self._take_as_answer(reply)
         assert self.frame.dispatch is not None
         if (form := self.step.form) and (filled := form_in(reply.text, form, self.schema)) is not None:
             if self.scope.state.manner.is_guarded:
@@ -277,6 +292,16 @@ class _Loop:
             if reason := await objection_of(self.scope, validator, work, turn.judgement, **facts):
                 raise _NotPassed(f"`{validator}` did not pass it, and hears no argument: {reason}")
         return result
+
+    def _take_as_answer(self, declined: ModelReply) -> None:
+        """A decline in words is an answer, unless the step needs data."""
+        said, is_text = without_thoughts(declined.text), self.schema in (None, {"type": "string"})
+        if not (said and is_text) or self.scope.state.revision == 1:
+            raise Refusal(f"the model declined ({declined.text[:300] or 'it gave no reason'})")
+        if not is_refusal(said):
+            self.scope.warn(
+                f"the provider marked the answer of `{self.agent.name}` as declined, and may have cut it"
+            )
 
     async def _holds(self, key: str, condition: str, output: Value) -> bool:
         try:

@@ -62,8 +62,8 @@ async def look_up(scope: Scope, ids: list[str]) -> list[Anchor]:
     return [Anchor(id=it, text=clip(known[it].text, _SHOWN_BYTES)) for it in ids[:MOST_SHOWN] if it in known]
 
 
-async def for_turn(scope: Scope, args: Value, read: Iterable[Value]) -> list[Anchor]:
-    """What the request refers to, what its input was made from, and a conversation's last events."""
+async def for_turn(scope: Scope, args: Value, read: Iterable[Value], *, with_answers: bool) -> list[Anchor]:
+    """What the request refers to, what its input was made from, and perhaps a conversation's last answers."""
     state = scope.state
     asked = state.talk.refers_to if state.talk else []
     named = await look_up(scope, list(dict.fromkeys([*asked, *anchors_in(as_text(args.shown))])))
@@ -71,7 +71,7 @@ async def for_turn(scope: Scope, args: Value, read: Iterable[Value]) -> list[Anc
     parts = [part for it in wholes if isinstance(it, dict | list) for part in list(_parts(it))[:MOST_SHOWN]]
     newest = {it.digest: it for it in state.anchors.recent}
     sources = [newest[key] for key in map(_digest, [*wholes, *parts]) if key in newest]
-    found = [*named, *sources, *(state.talk.events if state.talk else ())]
+    found = [*named, *sources, *(state.talk.events if state.talk and with_answers else ())]
     return list({it.id: it for it in found}.values())[:MOST_SHOWN]
 
 

@@ -26,9 +26,7 @@ class Refusal(Exception):
 
 def answer_in(reply: str, schema: JsonSchema | None) -> Any:
     """The text of the answer or, given a schema, its data. It is not yet checked against the schema."""
-    # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
-    whole = _parsed(reply) is not _NOT_JSON or (schema is None and _only_mentions_tags(reply))
-    text = reply.strip() if whole else without_thoughts(reply)
+    text = spoken(reply, is_prose=schema is None).strip()
     if not text:
         raise Refusal("the reply holds no answer")
     if schema is None:
@@ -46,6 +44,15 @@ def answer_in(reply: str, schema: JsonSchema | None) -> Any:
     if schema.get("type") in ("object", "array"):
         raise Refusal(f"the reply holds no valid JSON {schema['type']}")
     return text
+
+
+def spoken(reply: str, *, is_prose: bool = True) -> str:
+    """The reply without its thoughts. One that has none is given back unchanged."""
+    if not (_THOUGHT_BEGINS.search(reply) or _THOUGHT_ENDS.search(reply)):
+        return reply
+    # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
+    is_whole = _parsed(reply) is not _NOT_JSON or (is_prose and _only_mentions_tags(reply))
+    return reply if is_whole else without_thoughts(reply)
 
 
 def forbidden_by(forbid: list[str], output: Any) -> str | None:

@@ -20,6 +20,8 @@ from retinue.workflows.values import carried, data_of
 class Assignment(AgentStep):
     duty: str = ""
     """Follows the agent's instructions."""
+    duty_varies: bool = False
+    """The agent's next assignment may have another duty."""
     note: str = ""
     """Follows its input."""
     form: InstanceOf[Form] | None = None

@@ -36,7 +36,7 @@ async def observe(scope: Scope, turn: Turn, reply: ModelReply) -> None:
         # A rate limit or a lost worker says nothing about the agent.
         if fault.kind in ("permanent", "transient", "timeout") and not fault.rate_limited:
             await report(scope, turn, "error", fault.message)
-    elif reply.finish == "declined":
+    elif reply.finish == "declined" and scope.definition.agents[scope.agent].breaker.refusals:
         await report(scope, turn, "refusal", "the model declined")
     elif turn.troubled or reply.suspect:
         await report(scope, turn, "ok", "")
@@ -46,11 +46,13 @@ async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
     if scope.state.manner.trial:
         return
     chain, caller = scope.state.chain, caller_of(scope)
+    # One user who keeps asking for what the agent declines must not pause it for the others.
+    is_once = health == "refusal" and scope.state.revision > 1
     matter = Report(
         agent=scope.agent,
         tenant=chain.tenant,
         caller=caller,
-        attempt=f"{caller}#{turn.attempts.made}",
+        attempt=digest(chain.task_id)[:16] if is_once else f"{caller}#{turn.attempts.made}",
         health=health,
         said=one_line(scope.masked(said), 200),
         settings=scope.definition.agents[scope.agent].breaker,

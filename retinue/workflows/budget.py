@@ -4,17 +4,13 @@ from pydantic import Field
 
 from retinue.schemas.base import Mutable
 from retinue.schemas.budget import Budget
-from retinue.schemas.calls import ModelRequest, Usage
+from retinue.schemas.calls import Usage
 from retinue.schemas.definition import Model
 from retinue.schemas.envelope import Spend
 from retinue.schemas.steward import Amount, Shortfall
-from retinue.schemas.value import encode
 
-# What servers add around the text: role markers, and a system prompt that explains tool use.
-_TOKENS_PER_MESSAGE = 32
-_TOKENS_FOR_TOOL_USE = 600
-# Providers scale an image down, and most then count under 2,000.
-_TOKENS_PER_IMAGE = 5000
+# Some servers add a system prompt that explains tool use.
+TOKENS_FOR_TOOL_USE = 600
 
 
 class Purse(Mutable):
@@ -40,22 +36,9 @@ class Purse(Mutable):
         self.spent += charge
 
 
-def most_input_tokens(request: ModelRequest) -> int:
-    """One token per byte. No tokeniser in use gives more, in any language."""
-    texts = [request.instructions, request.earlier + request.anchors, *filter(None, [request.reminder])]
-    for exchange in request.rounds:
-        texts += [encode(exchange.message).decode(), *exchange.results, *filter(None, [exchange.refusal])]
-    texts += [tool.model_dump_json() for tool in request.tools]
-    tokens = sum(len(text.encode()) + _TOKENS_PER_MESSAGE for text in texts) + request.input.size_bytes
-    if request.output_schema is not None:
-        # The instructions hold the schema once already. Some servers show it to the model again.
-        tokens += len(encode(request.output_schema))
-    tokens += len(request.images) * _TOKENS_PER_IMAGE
-    return tokens + (_TOKENS_FOR_TOOL_USE if request.tools else 0)
-
-
 def reservation_for(model: Model, input_tokens: int) -> Spend:
     """The most that a request can cost."""
+    assert model.max_tokens is not None
     rates = [
         (max(price.input, price.cache_read or 0, price.cache_write or 0), price.output)
         for start, price in model.prices.items()

@@ -77,7 +77,7 @@ async def settle(scope: Scope, turn: Turn, question: Question | None, text: str)
             "source_trace_id": hit.source_trace_id,
         }
         scope.record("cache_hit", {"cache": "model"} | match | saved)
-    elif question and not (turn.ran or turn.tool_rounds or turn.model_index or turn.transcript.from_people):
+    elif question and not (turn.ran or turn.tool_rounds or turn.model_index or turn.was_told_more):
         spend = turn.spend
         answer = CachedAnswer(
             text=text,

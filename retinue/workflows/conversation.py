@@ -13,10 +13,11 @@ from retinue.schemas.contract import USER, anchors_in
 from retinue.schemas.conversation import GATE_DUTY, Response, Utterance
 from retinue.schemas.envelope import Error, Meta
 from retinue.schemas.errors import Failure
-from retinue.schemas.limits import INLINE_BYTES, NESTING_LEVELS, in_units
+from retinue.schemas.limits import DEFAULT_ROUND_TOKENS, INLINE_BYTES, NESTING_LEVELS, in_units
+from retinue.schemas.revision import REVISION
 from retinue.schemas.value import NONE, Value, as_text, encode
 from retinue.teams.validation import input_refusal
-from retinue.workflows import anchors, references, reviews, roles
+from retinue.workflows import anchors, history, references, reviews, revision1, roles
 from retinue.workflows.answering import Refused
 from retinue.workflows.assignments import Assignment, assign
 from retinue.workflows.flow import result_of_flow
@@ -78,6 +79,8 @@ async def converse(scope: Scope, talk: Talk) -> Value:
             talk.response = await _response(inner, talk)
         await reviews.all_settled(scope)
         await anchors.store(inner)
+        await history.spill_turns(inner)
+        await history.spill_dialogue(inner)
         await give_back(scope)
         _end_round(inner, talk, talk.response)
     return state.result
@@ -97,6 +100,9 @@ async def _next_round(scope: Scope, talk: Talk) -> bool:
     if not talk.inbox:
         talk.is_ending = True
         return False
+    if not talk.options:
+        _move_up(scope, talk)
+    _renew_default_budget(state)
     message = talk.message = talk.inbox.pop(0)
     talk.rounds, talk.since, talk.spent = talk.rounds + 1, workflow.now(), state.purse.spent
     talk.must_fail, talk.refers_to = message.fails and state.manner.trial is not None, []
@@ -110,6 +116,22 @@ async def _next_round(scope: Scope, talk: Talk) -> bool:
         "round_started", {"dispatch": dispatch.id}, {"input": message.input}
     )
     return True
+
+
+def _move_up(scope: Scope, talk: Talk) -> None:
+    """A conversation takes up the current engine revision with the first round that is not a replay."""
+    state = scope.state
+    # The SDK remembers its first answer for a patch's id, so each round asks under an id of its own.
+    if state.revision < REVISION and workflow.patched(f"revision-{REVISION}-from-round-{talk.rounds + 1}"):
+        state.revision, state.history = REVISION, revision1.history_of(state, talk)
+        scope.record("revision_changed", {"revision": REVISION})
+
+
+def _renew_default_budget(state: TaskState) -> None:
+    """The default only guards against a round that runs away, and a conversation may be long."""
+    if state.revision > 1 and state.definition.team.budget.tokens is None:
+        tokens = state.purse.spent.tokens + DEFAULT_ROUND_TOKENS
+        state.purse.budget = state.purse.budget.model_copy(update={"tokens": tokens})
 
 
 async def _response(scope: Scope, talk: Talk) -> Response:
@@ -128,6 +150,8 @@ async def _response(scope: Scope, talk: Talk) -> Response:
         if talk.stage == "heard" and (question := await _understand(scope, talk)):
             return response("question", question)
         if talk.stage == "understood":
+            if state.history is not None:
+                state.names["input"] = state.names["input"].model_copy(update={"is_message": True})
             if team.conversation.gate is not None and not talk.refers_to:
                 gate = Assignment(
                     id=f"({team.conversation.gate})",
@@ -138,7 +162,8 @@ async def _response(scope: Scope, talk: Talk) -> Response:
                 verdict = await assign(scope, gate, state.names["input"], talk.gate)
                 if not verdict["work"]:
                     return response("chat", verdict["reply"])
-            anchors.add(scope, "EVENT", USER, state.names["input"], USER)
+            if state.has_anchors:
+                anchors.add(scope, "EVENT", USER, state.names["input"], USER)
             state.track.previous, talk.stage = state.names["input"], "working"
         await fix_the_present(scope)
         state.result = await result_of_flow(scope)
@@ -152,6 +177,8 @@ async def _response(scope: Scope, talk: Talk) -> Response:
         if isinstance(ending, Failure):
             return response("failed", None, error=Error.of(ending))
         return response("rejected", "A hold was not approved.")
+    if not state.has_anchors:
+        return response("answer", state.result.shown)
     is_its_own = talk.answer is not None and anchors.stands_for(talk.answer, state.result)
     event = (
         talk.answer
@@ -165,6 +192,9 @@ async def _response(scope: Scope, talk: Talk) -> Response:
 async def _understand(scope: Scope, talk: Talk) -> str | None:
     """Settles what the message refers to, or gives the question to ask back."""
     state = scope.state
+    if not state.has_anchors:
+        talk.asked_about, talk.options, talk.stage = NONE, [], "understood"
+        return None
     said, before, options = state.names["input"], talk.asked_about, talk.options
     text = as_text(said.data)
     picked = references.chosen(text, options)
@@ -201,6 +231,7 @@ def _end_round(scope: Scope, talk: Talk, response: Response) -> None:
         figures | {"status": response.kind} | ({"error": response.error.message} if response.error else {})
     )
     scope.record("round_ended", facts, response.model_dump())
+    history.end_round(scope, talk.rounds, talk.message.input, response.kind, response.data)
     talk.responses[talk.message.id] = response
     if len(talk.responses) > _RESPONSES_KEPT:
         talk.forgotten = [*talk.forgotten[-200:], oldest := next(iter(talk.responses))]

@@ -4,7 +4,7 @@ from retinue.schemas.computations import Join
 from retinue.schemas.envelope import Envelope, Error, Status
 from retinue.schemas.errors import Failure
 from retinue.schemas.value import NONE, Value
-from retinue.workflows import anchors, exclusive, reviews, roles
+from retinue.workflows import anchors, exclusive, history, reviews, roles
 from retinue.workflows.assignments import Assignment, told_of
 from retinue.workflows.conversation import converse
 from retinue.workflows.flow import follow, perform, result_of_flow
@@ -40,6 +40,8 @@ async def work(scope: Scope) -> None:
         await _clean_up(scope)
         await reviews.all_settled(scope)
     await anchors.store(scope)
+    if state.terms is not None:
+        await history.spill_turns(scope)
 
 
 def conclude(state: TaskState, ending: Value | Exception) -> None:

@@ -77,5 +77,6 @@ def for_parent(state: TaskState, envelope: Envelope) -> Ending:
         loops_told=state.loops_told,
         tool_use=state.tool_use,
         secrets=state.chain.secrets,
+        turns=state.history.turns if state.history else {},
         **state.chain.model_dump(include={"chain_id", "seq", "head"}),
     )

@@ -26,7 +26,7 @@ from retinue.schemas.steps import (
 )
 from retinue.schemas.value import Value, as_text
 from retinue.teams.expressions.syntax import bare
-from retinue.workflows import anchors, branching, roles, step_events
+from retinue.workflows import anchors, branching, history, roles, step_events
 from retinue.workflows.agent import take_turn
 from retinue.workflows.approvals import seek_approval
 from retinue.workflows.frames import Call, FanOut, Frame, Pass, Track
@@ -114,6 +114,7 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
             if step.input is not None:
                 args = await evaluate(scope, step.input, previous=previous, args=scope.args)
             await anchors.store(scope, if_many=True)
+            await history.spill_turns(scope)
             dispatch = (
                 await roles.dispatch_for(step, scope, args, previous) if isinstance(step, AgentStep) else None
             )

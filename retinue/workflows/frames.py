@@ -10,13 +10,14 @@ from retinue.schemas.calls import ModelReply, Round
 from retinue.schemas.commission import Write
 from retinue.schemas.contract import Dispatch
 from retinue.schemas.envelope import Error, Spend
+from retinue.schemas.history import Transcript
 from retinue.schemas.memory import CachedAnswer
+from retinue.schemas.revision1 import ShortTranscript
 from retinue.schemas.triage import Cause
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.plans import Subtask
 from retinue.workflows.repetition import Repetition
 from retinue.workflows.retry import Attempts
-from retinue.workflows.transcript import Transcript
 
 
 class Track(Mutable):
@@ -44,6 +45,8 @@ class Call(Mutable):
     """The hold in which a person let the next attempt go ahead."""
     cleared_in: str = ""
     """The chain in which a person found that the call has not acted. A later reset voids that."""
+    result_event: str = ""
+    """The `tool_call` that holds its result."""
 
 
 class Setback(Mutable):
@@ -64,7 +67,8 @@ class Turn(Mutable):
     kind: Literal["turn"] = "turn"
     model_index: int = 0
     attempts: Attempts = Field(default_factory=Attempts)
-    transcript: Transcript = Field(default_factory=Transcript)
+    transcript: Transcript | ShortTranscript | None = Field(None, union_mode="left_to_right")
+    """None until the agent is admitted."""
     answer: ModelReply | None = None
     """A reply that awaits judgement."""
     round: Round | None = None
@@ -100,6 +104,19 @@ class Turn(Mutable):
     """Those that it has been given."""
     recalled: CachedAnswer | None = None
     """Set while `answer` is the cache's."""
+    has_history: bool = False
+    """It is part of a conversation, and the agent will remember it."""
+    saw_message: bool = False
+    follows_others: bool = False
+    """The message before its input is about others' turns."""
+    earlier_images: list[str] = Field(default_factory=list)
+    earlier_anchors: list[str] = Field(default_factory=list)
+    """Shown in earlier rounds, as with `earlier_images`."""
+
+    @property
+    def was_told_more(self) -> bool:
+        """Than its input, by a person or by the engine."""
+        return bool(self.transcript and self.transcript.from_people)
 
     def begin_again(self) -> None:
         """For each new try at the answer: a write that it asks for again is answered from the record."""

@@ -1,20 +1,21 @@
 """Gets one reply from an agent's model: inside the budget, with bounded retries, all recorded."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.calls import ModelReply, ModelRequest, Usage
+from retinue.schemas.calls import Fault, ModelCall, ModelReply, Usage
 from retinue.schemas.envelope import Spend
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.triage import Cause
 from retinue.workflows import breakers
 from retinue.workflows.answers import without_thoughts
 from retinue.workflows.attribution import cause_of, is_refusal
-from retinue.workflows.budget import charge_for, most_input_tokens, reservation_for
+from retinue.workflows.budget import charge_for, reservation_for
 from retinue.workflows.frames import Turn
 from retinue.workflows.funding import reserve
-from retinue.workflows.prompts import exchange
 from retinue.workflows.retry import next_look
 from retinue.workflows.scope import Scope, Stopped, load_of
 from retinue.workflows.state import Pending
@@ -28,12 +29,23 @@ class AttemptsSpent(Failure):
         self.cause = cause
 
 
-async def ask(scope: Scope, turn: Turn, request: ModelRequest) -> ModelReply:
+@dataclass(frozen=True)
+class Prompt:
+    request: ModelCall
+    most_input_tokens: int
+    record: Callable[[ModelReply, dict[str, Any]], None]
+    """Records one attempt, given its reply and its facts."""
+    adapt: Callable[[Fault], bool] = lambda _: False
+    """Whether the fault is one that a shorter request would not meet. That uses up no attempt."""
+
+
+async def ask(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | None:
+    """None if the caller is to make the request anew, having adapted to a fault."""
+    request, since = prompt.request, workflow.now()
     retries = scope.definition.agents[request.agent].retries
-    since = workflow.now()
     while True:
         await scope.sleep_until(turn.attempts.not_before, f"{scope.path}: waiting to retry")
-        reply = await _attempt(scope, turn, request.model_copy(update={"troubled": turn.troubled}))
+        reply = await _attempt(scope, turn, prompt)
         if reply.barred_by is not None:
             await breakers.wait_out(scope, turn, reply.barred_by)
             continue
@@ -41,6 +53,10 @@ async def ask(scope: Scope, turn: Turn, request: ModelRequest) -> ModelReply:
             turn.attempts.not_before = next_look(since, workflow.now(), 30, workflow.random().random())
             continue
         turn.barred_since = None
+        if reply.fault is not None and prompt.adapt(reply.fault):
+            turn.attempts.note(f"{request.model}: {reply.fault.message}")
+            scope.attribute("transient", "retry", reply.fault.message)
+            return None
         await breakers.observe(scope, turn, reply)
         if (fault := reply.fault) is None:
             return reply
@@ -55,10 +71,11 @@ async def ask(scope: Scope, turn: Turn, request: ModelRequest) -> ModelReply:
         scope.attribute(cause_of(fault), "retry", fault.message)
 
 
-async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelReply:
+async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
+    request = prompt.request.model_copy(update={"troubled": turn.troubled})
     model = request.model
     purses = [scope.state.agent_purses[request.agent], scope.state.purse]
-    reservation = reservation_for(model, most_input_tokens(request))
+    reservation = reservation_for(model, prompt.most_input_tokens)
     await reserve(
         scope, purses, reservation, load_of(request, f"the instructions and rounds of `{request.agent}`")
     )
@@ -95,7 +112,7 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
     for frame in scope.frames:
         frame.spend += charge
     facts |= {"estimated": estimated} | usage.model_dump() | charge.model_dump()
-    _record(scope, request, reply, facts)
+    prompt.record(reply, facts | _outcome_of(reply))
     if reply.warning:
         scope.warn(f"`{model}`: {reply.warning}")
     if charge.tokens > reservation.tokens:
@@ -103,11 +120,8 @@ async def _attempt(scope: Scope, turn: Turn, request: ModelRequest) -> ModelRepl
     return reply
 
 
-def _record(scope: Scope, request: ModelRequest, reply: ModelReply, facts: dict[str, object]) -> None:
-    facts["latency_ms"] = reply.latency_ms
-    said = exchange(scope, request, reply)
-    if fault := reply.fault:
-        outcome = fault.kind if fault.kind in ("timeout", "lost", "cancelled") else "error"
-        scope.record("model_call", facts | {"outcome": outcome, "error": fault.message}, said)
-    else:
-        scope.record("model_call", facts | {"outcome": "ok", "finish": reply.finish}, said)
+def _outcome_of(reply: ModelReply) -> dict[str, Any]:
+    if (fault := reply.fault) is None:
+        return {"outcome": "ok", "finish": reply.finish, "latency_ms": reply.latency_ms}
+    outcome = fault.kind if fault.kind in ("timeout", "lost", "cancelled") else "error"
+    return {"outcome": outcome, "error": fault.message, "latency_ms": reply.latency_ms}

@@ -1,83 +1,99 @@
-"""Puts each request's prompt into the ledger, with every text in it only once.
+"""Puts each request's prompt into the ledger, so that an event grows only with what is new in its call.
 
-A prompt is a list of roles, each with the names of its texts. An event carries only the texts that the
-task has not recorded yet. The step's input is in the step's own first event.
+An event names the texts of the prompt's head, and carries those that the task has not recorded yet. It
+lists the messages that are new, and refers to the event before it for the others.
 """
 
 from typing import Any
 
-from retinue.schemas.calls import ModelReply, ModelRequest, RequestedCall
+from retinue.schemas.calls import ModelReply, ModelRequest
 from retinue.schemas.errors import clip
 from retinue.schemas.event import name_of
+from retinue.schemas.history import Entry, Listed, Listing, Transcript
 from retinue.schemas.limits import INLINE_BYTES, KIB
 from retinue.schemas.secrets import MASKED
+from retinue.schemas.transcript import Head, RequestedCall
 from retinue.schemas.value import as_text
 from retinue.workflows.answers import json_within
 from retinue.workflows.scope import Scope
 
+MOST_CALLS = 100
+
 _REMEMBERED = 400
 _NEW_BYTES = 256 * KIB
-_MOST_CALLS = 100
 
 
-def exchange(scope: Scope, request: ModelRequest, reply: ModelReply) -> dict[str, Any]:
-    """The payload of a `model_call`."""
-    secrets, known = scope.state.chain.secrets, scope.state.recorded_texts
-    if secrets or scope.definition.has_secrets:
-        _learn_from(scope, reply)
-    texts: list[str] = []
-    room = _NEW_BYTES
+def record_call(
+    scope: Scope,
+    transcript: Transcript,
+    request: ModelRequest,
+    head: Head,
+    reply: ModelReply,
+    facts: dict[str, Any],
+) -> None:
+    texts, logs = Texts(scope, reply), transcript.logs()
+    prompt: dict[str, Any] = {
+        "system": texts.named(head.instructions),
+        "tools": [texts.named(as_text(it.model_dump())) for it in head.tools],
+        "summary": head.summary and texts.named(head.summary),
+        "view": request.messages.view.model_dump(),
+        "compaction": request.compaction and request.compaction.model_dump(),
+        **{name: [texts.listed(it) for it in log.listing] for name, log in logs.items()},
+    }
+    purpose = {"purpose": "summary"} if request.compaction else {}
+    event = scope.record("model_call", facts | purpose, texts.payload({k: v for k, v in prompt.items() if v}))
+    transcript.last_call = event.name
+    for name, log in logs.items():
+        log.listing = [Listed(event=event.name, log=name, count=log.extent.count)] if log.extent.count else []
 
-    def named(text: str, *, is_new: bool = True) -> str:
-        nonlocal room
-        shown = clip(secrets.text(text), max(min(INLINE_BYTES, room), 200))
-        if known.pop(name := name_of(shown), None) is None and is_new:
-            texts.append(shown)
-            room -= len(shown.encode())
-        known[name] = True
+
+class Texts:
+    """The texts of one `model_call`: masked, and together within a limit."""
+
+    def __init__(self, scope: Scope, reply: ModelReply) -> None:
+        self._scope, self._reply = scope, reply
+        self._secrets, self._known = scope.state.chain.secrets, scope.state.recorded_texts
+        self._new: list[str] = []
+        self._room_bytes = _NEW_BYTES
+        if self._secrets or scope.definition.has_secrets:
+            _learn_from(scope, reply)
+
+    def named(self, text: str) -> str:
+        shown = self._shown(text)
+        if self._known.pop(name := name_of(shown), None) is None:
+            self._new.append(shown)
+            self._room_bytes -= len(shown.encode())
+        self._known[name] = True
         return name
 
-    parts = [
-        ("system", [request.instructions]),
-        ("tools", [as_text(it.model_dump()) for it in request.tools]),
-    ]
-    parts += [
-        ("user", request.anchors.splitlines()),
-        ("input", []),
-        ("user", request.earlier.split("\n") if request.earlier else []),
-    ]
-    for it in request.rounds:
-        said = [part["content"] for part in it.message.get("parts", ()) if part.get("part_kind") == "text"]
-        calls = [f"{call.name}({_arguments_of(scope, call)})" for call in it.calls[:_MOST_CALLS]]
-        results = [
-            MASKED if _is_sensitive(scope, call) else told
-            for call, told in zip(it.calls, it.results, strict=True)
-        ]
-        parts += [
-            ("assistant", said + calls),
-            ("tool", results[:_MOST_CALLS]),
-            ("user", [it.refusal] if it.refusal else []),
-        ]
-    parts.append(("user", request.reminder.splitlines()))
-    prompt = [[role, *map(named, listed)] for role, listed in parts if listed or role == "input"]
-    payload: dict[str, Any] = {"prompt": prompt, "texts": texts}
-    if reply.fault is None:
-        calls_made = reply.calls[:_MOST_CALLS]
-        payload |= {
-            "text": clip(secrets.text(reply.text), INLINE_BYTES),
-            "calls": [it.name for it in calls_made],
-        }
-        payload["said"] = [named(f"{it.name}({_arguments_of(scope, it)})") for it in calls_made]
-        known[name_of(payload["text"])] = True
-    while len(known) > _REMEMBERED:
-        del known[next(iter(known))]
-    return payload
+    def listed(self, listing: Listing) -> dict[str, Any]:
+        if isinstance(listing, Entry) and listing.text:
+            listing = listing.model_copy(update={"text": self._shown(listing.text)})
+            self._room_bytes -= len(listing.text.encode())
+        return listing.model_dump()
+
+    def payload(self, prompt: Any) -> dict[str, Any]:
+        reply, known = self._reply, self._known
+        payload: dict[str, Any] = {"prompt": prompt, "texts": self._new}
+        if reply.fault is None:
+            payload |= {
+                "text": clip(self._secrets.text(reply.text), INLINE_BYTES),
+                "calls": [it.name for it in reply.calls[:MOST_CALLS]],
+                "said": [self.named(it) for it in written(self._scope, reply.calls)],
+            }
+            known[name_of(payload["text"])] = True
+        while len(known) > _REMEMBERED:
+            del known[next(iter(known))]
+        return payload
+
+    def _shown(self, text: str) -> str:
+        return clip(self._secrets.text(text), max(min(INLINE_BYTES, self._room_bytes), 200))
 
 
 def _learn_from(scope: Scope, reply: ModelReply) -> None:
     """A reply is recorded before it is read, so this is the last moment to find its secrets."""
     secrets = scope.state.chain.secrets
-    for call in (call for call in reply.calls if _is_sensitive(scope, call)):
+    for call in (call for call in reply.calls if is_sensitive(scope, call)):
         secrets.learn(list(json_within(call.arguments)))
     is_whole, found = scope.definition.secret_names.get(scope.step), list(json_within(reply.text))
     # In prose, nothing shows which part is the marked field.
@@ -89,9 +105,9 @@ def _learn_from(scope: Scope, reply: ModelReply) -> None:
         )
 
 
-def _is_sensitive(scope: Scope, call: RequestedCall) -> bool:
+def is_sensitive(scope: Scope, call: RequestedCall) -> bool:
     return bool((spec := scope.definition.tool_called(call.name)) and spec.sensitive)
 
 
-def _arguments_of(scope: Scope, call: RequestedCall) -> str:
-    return MASKED if _is_sensitive(scope, call) else call.arguments
+def written(scope: Scope, calls: list[RequestedCall]) -> list[str]:
+    return [f"{it.name}({MASKED if is_sensitive(scope, it) else it.arguments})" for it in calls[:MOST_CALLS]]

@@ -7,12 +7,15 @@ from retinue.schemas.triage import TRIAGE_DUTY, Remedy
 from retinue.schemas.value import Value, as_text
 from retinue.workflows import holds
 from retinue.workflows.assignments import aside
+from retinue.workflows.context import Context
 from retinue.workflows.frames import Setback, Turn
 from retinue.workflows.scope import Scope
 from retinue.workflows.summaries import input_described
 
 
-async def recover(scope: Scope, turn: Turn, args: Value, schema: JsonSchema | None) -> Value | None:
+async def recover(
+    scope: Scope, turn: Turn, context: Context, args: Value, schema: JsonSchema | None
+) -> Value | None:
     """The step's result if a person gives one, or None if the agent is to try again."""
     setback = turn.setback
     assert setback is not None
@@ -22,11 +25,11 @@ async def recover(scope: Scope, turn: Turn, args: Value, schema: JsonSchema | No
     if (waiting := scope.hold) is not None:
         answer = await holds.decision(scope)
         if waiting.hold.kind == "question":
-            turn.transcript.tell(f"A person was asked: {setback.question}\nThey said: {as_text(answer.data)}")
+            context.tell(f"A person was asked: {setback.question}\nThey said: {as_text(answer.data)}")
         elif answer.decision == "resolve":
             return Value.of(answer.data)
         else:
-            _start_over(turn, setback, answer)
+            _start_over(turn, context, setback, answer)
     turn.setback, turn.attempts = None, turn.attempts.renewed()
     turn.begin_again()
     return None
@@ -89,9 +92,9 @@ def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSc
         )
 
 
-def _start_over(turn: Turn, setback: Setback, answer: Answer) -> None:
+def _start_over(turn: Turn, context: Context, setback: Setback, answer: Answer) -> None:
     if setback.plan:
-        turn.transcript.tell(f"A person has confirmed this plan: {setback.plan}")
+        context.tell(f"A person has confirmed this plan: {setback.plan}")
     if answer.note:
-        turn.transcript.tell(f"A person says: {answer.note}")
+        context.tell(f"A person says: {answer.note}")
     turn.model_index, turn.tool_rounds, turn.declined = 0, 0, {}

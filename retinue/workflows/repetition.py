@@ -6,6 +6,10 @@ from retinue.schemas.base import Mutable
 
 SAME_READS = 3
 SAME_WRITES = 2
+# A call that was refused has changed nothing, and real models try one several times before they give up.
+SAME_FAILURES = 5
+
+FAILED = "error"
 
 
 class Repetition(Mutable):
@@ -19,8 +23,10 @@ class Repetition(Mutable):
     seen: dict[str, list[str | None]] = Field(default_factory=dict)
     counts: dict[str, int] = Field(default_factory=dict)
 
-    def is_loop(self, signature: str, *, changes_things: bool) -> bool:
-        return self.counts.get(signature, 0) >= (SAME_WRITES if changes_things else SAME_READS)
+    def is_loop(self, signature: str, *, changes_things: bool, revision: int) -> bool:
+        has_only_failed = self.seen.get(signature) == [FAILED] and revision > 1
+        limit = SAME_FAILURES if has_only_failed else SAME_WRITES if changes_things else SAME_READS
+        return self.counts.get(signature, 0) >= limit
 
     def note(self, signature: str, learnt: str | None) -> None:
         """`learnt` is None for a call that changed something."""

@@ -17,7 +17,7 @@ from retinue.schemas.calls import Attempt, Consult, Fault, Reply, Request
 from retinue.schemas.commission import Write
 from retinue.schemas.definition import Definition
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.event import EventKind
+from retinue.schemas.event import Event, EventKind
 from retinue.schemas.hold import Hold
 from retinue.schemas.limits import MIB, PAYLOAD_BYTES, REMEMBERED_WRITES, in_units
 from retinue.schemas.steps import Step
@@ -67,6 +67,8 @@ class Run:
     nudged: bool = False
     children: dict[str, Child] = field(default_factory=dict)
     background: set[asyncio.Task[None]] = field(default_factory=set)
+    spilling: set[int] = field(default_factory=set)
+    """The `id` of each log of messages that is being stored."""
     working: dict[str, None] = field(default_factory=dict)
     """The paths of the steps under way that have none inside them."""
 
@@ -191,11 +193,11 @@ class Scope:
         """The scope of one item or round."""
         return replace(self, path=f"{self.path}[{number}]")
 
-    def record(self, kind: EventKind, facts: dict[str, Any], payload: dict[str, Any] | None = None) -> None:
-        self.state.chain.append(
+    def record(self, kind: EventKind, facts: dict[str, Any], payload: dict[str, Any] | None = None) -> Event:
+        self.run.dispatcher.add_load(_LOAD_OF_AN_EVENT)
+        return self.state.chain.append(
             kind, workflow.now(), facts, payload, step=self.step, path=self.path, agent=self.agent
         )
-        self.run.dispatcher.add_load(_LOAD_OF_AN_EVENT)
 
     def masked(self, text: str) -> str:
         """For text that leaves the task by another way than its events."""

@@ -20,9 +20,11 @@ from retinue.schemas.computations import Fetch
 from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import Failure
+from retinue.schemas.history import History
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.value import NONE, Value
+from retinue.workflows import revision1
 from retinue.workflows.budget import Purse
 from retinue.workflows.chain import Chain
 from retinue.workflows.dispatch import Dispatcher
@@ -54,7 +56,7 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     pinned = await _locally(
         Pin(input=request.input, model=request.model, is_conversation=bool(request.conversation)), Pinned
     )
-    definition = _parsed(pinned.definition)
+    definition = _parsed(pinned.definition, pinned.revision)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
     info = workflow.info()
@@ -69,7 +71,9 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     state = _new_state(
         definition, pinned.version, chain, request.priority, request.header, DEFAULT_TASK_TOKENS
     )
-    state.talk = Talk() if request.conversation else None
+    state.revision = pinned.revision
+    if request.conversation:
+        state.talk, state.history = Talk(), History() if state.revision > 1 else None
     chain.secrets.adopt(request.secrets or Secrets())
     state.manner, state.batch = Manner(trial=request.trial), request.batch
     if (fork := request.fork) is not None:
@@ -91,6 +95,7 @@ async def commissioned_state(argument: RawValue) -> TaskState:
     state = _new_state(definition, given.version, chain, given.priority, given.header, None)
     state.terms, state.track.previous = given.terms, given.input
     state.names |= rework.names if rework else {"input": given.input}
+    state.revision, state.history = given.revision, given.history
     state.was_reset |= given.was_reset
     state.as_of, state.tool_use, state.manner = given.as_of, given.tool_use, given.manner
     chain.secrets.adopt(given.secrets)
@@ -155,9 +160,10 @@ async def packed(scope: Scope, snapshot: bytes) -> Resume:
 
 
 @lru_cache(maxsize=32)
-def _parsed(definition: str) -> Definition:
+def _parsed(definition: str, revision: int) -> Definition:
     """It is immutable, so a worker's tasks share one."""
-    return Definition.model_validate_json(definition)
+    parsed = Definition.model_validate_json(definition)
+    return revision1.with_its_defaults(parsed) if revision == 1 else parsed
 
 
 def _is_rerun(run_id: str) -> bool:

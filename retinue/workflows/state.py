@@ -11,6 +11,7 @@ from pydantic import Field
 from temporalio import workflow
 
 from retinue.schemas.base import Mutable
+from retinue.schemas.budget import Budget, smallest
 from retinue.schemas.bus import Header, broadcast_id
 from retinue.schemas.calls import ToolReply
 from retinue.schemas.commission import Manner, Terms, ToolUse, Write
@@ -20,6 +21,7 @@ from retinue.schemas.definition import Definition
 from retinue.schemas.effects import Effects
 from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
 from retinue.schemas.fork import BatchBudget, Reuse
+from retinue.schemas.history import History
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.memory import Draft
 from retinue.schemas.steps import HoldSettings
@@ -137,6 +139,13 @@ class Place(Mutable):
     is_first: bool = False
 
 
+class ServerLimits(Mutable):
+    """What a model's server has said of its limits, in refusing a request."""
+
+    context_tokens: int | None = None
+    max_tokens: int | None = None
+
+
 class AnchorBook(Mutable):
     counts: dict[str, int] = Field(default_factory=dict)
     recent: list[Anchor] = Field(default_factory=list)
@@ -179,6 +188,8 @@ class Talk(Mutable):
 
 class TaskState(Mutable):
     format: Literal[1] = 1
+    revision: int = 1
+    """Of the engine, as pinned when the task began. Release 0.1.0 did not say."""
     definition: Definition
     version: str
     priority: Priority
@@ -225,6 +236,9 @@ class TaskState(Mutable):
     dispatches: int = 0
     have_answered: list[str] = Field(default_factory=list)
     talk: Talk | None = None
+    history: History | None = None
+    """Set in a conversation, and in its sub-teams."""
+    server_limits: dict[str, ServerLimits] = Field(default_factory=dict)
     manner: Manner = Manner()
     reuse: dict[str, Reuse] = Field(default_factory=dict)
     batch: BatchBudget | None = None
@@ -247,7 +261,8 @@ class TaskState(Mutable):
 
     @property
     def has_anchors(self) -> bool:
-        return self.talk is not None or self.definition.has_contracts
+        are_asked_for = self.definition.team.conversation.anchors or self.revision == 1
+        return self.definition.has_contracts or (self.talk is not None and are_asked_for)
 
     @property
     def sender(self) -> str:
@@ -264,6 +279,15 @@ class TaskState(Mutable):
     @property
     def top_team(self) -> str:
         return self.terms.under[0] if self.terms and self.terms.under else self.chain.team
+
+    def smallest_budget(self, agent: str = "") -> Budget:
+        """Of all that a call counts against."""
+        own = self.agent_purses[agent].budget if agent else None
+        above = self.terms.smallest_budget if self.terms else None
+        periods = self.definition.team.budget.periods.values()
+        return smallest(
+            [it for it in (own, self.purse.budget, *periods, self.batch, above) if it is not None]
+        )
 
     def all_effects(self) -> Effects:
         """With what is out of its sight: a retried attempt that still runs, and the run before a reset."""

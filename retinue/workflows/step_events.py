@@ -14,9 +14,9 @@ from retinue.schemas.steps import (
     ToolStep,
 )
 from retinue.schemas.value import NONE, Value
-from retinue.workflows import anchors, roles
+from retinue.workflows import anchors, history, roles
 from retinue.workflows.assignments import Assignment
-from retinue.workflows.frames import Frame
+from retinue.workflows.frames import Frame, Turn
 from retinue.workflows.holds import withdraw
 from retinue.workflows.scope import Scope
 
@@ -44,6 +44,8 @@ def end(
     scope.run.working.pop(scope.path, None)
     withdraw(scope)
     frame = frame or begin(step, scope, NONE)
+    if isinstance(frame.progress, Turn):
+        history.end_turn(scope, frame.progress, result if status == "success" else None)
     if status == "success" and isinstance(step, AgentStep):
         roles.settle(step, scope, result)
     elif (

@@ -35,7 +35,7 @@ from retinue.schemas.steward import Amount
 from retinue.schemas.team import Team
 from retinue.schemas.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
-from retinue.workflows import anchors, holds, leases
+from retinue.workflows import anchors, history, holds, leases
 from retinue.workflows.children import Child
 from retinue.workflows.frames import Frame
 from retinue.workflows.funding import reserve
@@ -128,6 +128,9 @@ def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None
             secretive=handles_secrets(scope),
             made=made[-REMEMBERED_WRITES:],
             rework=rework,
+            smallest_budget=state.smallest_budget(rework.agent if rework else "")
+            if state.revision > 1
+            else None,
         ),
         **state.chain.model_dump(include={"trace_id", "task_id", "tenant"}),
         secret=digest(state.chain.secret, scope.path),
@@ -138,6 +141,8 @@ def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None
         tool_use=state.tool_use,
         secrets=state.chain.secrets,
         manner=state.manner,
+        revision=state.revision,
+        history=history.for_sub_team(scope, definition),
     )
 
 
@@ -275,3 +280,5 @@ def _take_over(scope: Scope, child: Child, ending: Ending) -> None:
     for repair in ending.envelope.meta.repairs:
         scope.state.list_repair(repair)
     scope.state.note_use(*ending.tool_use)
+    if scope.state.history is not None:
+        history.add_turns(scope.state.history, ending.turns)

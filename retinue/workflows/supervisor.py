@@ -99,6 +99,7 @@ class _Supervisor:
             id=f"({step.supervisor} #{state.plans + 1})",
             agent=step.supervisor,
             duty="\n".join(duty),
+            duty_varies=True,
             form=form,
             visible=self.visible | {step.subtasks_name: state.reports},
         ), form

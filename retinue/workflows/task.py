@@ -256,6 +256,7 @@ async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None
         "team_version": state.version,
         "priority": state.priority,
     } | state.manner.model_dump(exclude_defaults=True, exclude={"acted"})
+    facts |= {"revision": state.revision} if state.revision > 1 else {}
     facts |= {"batch": state.batch.id} if state.batch else {}
     facts |= {"conversation": True} if state.talk else {}
     scope.learn_from("input", Value(data=task_input))

@@ -51,7 +51,7 @@ async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest
         reply, doubt.recorded = doubt.outcome or reply, True
         if not (reply.fault and reply.fault.may_be_running):
             state.doubts.pop(attempt_id, None)
-    record(scope, spec, facts, reply)
+    call.result_event = record(scope, spec, facts, reply)
     return reply, attempt_id
 
 
@@ -84,7 +84,8 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
         )
 
 
-def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply) -> None:
+def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply) -> str:
+    """Returns the name of the event, if that holds a result."""
     facts = (
         facts | {"latency_ms": reply.latency_ms} | reply.model_dump(include={"saw"}, exclude_defaults=True)
     )
@@ -98,15 +99,12 @@ def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply
         scope.state.effects.note(spec.name, scope.path, True if fault is None or fault.completed else None)
     if fault is None:
         result = MASKED if spec.sensitive else reply.result.shown
-        scope.record(
-            "tool_call",
-            facts | {"outcome": "ok", "result_bytes": reply.result.size_bytes},
-            {"result": result},
-        )
-    else:
-        acted = fault.completed and spec.effect != "read"
-        outcome = "in_doubt" if in_doubt(spec, fault) else "ok" if acted else "error"
-        scope.record("tool_call", facts | {"outcome": outcome, "error": told(spec, fault)})
+        facts |= {"outcome": "ok", "result_bytes": reply.result.size_bytes}
+        return scope.record("tool_call", facts, {"result": result}).name
+    acted = fault.completed and spec.effect != "read"
+    outcome = "in_doubt" if in_doubt(spec, fault) else "ok" if acted else "error"
+    scope.record("tool_call", facts | {"outcome": outcome, "error": told(spec, fault)})
+    return ""
 
 
 def in_doubt(spec: ToolSpec, fault: Fault) -> bool:

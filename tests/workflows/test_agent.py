@@ -7,6 +7,8 @@ TOOLS = """
 @tool("bank.pay")
 def pay(account: str, amount: int, context: ToolContext) -> str:
     did(f"pay {account} {amount}")
+    if account == "gone":
+        raise ToolError("the account is closed")
     return "paid"
 
 @tool("bank.look", effect="read")
@@ -65,7 +67,10 @@ async def test_claiming_to_have_used_a_required_tool_is_refused(rig, model):
     assert await rig.rows("tool_calls") == []
 
 
-@pytest.mark.parametrize(("call", "runs"), [(Call("bank.look", account="1"), 3), (PAY, 2)])
+@pytest.mark.parametrize(
+    ("call", "runs"),
+    [(Call("bank.look", account="1"), 3), (PAY, 2), (Call("bank.pay", account="gone", amount=5), 5)],
+)
 async def test_repeating_one_call_is_a_loop(rig, model, call, runs):
     model.always("a", call)
     assert (await rig.run(PAYER, tools=TOOLS)).error.code == "loop_limit"
@@ -77,14 +82,6 @@ async def test_max_turns_bounds_an_agent_whose_calls_all_differ(rig, model):
     team = "agents: [{name: a, tools: [bank.look], max_turns: 4}]\nflow: [{agent: a}]"
     assert (await rig.run(team, tools=TOOLS)).error.code == "loop_limit"
     assert len(model.requests) == 4
-
-
-async def test_older_rounds_are_condensed(rig, model):
-    model.script("a", *(Call("bank.look", account=f"n{n}") for n in range(6)), {"ok": True})
-    await rig.run(PAYER, tools=TOOLS)
-    last = model.requests[-1]
-    assert last.text.count("x" * 1000) == 3
-    assert "balance of n0" in last.input
 
 
 async def test_a_permanent_tool_error_is_tried_once_and_the_agent_is_told(rig, model):

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import Any
 
 from pydantic_ai.direct import model_request
 from pydantic_ai.models import Model as Connection
@@ -20,16 +19,17 @@ from retinue.activities.models.messages import (
     parameters_of,
     reply_of,
     settings_of,
-    without_signatures,
 )
+from retinue.activities.models.prompts import FullPrompt, Prompts
 from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Busy, Throttle
+from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
 from retinue.schemas.calls import Fault, ModelReply, ModelRequest
 from retinue.schemas.definition import Model
 from retinue.schemas.errors import Failure, RetinueError, clip
-from retinue.schemas.image import Image
 from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
+from retinue.schemas.revision1 import ShortRequest
 from retinue.schemas.steward import Caps
 from retinue.schemas.value import encode
 from retinue.teams.variables import redacted
@@ -45,6 +45,7 @@ class Models:
         serve_locally: Callable[[str], Awaitable[Endpoint]],
         ledger: Ledger,
         values: Values,
+        transcripts: Transcripts,
         steward: StewardLine,
         throttle: Throttle,
     ) -> None:
@@ -52,7 +53,8 @@ class Models:
         self._throttle = throttle
         self._serve_locally = serve_locally
         self._ledger = ledger
-        self._values = values
+        self._transcripts = transcripts
+        self._prompts = Prompts(values, transcripts)
         self._local: dict[str, Endpoint] = {}
         self._connections: dict[Endpoint, Connection] = {}
         self._open = AsyncExitStack()
@@ -76,10 +78,17 @@ class Models:
         await self._open.aclose()
 
     @activity.defn
-    async def call_model(self, request: ModelRequest) -> ModelReply:
-        return await self._ledger.alongside(request, self._if_admitted(request))
+    async def call_model(self, request: ModelRequest | ShortRequest) -> ModelReply:
+        return await self._ledger.alongside(request, self._while_storing(request))
 
-    async def _if_admitted(self, request: ModelRequest) -> ModelReply:
+    async def _while_storing(self, request: ModelRequest | ShortRequest) -> ModelReply:
+        if isinstance(request, ShortRequest):
+            return await self._if_admitted(request)
+        async with self._transcripts.storing(request) as stored:
+            reply = await self._if_admitted(request)
+        return reply.model_copy(update={"stored": dict(stored)})
+
+    async def _if_admitted(self, request: ModelRequest | ShortRequest) -> ModelReply:
         try:
             if breaker := await self._steward.breaker_against(request):
                 return ModelReply(barred_by=breaker)
@@ -98,16 +107,15 @@ class Models:
             update={"latency_ms": latency_ms, "suspect": self._steward.counts_against(request)}
         )
 
-    async def _attempt(self, request: ModelRequest) -> ModelReply:
+    async def _attempt(self, request: ModelRequest | ShortRequest) -> ModelReply:
         try:
             endpoint = await self.prepare(request.model)
-            step_input = await self._values.data_of(request.input)
-            images = [await self._values.image(ref) for ref in request.images]
+            prompt = await self._prompts.full(request)
         except (RetinueError, Failure) as error:
             return ModelReply(fault=Fault(kind="permanent", message=str(error), may_have_acted=False))
         try:
             async with asyncio.timeout(request.timeout):
-                return _checked(request, await self._ask(endpoint, request, step_input, images))
+                return _checked(prompt, await self._ask(endpoint, request, prompt))
         except TimeoutError:
             fault = Fault(
                 kind="timeout", message=f"no reply within {request.timeout:g}s", may_have_acted=True
@@ -121,20 +129,19 @@ class Models:
         )
 
     async def _ask(
-        self, endpoint: Endpoint, request: ModelRequest, step_input: Any, images: list[Image]
+        self, endpoint: Endpoint, request: ModelRequest | ShortRequest, prompt: FullPrompt
     ) -> ModelReply:
-        if request.is_signed:
-            request, step_input = without_signatures(request, step_input)
-        prompted = bool(request.tools) and not endpoint.calls_tools
+        tools = prompt.head.tools
+        prompted = bool(tools) and not endpoint.calls_tools
         if prompted:
-            messages = prompted_tools.messages_of(request, step_input)
-            parameters = constrained_to(prompted_tools.schema_of(request))
+            messages = prompted_tools.messages_of(prompt)
+            parameters = constrained_to(prompted_tools.schema_of(request, tools))
         else:
-            messages, parameters = messages_of(request, step_input, images), parameters_of(request, endpoint)
+            messages, parameters = messages_of(prompt), parameters_of(request, tools, endpoint)
         response = await model_request(
             self._connections[endpoint],
             messages,
-            model_settings=settings_of(request, endpoint),
+            model_settings=settings_of(request, prompt, endpoint),
             model_request_parameters=parameters,
         )
         return prompted_tools.unwrapped(reply_of(response)) if prompted else reply_of(response)
@@ -147,24 +154,19 @@ def _caps_of(model: Model) -> Caps:
     return Caps(concurrency=provider.concurrency, rates=[(per_minute, 60)] if per_minute else [])
 
 
-def _checked(request: ModelRequest, reply: ModelReply) -> ModelReply:
+def _checked(prompt: FullPrompt, reply: ModelReply) -> ModelReply:
     if (size_bytes := len(encode(reply.message))) > MODEL_REPLY_BYTES:
         message = f"the reply is {in_units(size_bytes)}, and the limit is {in_units(MODEL_REPLY_BYTES)}"
         return ModelReply(
             fault=Fault(kind="too_large", message=message, may_have_acted=True), usage=reply.usage
         )
-    texts = [
-        request.instructions,
-        request.earlier,
-        *(text for exchange in request.rounds for text in exchange.results),
-    ]
-    sent_bytes = request.input.size_bytes + sum(len(text.encode()) for text in texts)
+    sent_bytes = prompt.text_bytes
     if reply.usage and sent_bytes > max(
         _LONG_PROMPT_BYTES, reply.usage.input_tokens * _TRIMMED_BYTES_PER_TOKEN
     ):
         warning = (
             f"it counted only {reply.usage.input_tokens:,} tokens in a prompt of {in_units(sent_bytes)}, "
-            "so the server has probably trimmed the prompt; raise its context size"
+            "so the server has probably trimmed the prompt; set `llm.context_tokens` to its window"
         )
         return reply.model_copy(update={"warning": warning})
     return reply

@@ -20,6 +20,25 @@ _NO_MONEY = re.compile(r"insufficient[ _](balance|quota)", re.IGNORECASE)
 # MiniMax ends a message with its code.
 _TRAILING_CODE = re.compile(r"\((\d{4})\)$")
 
+# Pydantic AI knows some of the ways in which servers say that a prompt is too long. These are others.
+_TOO_LONG = re.compile(
+    r"(?:prompt|input) is too long|maximum context length|reduce the length of the (?:messages|prompt)"
+    r"|exceed\w* (?:\w+\W+){0,4}?(?:context|token limit|max\w* length)|context (?:window|length) exceed"
+    r"|range of input length|longer than (?:\w+\W+){0,3}?(?:context|model) length|maximum prompt length",
+    re.IGNORECASE,
+)
+_WINDOW = re.compile(
+    r"(?:maximum (?:context|prompt|model) length (?:is|of)|context (?:size|length|window)(?: is| of)?"
+    r"|configured limit of|token limit:?|tokens allowed|length should be \[1,|> )[ (]*(\d[\d,]{2,})"
+    r"|(\d{3,}) maximum context length",
+    re.IGNORECASE,
+)
+_CAP_TOO_LARGE = re.compile(
+    r"max_(?:completion_|output_)?tokens\b.{0,60}?(?:too large|less than or equal|at most|range|>)",
+    re.IGNORECASE,
+)
+_CAP = re.compile(r"(?:at most|less than or equal to|\[1,|>)[ `]*(\d{3,})", re.IGNORECASE)
+
 
 def fault_of(error: Exception) -> Fault:
     body = getattr(error, "body", None)
@@ -45,6 +64,8 @@ def fault_of(error: Exception) -> Fault:
         # An error in the body of an HTTP 200 is a refusal. Anything else that cannot be read may be a reply.
         message, billed = said or f"the reply cannot be read ({type(error).__name__}: {error})", not said
     final = final or (status is not None and status < 500 and status not in _HEALING_STATUSES)
+    if status in (None, 400, 413, 422) and (too_long := _too_long(error, said)):
+        return Fault(kind="permanent", message=message, may_have_acted=False, **too_long)
     return Fault(
         kind="permanent" if final else "transient",
         message=message,
@@ -52,6 +73,18 @@ def fault_of(error: Exception) -> Fault:
         retry_after=getattr(error, "retry_after", None),
         rate_limited=not final and (status == 429 or any(code in _MINIMAX_RATE_LIMITS for code in codes)),
     )
+
+
+def _too_long(error: Exception, said: str) -> dict[str, Any]:
+    """What the server has refused for its length, if anything, and the limit if it gives one."""
+    if isinstance(error, exceptions.ModelContextWindowExceededError) or _TOO_LONG.search(said):
+        what, stated = "prompt", _WINDOW.search(said)
+    elif _CAP_TOO_LARGE.search(said):
+        what, stated = "max_tokens", _CAP.search(said)
+    else:
+        return {}
+    limit = stated and int(stated[stated.lastindex or 0].replace(",", ""))
+    return {"too_long": what, "limit_tokens": limit or None}
 
 
 def _providers_words(body: Any) -> tuple[str, list[str]]:

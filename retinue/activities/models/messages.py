@@ -1,6 +1,6 @@
 """Translates between Retinue's requests and replies and Pydantic AI's."""
 
-from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
@@ -10,14 +10,17 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from retinue.activities.models.endpoints import Endpoint
-from retinue.schemas.calls import Fault, ModelReply, ModelRequest, RequestedCall, Usage
-from retinue.schemas.contract import unsigned
+from retinue.activities.models.prompts import FullPrompt
+from retinue.schemas.calls import Fault, ModelCall, ModelReply, ModelRequest, Usage
 from retinue.schemas.fields import JsonSchema
-from retinue.schemas.image import Image
+from retinue.schemas.transcript import Message, RequestedCall, ToolOffer
 from retinue.schemas.value import as_text
 
 AGENT_HEADER = "X-Retinue-Agent"
 REQUEST_HEADER = "X-Retinue-Request"
+# With these two, a scripted model can tell the step's input from earlier rounds, and a summary from a turn.
+EARLIER_REPLIES_HEADER = "X-Retinue-Earlier-Replies"
+PURPOSE_HEADER = "X-Retinue-Purpose"
 
 _RESPONSE = TypeAdapter(ai.ModelResponse)
 _FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
@@ -32,41 +35,41 @@ _BROKEN_OFF = ("error", "abort", "insufficient_system_resource", "network_error"
 _SAMPLING_VERSION = {"anthropic-version": "2023-06-01"}
 
 
-def without_signatures(request: ModelRequest, step_input: Any) -> tuple[ModelRequest, str]:
-    rounds = [it.model_copy(update={"results": list(map(unsigned, it.results))}) for it in request.rounds]
-    changes = {"rounds": rounds, "anchors": unsigned(request.anchors), "earlier": unsigned(request.earlier)}
-    return request.model_copy(update=changes), unsigned("" if step_input is None else as_text(step_input))
+def said_together(texts: list[str]) -> str:
+    """Some providers refuse an empty message."""
+    return "\n\n".join(filter(str.strip, texts)) or "Begin."
 
 
-def opening(request: ModelRequest, step_input: Any) -> str:
-    """The first user message. Some providers refuse an empty one."""
-    text = "" if step_input is None else as_text(step_input)
-    return "\n\n".join(filter(str.strip, [request.anchors, text, request.earlier])) or "Begin."
+def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
+    messages: list[ai.ModelMessage] = []
+    for is_reply, run in groupby(prompt.messages, lambda it: it.role == "assistant"):
+        together = list(run)
+        messages += map(_response_of, together) if is_reply else [_request_of(together, prompt)]
+    opening: Any = messages[0].parts
+    return [ai.ModelRequest([ai.SystemPromptPart(prompt.head.instructions), *opening]), *messages[1:]]
 
 
-def messages_of(
-    request: ModelRequest, step_input: Any, images: Sequence[Image] = ()
-) -> list[ai.ModelMessage]:
-    first: list[ai.ModelRequestPart] = [
-        ai.SystemPromptPart(request.instructions),
-        ai.UserPromptPart(opening(request, step_input)),
-    ]
-    messages: list[ai.ModelMessage] = [ai.ModelRequest(first)]
-    for exchange in request.rounds:
-        told: list[ai.ModelRequestPart] = [
-            ai.ToolReturnPart(call.name, result, call.id)
-            for call, result in zip(exchange.calls, exchange.results, strict=True)
-        ]
-        if exchange.refusal:
-            told.append(ai.UserPromptPart(exchange.refusal))
-        messages += [_RESPONSE.validate_python(exchange.message), ai.ModelRequest(told)]
-    pictures = [ai.BinaryContent(image.content, media_type=image.media_type) for image in images]
-    last = [ai.UserPromptPart(it) for it in (pictures, request.reminder) if it]
-    return [*messages[:-1], ai.ModelRequest([*messages[-1].parts, *last])] if last else messages
+def _response_of(reply: Message) -> ai.ModelResponse:
+    if reply.original is not None:
+        return _RESPONSE.validate_python(reply.original)
+    text = [ai.TextPart(reply.text)] if reply.text else []
+    return ai.ModelResponse([*text, *(ai.ToolCallPart(it.name, it.arguments, it.id) for it in reply.calls)])
 
 
-def parameters_of(request: ModelRequest, endpoint: Endpoint) -> ModelRequestParameters:
-    if request.tools:
+def _request_of(run: list[Message], prompt: FullPrompt) -> ai.ModelRequest:
+    """All that comes between two replies: results, and then one user message. Many servers refuse two in a row."""
+    results = [ai.ToolReturnPart(it.tool, it.text, it.call_id) for it in run if it.role == "tool"]
+    texts = [it.text for it in run if it.role != "tool" and it.text]
+    images = [prompt.images[ref] for it in run for ref in it.images]
+    pictures = [ai.BinaryContent(it.content, media_type=it.media_type) for it in images]
+    said = [said_together(texts)] if texts or not results else []
+    if pictures:
+        return ai.ModelRequest([*results, ai.UserPromptPart([*said, *pictures])])
+    return ai.ModelRequest([*results, *map(ai.UserPromptPart, said)])
+
+
+def parameters_of(request: ModelCall, offers: list[ToolOffer], endpoint: Endpoint) -> ModelRequestParameters:
+    if offers:
         # Never with `response_format`: given both, vLLM and others call no tool.
         tools = [
             ToolDefinition(
@@ -75,7 +78,7 @@ def parameters_of(request: ModelRequest, endpoint: Endpoint) -> ModelRequestPara
                 parameters_json_schema=tool.parameters,
                 strict=False,
             )
-            for tool in request.tools
+            for tool in offers
         ]
         return ModelRequestParameters(function_tools=tools)
     schema = request.output_schema
@@ -92,7 +95,7 @@ def constrained_to(schema: JsonSchema) -> ModelRequestParameters:
     )
 
 
-def settings_of(request: ModelRequest, endpoint: Endpoint) -> Any:
+def settings_of(request: ModelCall, prompt: FullPrompt, endpoint: Endpoint) -> Any:
     model = request.model
     settings = model.model_dump(
         include={"max_tokens", "temperature", "top_p", "seed", "extra_body"}, exclude_none=True
@@ -103,6 +106,13 @@ def settings_of(request: ModelRequest, endpoint: Endpoint) -> Any:
         AGENT_HEADER: request.agent.encode("unicode_escape").decode(),
         REQUEST_HEADER: request.request_id,
     }
+    if prompt.earlier_replies:
+        headers[EARLIER_REPLIES_HEADER] = str(prompt.earlier_replies)
+    if isinstance(request, ModelRequest) and request.compaction:
+        headers[PURPOSE_HEADER] = "summary"
+    elif isinstance(request, ModelRequest) and model.prompt_cache:
+        # Writing to a cache costs more than plain input, so messages that nothing will follow stay out of it.
+        settings["cache"] = {"messages": request.will_continue}
     if endpoint.api == "anthropic" and settings.keys() & {"temperature", "top_p"}:
         headers |= _SAMPLING_VERSION
     # The activity's own timeout comes first. Without any, Anthropic's SDK refuses a large `max_tokens`.

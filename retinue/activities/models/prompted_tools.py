@@ -5,38 +5,39 @@ tool again and again if they can, so each tool is on offer only until it has run
 once the required tools have.
 """
 
-from typing import Any
-
 import orjson
 from pydantic_ai import messages as ai
 
-from retinue.activities.models.messages import opening
-from retinue.schemas.calls import ModelReply, ModelRequest, RequestedCall
+from retinue.activities.models.messages import said_together
+from retinue.activities.models.prompts import FullPrompt
+from retinue.schemas.calls import ModelCall, ModelReply
 from retinue.schemas.fields import JsonSchema, allowing
+from retinue.schemas.transcript import RequestedCall, ToolOffer
 from retinue.schemas.value import as_text
 
 
-def messages_of(request: ModelRequest, step_input: Any) -> list[ai.ModelMessage]:
+def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
     listed = "\n".join(
-        f"- {tool.name}: {tool.description} {as_text(tool.parameters)}" for tool in request.tools
+        f"- {tool.name}: {tool.description} {as_text(tool.parameters)}" for tool in prompt.head.tools
     )
     how = (
         'Reply with {"tool": name, "arguments": {...}} to call a tool, or {"answer": ...}. Tools:\n' + listed
     )
-    story = [opening(request, step_input)]
-    for exchange in request.rounds:
-        pairs = zip(exchange.calls, exchange.results, strict=True)
-        story += [f"You called {call.name}({call.arguments}), which gave: {result}" for call, result in pairs]
-        story += filter(None, [exchange.refusal])
+    story, calls = [], iter([call for it in prompt.messages for call in it.calls])
+    for it in prompt.messages:
+        if it.role == "tool":
+            story.append(f"You called {it.tool}({next(calls).arguments}), which gave: {it.text}")
+        elif it.text:
+            story.append(f"You answered: {it.text}" if it.role == "assistant" else it.text)
     parts: list[ai.ModelRequestPart] = [
-        ai.SystemPromptPart(f"{request.instructions}\n\n{how}"),
-        ai.UserPromptPart("\n\n".join([*story, request.reminder]).strip()),
+        ai.SystemPromptPart(f"{prompt.head.instructions}\n\n{how}"),
+        ai.UserPromptPart(said_together(story)),
     ]
     return [ai.ModelRequest(parts)]
 
 
-def schema_of(request: ModelRequest) -> JsonSchema:
-    offered = [tool for tool in request.tools if tool.name not in request.ran]
+def schema_of(request: ModelCall, tools: list[ToolOffer]) -> JsonSchema:
+    offered = [tool for tool in tools if tool.name not in request.ran]
     options = [
         _object(tool=allowing([tool.name]), arguments=_without_definitions(tool.parameters))
         for tool in offered

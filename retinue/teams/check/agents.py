@@ -79,13 +79,14 @@ def check_budgets(
 def _check_budget(budget: Budget, model: Model, at: Location, report: Report) -> None:
     too_small = f"this budget is too small for one call to `{model}`, which reserves"
     remedy = "raise it, or lower `llm.max_tokens`"
-    if budget.tokens is not None and budget.tokens <= model.max_tokens:
-        report.error((*at, "tokens"), f"{too_small} {model.max_tokens:,} tokens for the reply", remedy)
+    cap = model.reply_cap(budget, model.window)
+    if budget.tokens is not None and budget.tokens <= cap:
+        report.error((*at, "tokens"), f"{too_small} {cap:,} tokens for the reply", remedy)
     if budget.usd is not None and not model.prices:
         report.error(
             (*at, "usd"),
             f"a budget in USD cannot hold, because `{model}` has no known price",
             "add `price: {input: …, output: …}` to its `llm`, or budget in tokens",
         )
-    elif budget.usd is not None and budget.usd < (reply := model.max_tokens * model.prices[0].output / 1e6):
+    elif budget.usd is not None and budget.usd < (reply := cap * model.prices[0].output / 1e6):
         report.error((*at, "usd"), f"{too_small} ${reply:g} for the reply", remedy)

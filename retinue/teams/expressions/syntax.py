@@ -69,6 +69,16 @@ def names_in(template: Template) -> list[str]:
     return sorted({name for _, source in strings(template) for name in _names(source)})
 
 
+def quotes_whole(template: Template, name: str) -> bool:
+    """Whether the template always gives all of a name's value, as `Answer this: {{ input }}` does."""
+    for _, source in strings(template):
+        tree = parse(source)
+        parts = [it for output in getattr(tree, "body", ()) for it in getattr(output, "nodes", ())] or [tree]
+        if any(isinstance(it, nodes.Name) and it.name == name for it in parts):
+            return True
+    return False
+
+
 @lru_cache(maxsize=4096)
 def _names(source: str) -> frozenset[str]:
     tree = parse(source)

@@ -1,0 +1,75 @@
+"""Fills in what a request only refers to: its head, its stored messages and results, and its images."""
+
+from dataclasses import dataclass
+
+from retinue.activities.transcripts import Transcripts
+from retinue.activities.values import Values
+from retinue.schemas.calls import ModelRequest
+from retinue.schemas.contract import unsigned
+from retinue.schemas.image import Image
+from retinue.schemas.revision1 import ShortRequest
+from retinue.schemas.transcript import Head, Message, count_of
+from retinue.transcripts import views, wording
+from retinue.transcripts.views import Shown
+
+
+@dataclass(frozen=True)
+class FullPrompt:
+    head: Head
+    messages: list[Message]
+    """Each with the text and the images that the model is to see."""
+    images: dict[str, Image]
+    earlier_replies: int = 0
+    """How many of the model's replies come before the step's input."""
+
+    @property
+    def text_bytes(self) -> int:
+        return sum(
+            len(text.encode()) for text in [self.head.instructions, *(it.text for it in self.messages)]
+        )
+
+
+class Prompts:
+    def __init__(self, values: Values, transcripts: Transcripts) -> None:
+        self._values = values
+        self._transcripts = transcripts
+
+    async def full(self, request: ModelRequest | ShortRequest) -> FullPrompt:
+        if isinstance(request, ShortRequest):
+            shown = [Shown(*it) for it in enumerate(request.messages())]
+            return await self._filled(request.head, shown, request.is_signed)
+        head, view = Head.model_validate(await self._values.data_of(request.head)), request.messages.view
+        messages = await self._transcripts.load(request.messages)
+        if request.compaction is not None:
+            material = Message(
+                role="user", text=views.material(messages, view, head.summary, request.compaction)
+            )
+            return await self._filled(head, [Shown(0, material)], request.is_signed)
+        shown = views.shown(_with_newest_images(messages, request.images), view, head.summary)
+        turn_start = count_of(request.messages.earlier)
+        earlier_replies = sum(it.message.role == "assistant" and it.position < turn_start for it in shown)
+        return await self._filled(head, shown, request.is_signed, earlier_replies)
+
+    async def _filled(
+        self, head: Head, shown: list[Shown], is_signed: bool, earlier_replies: int = 0
+    ) -> FullPrompt:
+        messages = []
+        for it in shown:
+            text = it.text(await self._transcripts.text_of(it.message) if it.needs_stored_text else None)
+            if is_signed and it.message.role in ("user", "note", "tool"):
+                text = unsigned(text)
+            images = it.message.images if it.limit_bytes is None else []
+            messages.append(it.message.model_copy(update={"text": text, "images": images}))
+        images_by_ref = {ref: await self._values.image(ref) for it in messages for ref in it.images}
+        return FullPrompt(head, messages, images_by_ref, earlier_replies)
+
+
+def _with_newest_images(messages: list[Message], count: int) -> list[Message]:
+    result = []
+    for message in reversed(messages):
+        if (left_out := len(message.images) - count) > 0:
+            label = message.label + wording.images_left_out(left_out)
+            message = message.model_copy(update={"images": message.images[left_out:], "label": label})
+        count -= len(message.images)
+        result.append(message)
+    return result[::-1]

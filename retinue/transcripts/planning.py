@@ -1,0 +1,136 @@
+"""Plans a compaction.
+
+Each edit of a prompt loses the provider's cache, so one plan goes down to half of the room. It takes the
+cheapest steps first, and stops when that is reached:
+
+1. Drop reasoning, and shorten the results that the model has seen, the oldest first.
+2. Summarise the oldest messages, except what people said.
+3. Summarise the oldest of what people said in earlier rounds, if that alone fills half of the room.
+4. Show only the start of the results that the model has not seen yet, if they still do not fit.
+"""
+
+from collections.abc import Sequence
+
+from retinue.schemas.transcript import Compaction, Message, View
+from retinue.transcripts.views import START_BYTES, Shown, limited, line_of, shown
+
+
+def plan(
+    messages: Sequence[Message], view: View, *, turn_start: int, room_bytes: int, material_bytes: int
+) -> Compaction:
+    """`messages` begin at `view.people_from`. `material_bytes` is what one request for a summary can hold."""
+    planner = _Planner(messages, view, room_bytes, material_bytes)
+    planner.shorten()
+    planner.summarise()
+    planner.fold_people(turn_start)
+    planner.cut_newest()
+    return planner.result()
+
+
+class _Planner:
+    def __init__(self, messages: Sequence[Message], view: View, room_bytes: int, material_bytes: int) -> None:
+        self._messages, self._old = messages, view
+        self._room_bytes, self._line_bytes = room_bytes, max(material_bytes // 2, 1000)
+        self._material_room, self._material_bytes = max(material_bytes, 2000), 0
+        self._end = self._unseen = view.people_from + len(messages)
+        # The newest reply and all that follows it.
+        replies = [
+            position for position, it in enumerate(messages, view.people_from) if it.role == "assistant"
+        ]
+        if replies and self._at(replies[-1]).calls:
+            self._unseen = replies[-1]
+        self._view = view.model_copy(update={"reasoning_from": self._end})
+
+    def shorten(self) -> None:
+        now = self._shown()
+        excess = _size(now) - self._room_bytes // 2
+        for it in now:
+            if excess > 0 and self._view.shortened <= it.position < self._unseen:
+                saved = it.size_bytes - limited(it.position, it.message, START_BYTES).size_bytes
+                if saved > 0:
+                    excess -= saved
+                    self._move(shortened=it.position + 1)
+
+    def summarise(self) -> None:
+        now = self._shown()
+        excess, saved, material_bytes, best = _size(now) - self._room_bytes // 2, 0, 0, None
+        for it in (it for it in now if self._view.summarised <= it.position < self._unseen):
+            material_bytes += self._line_size(it.message)
+            if best is not None and (best[0] >= excess or material_bytes > self._material_room):
+                break
+            saved += 0 if it.message.role == "user" else it.size_bytes
+            # A call and its results stay together.
+            if it.position + 1 == self._end or self._at(it.position + 1).role != "tool":
+                best = saved, it.position + 1, material_bytes
+        # A summary costs a call, and takes room itself.
+        if best is not None and excess > 0 and best[0] > self._room_bytes // 8:
+            self._material_bytes = best[2]
+            self._move(summarised=best[1], shortened=max(self._view.shortened, best[1]))
+
+    def fold_people(self, turn_start: int) -> None:
+        said = [it for it in self._shown() if it.message.role == "user" and it.position < turn_start]
+        if (size_bytes := _size(said)) <= self._room_bytes // 2:
+            return
+        summarised = self._view.summarised
+        for position in range(self._view.people_from, turn_start):
+            message = self._at(position)
+            is_new = position >= summarised or (message.role == "user" and position < self._old.summarised)
+            more = self._line_size(message) if is_new else 0
+            is_full = self._material_bytes and self._material_bytes + more > self._material_room
+            if message.role != "tool" and (is_full or size_bytes <= self._room_bytes // 4):
+                break
+            self._material_bytes += more
+            size_bytes -= message.size_bytes if message.role == "user" else 0
+            view = self._view
+            self._move(**{it: max(getattr(view, it), position + 1) for it in _FOLDED})
+
+    def cut_newest(self) -> None:
+        """Only once no more can be summarised, since the next plan may yet make room."""
+        now = self._shown()
+        if self._material_bytes or _size(now) <= self._room_bytes:
+            return
+        results = [it for it in now if it.position > self._unseen and it.message.role == "tool"]
+        # The last quarter is left for reading on.
+        room_bytes = max(self._room_bytes * 3 // 4 - _size(now) + _size(results), self._room_bytes // 4)
+        limit_bytes = _equal_share([it.message.text_bytes for it in results], room_bytes)
+        if _size([limited(0, it.message, limit_bytes) for it in results]) < _size(results):
+            self._move(shortened=self._unseen, cut=self._end, cut_bytes=limit_bytes)
+
+    def result(self) -> Compaction:
+        now = self._shown()
+        before = {it.position: it.limit_bytes for it in shown(self._messages, self._old, "")}
+        return Compaction(
+            view=self._view,
+            size_bytes=_size(now),
+            results_shortened=sum(it.limit_bytes != before.get(it.position) for it in now),
+            material_bytes=self._material_bytes,
+            line_bytes=self._line_bytes,
+        )
+
+    def _at(self, position: int) -> Message:
+        return self._messages[position - self._old.people_from]
+
+    def _shown(self) -> list[Shown]:
+        return shown(self._messages[self._view.people_from - self._old.people_from :], self._view, "")
+
+    def _move(self, **positions: int) -> None:
+        self._view = self._view.model_copy(update=positions)
+
+    def _line_size(self, message: Message) -> int:
+        return len(line_of(message, self._line_bytes).encode()) + len("\n\n")
+
+
+_FOLDED = ("people_from", "summarised", "shortened")
+
+
+def _size(messages: Sequence[Shown]) -> int:
+    return sum(it.size_bytes for it in messages)
+
+
+def _equal_share(sizes: list[int], room_bytes: int) -> int:
+    """The limit under which they fit together. What a small one leaves goes to the others."""
+    for index, size_bytes in enumerate(sorted(sizes)):
+        if size_bytes > (share := room_bytes // (len(sizes) - index)):
+            return max(share, START_BYTES)
+        room_bytes -= size_bytes
+    return max(sizes, default=START_BYTES)

@@ -1,0 +1,95 @@
+"""What a model is shown of a transcript. The worker builds prompts with this, and the ledger rebuilds them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from retinue.schemas.errors import clip
+from retinue.schemas.transcript import IMAGE_TOKENS, Compaction, Message, View
+from retinue.transcripts import wording
+
+START_BYTES = 300
+"""How much of a shortened result stays."""
+
+_MARKER_BYTES = 150
+
+
+@dataclass(frozen=True)
+class Shown:
+    position: int
+    message: Message
+    limit_bytes: int | None = None
+    """Set if only the start of its text is shown."""
+
+    @property
+    def size_bytes(self) -> int:
+        message = self.message
+        if self.limit_bytes is None:
+            return message.size_bytes
+        left_out = message.text_bytes - self.limit_bytes + len(message.images) * IMAGE_TOKENS
+        return message.size_bytes - left_out + _MARKER_BYTES
+
+    @property
+    def needs_stored_text(self) -> bool:
+        return self.message.stored is not None and (self.limit_bytes or START_BYTES + 1) > START_BYTES
+
+    def text(self, stored_text: str | None = None) -> str:
+        message = self.message
+        text = message.text if stored_text is None else stored_text
+        if self.limit_bytes is not None:
+            text = start_of(text, self.limit_bytes)
+            text += wording.shortened(message.result_id, message.text_bytes, len(text))
+        return message.label + text
+
+
+def start_of(text: str, limit_bytes: int) -> str:
+    return text[:limit_bytes].encode()[:limit_bytes].decode(errors="ignore")
+
+
+def limited(position: int, message: Message, limit_bytes: int | None) -> Shown:
+    """A result is shortened only where that saves something."""
+    saves = limit_bytes and message.role == "tool" and message.text_bytes > limit_bytes + 2 * _MARKER_BYTES
+    return Shown(position, message, limit_bytes if saves else None)
+
+
+def shown(messages: Sequence[Message], view: View, summary: str) -> list[Shown]:
+    """`messages` begin at `view.people_from`."""
+    numbered = list(enumerate(messages, view.people_from))
+    older = numbered[: view.summarised - view.people_from]
+    # The last instruction may be that of the turn under way.
+    last_brief = max((position for position, it in older if it.role == "brief"), default=None)
+    kept = [Shown(position, it) for position, it in older if it.role == "user" or position == last_brief]
+    if sum(it.message.role == "user" for it in kept) > 1:
+        kept.insert(0, Shown(-1, Message(role="note", text=wording.EARLIER_MESSAGES)))
+    if summary:
+        kept.append(Shown(-1, Message(role="note", text=wording.summary_note(summary))))
+    return kept + [_in_view(position, it, view) for position, it in numbered[len(older) :]]
+
+
+def _in_view(position: int, message: Message, view: View) -> Shown:
+    if message.original and position < view.reasoning_from:
+        message = message.model_copy(update={"original": None})
+    limit_bytes = (
+        START_BYTES if position < view.shortened else view.cut_bytes if position < view.cut else None
+    )
+    return limited(position, message, limit_bytes)
+
+
+def material(messages: Sequence[Message], view: View, summary: str, plan: Compaction) -> str:
+    """What a model is given to summarise, so that `plan` can replace `view`."""
+    return "\n\n".join(
+        [*filter(None, [summary and f"earlier summary: {summary}"]), *_lines(messages, view, plan)]
+    )
+
+
+def _lines(messages: Sequence[Message], view: View, plan: Compaction) -> Iterator[str]:
+    for position, message in enumerate(messages, view.people_from):
+        is_folded = message.role == "user" and position < plan.view.people_from
+        if is_folded or view.summarised <= position < plan.view.summarised:
+            yield line_of(message, plan.line_bytes)
+
+
+def line_of(message: Message, limit_bytes: int) -> str:
+    speaker = {"user": "user", "assistant": "agent", "tool": "result"}.get(message.role, "engine")
+    calls = [f"{it.name}({it.arguments})" for it in message.calls]
+    said = "\n".join(filter(None, [limited(0, message, START_BYTES).text(), *calls]))
+    return clip(f"{speaker}: {said}", limit_bytes)

@@ -1,0 +1,41 @@
+"""Writes an agent's instructions for one turn."""
+
+from dataclasses import dataclass
+
+from retinue.schemas.agent import Agent
+from retinue.schemas.fields import JsonSchema
+from retinue.schemas.value import as_text
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    varies: bool = False
+    """It may differ in the agent's next turn. In a system prompt, it would void the cache of a conversation."""
+
+
+def paragraphs_for(
+    agent: Agent,
+    instructions: str,
+    duties: list[Paragraph],
+    requires: list[str],
+    schema: JsonSchema | None,
+    *,
+    schema_varies: bool,
+) -> list[Paragraph]:
+    identity = f"You are {agent.name}" + (f", in the role of {agent.role}." if agent.role else ".")
+    paragraphs = [
+        Paragraph(f"{identity} {agent.description}".strip()),
+        Paragraph(instructions.strip()),
+        *duties,
+    ]
+    if requires:
+        paragraphs.append(Paragraph(f"Before you answer, you must call: {', '.join(requires)}."))
+    if schema is not None:
+        text = f"Answer with JSON alone, matching this schema:\n{as_text(schema)}"
+        paragraphs.append(Paragraph(text, schema_varies))
+    return paragraphs
+
+
+def joined(paragraphs: list[Paragraph]) -> str:
+    return "\n\n".join(it.text for it in paragraphs if it.text)
