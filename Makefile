@@ -5,7 +5,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test lint chaos bench bench-memory bench-evidence install pins schema release
+.PHONY: demo test lint chaos bench bench-memory bench-evidence bench-replay install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -26,8 +26,7 @@ lint: install
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
-bench: install
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev,bench]'
+bench: install-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-memory: install
@@ -36,7 +35,13 @@ bench-memory: install
 bench-evidence: install
 	$(BIN)/python -m benchmarks.evidence $(ARGS)
 
+bench-replay: install-bench
+	$(BIN)/python -m benchmarks.replay $(ARGS)
+
 install: .venv/.installed
+
+install-bench: install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev,bench]'
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Retinue needs Python 3.11 or later: make PYTHON=python3.12")'

@@ -1,0 +1,1 @@
+"""Recorded conversations, replayed through Retinue and its peers."""
