@@ -4,10 +4,12 @@ import pytest
 from hypothesis import settings as hypothesis_settings
 from rig import Rig
 
-from retinue.embedded import SERVICES, clickhouse
+from retinue.embedded import SERVICES, clickhouse, ollama
 from retinue.embedded.home import Home
 from retinue.embedded.temporal import Temporal
+from retinue.hub import ModelRefused
 from retinue.settings import Settings
+from retinue.teams.models import SMALLEST_LOCAL_MODEL
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -57,3 +59,12 @@ async def alone(scripted_model, tmp_path):
     finally:
         for service in SERVICES:
             Home(settings.home).stop(service.name)
+
+
+@pytest.fixture
+def real_local_model(alone):
+    """Skips the test if the hub refuses the default model. Any other fault in getting it fails the test."""
+    try:
+        ollama.serve(Home(alone.settings.home), SMALLEST_LOCAL_MODEL.partition(":")[2], alone.folder)
+    except ModelRefused as refusal:
+        pytest.skip(f"the real local model cannot be had: {refusal}")

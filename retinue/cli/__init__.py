@@ -25,7 +25,7 @@ from retinue.cli import (
     teams,
     worker,
 )
-from retinue.cli.output import complain, show_logs
+from retinue.cli.output import complain, hide_download_bars, show_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -80,6 +80,7 @@ def main() -> None:
     # A terminal that lacks a character gets its code.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     show_logs()
+    hide_download_bars()
     try:
         app(prog_name="retinue")
     except (RetinueError, Mistake) as error:

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TextIO, TypeVar
@@ -154,3 +155,11 @@ def show_logs() -> None:
     logging.getLogger("retinue").setLevel(logging.INFO)
     # The driver logs each error that it also raises.
     logging.getLogger("clickhouse_connect").setLevel(logging.CRITICAL)
+
+
+def hide_download_bars() -> None:
+    """Away from a terminal, for whatever a team's tools fetch from the hub. Call it before they are imported."""
+    if not sys.stderr.isatty():
+        # Only the variable holds against fastembed, which turns the bars on again, and is then warned.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        warnings.filterwarnings("ignore", "Cannot enable progress bars")

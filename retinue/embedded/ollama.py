@@ -12,12 +12,18 @@ from urllib.error import HTTPError
 import orjson
 from filelock import FileLock
 
+from retinue import hub
 from retinue.embedded.home import HOST, Home, Record, Service, is_listening, plain_environment
 from retinue.embedded.programs import program
-from retinue.schemas.errors import RetinueError, clip
+from retinue.schemas.errors import RetinueError
 from retinue.settings import downloads
 
 CONTEXT_TOKENS = 8192
+
+_OTHER_MODELS = (
+    "name another model with --model provider:name, or a folder of safetensors with --model local:FOLDER "
+    "(or in `llm`, if the team file names this one)"
+)
 
 log = logging.getLogger("retinue")
 
@@ -89,18 +95,11 @@ def _capabilities(address: str, name: str) -> list[str] | None:
 
 
 def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    log.info("Downloading %s from the Hugging Face hub, once for this user.", repository)
-    # Ollama refuses the links that the hub's own cache is made of.
-    folder = downloads() / "weights" / repository.replace("/", "--")
     try:
-        patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
-        snapshot_download(repository, local_dir=folder, allow_patterns=patterns, ignore_patterns=["*/*"])
-    except Exception as error:
-        reason = clip(str(error).strip().partition("\n")[0], 200)
-        raise RetinueError(f"`{repository}` is no folder, and the hub did not give it ({reason})") from error
-    return folder
+        # Ollama refuses the links that the hub's own cache is made of.
+        return hub.language_model(repository, downloads() / "weights" / repository.replace("/", "--"))
+    except hub.DownloadError as error:
+        raise type(error)(f"{error}; {_OTHER_MODELS}") from error
 
 
 def _import(home: Home, address: str, name: str, weights: Path) -> None:

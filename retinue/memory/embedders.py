@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from retinue import hub
 from retinue.schemas.definition import Embedding
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.value import digest
@@ -94,6 +95,8 @@ def _locally(name: str, texts: list[str]) -> Vectors:
     try:
         with _loading:
             model = _model(name, 1 if len(texts) == 1 else None)
+    except EmbedderError:
+        raise
     except Exception as error:
         raise EmbedderError(f"the embedder `{name}` cannot be loaded: {clip(str(error), 300)}") from None
     # A batch is padded to its longest text.
@@ -124,9 +127,25 @@ def _model(name: str, threads: int | None) -> Any:
             dim=384,  # Only reported, and never used.
             model_file=_weights_in(Path(name)) if is_folder else _WEIGHTS[0],
         )
+    folder = Path(name) if is_folder else _downloaded(name)
     return TextEmbedding(
-        name,
-        threads=threads,
-        cache_dir=str(downloads() / "embedders"),
-        specific_model_path=name if is_folder else None,
+        name, threads=threads, cache_dir=str(downloads() / "embedders"), specific_model_path=str(folder)
     )
+
+
+def _downloaded(name: str) -> Path:
+    """fastembed's own download needs the hub's listings, and turns progress bars on."""
+    from fastembed import TextEmbedding
+    from huggingface_hub import try_to_load_from_cache
+
+    known = next(it for it in TextEmbedding.list_supported_models() if it["model"].lower() == name.lower())
+    repository, weights = known["sources"]["hf"], [known["model_file"], *known["additional_files"]]
+    embedders = downloads() / "embedders"
+    # Release 0.1.0 left the download to fastembed. Its copy still serves, so an upgrade needs no network.
+    kept = [try_to_load_from_cache(repository, it, embedders) for it in (*hub.EMBEDDER_TOKENIZER, *weights)]
+    if all(isinstance(file, str) for file in kept):
+        return Path(str(kept[0])).parent
+    try:
+        return hub.embedder(repository, embedders / name.replace("/", "--"), weights)
+    except hub.DownloadError as error:
+        raise EmbedderError(f"{error}; name another model, or a folder, in `memory.embedder`") from error
