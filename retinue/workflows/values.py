@@ -44,7 +44,11 @@ async def decide(scope: Scope, key: str, condition: str, **given: Value) -> bool
 
 
 def _names_for(scope: Scope, template: Template, given: dict[str, Value]) -> dict[str, Value]:
-    return {name: given.get(name, scope.names.get(name, NONE)) for name in names_in(template)}
+    names = {name: given.get(name, scope.names.get(name, NONE)) for name in names_in(template)}
+    # A step named `tenant` keeps the name. `kept` tells of such a step even in a repair, which has no flow.
+    if "tenant" in names and "tenant" not in scope.definition.kept:
+        names["tenant"] = Value.of(scope.state.chain.tenant)
+    return names
 
 
 async def _worked_out(scope: Scope, request: Evaluate) -> Value:

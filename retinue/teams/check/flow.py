@@ -93,11 +93,12 @@ class FlowCheck(ExpressionCheck):
         team = self._team
         task_input = ANYTHING if input_schema is None else shape_of_schema(input_schema)
         start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._out_of_reach())
-        start = start.seeing(dispatch=shape_of_schema(Dispatch.model_json_schema()))
+        tenant = {} if _has_own_tenant(team) else {"tenant": TEXT}
+        start = start.seeing(dispatch=shape_of_schema(Dispatch.model_json_schema()), **tenant)
         start = start.seeing(header=_HEADER) if team.subscribe else start
         for _, name in team.asides():
             self._answer_of(name, start.seeing(args=ANYTHING, previous=ANYTHING))
-        self._infer(team.exclusive, Context({"input": task_input}), ("exclusive",))
+        self._infer(team.exclusive, Context({"input": task_input} | tenant), ("exclusive",))
         for key, names in (("subscribe", {}), ("cancel_on", {"input": task_input})):
             for index, rule in enumerate(getattr(team, key)):
                 self._infer(rule.when, Context(names | {"message": ANYTHING}), (key, index, "when"))
@@ -114,6 +115,8 @@ class FlowCheck(ExpressionCheck):
             self._sequence(
                 team.finally_, start.seeing(**named, outcome=outcome, previous=outcome), ("finally",)
             )
+        # The workflow takes `tenant` for a step's result if it is listed here, and otherwise for the task's.
+        self.read.difference_update(tenant)
         return result
 
     def _outcome(self, result: Shape) -> Shape:
@@ -165,6 +168,7 @@ class FlowCheck(ExpressionCheck):
             hidden.setdefault(step.id, "that step has not finished yet, so move this one after it")
             if isinstance(step, AgentStep) and step.id != step.agent:
                 hidden.setdefault(step.agent, "use the `id` of the step in which that agent works")
+        hidden.setdefault("tenant", "an agent has that name, so rename it to read the task's tenant")
         return hidden
 
     def _declared(self, steps: Sequence[Step]) -> dict[str, Shape]:
@@ -338,6 +342,11 @@ class FlowCheck(ExpressionCheck):
     def _fail(self, step: FailStep, context: Context, at: Location) -> Outcome:
         self._infer(step.fail, context, (*at, "fail"))
         return None
+
+
+def _has_own_tenant(team: Team) -> bool:
+    """Release 0.1.0 let a step or an agent be named `tenant`, so the name cannot be reserved."""
+    return "tenant" in (*(agent.name for agent in team.agents), *(step.id for _, step in team.steps()))
 
 
 def _maybe(named: dict[str, Shape], reason: str) -> dict[str, Shape]:
