@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from retinue.teams.load import LoadedTeam
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
-_LITTER = ("__pycache__", ".demo")
+_LITTER = ("__pycache__", ".demo", "shop.db")
 
 
 def new(
