@@ -16,9 +16,8 @@ from retinue import hub
 from retinue.embedded.home import HOST, Home, Record, Service, is_listening, plain_environment
 from retinue.embedded.programs import program
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.limits import LOCAL_CONTEXT_TOKENS
 from retinue.settings import downloads
-
-CONTEXT_TOKENS = 8192
 
 _OTHER_MODELS = (
     "name another model with --model provider:name, or a folder of safetensors with --model local:FOLDER "
@@ -49,7 +48,7 @@ class Ollama(Service):
             "HOME": str(folder),
             "OLLAMA_HOST": f"{HOST}:{record.ports[0]}",
             "OLLAMA_MODELS": str(downloads() / "ollama"),
-            "OLLAMA_CONTEXT_LENGTH": str(CONTEXT_TOKENS),
+            "OLLAMA_CONTEXT_LENGTH": str(LOCAL_CONTEXT_TOKENS),
             "OLLAMA_NO_CLOUD": "1",
             # Another home's server may be importing into the same folder.
             "OLLAMA_NOPRUNE": "1",
