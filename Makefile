@@ -5,7 +5,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test lint chaos bench bench-memory bench-evidence bench-replay install install-bench pins schema release
+.PHONY: demo test lint chaos bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -28,6 +28,9 @@ chaos: install
 
 bench: install-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-rounds: install
+	$(BIN)/python -m benchmarks.rounds $(ARGS)
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory $(ARGS)

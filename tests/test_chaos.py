@@ -12,6 +12,7 @@ async def test_every_promise_holds_while_each_kind_of_process_is_killed():
     assert {promise: outcome.violations[promise] for promise in outcome.broken} == {}
     assert outcome.figures["memory"]["writes acknowledged"]
     assert outcome.figures["conversations"]["sent again"]
+    assert outcome.figures["reading"]["summaries written"]
     assert outcome.figures["http"]["holds answered"]
     assert outcome.figures["http"]["streams resumed"]
 
@@ -30,10 +31,10 @@ async def test_the_checks_notice_each_safeguard_of_tasks_that_is_removed():
 
 
 async def test_the_checks_notice_each_safeguard_of_memory_conversations_and_the_api_that_is_removed():
-    without = ["versions", "tenants", "message_ids", "states", "keys", "cursors"]
+    without = ["versions", "tenants", "message_ids", "states", "summaries", "keys", "cursors"]
     # Three tenants on two workers, so that one worker searches for two of them.
-    mix = ["memory", "memory", "memory", "conversations", "http"]
-    outcome = await chaos(5, seed=1, mix=mix, without=without, kills=False)
+    mix = ["memory", "memory", "memory", "conversations", "reading", "http"]
+    outcome = await chaos(6, seed=1, mix=mix, without=without, kills=False)
     assert set(outcome.broken) >= {
         "no acknowledged entry is lost",
         "each key has one gapless line of versions",
@@ -41,6 +42,7 @@ async def test_the_checks_notice_each_safeguard_of_memory_conversations_and_the_
         "each message makes one round, in order",
         "each message has one reply, which is its own",
         "state is kept across rounds",
+        "no compaction loses a message or a result",
         "each key starts one task",
         "a stream has each event once, in order",
     }

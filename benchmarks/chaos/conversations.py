@@ -70,7 +70,7 @@ class Conversations:
                 f"{task}: stamped {stamped[task]}, recorded {recorded[task]}"
                 for task, replies in ended.items()
                 if recorded[task] != list(replies)
-                or stamped[task] != [message for message, got in replies.items() if not _has_failed(got[0])]
+                or stamped[task] != [message for message, got in replies.items() if not has_failed(got[0])]
             ],
             "each message has one reply, which is its own": [
                 f"{message}: {[(it.round, it.kind, it.data or it.error) for it in got]}"
@@ -89,7 +89,7 @@ class Conversations:
             "conversations": len(self._replies),
             "messages": len(firsts),
             "sent again": self._resent,
-            "rounds that the model failed": sum(map(_has_failed, firsts)),
+            "rounds that the model failed": sum(map(has_failed, firsts)),
         }
 
     async def _give_up_on(self, chat: Conversation, message: str, after_seconds: float) -> None:
@@ -99,14 +99,14 @@ class Conversations:
 
     def _is_one_reply(self, number: int, message: str, got: list[Response]) -> bool:
         first, asked = got[0], self._asked.get(got[0].data)
-        is_its_own = _has_failed(first) or (asked is not None and asked.message == message)
+        is_its_own = has_failed(first) or (asked is not None and asked.message == message)
         return is_its_own and first.round == number and all(it == first for it in got)
 
     def _forgetful(self, replies: dict[str, list[Response]]) -> list[str]:
         """The messages for which the model was not shown its state, or its answer to the one before."""
         found, before, failures = [], [], 0
         for message, (reply, *_) in replies.items():
-            failures += _has_failed(reply)
+            failures += has_failed(reply)
             if asked := self._asked.get(reply.data):
                 state = _STATES[(reply.round - 1 - failures) % len(_STATES)]
                 if asked.state != state or not set(before) <= set(asked.answers):
@@ -121,5 +121,5 @@ class Conversations:
         return {"text": answer, "action": "turn", "state": _STATES[(_STATES.index(state) + 1) % len(_STATES)]}
 
 
-def _has_failed(reply: Response) -> bool:
+def has_failed(reply: Response) -> bool:
     return reply.error is not None and reply.error.code in _MODEL_FAILURES

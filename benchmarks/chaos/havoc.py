@@ -14,7 +14,9 @@ from retinue.embedded.clickhouse import ClickHouse
 from retinue.embedded.temporal import Temporal
 
 _RETINUE = "benchmarks.chaos.sabotage"
-_TEAMS = [Path(__file__).parent / "team" / name for name in ("team.yaml", "notes.yaml", "talk.yaml")]
+_TEAMS = [
+    Path(__file__).parent / "team" / name for name in ("team.yaml", "notes.yaml", "talk.yaml", "read.yaml")
+]
 _VICTIMS = [["worker"], ["worker", "console"], ["temporal"], ["clickhouse"], ["worker", "clickhouse"]]
 
 

@@ -14,11 +14,12 @@ from aiohttp import web
 
 from retinue.testing import Reply
 from retinue.testing.replies import Request, reply_to
-from retinue.testing.wire import openai_body
+from retinue.testing.wire import disorder_in, openai_body, too_long
 
 FAULTS = ("429", "500", "hang", "cut", "garbage", "prose")
 _FAULT_RATE = 0.2
 _DIMENSIONS = 64
+_WINDOWS = {"scholar": 1000}
 
 
 @dataclass
@@ -49,6 +50,13 @@ class FaultyModel:
         self.requests[http.headers["X-Retinue-Request"]] += 1
         self.requests_of[task].add(http.headers["X-Retinue-Request"])
         self._asked[task] += 1
+        headers = {name.lower(): value for name, value in http.headers.items()}
+        request = Request(http.headers["X-Retinue-Agent"], json.loads(text), headers)
+        if disorder := disorder_in(request.body["messages"]):
+            return web.json_response({"error": {"message": disorder}}, status=400)
+        needed = len(text) // 8 + request.body["max_tokens"]
+        if needed > (window := _WINDOWS.get(request.agent, needed)):
+            return web.json_response(too_long(needed, window, is_anthropic=False), status=400)
         dice = random.Random(f"{self.seed} {task} {self._asked[task]}")
         fault = dice.choice(FAULTS) if dice.random() < _FAULT_RATE else ""
         self.faults[fault] += 1
@@ -62,10 +70,9 @@ class FaultyModel:
             http.transport.abort()
         if fault == "garbage":
             return web.Response(body=dice.randbytes(200), content_type="application/json")
-        request = Request(http.headers["X-Retinue-Agent"], json.loads(text), {})
         reply = reply_to(request, self.parts[request.agent])
         assert isinstance(reply, Reply)
-        if fault == "prose" and not reply.calls:
+        if fault == "prose" and not (reply.calls or request.is_summary):
             reply = Reply("Let me think about that.")
         return web.json_response(openai_body(replace(reply, tokens=tokens), "m", 1))
 

@@ -20,12 +20,13 @@ from benchmarks.chaos.memory import Notes
 from benchmarks.chaos.model import FaultyModel
 from benchmarks.chaos.payments import Payments
 from benchmarks.chaos.person import Person, writes_in
+from benchmarks.chaos.reading import Reading
 from benchmarks.chaos.scene import Callers, Scene, Violations
 from benchmarks.stage import Stage, staged
 from retinue import Client, RetinueError
 from retinue.embedded import clickhouse
 
-MIX = ("http", "memory", "http", "conversations", *["payments"] * 6)
+MIX = ("http", "memory", "http", "conversations", "reading", *["payments"] * 5)
 """The kinds of task, which take turns."""
 
 _IN_FLIGHT = 100
@@ -62,6 +63,7 @@ async def chaos(
             "payments": payments,
             "memory": Notes(scene),
             "conversations": Conversations(scene),
+            "reading": Reading(scene),
             "http": Api(scene, payments),
         }
         plan = {f"task-{n}": kinds[mix[n % len(mix)]] for n in range(tasks)}

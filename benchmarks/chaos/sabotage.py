@@ -11,7 +11,16 @@ from retinue.cli import main
 from retinue.memory import search
 from retinue.schemas.agent import Grant
 from retinue.schemas.memory import Access, Head
-from retinue.workflows import approvals, budget, conversation, grants, holds, registrar, tool_calls
+from retinue.workflows import (
+    approvals,
+    budget,
+    conversation,
+    grants,
+    holds,
+    registrar,
+    requesting,
+    tool_calls,
+)
 
 
 def retry_doubtful_writes() -> None:
@@ -71,6 +80,10 @@ def forget_states() -> None:
     conversation._next_round = forgetful
 
 
+def lose_summaries() -> None:
+    requesting.spoken = lambda summary: summary.split()[0]  # type: ignore[attr-defined, assignment]
+
+
 def ignore_header(name: bytes) -> None:
     from retinue.console.app import _Guard
 
@@ -93,6 +106,7 @@ SABOTAGE: dict[str, Callable[[], None]] = {
     "tenants": search_as_the_first_tenant,
     "message_ids": ignore_message_ids,
     "states": forget_states,
+    "summaries": lose_summaries,
     "keys": lambda: ignore_header(b"idempotency-key"),
     "cursors": lambda: ignore_header(b"last-event-id"),
 }

@@ -323,6 +323,18 @@ def test_running(page, model):
     assert page.python("execute_workflow")["envelope"]["status"] == "success"
 
 
+@follows("conversations.md")
+def test_conversations(page, model):
+    model.script("helper", "Noted.", lambda request: "In Lyon." if "7781" in request.text else "Which order?")
+    assert page.python("client.converse")["response"].data == "In Lyon."
+
+
+@follows("context.md")
+def test_context(page, model, run_team):
+    model.script("reader", "Read.")
+    assert (run_team(".", "A question.").data, model.requests[0].body["max_tokens"]) == ("Read.", 2000)
+
+
 @follows("roles.md")
 def test_roles(page, model):
     model.script("door", {"work": True, "reply": ""})

@@ -1,4 +1,4 @@
-"""Three writes, which keep a log of their own."""
+"""Three writes, which keep a log of their own, and a read."""
 
 import os
 import time
@@ -36,3 +36,9 @@ def book(task: str) -> str:
 def stamp(message: str) -> str:
     """Stamp."""
     return act("stamp", message)
+
+
+@tool(effect="read")
+def fetch(name: str) -> str:
+    """Read a document."""
+    return f"{name}: " + "words " * 700

@@ -24,6 +24,7 @@ _TRAILING_CODE = re.compile(r"\((\d{4})\)$")
 _TOO_LONG = re.compile(
     r"(?:prompt|input) is too long|maximum context length|reduce the length of the (?:messages|prompt)"
     r"|exceed\w* (?:\w+\W+){0,4}?(?:context|token limit|max\w* length)|context (?:window|length) exceed"
+    r"|input token(?:s| count \(\d+\)) exceed"
     r"|range of input length|longer than (?:\w+\W+){0,3}?(?:context|model) length|maximum prompt length",
     re.IGNORECASE,
 )

@@ -1,0 +1,13 @@
+team: chaos-read
+providers: {faulty: {base_url: "${CHAOS_MODEL_URL}"}}
+# The server's window is small, and the team does not say so.
+llm: {provider: faulty, model: m, max_tokens: 200, price: {input: 1, output: 2}}
+tool_files: [tools.py]
+silence: [no_validator]
+agents:
+  - name: scholar
+    tools: [fetch]
+    timeout: 4s
+    breaker: {errors: 8, pause: 1s}
+flow:
+  - agent: scholar
