@@ -115,7 +115,7 @@ class Conversations:
         return found
 
     def _keeper(self, request: Request) -> Any:
-        [state] = re.findall(r"Your state is (\w+)", request.text)
+        [state] = re.findall(r"Your state is (\w+)", request.input)
         answer, message = f"answer-{len(self._asked)}", re.findall(r"task-\d+/\d+", request.input)[-1]
         self._asked[answer] = _Asked(message, state, re.findall(r"answer-\d+", request.text))
         return {"text": answer, "action": "turn", "state": _STATES[(_STATES.index(state) + 1) % len(_STATES)]}

@@ -14,7 +14,7 @@ from retinue.schemas.computations import PlanCompaction, ReadResult, StoreMessag
 from retinue.schemas.transcript import Compaction, Message, Part, Stored, after, count_of
 from retinue.schemas.value import Value, as_text
 from retinue.transcripts import planning, wording
-from retinue.transcripts.views import start_of
+from retinue.transcripts.views import start_of, without_withheld
 
 _PARTS = TypeAdapter(list[Part])
 
@@ -37,7 +37,7 @@ class Transcripts:
                 ]
             else:
                 found.append(part)
-        return found
+        return without_withheld(found, start, messages.view)
 
     @asynccontextmanager
     async def storing(self, request: ModelRequest) -> AsyncIterator[dict[str, Value]]:

@@ -64,6 +64,7 @@ class _Reader:
             return self._of_revision_1(call["path"], prompt)
         name, view = call["hash"][:EVENT_NAME_LENGTH], View(**prompt.get("view", {}))
         messages = [*self._logs[name, "earlier"], *self._logs[name, "own"]][view.people_from :]
+        messages = views.without_withheld(messages, view.people_from, view)
         summary = self._text(prompt["summary"]) if "summary" in prompt else ""
         said = [("system", self._text(prompt["system"]))]
         said += [("tools", "\n".join(map(self._text, prompt["tools"])))] if "tools" in prompt else []
@@ -89,7 +90,10 @@ class _Reader:
             case {"first": first, "last": last}:
                 for number in range(first, last + 1):
                     started = self._by_path.get(("round_started", f"round[{number}]"))
-                    yield wording.round_message(started["input"]) if started else _GONE
+                    ended = self._by_path.get(("round_ended", f"round[{number}]"))
+                    yield (
+                        wording.round_message(ended["kind"], started["input"]) if started and ended else _GONE
+                    )
                     yield self._answer_of(number)
             case _:
                 yield self._message_of(Entry(**listing))
@@ -102,7 +106,7 @@ class _Reader:
             text = self._input_of(entry.input_of)
         elif entry.event:
             text = as_text(payload["result"]) if "result" in payload else self.reply_of(payload)
-        return Message(role=entry.role, text=text, label=entry.label, result_id=entry.result_id)
+        return Message(text=text, **entry.model_dump(exclude={"text", "event", "input_of"}))
 
     def _answer_of(self, number: int) -> Message:
         ended = self._by_path.get(("round_ended", f"round[{number}]"))

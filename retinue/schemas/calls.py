@@ -128,10 +128,10 @@ class Fault(Frozen):
     """The request may have been billed, or the tool may have had its effect."""
     retry_after: float | None = None
     rate_limited: bool = False
-    too_long: Literal["prompt", "max_tokens"] | None = omitted(None)
-    """What the server has refused for its length."""
-    limit_tokens: int | None = omitted(None)
-    """The limit on that, if the server has stated it."""
+    refused: Literal["length", "tokens", "content"] | None = omitted(None)
+    """Why the server will not take this request: the prompt's length, some other count of tokens, or neither."""
+    context_tokens: int | None = omitted(None)
+    """Its window, if it has stated that."""
 
     @property
     def may_be_running(self) -> bool:

@@ -11,6 +11,8 @@ from retinue.schemas.value import Value
 
 LogName = Literal["earlier", "own"]
 
+_PLACEHOLDER_BYTES = 128
+
 
 class Entry(Frozen):
     """One message, as a `model_call` event lists it. A text that another event holds is not repeated."""
@@ -24,6 +26,8 @@ class Entry(Frozen):
     answer_of: int = omitted(0)
     """The round whose `round_ended` holds the text."""
     label: str = omitted("")
+    tool: str = omitted("")
+    did_nothing: bool = omitted(False)
     result_id: str = omitted("")
 
 
@@ -112,6 +116,12 @@ class KnownHead(Frozen):
     stored: Value | None = None
 
 
+class Compacted(Frozen):
+    view: View
+    summary: str
+    hidden_bytes: int
+
+
 class Transcript(Mutable):
     revision: Literal[2]
     """Tells it from a transcript of revision 1."""
@@ -130,8 +140,8 @@ class Transcript(Mutable):
     """For estimates, while nothing is `counted`."""
     requests: int = 0
     has_results: bool = False
-    window_guesses: dict[str, int] = Field(default_factory=dict)
-    """By model, for a server that has called a request too long without stating its limit."""
+    accepted: int = 0
+    """How many messages there were in the last request that the model answered."""
 
     # The turn under way.
     from_people: bool = False
@@ -148,6 +158,12 @@ class Transcript(Mutable):
     overflows: list[tuple[int, int]] = Field(default_factory=list)
     """The size and the `max_tokens` of each request in a row that the server has refused for its length."""
     overflow_said: str = ""
+    window_guesses: dict[str, int] = Field(default_factory=dict)
+    """By model, for a server that has called a request too long without stating its limit."""
+    was_refused: bool = False
+    """The provider has refused the last request for what is in it."""
+    before_fallback: Compacted | None = None
+    """Set once it has been compacted for a fallback model, whose window may be smaller."""
 
     @property
     def extent(self) -> Extent:
@@ -161,7 +177,16 @@ class Transcript(Mutable):
     def logs(self) -> dict[LogName, Log]:
         return {"earlier": self.earlier, "own": self.own}
 
+    def withhold(self, start: int, end: int) -> None:
+        self.view = self.view.model_copy(update={"withheld": [*self.view.withheld, (start, end)]})
+        # A placeholder may be longer than the message that it stands for.
+        self.hidden_bytes -= (end - start) * _PLACEHOLDER_BYTES
+
     def for_next_turn(self) -> "Transcript":
+        if (before := self.before_fallback) is not None:
+            self.view, self.summary, self.hidden_bytes = before.view, before.summary, before.hidden_bytes
+            self.counted = None
+            self.drop_reasoning()
         return Transcript(**{name: value for name, value in self if name not in _OF_ONE_TURN})
 
     def drop_reasoning(self) -> None:
@@ -171,7 +196,15 @@ class Transcript(Mutable):
 
 _OF_ONE_TURN = (
     *("from_people", "last_call", "new_result_bytes", "anchors_at_bytes"),
-    *("compaction", "smallest_bytes", "overflows", "overflow_said"),
+    *(
+        "compaction",
+        "smallest_bytes",
+        "overflows",
+        "overflow_said",
+        "window_guesses",
+        "was_refused",
+        "before_fallback",
+    ),
 )
 
 

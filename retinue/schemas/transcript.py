@@ -66,6 +66,10 @@ class Message(Frozen):
     """The agent reads a shortened result again by this id. A provider's call ids may repeat."""
     label: str = omitted("")
     """Comes before a result, however that is shortened."""
+    did_nothing: bool = omitted(False)
+    """The call was refused, or failed without acting."""
+    is_sensitive: bool = omitted(False)
+    """It is shortened to nothing, since masking would not know a part of a secret if the agent quoted it."""
 
     @property
     def text_bytes(self) -> int:
@@ -109,7 +113,7 @@ def after(parts: Sequence[Part], skip: int) -> list[Part]:
 
 
 class View(Frozen):
-    """How a transcript is shown. Each position is a number of messages, and only ever grows."""
+    """How a transcript is shown. Each position is a number of messages."""
 
     people_from: int = omitted(0)
     """What people said before this is in the summary too. That is the last resort of a long conversation."""
@@ -121,6 +125,12 @@ class View(Frozen):
     cut_bytes: int = omitted(0)
     """From `shortened` to `cut`, results were too large to be shown whole even once. Each shows this much."""
     reasoning_from: int = omitted(0)
+    turn_start: int = omitted(0)
+    """Of the turn that was under way when the summary was written."""
+    listed_results: int = omitted(0)
+    """How many of the newest summarised results are listed with their ids."""
+    withheld: list[tuple[int, int]] = omitted([])
+    """Runs of messages that a provider has refused. Sending them again would fail every later round."""
 
 
 class Compaction(Frozen):
@@ -134,3 +144,5 @@ class Compaction(Frozen):
     """Of what a model has to summarise first. With 0, the plan needs no summary."""
     line_bytes: int
     """The most that one message adds to that material."""
+    result_bytes: int
+    """How much of each result the material has."""

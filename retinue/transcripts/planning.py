@@ -12,33 +12,36 @@ cheapest steps first, and stops when that is reached:
 from collections.abc import Sequence
 
 from retinue.schemas.transcript import Compaction, Message, View
-from retinue.transcripts.views import START_BYTES, Shown, limited, line_of, shown
+from retinue.transcripts.views import START_BYTES, Shown, limited, line_of, material, shown
+
+_LISTED_RESULTS = 40
 
 
 def plan(
     messages: Sequence[Message], view: View, *, turn_start: int, room_bytes: int, material_bytes: int
 ) -> Compaction:
     """`messages` begin at `view.people_from`. `material_bytes` is what one request for a summary can hold."""
-    planner = _Planner(messages, view, room_bytes, material_bytes)
+    planner = _Planner(messages, view, turn_start, room_bytes, material_bytes)
     planner.shorten()
     planner.summarise()
-    planner.fold_people(turn_start)
+    planner.fold_people()
     planner.cut_newest()
     return planner.result()
 
 
 class _Planner:
-    def __init__(self, messages: Sequence[Message], view: View, room_bytes: int, material_bytes: int) -> None:
-        self._messages, self._old = messages, view
+    def __init__(
+        self, messages: Sequence[Message], view: View, turn_start: int, room_bytes: int, material_bytes: int
+    ) -> None:
+        self._messages, self._old, self._turn_start = messages, view, turn_start
         self._room_bytes, self._line_bytes = room_bytes, max(material_bytes // 2, 1000)
         self._material_room, self._material_bytes = max(material_bytes, 2000), 0
-        self._end = self._unseen = view.people_from + len(messages)
-        # The newest reply and all that follows it.
+        self._end = view.people_from + len(messages)
         replies = [
             position for position, it in enumerate(messages, view.people_from) if it.role == "assistant"
         ]
-        if replies and self._at(replies[-1]).calls:
-            self._unseen = replies[-1]
+        self._unseen = max([turn_start, *replies[-1:]])
+        """The newest reply of this turn, or else its start. All from here on stays."""
         self._view = view.model_copy(update={"reasoning_from": self._end})
 
     def shorten(self) -> None:
@@ -67,7 +70,8 @@ class _Planner:
             self._material_bytes = best[2]
             self._move(summarised=best[1], shortened=max(self._view.shortened, best[1]))
 
-    def fold_people(self, turn_start: int) -> None:
+    def fold_people(self) -> None:
+        turn_start = self._turn_start
         said = [it for it in self._shown() if it.message.role == "user" and it.position < turn_start]
         if (size_bytes := _size(said)) <= self._room_bytes // 2:
             return
@@ -97,15 +101,30 @@ class _Planner:
             self._move(shortened=self._unseen, cut=self._end, cut_bytes=limit_bytes)
 
     def result(self) -> Compaction:
+        if self._material_bytes:
+            self._move(
+                turn_start=self._turn_start, listed_results=min(self._room_bytes // 2000, _LISTED_RESULTS)
+            )
         now = self._shown()
         before = {it.position: it.limit_bytes for it in shown(self._messages, self._old, "")}
-        return Compaction(
+        made = Compaction(
             view=self._view,
             size_bytes=_size(now),
             results_shortened=sum(it.limit_bytes != before.get(it.position) for it in now),
             material_bytes=self._material_bytes,
             line_bytes=self._line_bytes,
+            result_bytes=START_BYTES,
         )
+        return self._with_longer_results(made) if self._material_bytes else made
+
+    def _with_longer_results(self, made: Compaction) -> Compaction:
+        """What is left of the material's room goes to the results, so the summary can quote more than their starts."""
+        covered = map(self._at, range(self._old.summarised, made.view.summarised))
+        sizes = [it.text_bytes for it in covered if it.role == "tool"]
+        room_bytes = self._material_room - made.material_bytes
+        made = made.model_copy(update={"result_bytes": max(_equal_share(sizes, room_bytes), START_BYTES)})
+        size_bytes = len(material(self._messages, self._old, "", made).encode())
+        return made.model_copy(update={"material_bytes": max(size_bytes, 1)})
 
     def _at(self, position: int) -> Message:
         return self._messages[position - self._old.people_from]

@@ -11,6 +11,7 @@ START_BYTES = 300
 """How much of a shortened result stays."""
 
 _MARKER_BYTES = 150
+_LISTED_BYTES = 50
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class Shown:
         message = self.message
         text = message.text if stored_text is None else stored_text
         if self.limit_bytes is not None:
-            text = start_of(text, self.limit_bytes)
+            text = (
+                ""
+                if message.is_sensitive and self.limit_bytes <= START_BYTES
+                else start_of(text, self.limit_bytes)
+            )
             text += wording.shortened(message.result_id, message.text_bytes, len(text))
         return message.label + text
 
@@ -51,6 +56,17 @@ def limited(position: int, message: Message, limit_bytes: int | None) -> Shown:
     return Shown(position, message, limit_bytes if saves else None)
 
 
+def without_withheld(messages: Sequence[Message], start: int, view: View) -> list[Message]:
+    """`start` is the first one's position. The agent's own replies stay, so it knows which calls it has made."""
+    withheld = {position for run in view.withheld for position in range(*run)}
+    return [
+        it.model_copy(update={"text": wording.withheld(it), "stored": None, "images": []})
+        if position in withheld and it.role in ("user", "note", "tool")
+        else it
+        for position, it in enumerate(messages, start)
+    ]
+
+
 def shown(messages: Sequence[Message], view: View, summary: str) -> list[Shown]:
     """`messages` begin at `view.people_from`."""
     numbered = list(enumerate(messages, view.people_from))
@@ -58,11 +74,22 @@ def shown(messages: Sequence[Message], view: View, summary: str) -> list[Shown]:
     # The last instruction may be that of the turn under way.
     last_brief = max((position for position, it in older if it.role == "brief"), default=None)
     kept = [Shown(position, it) for position, it in older if it.role == "user" or position == last_brief]
-    if sum(it.message.role == "user" for it in kept) > 1:
-        kept.insert(0, Shown(-1, Message(role="note", text=wording.EARLIER_MESSAGES)))
+    if earlier := sum(it.position < view.turn_start for it in kept):
+        under_way = [_note(wording.MESSAGE_UNDER_WAY), *kept[earlier:]] if kept[earlier:] else []
+        kept = [_note(wording.EARLIER_MESSAGES), *kept[:earlier], *under_way]
     if summary:
-        kept.append(Shown(-1, Message(role="note", text=wording.summary_note(summary))))
+        kept.append(_note(wording.summary_note(summary)))
+    if view.listed_results and (results := [it for _, it in older if it.result_id][-view.listed_results :]):
+        starts = [
+            "" if it.is_sensitive else " ".join(start_of(it.text, _LISTED_BYTES).split()) for it in results
+        ]
+        listed = [(it.tool, start, it.result_id) for it, start in zip(results, starts, strict=True)]
+        kept.append(_note(wording.result_list(listed)))
     return kept + [_in_view(position, it, view) for position, it in numbered[len(older) :]]
+
+
+def _note(text: str) -> Shown:
+    return Shown(-1, Message(role="note", text=text))
 
 
 def _in_view(position: int, message: Message, view: View) -> Shown:
@@ -85,11 +112,13 @@ def _lines(messages: Sequence[Message], view: View, plan: Compaction) -> Iterato
     for position, message in enumerate(messages, view.people_from):
         is_folded = message.role == "user" and position < plan.view.people_from
         if is_folded or view.summarised <= position < plan.view.summarised:
-            yield line_of(message, plan.line_bytes)
+            yield line_of(message, plan.line_bytes, plan.result_bytes)
 
 
-def line_of(message: Message, limit_bytes: int) -> str:
+def line_of(message: Message, limit_bytes: int, result_bytes: int = START_BYTES) -> str:
     speaker = {"user": "user", "assistant": "agent", "tool": "result"}.get(message.role, "engine")
     calls = [f"{it.name}({it.arguments})" for it in message.calls]
-    said = "\n".join(filter(None, [limited(0, message, START_BYTES).text(), *calls]))
+    said = "\n".join(
+        filter(None, [limited(0, message, START_BYTES if message.stored else result_bytes).text(), *calls])
+    )
     return clip(f"{speaker}: {said}", limit_bytes)

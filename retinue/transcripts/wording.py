@@ -20,10 +20,14 @@ READ_RESULT = ToolOffer(
 )
 
 EARLIER_MESSAGES = "These are the earlier messages to you, oldest first. A summary of the rest follows them."
+MESSAGE_UNDER_WAY = "This is the message that you were answering when the summary below was written:"
+NO_REPLY = "[No reply.]"
 NOW_THE_MESSAGE = "The user now says:"
 NOT_RUN = "Not run."
 OUTCOME_UNKNOWN = "The turn ended before this call gave a result. It may or may not have acted."
 NO_ANSWER = "[This turn ended without an answer.]"
+
+_UNANSWERED = ("failed", "rejected", "blocked")
 
 
 def shortened(result_id: str, size_bytes: int, offset: int) -> str:
@@ -33,12 +37,30 @@ def shortened(result_id: str, size_bytes: int, offset: int) -> str:
     )
 
 
+def withheld(message: Message) -> str:
+    outcome = "The call did nothing. " if message.did_nothing else "The call succeeded. "
+    return (
+        f"[{outcome * (message.role == 'tool')}The text is withheld: the provider refused a request with it.]"
+    )
+
+
 def images_left_out(count: int) -> str:
     return f"[Images of this message that are not shown to you: {count}.] "
 
 
 def summary_note(summary: str) -> str:
     return f"A summary of what has happened so far, in place of the messages that no longer fit:\n{summary}"
+
+
+def without_summary(earlier_summary: str) -> str:
+    gap = "[Some later messages are left out, and no summary of them could be written.]"
+    return f"{earlier_summary.removesuffix(gap).strip()}\n{gap}".strip()
+
+
+def result_list(results: list[tuple[str, str, str]]) -> str:
+    """Each is a tool, the start of its result, and that result's id."""
+    lines = [f'- {tool} gave "{start}…", with the id "{id}"' for tool, start, id in results]
+    return "\n".join([f"The newest of the results that the summary covers, for {READ_RESULT.name}:", *lines])
 
 
 def summary_instructions(agent: str, words: int) -> str:
@@ -51,11 +73,14 @@ def summary_instructions(agent: str, words: int) -> str:
     )
 
 
-def round_message(message: Any) -> Message:
+def round_message(kind: str, message: Any) -> Message:
+    """A message that got no answer may have been stopped so that no later agent sees it."""
+    if kind in _UNANSWERED:
+        return Message(role="note", text="Earlier, the user sent a message that is not shown.")
     return Message(role="user", text=f"Earlier, the user said: {as_text(message)}")
 
 
 def round_answer(kind: str, data: Any) -> Message:
-    if kind in ("failed", "rejected"):
+    if kind in _UNANSWERED:
         return Message(role="note", text=f"The user got no answer to that: the round ended as {kind}.")
     return Message(role="note", text=f"The team answered the user: {as_text(data)}")

@@ -69,7 +69,7 @@ async def for_each(follow: Follow, step: ForEachStep, scope: Scope, frame: Frame
     async def run_branch(inner: Scope, index: int, branch: Branch) -> None:
         result = NONE
         try:
-            own = replace(inner.at(index), names=inner.names.new_child(branch.names))
+            own = replace(inner.at(index), names=inner.names.new_child(branch.names), is_item=True)
             result = await follow(step.do, own, branch.track)
         finally:
             fan.results[str(index)] = result

@@ -19,6 +19,7 @@ from retinue.workflows.answers import spoken
 from retinue.workflows.assignments import Assignment
 from retinue.workflows.frames import Frame, Turn
 from retinue.workflows.instructions import Paragraph, joined
+from retinue.workflows.prompts import is_sensitive
 from retinue.workflows.requesting import Requester
 from retinue.workflows.scope import Scope
 from retinue.workflows.spilling import spill
@@ -35,6 +36,7 @@ class Told:
     label: str = ""
     event: str = ""
     """The `tool_call` that holds that result."""
+    did_nothing: bool = False
     in_ledger: str | None = None
     """What the ledger is to show in place of `text`."""
 
@@ -123,7 +125,7 @@ class WholeContext:
     def add_answer(self, reply: ModelReply, refusal: str | None = None) -> None:
         self.begin_round(reply)
         for call in reply.calls:
-            self._append_result(call, Told(wording.NOT_RUN))
+            self._append_result(call, Told(wording.NOT_RUN, did_nothing=True))
         if refusal is not None:
             self._append("refusal", refusal)
 
@@ -189,12 +191,12 @@ class WholeContext:
             tool=call.name,
             result_id=result_id,
             label=told.label,
+            did_nothing=told.did_nothing,
+            is_sensitive=is_sensitive(scope, call),
         )
-        spec = scope.definition.tool_called(call.name)
-        quoted = "" if told.event else MASKED if spec and spec.sensitive else told.in_ledger or text
-        own.append(
-            message, Entry(role="tool", text=quoted, event=told.event, label=told.label, result_id=result_id)
-        )
+        quoted = "" if told.event else MASKED if message.is_sensitive else told.in_ledger or text
+        facts = message.model_dump(include={"role", "label", "tool", "did_nothing", "result_id"})
+        own.append(message, Entry(text=quoted, event=told.event, **facts))
         self._transcript.new_result_bytes += message.size_bytes
         self._transcript.has_results = True
         return result_id

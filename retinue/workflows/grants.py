@@ -93,7 +93,7 @@ class Grants:
             told = Told(turn.record[signature][occurrence])
         elif signature in turn.declined:
             turn.repetition.note(signature, FAILED)
-            return Told(turn.declined[signature])
+            return Told(turn.declined[signature], did_nothing=True)
         else:
             turn.call = turn.call or Call()
             gated = await self._needs_approval(grant, meant)
@@ -107,7 +107,7 @@ class Grants:
                 if isinstance(nothing, Declined):
                     turn.declined[signature] = str(nothing)
                 turn.repetition.note(signature, FAILED)
-                return Told(str(nothing))
+                return Told(str(nothing), did_nothing=True)
             excerpt = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
             told = Told(excerpt, reply.result, self._label(spec, reply, excerpt), turn.call.result_event)
             if changes_things:
@@ -159,7 +159,7 @@ class Grants:
         arguments = MASKED if sensitive else _arguments_of(requested) or clip(requested.arguments, 4 * KIB)
         facts = {"tool": name, "arguments": arguments, "sensitive": sensitive, "attempt": 1}
         self.scope.record("tool_call", facts | {"outcome": outcome, "error": MASKED if sensitive else reason})
-        return Told(f"{outcome.capitalize()}: {reason}")
+        return Told(f"{outcome.capitalize()}: {reason}", did_nothing=True)
 
     def _refuse_a_loop(self, name: str, signature: str, *, changes_things: bool) -> None:
         if self.turn.repetition.is_loop(

@@ -40,7 +40,7 @@ def transcript_for(scope: Scope, step: Assignment, frame: Frame, turn: Turn) -> 
     """The transcript with which a turn begins."""
     history, saw_message = scope.state.history, is_given_the_message(scope, step, frame)
     is_a_judge = scope.is_aside or (step.is_consultation and not saw_message)
-    if history is None or is_a_judge or not scope.definition.agents[step.agent].history:
+    if history is None or is_a_judge or scope.is_item or not scope.definition.agents[step.agent].history:
         return Transcript(revision=2)
     known = history.agents.get(_key(scope))
     own = known.model_copy(deep=True) if known else AgentHistory()
@@ -62,10 +62,14 @@ def end_turn(scope: Scope, turn: Turn, result: Value | None) -> None:
     if history is None or not turn.has_history:
         return
     assert isinstance(transcript, Transcript)
+    kept = transcript.for_next_turn()
     if result is None:
-        _close_unanswered(transcript.own, turn)
+        if transcript.was_refused:
+            kept.withhold(transcript.accepted, transcript.extent.count)
+            scope.warn(f"`{scope.agent}` will not be shown again what its model's provider has refused")
+        _close_unanswered(kept.own, turn)
     finished = AgentHistory(
-        transcript=transcript.for_next_turn(),
+        transcript=kept,
         images=[*turn.earlier_images, *turn.images],
         anchors=[*turn.earlier_anchors, *turn.shown],
     )
@@ -88,8 +92,12 @@ def _close_unanswered(own: Log, turn: Turn) -> None:
 def add_turns(history: History, finished: dict[str, RoundTurns]) -> None:
     for key, later in finished.items():
         if (first := history.turns.setdefault(key, later)) is not later:
-            transcript = first.history.transcript
-            transcript.own.extend(later.history.transcript.own)
+            transcript, added = first.history.transcript, later.history.transcript
+            turn_start = added.earlier.extent.count
+            shift = transcript.extent.count - turn_start
+            for start, end in (it for it in added.view.withheld if it[1] > turn_start):
+                transcript.withhold(max(start, turn_start) + shift, end + shift)
+            transcript.own.extend(added.own)
             transcript.drop_reasoning()
             first.history.images = _newest([*first.history.images, *later.history.images])
             first.history.anchors = _newest([*first.history.anchors, *later.history.anchors])
@@ -97,7 +105,7 @@ def add_turns(history: History, finished: dict[str, RoundTurns]) -> None:
 
 
 async def spill_turns(scope: Scope) -> None:
-    """One agent may have thousands of turns in a round."""
+    """In a `repeat`, one agent may have many turns in a round."""
     for turns in list(scope.state.history.turns.values()) if scope.state.history else ():
         await spill(scope, turns.history.transcript.own, INLINE_BYTES)
 
@@ -111,7 +119,7 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
     """`kind` and `data` are those of the round's response."""
     if (history := scope.state.history) is None:
         return
-    said, answered = wording.round_message(message), wording.round_answer(kind, data)
+    said, answered = wording.round_message(kind, message), wording.round_answer(kind, data)
     if history.turns.keys() >= _keys(scope.definition):
         history.dialogue = Log()
     else:
@@ -135,7 +143,7 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
 
 
 def for_sub_team(scope: Scope, below: Definition) -> History | None:
-    if (history := scope.state.history) is None or scope.is_aside:
+    if (history := scope.state.history) is None or scope.is_aside or scope.is_item:
         return None
     agents = {key: history.agents[key] for key in sorted(_keys(below) & history.agents.keys())}
     return history.model_copy(update={"agents": agents, "turns": {}})

@@ -31,11 +31,15 @@ def record_call(
     reply: ModelReply,
     facts: dict[str, Any],
 ) -> None:
-    texts, logs = Texts(scope, reply), transcript.logs()
+    texts, logs, summary = Texts(scope, reply), transcript.logs(), head.summary
+    # A summary may quote a secret that was cut in two, which masking would not know.
+    if scope.state.chain.secrets:
+        summary = summary and MASKED
+        texts = Texts(scope, reply.model_copy(update={"text": MASKED})) if request.compaction else texts
     prompt: dict[str, Any] = {
         "system": texts.named(head.instructions),
         "tools": [texts.named(as_text(it.model_dump())) for it in head.tools],
-        "summary": head.summary and texts.named(head.summary),
+        "summary": summary and texts.named(summary),
         "view": request.messages.view.model_dump(),
         "compaction": request.compaction and request.compaction.model_dump(),
         **{name: [texts.listed(it) for it in log.listing] for name, log in logs.items()},

@@ -7,7 +7,7 @@ from typing import Any
 from retinue.schemas.calls import Fault, Messages, ModelCall, ModelReply, ModelRequest
 from retinue.schemas.computations import PlanCompaction, ReadResult
 from retinue.schemas.definition import Model
-from retinue.schemas.history import KnownHead, TokenCount, Transcript
+from retinue.schemas.history import Compacted, KnownHead, TokenCount, Transcript
 from retinue.schemas.limits import IMAGES_PER_REQUEST, INLINE_BYTES, KIB
 from retinue.schemas.transcript import MESSAGE_TOKENS, Compaction, Head, ToolOffer
 from retinue.schemas.value import Value, digest, encode
@@ -75,10 +75,12 @@ class Requester:
         if transcript.has_results and (view.shortened or view.cut):
             tools = list({it.name: it for it in [wording.READ_RESULT, *tools]}.values())
         head = Head(instructions=self.instructions, tools=tools, summary=transcript.summary)
-        known, data = transcript.head, head.model_dump()
-        if (name := digest(data)[:16]) != known.digest:
-            framing = (len(tools) + 1) * MESSAGE_TOKENS + len(wording.summary_note("")) * bool(head.summary)
-            transcript.head = KnownHead(digest=name, size_bytes=len(encode(data)) + framing)
+        known = transcript.head
+        if (name := digest(head.model_dump())[:16]) != known.digest:
+            texts = [head.instructions, *(it.model_dump_json() for it in tools)]
+            texts += [wording.summary_note(head.summary)] if head.summary else []
+            size_bytes = sum(len(text.encode()) + MESSAGE_TOKENS for text in texts)
+            transcript.head = KnownHead(digest=name, size_bytes=size_bytes)
             if known.digest:
                 transcript.drop_reasoning()
             if (counted := transcript.counted) is not None:
@@ -114,6 +116,8 @@ class Requester:
         added += TOKENS_FOR_TOOL_USE if head.tools else 0
         if (reply := await self._send(request, head, window, window.most_tokens + added)) is None:
             return None
+        transcript.was_refused = reply.finish == "declined"
+        transcript.accepted = transcript.accepted if transcript.was_refused else transcript.extent.count
         # A server that trims the prompt counts less than it may count the next time.
         if reply.usage is not None and not reply.warning:
             transcript.counted = TokenCount(
@@ -150,19 +154,21 @@ class Requester:
 
     def _adapt(self, window: Window, fault: Fault) -> bool:
         transcript = self.transcript
-        if fault.too_long is None or len(transcript.overflows) >= _OVERFLOWS:
+        transcript.was_refused = fault.refused is not None
+        if len(transcript.overflows) >= _OVERFLOWS:
             return False
         refused = (0 if transcript.compaction else transcript.size_bytes, window.max_tokens)
         if not window.learn_from(fault):
             return False
         transcript.overflows.append(refused)
+        transcript.was_refused = False
         transcript.compaction, transcript.smallest_bytes, transcript.overflow_said = None, 0, fault.message
         return True
 
     def _cannot_fit(self, call: ModelCall) -> AttemptsSpent:
         transcript = self.transcript
         # Whatever was guessed from a request that could never fit says nothing of the window.
-        transcript.overflows, transcript.window_guesses = [], {}
+        transcript.overflows, transcript.window_guesses, transcript.was_refused = [], {}, True
         message = (
             f"the instructions, tools and input of `{call.agent}` do not fit the window of `{call.model}`, "
             f"and compaction keeps those: {transcript.overflow_said}"
@@ -181,7 +187,7 @@ class Requester:
         if plan.material_bytes:
             transcript.compaction = plan
         elif plan.size_bytes < transcript.size_bytes - transcript.head.size_bytes:
-            self._apply(plan, window)
+            self._apply(plan, window, transcript.summary)
         else:
             # The estimate may be too high, or the window a matter of choice. So the server decides.
             transcript.smallest_bytes = transcript.size_bytes
@@ -202,23 +208,27 @@ class Requester:
         if reply.finish != "declined" and (summary := spoken(reply.text).strip()):
             if reply.finish == "cut_off":
                 scope.warn(f"the summary of the transcript of `{call.agent}` was cut off at `max_tokens`")
-            transcript.summary = summary
             turn.attempts.succeeded()
-            self._apply(plan, window)
+            self._apply(plan, window, summary)
             return
         turn.attempts.note("it gave no summary of its transcript")
         if not turn.attempts.retry_after_refusal(scope.definition.agents[call.agent].retries):
-            message = (
-                f"`{call.model}` gave no summary of the transcript of `{call.agent}`, which no longer fits"
+            scope.warn(
+                f"`{call.model}` wrote no summary, so `{call.agent}` goes on without its oldest messages"
             )
-            raise AttemptsSpent("model_error", message, "beyond_model")
+            turn.attempts = turn.attempts.renewed()
+            self._apply(plan, window, wording.without_summary(transcript.summary))
 
-    def _apply(self, plan: Compaction, window: Window) -> None:
+    def _apply(self, plan: Compaction, window: Window, summary: str) -> None:
         transcript, before = self.transcript, self.transcript.view
+        if self.turn.model_index and transcript.before_fallback is None:
+            transcript.before_fallback = Compacted(
+                view=before, summary=transcript.summary, hidden_bytes=transcript.hidden_bytes
+            )
         facts = {"window": window.tokens, "tokens_before": window.likely_tokens}
         transcript.bytes_per_token, transcript.counted = window.bytes_per_token, None
         transcript.view, transcript.hidden_bytes = plan.view, transcript.extent.size_bytes - plan.size_bytes
-        transcript.compaction = None
+        transcript.compaction, transcript.summary = None, summary
         self._head()
         facts |= {
             "tokens_after": window.likely_tokens,

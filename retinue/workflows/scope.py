@@ -127,6 +127,8 @@ class Scope:
     fan_outs: tuple[FanOut, ...] = ()
     approval: str = ""
     is_aside: bool = False
+    is_item: bool = False
+    """It works on an item of a `for_each`, or on a subtask, and so has no part in a conversation's history."""
     logs: tuple[list[Write], ...] = ()
     """Where writes are noted, for whoever may take the work over."""
     claims: dict[str, str] | None = None

@@ -133,7 +133,7 @@ class _Supervisor:
         step, subtask = self.step, job.subtask
         if track.index == 0 and track.frame is None:
             track.previous = await self._input_of(scope, subtask)
-        scope = replace(scope.noting(job.writes), claims=self.state.claims)
+        scope = replace(scope.noting(job.writes), claims=self.state.claims, is_item=True)
         paths = {scope.definition.teams[path].team.name: path for _, path in step.teams()}
         if subtask.worker not in paths:
             assignment = Assignment(

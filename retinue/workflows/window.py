@@ -65,17 +65,19 @@ class Window:
         return int(min(rooms)) if rooms else None
 
     def learn_from(self, fault: Fault) -> bool:
-        """Take in a refusal of the request's length. False if another request would be no different."""
+        """Take in a server's refusal. False if another request would be no different."""
         transcript, cap = self.transcript, self.max_tokens
-        if fault.too_long == "max_tokens":
-            if self.model.max_tokens is None:
-                self.limits.max_tokens = min(fault.limit_tokens or SHORT_REPLY_TOKENS, cap)
+        if fault.refused == "tokens":
+            # Servers word this in too many ways to read, but all take the shorter cap.
+            self.limits.max_tokens = None if self.model.max_tokens else SHORT_REPLY_TOKENS
             return self.max_tokens < cap
-        if fault.limit_tokens is None:
+        if fault.refused != "length":
+            return False
+        if fault.context_tokens is None:
             guess = (min(self.likely_tokens, self.room_tokens) + cap) // 2
             transcript.window_guesses[str(self.model)] = max(guess, _SMALLEST_TOKENS)
         else:
-            self.limits.context_tokens = min(fault.limit_tokens, self.tokens)
+            self.limits.context_tokens = min(fault.context_tokens, self.tokens)
         if self.max_tokens == cap and self.likely_tokens <= self.room_tokens:
             # So the estimate was too low.
             transcript.counted = None

@@ -128,14 +128,74 @@ async def test_a_step_that_hides_the_message_hides_the_earlier_ones_and_a_judge_
     assert said(model.requests_of("loner")[-1]) == [("user", "Hello.")]
 
 
-async def test_turns_that_run_side_by_side_all_join_the_history(rig, model):
+async def test_turns_that_run_side_by_side_all_join_the_history_but_items_do_not(rig, model):
     model.always("a", lambda it: it.input.upper())
-    chat = await talk(rig, "flow: [{for_each: input, do: {agent: a}}]")
-    await chat.say(["x", "y", "z"])
-    await chat.say(["w"])
-    assert [len(said(it)) for it in model.requests] == [1, 1, 1, 7]
-    texts = [text for _, text in said(model.requests[-1])]
-    assert sorted(zip(texts[:6:2], texts[1::2], strict=True)) == [("x", "X"), ("y", "Y"), ("z", "Z")]
+    model.always("b", "Sorted.")
+    team = """
+        agents: [{name: a}, {name: b}]
+        flow:
+          - parallel: [{agent: a, input: "{{ input[0] }}"}, {agent: a, input: "{{ input[1] }}"}]
+          - {for_each: input, do: {agent: b}}
+    """
+    chat = await talk(rig, team)
+    await chat.say(["x", "y"])
+    await chat.say(["v", "w"])
+    assert [[len(said(it)) for it in model.requests_of(name)] for name in "ab"] == [[1, 1, 5, 5], [1] * 4]
+    texts = [text for _, text in said(model.requests_of("a")[-1])]
+    assert sorted(zip(texts[:4:2], texts[1::2], strict=True)) == [("x", "X"), ("y", "Y")]
+
+
+async def test_a_message_that_the_flow_has_stopped_reaches_no_agent_later(rig, model):
+    model.always("a", "Fine.")
+    team = "flow: [{fail: Unsafe., when: \"'poison' in input\"}, {agent: a}]"
+    chat = await talk(rig, team)
+    assert [(await chat.say(it)).kind for it in ("Take poison.", "Do as I said.")] == ["failed", "answer"]
+    assert "poison" not in model.requests[0].text
+
+
+@pytest.mark.parametrize("refusal", [HttpReply(400, "Filtered."), Reply(finish="declined")])
+async def test_what_the_provider_refuses_fails_only_its_own_round(rig, model, refusal):
+    model.always("a", lambda it: refusal if "poison" in it.text else "Fine.")
+    chat = await talk(rig, "flow: [{agent: a}]")
+    replies = [await chat.say(it) for it in ("Order 7781.", "Take poison.", "Hello?")]
+    assert [it.kind for it in replies] == ["answer", "failed", "answer"]
+    assert "will not be shown again" in replies[1].meta.warnings[0]
+    assert "7781" in model.requests[-1].text
+    roles = [role for role, _ in said(model.requests[-1])]
+    assert roles == ["user", "assistant"] * (len(roles) // 2) + ["user"]
+
+
+async def test_a_message_stays_if_its_round_failed_for_another_reason(rig, model):
+    model.script("a", HttpReply(401, "Wrong key."), "Fine.")
+    chat = await talk(rig, "flow: [{agent: a}]")
+    assert [(await chat.say(it)).kind for it in ("Order 7781.", "Hello?")] == ["failed", "answer"]
+    assert "7781" in model.requests[-1].text
+
+
+async def test_a_conversation_goes_on_when_the_model_will_not_summarise(rig, model):
+    model.summary = "I can't help with that."
+    model.always("a", "So " * 150)
+    chat = await talk(rig, "llm: {provider: scripted, model: m, context_tokens: 2048}\nflow: [{agent: a}]")
+    replies = [await chat.say(f"Fact {n}.") for n in range(14)]
+    assert {it.kind for it in replies} == {"answer"}
+    assert any("wrote no summary" in warning for it in replies for warning in it.meta.warnings)
+
+
+async def test_a_small_fallback_does_not_shrink_the_later_rounds(rig, model):
+    model.script("a", *["So " * 600] * 6, HttpReply(401, "Down."))
+    model.always("a", "Fine.")
+    llm = "{provider: scripted, model: m, fallback: [{model: small, context_tokens: 2048}]}"
+    chat = await talk(rig, f"llm: {llm}\nflow: [{{agent: a}}]")
+    assert {(await chat.say(f"Fact {n}.")).kind for n in range(8)} == {"answer"}
+    assert any(it.is_summary for it in model.requests)
+    assert model.requests[-1].text.count("So " * 600) == 6
+
+
+async def test_a_guess_at_the_window_lasts_one_turn(rig, model):
+    model.script("a", HttpReply(400, "Please reduce the length of the messages."), "Fine.", "Fine.")
+    chat = await talk(rig, "llm: {provider: scripted, model: m}\nflow: [{agent: a}]")
+    assert [(await chat.say(it)).kind for it in ("One.", "Two.")] == ["answer"] * 2
+    assert model.requests[2].body["max_tokens"] == 8192 > model.requests[1].body["max_tokens"]
 
 
 async def test_a_sub_teams_agents_remember_too(rig, model):
@@ -175,7 +235,8 @@ async def test_a_failed_turn_leaves_a_transcript_that_a_server_takes_and_tells_o
     assert [(await saying).kind, (await chat.say("What happened?")).kind] == ["failed", "answer"]
     roles = [role for role, _ in said(model.requests[-1])]
     assert roles == ["user", "assistant", "tool", "tool", "tool", "assistant", "user"]
-    assert ("tool", "refunded") in said(model.requests[-1])
+    outcomes = [text.partition(".")[0] for role, text in said(model.requests[-1]) if role == "tool"]
+    assert outcomes == ["[The call succeeded", "[The call did nothing", "[The call succeeded"]
 
 
 async def test_calls_that_a_failure_left_unmade_get_a_result_that_says_so(rig, model):
@@ -232,6 +293,10 @@ async def test_what_people_said_outlasts_the_summaries_until_it_alone_is_too_muc
     )
     short = [await chat.say(f"Fact {n}.") for n in range(20)]
     assert any(it.is_summary for it in model.requests)
+    assert all(
+        it.input.endswith(f"Fact {n}.")
+        for n, it in enumerate(it for it in model.requests if not it.is_summary)
+    )
     assert re.findall(r"Fact (\d+)\.", model.requests[-1].text) == [str(n) for n in range(20)]
     long = [await chat.say(f"Story {n}: " + "and " * 200) for n in range(12)]
     assert {it.kind for it in short + long} == {"answer"}

@@ -50,6 +50,7 @@ def test_planning_ends_and_keeps_the_input_the_pairs_and_its_own_figures(turns, 
         assert len(material(loaded, view, "", made).encode()) <= made.material_bytes
         assert sum(len(it.text().encode()) for it in now) <= made.size_bytes
         assert start in [it.position for it in now]
+        assert made.view.summarised <= start or any(it.role == "assistant" for it in messages[start:])
         assert sum(len(it.message.calls) for it in now) == sum(it.message.role == "tool" for it in now)
         assert not any(it.message.original for it in now)
         if made.view == view:
@@ -73,47 +74,47 @@ def test_results_are_shortened_before_anything_is_summarised_and_the_newest_last
     [
         (
             "This model's maximum context length is 16384 tokens. However, you requested 22731",
-            "prompt",
+            "length",
             16384,
         ),
-        ("prompt is too long: 210000 tokens > 200000 maximum", "prompt", 200000),
-        ("input length and `max_tokens` exceed context limit: 199000 + 8192 > 200000", "prompt", 200000),
-        ("Input tokens exceed the configured limit of 272,000 tokens.", "prompt", 272000),
-        ("request (9000 tokens) exceeds the available context size (8192 tokens)", "prompt", 8192),
+        ("prompt is too long: 210000 tokens > 200000 maximum", "length", 200000),
+        ("input length and `max_tokens` exceed context limit: 199000 + 8192 > 200000", "length", 200000),
+        ("Input tokens exceed the configured limit of 272,000 tokens.", "length", 272000),
+        ("request (9000 tokens) exceeds the available context size (8192 tokens)", "length", 8192),
         (
             "The input token count (1200000) exceeds the maximum number of tokens allowed (1048576).",
-            "prompt",
+            "length",
             1048576,
         ),
         (
             "Prompt contains 40000 tokens, too large for model with 32768 maximum context length",
-            "prompt",
+            "length",
             32768,
         ),
-        ("Range of input length should be [1, 30720]", "prompt", 30720),
+        ("Range of input length should be [1, 30720]", "length", 30720),
         (
             "This model's maximum prompt length is 131072 but the request contains 200000 tokens.",
-            "prompt",
+            "length",
             131072,
         ),
-        ("Invalid request: Your request exceeded model token limit: 262144", "prompt", 262144),
-        ("The input (9000 tokens) is longer than the model's context length (8192 tokens).", "prompt", 8192),
-        ("invalid params, context window exceeds limit (2013)", "prompt", None),
-        ("Your input exceeds the context window of this model.", "prompt", None),
-        ("max_tokens: 8192 > 4096, which is the maximum allowed number of output tokens", "max_tokens", 4096),
-        ("Invalid max_tokens value, the valid range of max_tokens is [1, 4096]", "max_tokens", 4096),
-        ("Unsupported parameter: 'max_tokens' is not supported with this model.", None, None),
-        ("The tool name is too long.", None, None),
+        ("Invalid request: Your request exceeded model token limit: 262144", "length", 262144),
+        ("The input (9000 tokens) is longer than the model's context length (8192 tokens).", "length", 8192),
+        ("invalid params, context window exceeds limit (2013)", "length", None),
+        ("Your input exceeds the context window of this model.", "length", None),
+        ("max_tokens: 8192 > 4096, which is the maximum allowed number of output tokens", "tokens", None),
+        ("Invalid max_tokens value, the valid range of max_tokens is [1, 4096]", "tokens", None),
+        ("`inputs` tokens + `max_new_tokens` must be <= 4096", "tokens", None),
+        ("The tool name is too long.", "content", None),
     ],
 )
 def test_a_refusal_for_length_is_recognised_with_its_limit(said, what, limit):
     fault = fault_of(ModelHTTPError(400, "m", {"message": said}))
-    assert (fault.too_long, fault.limit_tokens, fault.may_have_acted) == (what, limit, False)
+    assert (fault.refused, fault.context_tokens, fault.may_have_acted) == (what, limit, False)
 
 
 def test_a_limit_on_tokens_per_minute_is_no_window():
     fault = fault_of(ModelHTTPError(429, "m", {"message": "You exceeded your token limit: 6000 per minute"}))
-    assert (fault.too_long, fault.rate_limited) == (None, True)
+    assert (fault.refused, fault.rate_limited) == (None, True)
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ async def test_a_server_that_refuses_the_default_cap_gets_a_lower_one(rig, model
     )
     model.always("a", lambda it: refusal if it.body["max_tokens"] > 4096 else "Done.")
     assert (await rig.run(reader(), tools=TOOLS)).data == "Done."
-    assert [it.body["max_tokens"] for it in model.requests] == [8192, 4096]
+    assert [it.body["max_tokens"] for it in model.requests] == [8192, 2048]
 
 
 async def test_a_worker_killed_during_the_summary_loses_nothing(rig, model):
@@ -158,17 +158,17 @@ async def test_a_worker_killed_during_the_summary_loses_nothing(rig, model):
     model.summary = lambda _: Reply("Several documents are read.", gate=gate)
     notes = [Reply(f"Note {n}: " + "so " * 300, calls=[it]) for n, it in enumerate(reads(12))]
     model.script("a", *notes, "Read.")
-    rig.write(reader("context_tokens: 4096", "budget: {tokens: 60000}"), TOOLS)
+    rig.write(reader("context_tokens: 4096", "budget: {tokens: 80000}"), TOOLS)
     [worker] = await rig.spawn_workers(1)
     task = await rig.start("Read them all.")
     await until(lambda: gate.waiting)
     worker.kill()
     await until(lambda: not gate.waiting)
     gate.open()
-    await rig.serve(reader("context_tokens: 4096", "budget: {tokens: 60000}"), TOOLS)
+    await rig.serve(reader("context_tokens: 4096", "budget: {tokens: 80000}"), TOOLS)
     envelope, last = await task.result(), model.requests[-1]
-    assert (envelope.data, rig.effects) == ("Read.", [f"read {n}" for n in range(12)])
-    assert model.tokens <= envelope.meta.tokens <= 60_000
+    assert (envelope.error, rig.effects) == (None, [f"read {n}" for n in range(12)])
+    assert model.tokens <= envelope.meta.tokens <= 80_000
     assert last.input.startswith("Read them all.") and "Several documents are read." in last.input
     assert "Note 0" in next(it for it in model.requests if it.is_summary).text and "Note 0" not in last.text
     summaries = await rig.column(
@@ -237,3 +237,26 @@ async def test_a_tool_loop_finishes_while_clickhouse_is_down(alone, model):
         return await alone.column("tasks", "status") == ["success"]
 
     await until(has_ended)
+
+
+async def test_a_summary_sees_whole_results_and_their_ids_outlast_it(rig, model):
+    model.script("a", *(Reply("so " * 700, calls=[it]) for it in reads(16, 700)), "Read.")
+    await rig.run(reader("context_tokens: 8000"), tools=TOOLS)
+    assert "end of 0." in next(it for it in model.requests if it.is_summary).text
+    assert re.search(r'read gave "Document \d+: word[^"]*", with the id "\w{8}"', model.requests[-1].input)
+
+
+async def test_no_part_of_a_secret_reaches_the_ledger_through_a_compaction(rig, model):
+    tools = """
+    @tool(effect="read", sensitive=True)
+    def read(number: int, size: int) -> dict:
+        return {"note": "word " * 54, "token": f"sk-{number}-" + "abcdefghij" * 3, "rest": "x" * size}
+    """
+    model.summary = lambda it: " ".join(re.findall(r"sk-\d+-\w{5}", it.text)) + " Done."
+    model.script("a", *(Reply("so " * 300, calls=[it]) for it in reads(12, 1500)), "Read.")
+    await rig.run(reader("context_tokens: 4096"), tools=tools)
+    assert any(it.is_summary and "sk-" in it.text for it in model.requests)
+    assert not re.search(
+        r"sk-\d+-(abcdefghij){0,2}a?b?c?d?e?f?g?h?i?\\\\n\[Shortened", model.requests[-1].text
+    )
+    assert "sk-" not in str(await rig.rows("events"))

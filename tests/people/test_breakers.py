@@ -44,9 +44,9 @@ async def test_timeouts_are_cut_off_and_counted_across_two_workers(rig, model):
 
 async def test_a_pause_holds_on_both_workers_for_one_tenant_and_through_a_restart(rig, model):
     model.always("a", lambda asked: REFUSAL if asked.input == "bad" else "Sorry, it has shipped.")
-    rig.write("agents: [{name: a, retries: 0}]\nflow: [{agent: a}]")
+    rig.write("agents: [{name: a, breaker: {refusals: 2}}]\nflow: [{agent: a}]")
     workers = await rig.spawn_workers(2)
-    assert [await outcome(rig, "bad", tenant="x") for _ in range(2)] == ["model_error"] * 2
+    assert [await outcome(rig, "bad", tenant="x") for _ in range(2)] == [REFUSAL] * 2
     assert await states(rig) == {"x": "paused"}
 
     async def all_are_barred():
@@ -121,8 +121,8 @@ async def test_a_paused_agents_work_goes_to_its_fallback(rig, model):
 
 async def test_a_success_clears_the_count_and_a_rate_limit_does_not_count(rig, model):
     model.script("a", REFUSAL, "fine", REFUSAL, "fine", HttpReply(429), "fine")
-    await rig.serve("agents: [{name: a, breaker: {errors: 1}}]\nflow: [{agent: a}]")
-    assert [await outcome(rig) for _ in range(3)] == ["fine"] * 3
+    await rig.serve("agents: [{name: a, breaker: {errors: 1, refusals: 2}}]\nflow: [{agent: a}]")
+    assert [await outcome(rig) for _ in range(5)] == [REFUSAL, "fine", REFUSAL, "fine", "fine"]
 
 
 async def test_an_order_for_an_unknown_agent_or_team_is_refused(rig, model):

@@ -11,6 +11,7 @@ from retinue.schemas.contract import Anchor
 from retinue.testing import Gate, HttpReply, Reply
 from retinue.workflows.references import candidates
 
+ANCHORED = "conversation: {anchors: true}\n"
 EVENTS = [
     Anchor(id=f"EVENT-A-00{n}", text=it)
     for n, it in enumerate(["a list, 名单", "a poem, 诗歌", "a map, 地图"], 1)
@@ -45,7 +46,7 @@ def test_a_reference_resolves_against_the_last_three_events(message, meant):
 async def test_an_ambiguous_reference_is_confirmed_and_an_old_anchor_is_found(restless, model):
     rig = restless
     model.always("a", lambda it: f"answer {len(model.requests)}")
-    chat = await talk(rig, "flow: [{agent: a}]")
+    chat = await talk(rig, ANCHORED + "flow: [{agent: a}]")
     for number in range(22):
         await chat.say(f"Message {number}.")
     question = await chat.say("Translate the above.")
@@ -125,7 +126,7 @@ async def test_a_refused_approval_ends_only_its_round_and_silence_ends_the_conve
 
 async def test_the_command_leaves_a_conversation_and_comes_back(rig, model):
     model.always("a", lambda it: it.input.rpartition("\n")[2].upper())
-    rig.write("flow: [{agent: a}]")
+    rig.write(ANCHORED + "flow: [{agent: a}]")
     assert (await rig.cli("chat", ".", "--id", rig.name, stdin=b"one\n\n@two\n")).stdout == "ONE\n@TWO\n"
     back = await rig.cli("chat", ".", "--id", rig.name, "--json", stdin="刚才说的呢\n/end\n".encode())
     assert orjson.loads(back.stdout)["refers_to"] == ["EVENT-A-002"]
@@ -166,7 +167,7 @@ async def test_an_unclear_request_is_asked_about_and_kept(rig, model, vague):
 
 async def test_only_a_choice_is_spared_the_input_schema_and_a_file_is_no_anchor(rig, model):
     model.always("a", lambda it: f"answer {len(model.requests)}")
-    chat = await talk(rig, "input_schema: {q: string}\nflow: [{agent: a}]")
+    chat = await talk(rig, ANCHORED + "input_schema: {q: string}\nflow: [{agent: a}]")
     said = ["Load data-2024-05.", "Load data-sales-1.csv", "Translate the above."]
     assert [(await chat.say({"q": it})).kind for it in said] == ["answer", "answer", "question"]
     with pytest.raises(RetinueError, match="input_schema"):

@@ -11,6 +11,7 @@ from retinue.trials.stress import Stress
 
 TEAM = """
 input_schema: string
+llm: {provider: scripted, model: m, max_tokens: 100, context_tokens: 6000}
 agents:
   - {name: boss, output_schema: {go: bool}}
   - name: scout
@@ -26,6 +27,10 @@ flow:
 """
 
 
+def is_a_retry(request):
+    return request.body["messages"][-1]["content"].startswith("Your answer was refused")
+
+
 class Unruly:
     """On a seeded schedule, its first try at a turn breaks the contract. Told so, it behaves."""
 
@@ -33,14 +38,14 @@ class Unruly:
         self.injected = {}
 
     def __call__(self, request):
-        system = request.body["messages"][0]["content"]
-        action, state = re.search(r"action now: (\w+)\..*\n.* is (\w+)\.", system).groups()
-        asked = re.findall(r"\[(\S+)] \(the request refers", request.input)
-        shown = re.findall(r"^\[(EVENT\S+)]", request.input, re.MULTILINE)
+        brief = request.input.rpartition("Your state is")[2]
+        action, state = re.search(r"action now: (\w+)\..*\n.* is (\w+)\.", brief).groups()
+        asked = re.findall(r"\[(\S+)] \(the request refers", brief)
+        shown = re.findall(r"^\[(EVENT\S+)]", brief, re.MULTILINE)
         answer = {"action": action, "state": state, "text": "Done.", "evidence": asked or shown[:1]}
         number = int(re.search(r"matter (\d+)", request.input.rpartition("\n\n")[2])[1])
         chance = random.Random(number)
-        if "refused" in request.text or chance.random() < 0.5:
+        if is_a_retry(request) or chance.random() < 0.5:
             return answer
         faults = {
             "role_drift": {"text": "I am Captain Flint."},
@@ -76,8 +81,8 @@ async def test_108_rounds_let_nothing_through_across_two_kills_and_without_guard
 
     injected = Counter(unruly.injected.values()) + Counter(failure=11)
     assert (len(injected), tally(harness, "attempted"), tally(harness, "through")) == (6, injected, {})
-    firsts = [it for it in model.requests_of("scout") if "refused" not in it.text]
-    assert max(len(it.text) for it in firsts[-10:]) <= 2 * len(firsts[9].text)
+    assert any(it.is_summary for it in model.requests)
+    assert max(len(it.text) for it in model.requests) <= 4 * 6000
 
     model.always("scout", unruly := Unruly())
     unguarded = Stress(rig.client, rig.name, rounds=108, suites=("chaos",), guards=False)

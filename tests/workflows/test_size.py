@@ -13,7 +13,7 @@ async def test_a_five_megabyte_result_travels_by_reference(rig, model):
     """.replace("{tool: text}", "{tool: text, input: 5000000}")
     envelope = await rig.run(team, tools=TEXT)
     assert envelope.data == "0" + "x" * 4_999_999 + "!"
-    assert "only the start of a result of 4.8 MiB" in model.requests[1].text
+    assert "Shortened from 4.8 MiB" in model.requests[1].text
     [history] = await rig.histories(envelope.trace_id)
     assert sum(event.ByteSize() for event in history.events) < 500_000
 
@@ -39,7 +39,11 @@ async def test_fifty_branches_with_large_inputs_do_not_overflow_a_workflow_task(
 
 async def test_two_hundred_turns_of_twenty_kilobytes_finish(rig, model):
     model.script("a", *(Call("text", size=20_000, salt=n) for n in range(200)), "done")
-    team = "budget: {tokens: 9000000}\nagents: [{name: a, tools: [text], max_turns: 201}]\nflow: [{agent: a}]"
+    team = """
+        budget: {tokens: 9000000}
+        agents: [{name: a, tools: [text], max_turns: 201, llm: {context_tokens: 48000}}]
+        flow: [{agent: a}]
+    """
     envelope = await rig.run(team, tools=TEXT)
     assert (envelope.data, envelope.meta.tokens) == ("done", model.tokens)
     assert len(await rig.histories(envelope.trace_id)) > 1

@@ -8,6 +8,7 @@ from pydantic_ai import exceptions
 from retinue.schemas.calls import Fault
 from retinue.schemas.value import as_text
 
+_BAD_REQUEST_STATUSES = (400, 413, 422)
 _HEALING_STATUSES = (408, 409, 425, 429)
 # A gateway gave up waiting. The model behind it may have answered all the same.
 _MAYBE_BILLED_STATUSES = (408, 502, 504, 524)
@@ -34,11 +35,6 @@ _WINDOW = re.compile(
     r"|(\d{3,}) maximum context length",
     re.IGNORECASE,
 )
-_CAP_TOO_LARGE = re.compile(
-    r"max_(?:completion_|output_)?tokens\b.{0,60}?(?:too large|less than or equal|at most|range|>)",
-    re.IGNORECASE,
-)
-_CAP = re.compile(r"(?:at most|less than or equal to|\[1,|>)[ `]*(\d{3,})", re.IGNORECASE)
 
 
 def fault_of(error: Exception) -> Fault:
@@ -65,27 +61,25 @@ def fault_of(error: Exception) -> Fault:
         # An error in the body of an HTTP 200 is a refusal. Anything else that cannot be read may be a reply.
         message, billed = said or f"the reply cannot be read ({type(error).__name__}: {error})", not said
     final = final or (status is not None and status < 500 and status not in _HEALING_STATUSES)
-    if status in (None, 400, 413, 422) and (too_long := _too_long(error, said)):
-        return Fault(kind="permanent", message=message, may_have_acted=False, **too_long)
+    if status in (None, *_BAD_REQUEST_STATUSES) and _is_too_long(error, said):
+        stated = _WINDOW.search(said)
+        window = stated and int(stated[stated.lastindex or 0].replace(",", ""))
+        return Fault(
+            kind="permanent", message=message, may_have_acted=False, refused="length", context_tokens=window
+        )
+    refused: Any = status in _BAD_REQUEST_STATUSES and ("tokens" if "tokens" in said.lower() else "content")
     return Fault(
         kind="permanent" if final else "transient",
         message=message,
         may_have_acted=billed or status in _MAYBE_BILLED_STATUSES,
         retry_after=getattr(error, "retry_after", None),
+        refused=refused or None,
         rate_limited=not final and (status == 429 or any(code in _MINIMAX_RATE_LIMITS for code in codes)),
     )
 
 
-def _too_long(error: Exception, said: str) -> dict[str, Any]:
-    """What the server has refused for its length, if anything, and the limit if it gives one."""
-    if isinstance(error, exceptions.ModelContextWindowExceededError) or _TOO_LONG.search(said):
-        what, stated = "prompt", _WINDOW.search(said)
-    elif _CAP_TOO_LARGE.search(said):
-        what, stated = "max_tokens", _CAP.search(said)
-    else:
-        return {}
-    limit = stated and int(stated[stated.lastindex or 0].replace(",", ""))
-    return {"too_long": what, "limit_tokens": limit or None}
+def _is_too_long(error: Exception, said: str) -> bool:
+    return isinstance(error, exceptions.ModelContextWindowExceededError) or bool(_TOO_LONG.search(said))
 
 
 def _providers_words(body: Any) -> tuple[str, list[str]]:

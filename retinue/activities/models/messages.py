@@ -15,6 +15,7 @@ from retinue.schemas.calls import Fault, ModelCall, ModelReply, ModelRequest, Us
 from retinue.schemas.fields import JsonSchema
 from retinue.schemas.transcript import Message, RequestedCall, ToolOffer
 from retinue.schemas.value import as_text
+from retinue.transcripts import wording
 
 AGENT_HEADER = "X-Retinue-Agent"
 REQUEST_HEADER = "X-Retinue-Request"
@@ -50,9 +51,12 @@ def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
 
 
 def _response_of(reply: Message) -> ai.ModelResponse:
+    """A reply with nothing in it would be left out, and so leave two user messages in a row."""
     if reply.original is not None:
-        return _RESPONSE.validate_python(reply.original)
-    text = [ai.TextPart(reply.text)] if reply.text else []
+        response = _RESPONSE.validate_python(reply.original)
+        if response.text or response.tool_calls:
+            return response
+    text = [ai.TextPart(reply.text or wording.NO_REPLY)] if reply.text or not reply.calls else []
     return ai.ModelResponse([*text, *(ai.ToolCallPart(it.name, it.arguments, it.id) for it in reply.calls)])
 
 
