@@ -40,11 +40,11 @@ from retinue.services import Services
 from retinue.teams.load import LoadedTeam
 from retinue.teams.variables import variables
 from retinue.telemetry import Telemetry
-from retinue.workflows.bus import Broadcast, Routes
-from retinue.workflows.courier import Delivery
-from retinue.workflows.notices import Messenger
-from retinue.workflows.registrar import Registrar
-from retinue.workflows.steward import Steward
+from retinue.workflows.runtime.courier import Delivery
+from retinue.workflows.shared.bus import Broadcast, Routes
+from retinue.workflows.shared.notices import Messenger
+from retinue.workflows.shared.registrar import Registrar
+from retinue.workflows.shared.steward import Steward
 from retinue.workflows.task import Task
 
 _TEAM_WORKFLOWS = [Task, Delivery, Messenger, Steward]

@@ -11,16 +11,14 @@ from retinue.cli import main
 from retinue.memory import search
 from retinue.schemas.agent import Grant
 from retinue.schemas.memory import Access, Head
-from retinue.workflows import (
-    approvals,
-    budget,
-    conversation,
-    grants,
-    holds,
-    registrar,
-    requesting,
-    tool_calls,
-)
+from retinue.workflows.agent import grants
+from retinue.workflows.calls import tool_calls
+from retinue.workflows.context import requesting
+from retinue.workflows.holds import holds
+from retinue.workflows.policy import budget
+from retinue.workflows.shared import registrar
+from retinue.workflows.steps import approvals
+from retinue.workflows.task import conversation
 
 
 def retry_doubtful_writes() -> None:

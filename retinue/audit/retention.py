@@ -13,7 +13,7 @@ from retinue.analytics.chains import findings_in, read_chains
 from retinue.analytics.database import Database
 from retinue.analytics.writer import Writer
 from retinue.schemas.errors import RetinueError
-from retinue.workflows.chain import Chain
+from retinue.workflows.runtime.chain import Chain
 
 RETENTION_ID = "retinue-retention"
 

@@ -19,9 +19,9 @@ from temporalio.worker import (
 from retinue.audit.histories import Witness
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
 from retinue.schemas.event import Event
-from retinue.workflows.chain import Chain
-from retinue.workflows.holds import ENGINE
-from retinue.workflows.state import TaskState
+from retinue.workflows.holds.holds import ENGINE
+from retinue.workflows.runtime.chain import Chain
+from retinue.workflows.state.state import TaskState
 from retinue.workflows.task import Task
 
 

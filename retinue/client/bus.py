@@ -31,8 +31,8 @@ from retinue.schemas.errors import RetinueError
 from retinue.services import Services
 from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING
-from retinue.workflows.bus import Parcel
-from retinue.workflows.chain import Chain
+from retinue.workflows.runtime.chain import Chain
+from retinue.workflows.shared.bus import Parcel
 
 
 class Bus(Core):

@@ -35,13 +35,16 @@ from retinue.schemas.steward import Amount
 from retinue.schemas.team import Team
 from retinue.schemas.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
-from retinue.workflows import anchors, history, holds, leases
-from retinue.workflows.children import Child
-from retinue.workflows.frames import Frame
-from retinue.workflows.funding import reserve
-from retinue.workflows.scope import Scope, Stopped, load_of
-from retinue.workflows.summaries import handles_secrets
-from retinue.workflows.waiting import wait_until
+from retinue.workflows.budget import leases
+from retinue.workflows.budget.funding import reserve
+from retinue.workflows.context import history
+from retinue.workflows.holds import holds
+from retinue.workflows.holds.summaries import handles_secrets
+from retinue.workflows.memory import anchors
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.children import Child
+from retinue.workflows.state.frames import Frame
+from retinue.workflows.state.scope import Scope, Stopped, load_of
 
 _CALLS_PER_LOAN = (256, 64, 16, 4)
 # A loan is at most this part of what is left, so that siblings seldom wait for what a child does not need.

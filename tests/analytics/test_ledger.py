@@ -12,7 +12,7 @@ from retinue import RetinueError
 from retinue.analytics.database import Database
 from retinue.analytics.writer import Writer
 from retinue.embedded import clickhouse
-from retinue.workflows.chain import Chain
+from retinue.workflows.runtime.chain import Chain
 
 EVERY_VIEW = "trace_id task_id team tenant "
 COLUMNS = {

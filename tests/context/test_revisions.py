@@ -8,7 +8,10 @@ from retinue.testing import Call
 
 @asynccontextmanager
 async def worker_of_revision_1(rig):
-    with patch("retinue.activities.start.REVISION", 1), patch("retinue.workflows.conversation.REVISION", 1):
+    with (
+        patch("retinue.activities.start.REVISION", 1),
+        patch("retinue.workflows.task.conversation.REVISION", 1),
+    ):
         async with rig.client.worker(rig.folder):
             yield
 

@@ -10,7 +10,7 @@ from retinue import RetinueError
 from retinue.schemas.agent import BreakerSettings
 from retinue.schemas.breaker import Breaker
 from retinue.testing import Gate, HttpReply, Reply
-from retinue.workflows.attribution import is_refusal
+from retinue.workflows.policy.attribution import is_refusal
 
 REFUSAL = "I'm sorry, but I can't help with that."
 

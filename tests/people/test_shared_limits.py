@@ -11,8 +11,8 @@ from rig import replay, until
 from retinue.schemas.budget import PeriodBudget
 from retinue.schemas.steward import Amount, Caps, Claim, Lease, steward_id
 from retinue.testing import Gate, Reply
-from retinue.workflows.accounts import Accounts
-from retinue.workflows.turnstile import Turnstile
+from retinue.workflows.policy.accounts import Accounts
+from retinue.workflows.policy.turnstile import Turnstile
 
 CALL = Reply("ok", tokens=(40, 100))
 

@@ -9,7 +9,7 @@ from temporalio.client import WorkflowUpdateStage
 from retinue import RetinueError
 from retinue.schemas.contract import Anchor
 from retinue.testing import Gate, HttpReply, Reply
-from retinue.workflows.references import candidates
+from retinue.workflows.policy.references import candidates
 
 ANCHORED = "conversation: {anchors: true}\n"
 EVENTS = [

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from retinue.schemas.fields import json_schema
 from retinue.schemas.value import as_text
-from retinue.workflows.answers import Refusal, answer_in
+from retinue.workflows.policy.answers import Refusal, answer_in
 
 SCHEMA = json_schema({"v": "string"})
 

@@ -8,9 +8,9 @@ from retinue.schemas.commission import Statement
 from retinue.schemas.envelope import Spend
 from retinue.schemas.steward import Amount
 from retinue.testing import Gate, HttpReply, Reply
-from retinue.workflows.budget import Purse
-from retinue.workflows.children import Child
-from retinue.workflows.state import Loan
+from retinue.workflows.policy.budget import Purse
+from retinue.workflows.state.children import Child
+from retinue.workflows.state.state import Loan
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.floats(0, 1), st.booleans())))

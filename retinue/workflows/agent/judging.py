@@ -1,0 +1,26 @@
+"""Has one agent judge another's work. A judge sees the input and the output, and remembers nothing."""
+
+from retinue.schemas.computations import Join
+from retinue.schemas.errors import clip
+from retinue.schemas.value import Value
+from retinue.schemas.verdict import VERDICT_DUTY
+from retinue.workflows.state.assignments import Assignment, assign
+from retinue.workflows.state.frames import Track
+from retinue.workflows.state.scope import Scope
+from retinue.workflows.state.values import joined
+
+
+async def objection_of(
+    scope: Scope, judge: str, work: dict[str, Value], track: Track, **facts: str | int
+) -> str | None:
+    """Why the work does not pass, if it does not. `scope.agent` is its author."""
+    brief = track.previous if track.frame else await joined(scope, Join(fields=work))
+    step_id = f"({judge} #{facts['attempt']})" if "attempt" in facts else f"({judge})"
+    verdict = await assign(
+        scope, Assignment(id=step_id, agent=judge, duty=VERDICT_DUTY, is_consultation=True), brief, track
+    )
+    reason = clip(verdict["reason"], 4000)
+    scope.record(
+        "verdict", facts | {"judge": judge, "passed": verdict["passed"]}, verdict | {"reason": reason}
+    )
+    return None if verdict["passed"] else reason or "it gave no reason"

@@ -1,0 +1,119 @@
+"""Samples agents' results for review. The flow goes on meanwhile, and the task ends once each is settled."""
+
+import asyncio
+from collections import ChainMap
+from contextlib import suppress
+from dataclasses import replace
+
+from retinue.schemas.commission import Rework, Write
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.limits import KIB
+from retinue.schemas.value import NONE, Value, as_text
+from retinue.schemas.verdict import Repair, Review, draw, risk_named
+from retinue.teams.expressions.syntax import names_in
+from retinue.workflows.agent.judging import objection_of
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.assignments import told_of
+from retinue.workflows.state.frames import Track
+from retinue.workflows.state.scope import Run, Scope, Stopped
+from retinue.workflows.state.state import Sample
+from retinue.workflows.state.values import evaluate, stored
+from retinue.workflows.subteams import Delegation
+
+MOST_SAMPLES = 32
+"""With this many unsettled, a step that may add another waits."""
+
+_LISTED_BYTES = 8 * KIB
+
+
+async def consider(
+    scope: Scope, review: Review, visible: dict[str, Value], output: Value, writes: list[Write]
+) -> None:
+    risk = "high"
+    with suppress(Failure):
+        risk = risk_named((await evaluate(scope, review.risk, output=output, **visible)).data)
+    rate = getattr(review.rates, risk)
+    sampled = draw(scope.state.chain.task_id, scope.path) < rate
+    scope.record("review_draw", {"risk": risk, "rate": rate, "sampled": sampled})
+    if sampled:
+        agents = [scope.definition.agents[name] for name in (scope.agent, *review.agent)]
+        read = names_in([agent.templates() for agent in agents])
+        scope.state.samples[scope.path] = Sample(
+            step=scope.step,
+            author=scope.agent,
+            risk=risk,
+            names={name: scope.names[name] for name in read if name in scope.names}
+            | {"input": scope.state.names["input"], **visible},
+            output=output,
+            writes=writes,
+            repair=Track(previous=visible["args"]),
+            tracks={name: Track(previous=NONE) for name in review.agent},
+        )
+        start(scope.run, scope.path)
+
+
+def start(run: Run, path: str) -> None:
+    task = asyncio.create_task(_settle(run, path))
+    run.background.add(task)
+    task.add_done_callback(run.background.discard)
+
+
+async def all_settled(scope: Scope) -> None:
+    if scope.state.samples:
+        await wait_until(lambda: not scope.state.samples)
+
+
+async def _settle(run: Run, path: str) -> None:
+    sample = run.state.samples[path]
+    scope = Scope(
+        run,
+        ChainMap(sample.names),
+        step=sample.step,
+        path=path,
+        agent=sample.author,
+        is_aside=True,
+        logs=(run.state.writes,),
+    )
+    try:
+        await asyncio.gather(*[_review(scope, sample, reviewer) for reviewer in sample.tracks])
+        if sample.objections:
+            scope.state.list_warning(clip(f"`{path}` failed a review. {' '.join(sample.objections)}", 1000))
+            await _repair(scope, sample)
+    except Stopped:
+        scope.warn(f"the repair of `{path}` was cut short")
+    except Exception as error:
+        scope.warn(f"the review of `{path}` was cut short: {Failure.of(error).message}")
+    del run.state.samples[path]
+
+
+async def _review(scope: Scope, sample: Sample, reviewer: str) -> None:
+    work = {"input": sample.names["args"], "output": sample.output}
+    try:
+        track = sample.tracks[reviewer]
+        if objection := await objection_of(scope, reviewer, work, track, kind="review", risk=sample.risk):
+            sample.objections.append(f"{reviewer}: {objection}")
+    except Failure as failure:
+        scope.warn(f"`{reviewer}` could not review `{scope.path}`: {failure.message}")
+    except Stopped:
+        scope.warn(f"the review of `{scope.path}` was cut short")
+    del sample.tracks[reviewer]
+
+
+async def _repair(scope: Scope, sample: Sample) -> None:
+    reason = "\n".join(sample.objections)
+    status, result = "success", NONE
+    try:
+        answer = clip(as_text(sample.output.shown), 16 * KIB)
+        note = f"You answered: {answer}\n\nThat failed a review.\n{reason}\n\nPut it right, and answer again."
+        note = "\n\n".join(filter(None, [note, told_of(sample.writes)]))
+        rework = Rework(agent=sample.author, note=note, names=sample.names, writes=sample.writes)
+        step = Delegation(id="(repair)", team="", rework=rework)
+        result = await scope.run.perform(step, replace(scope, agent=""), sample.repair)
+    except Failure as failure:
+        status = "failed"
+        scope.warn(f"the repair of `{scope.path}` failed with {failure.code}: {failure.message}")
+    if result.carried_bytes > _LISTED_BYTES:
+        result = await stored(scope, result.data)
+    scope.state.list_repair(
+        Repair(step=scope.path, reason=clip(reason, 1000), status=status, data=result.shown)
+    )

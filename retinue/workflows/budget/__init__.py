@@ -1,0 +1,1 @@
+"""Reserves the cost of a call from the budgets of the agent, the task, its parent and its team."""

@@ -1,0 +1,97 @@
+"""Finds the money for one call: in the agent's purse, the task's, its parent's, and the team's budgets."""
+
+from datetime import datetime, timedelta
+
+from temporalio import workflow
+
+from retinue.schemas.envelope import Spend
+from retinue.schemas.errors import Failure
+from retinue.schemas.hold import Answer
+from retinue.schemas.steward import Amount, Shortfall
+from retinue.workflows.budget import leases
+from retinue.workflows.budget.liaison import borrow
+from retinue.workflows.holds import holds
+from retinue.workflows.policy.budget import Purse
+from retinue.workflows.policy.retry import next_look
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.scope import Scope
+
+_TEAM = "the team"
+
+
+async def reserve(scope: Scope, purses: list[Purse], need: Spend, load: int) -> None:
+    """Returns with `need` reserved in each purse, at a moment when the call may start."""
+    since = workflow.now()
+    while True:
+        if (waiting := scope.hold) is not None and waiting.subject == _TEAM:
+            await _wait_for_the_team(scope, need)
+        elif waiting is not None:
+            topped_up = next(purse for purse in purses if purse.owner == waiting.subject)
+            topped_up.top_up(_amount_in(await holds.decision(scope)))
+        await scope.checkpoint(load, until=lambda: _is_decided(scope, purses, need))
+        if short := [
+            (it, shortfall) for it in purses if not it.reserved and (shortfall := it.shortfall(need))
+        ]:
+            _run_out(scope, short[0][0].owner, short[0][1])
+        elif leases.covers(scope, need):
+            break
+        elif not leases.loan_covers(scope, need):
+            await borrow(scope, need)
+        else:
+            await _lease(scope, need, since)
+    for purse in purses:
+        purse.reserve(need)
+
+
+def _is_decided(scope: Scope, purses: list[Purse], need: Spend) -> bool:
+    """A call that does not fit waits for those in flight, and for a hold that another branch has opened."""
+    held = {waiting.subject for waiting in scope.state.holds.values()}
+    if short := [purse for purse in purses if purse.shortfall(need)]:
+        return any(not it.reserved for it in short) and not any(it.owner in held for it in short)
+    if not leases.loan_covers(scope, need):
+        return not scope.run.borrowing and scope.state.loan.need is None
+    return leases.covers(scope, need) or not (scope.run.leasing or _TEAM in held)
+
+
+async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
+    leased = await leases.renew(scope, Amount.of(need), {})
+    if leased.shortfall is not None:
+        _run_out(scope, _TEAM, leased.shortfall)
+    elif not leases.lease_covers(scope, need):
+        moment = next_look(since, workflow.now(), 5, workflow.random().random())
+        await scope.sleep_until(moment, f"{scope.path}: other tasks hold the rest of the team's budget")
+
+
+async def _wait_for_the_team(scope: Scope, need: Spend) -> None:
+    """The hold lapses when a new day, or a top-up through another task, makes room."""
+    while (waiting := scope.hold) is not None:
+        moment = next_look(waiting.hold.opened_at, workflow.now(), 300, workflow.random().random())
+        answer = await holds.answer_before(scope, moment + timedelta(seconds=2))
+        if answer is None:
+            await scope.checkpoint(until=lambda: not scope.run.leasing)
+            if (await leases.renew(scope, Amount.of(need), {})).shortfall is None and waiting.answer is None:
+                holds.withdraw(scope, "lapsed")
+        else:
+            top_up = {holds.accepted(scope, answer).hold_id: _amount_in(answer)}
+            await wait_until(lambda: not scope.run.leasing)
+            await leases.renew(scope, Amount.of(need), top_up)
+
+
+def _run_out(scope: Scope, owner: str, shortfall: Shortfall) -> None:
+    if not (scope.may_hold and shortfall.top_up):
+        raise Failure("budget_exceeded", shortfall.message)
+    headline = f"`{scope.agent or scope.step}` cannot go on: {shortfall.message}."
+    by_agent = [
+        f"{name}: {purse.spent.tokens:,} tokens"
+        for name, purse in scope.state.agent_purses.items()
+        if purse.spent.tokens
+    ]
+    sections = {
+        "Spent by": by_agent,
+        "A top-up": ["The amount below covers only the next call, so give more."],
+    }
+    holds.open_hold(scope, "budget", headline, sections, subject=owner, top_up=shortfall.top_up)
+
+
+def _amount_in(answer: Answer) -> Amount:
+    return Amount(tokens=answer.tokens or 0, usd=answer.usd or 0)

@@ -1,0 +1,89 @@
+"""What a task holds of budgets that are not its own: the team's daily and monthly ones, and its parent's."""
+
+from collections.abc import Callable
+
+from temporalio import workflow
+
+from retinue.schemas.envelope import Spend
+from retinue.schemas.steward import Amount, Lease, Leased
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.scope import Scope
+
+
+def covers(scope: Scope, need: Spend) -> bool:
+    return lease_covers(scope, need) and loan_covers(scope, need)
+
+
+def loan_covers(scope: Scope, need: Spend) -> bool:
+    state = scope.state
+    return state.terms is None or _is_enough(state.loan.unused(state.purse), need)
+
+
+def _is_enough(amount: Amount, need: Spend) -> bool:
+    left = amount - Amount.of(need)
+    # Sums of prices are rounded, each in its own order.
+    return left.tokens >= 0 and left.usd > -1e-9
+
+
+def lease_covers(scope: Scope, need: Spend) -> bool:
+    state, lease = scope.state, scope.state.lease
+    if not state.shares_a_budget:
+        return True
+    # After a reset, the run before may have returned the lease.
+    valid = lease.day == workflow.now().date() and lease.holder == state.chain.chain_id
+    left = lease.booked + lease.held - Amount.of(state.purse.spent, *state.purse.reserved)
+    return valid and not scope.run.leasing and _is_enough(left, need)
+
+
+async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Leased:
+    """Only one renewal may be under way, so the caller first sees that `run.leasing` is false."""
+    state, lease = scope.state, scope.state.lease
+    spent = Amount.of(state.purse.spent)
+    lease.number += 1
+    asked = Lease(
+        holder=state.chain.chain_id,
+        number=lease.number,
+        workflow_id=workflow.info().workflow_id,
+        tenant=state.chain.tenant,
+        budgets=scope.definition.team.budget.periods,
+        batch=state.batch,
+        spent=spent - lease.booked,
+        in_flight=Amount.of(*state.purse.reserved),
+        need=need,
+        top_ups=top_ups,
+    )
+    scope.run.leasing = True
+    try:
+        leased = (
+            await scope.consult(asked, "lease from the team's budget" if need else "return the lease")
+        ).leased
+    finally:
+        scope.run.leasing = False
+    assert leased is not None
+    lease.holder, lease.booked, lease.held, lease.day = asked.holder, spent, leased.held, leased.day
+    return leased
+
+
+async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
+    """Runs beside the flow. A task may wait for a person for days."""
+    run, lease, purse = scope.run, scope.state.lease, scope.state.purse
+
+    def has_spare() -> bool:
+        spare = (
+            lease.held.tokens > Amount.of(*purse.reserved).tokens or lease.booked.tokens < purse.spent.tokens
+        )
+        return bool(lease.held) and spare
+
+    while scope.state.shares_a_budget:
+        await wait_until(lambda: until() or (run.is_at_rest and has_spare()))
+        if until():
+            return
+        await give_back(scope)
+
+
+async def give_back(scope: Scope) -> None:
+    """A task that waits or ends keeps nothing that others could use."""
+    if scope.state.terms is not None and not scope.run.borrowing:
+        scope.state.loan.give_back(scope.state.purse)
+    if scope.state.lease.held and not scope.run.leasing:
+        await renew(scope, Amount(), {})

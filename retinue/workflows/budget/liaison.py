@@ -1,0 +1,92 @@
+"""A child's side: it borrows from its parent's budget, and keeps the parent informed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from temporalio import workflow
+from temporalio.exceptions import FailureError
+
+from retinue.schemas.commission import Allowance, Ending, Statement
+from retinue.schemas.envelope import Error, Spend
+from retinue.schemas.errors import Failure
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.scope import Scope, Stopped
+
+_HOLDS_SHOWN = 20
+
+
+async def borrow(scope: Scope, need: Spend) -> None:
+    """Ask for enough for one call. The parent may give more."""
+    loan = scope.state.loan
+    loan.asked, loan.need, loan.refusal = loan.asked + 1, need, None
+    scope.run.borrowing = True
+    try:
+        await wait_until(lambda: loan.need is None or scope.stopped)
+    finally:
+        scope.run.borrowing = False
+    if loan.need is not None:
+        loan.asked, loan.need = loan.asked + 1, None
+        raise Stopped
+    if loan.refusal is not None:
+        raise Failure(loan.refusal.code, loan.refusal.message)
+
+
+def take_allowance(scope: Scope, allowance: Allowance) -> None:
+    loan = scope.state.loan
+    loan.granted = allowance.granted
+    if allowance.answered == loan.asked:
+        loan.need, loan.refusal = None, allowance.refusal
+
+
+class Liaison:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._told: Any = None if workflow.info().continued_run_id else self._news()
+        self._orphaned = False
+
+    async def work(self, until: Callable[[], bool]) -> None:
+        while True:
+            await wait_until(lambda: until() or self._news() != self._told)
+            if until():
+                return
+            await self.tell()
+
+    async def tell(self, ending: Ending | None = None) -> None:
+        run, state, info = self._scope.run, self._scope.state, workflow.info()
+        loan, self._told = state.loan, self._news()
+        if self._keeps_nothing():
+            loan.give_back(state.purse)
+            self._told = self._news()
+        statement = Statement(
+            child=info.workflow_id,
+            spent=state.purse.spent,
+            returned=loan.returned,
+            asked=loan.asked,
+            need=loan.need,
+            holds=run.open_holds[:_HOLDS_SHOWN],
+            ending=ending,
+        )
+        assert info.parent is not None
+        parent = workflow.get_external_workflow_handle(info.parent.workflow_id, run_id=info.parent.run_id)
+        run.dispatcher.in_flight += 1
+        try:
+            if not self._orphaned:
+                await parent.signal("statement", statement)
+        except FailureError:
+            self._orphaned, run.halt = True, run.halt or Stopped()
+        finally:
+            run.dispatcher.in_flight -= 1
+        if self._orphaned and loan.need is not None:
+            loan.need, loan.refusal = None, Error(code="budget_exceeded", message="its parent has ended")
+
+    def _keeps_nothing(self) -> bool:
+        """While it waits for money or for a person, others may have a use for what it does not need."""
+        run = self._scope.run
+        return self._scope.state.loan.need is not None or (run.is_at_rest and not run.borrowing)
+
+    def _news(self) -> Any:
+        """Changes whenever the parent has to be told."""
+        state, loan = self._scope.state, self._scope.state.loan
+        holds = [(hold.hold_id, hold.deadline) for hold in self._scope.run.open_holds[:_HOLDS_SHOWN]]
+        unsettled = self._keeps_nothing() and not loan.is_settled(state.purse)
+        return loan.asked, loan.returned, loan.settled_tokens, holds, unsettled

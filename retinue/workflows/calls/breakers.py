@@ -1,0 +1,96 @@
+"""A task's side of the breakers: it reports what it sees, and waits for an agent that is paused."""
+
+from datetime import timedelta
+
+from temporalio import workflow
+
+from retinue.schemas.breaker import Breaker, Health
+from retinue.schemas.calls import ModelReply
+from retinue.schemas.definition import served_name
+from retinue.schemas.errors import Failure
+from retinue.schemas.steward import Report
+from retinue.schemas.value import digest
+from retinue.workflows.budget.leases import give_back
+from retinue.workflows.holds.summaries import one_line
+from retinue.workflows.policy.retry import next_look
+from retinue.workflows.shared.notices import notify
+from retinue.workflows.state.frames import Turn
+from retinue.workflows.state.scope import Scope
+
+_LONGEST_LOOK_SECONDS = 30
+
+
+class Paused(Failure):
+    """The agent's own model is paused, and a fallback may do the work."""
+
+
+def caller_of(scope: Scope) -> str:
+    return digest(scope.state.chain.chain_id, scope.path)[:16]
+
+
+async def observe(scope: Scope, turn: Turn, reply: ModelReply) -> None:
+    """The steward hears of a success only if there is a count for it to clear."""
+    if turn.model_index > 0:
+        return
+    if (fault := reply.fault) is not None:
+        # A rate limit or a lost worker says nothing about the agent.
+        if fault.kind in ("permanent", "transient", "timeout") and not fault.rate_limited:
+            await report(scope, turn, "error", fault.message)
+    elif reply.finish == "declined" and scope.definition.agents[scope.agent].breaker.refusals:
+        await report(scope, turn, "refusal", "the model declined")
+    elif turn.troubled or reply.suspect:
+        await report(scope, turn, "ok", "")
+
+
+async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
+    if scope.state.manner.trial:
+        return
+    chain, caller = scope.state.chain, caller_of(scope)
+    # One user who keeps asking for what the agent declines must not pause it for the others.
+    is_once = health == "refusal" and scope.state.revision > 1
+    matter = Report(
+        agent=scope.agent,
+        tenant=chain.tenant,
+        caller=caller,
+        attempt=digest(chain.task_id)[:16] if is_once else f"{caller}#{turn.attempts.made}",
+        health=health,
+        said=one_line(scope.masked(said), 200),
+        settings=scope.definition.agents[scope.agent].breaker,
+    )
+    turn.troubled = health != "ok"
+    breaker = (await scope.consult(matter, f"tell the breaker of {scope.agent}: {health}")).breaker
+    if breaker is not None and breaker.tripped_by == matter.attempt:
+        scope.record("breaker_tripped", {"state": breaker.state, "reason": breaker.reason})
+        footer = _how_to_release(scope)
+        title = f"{chain.team}: {scope.agent} is {breaker.state}"
+        await notify(scope, topic="breaker", title=title, body=_described(breaker), footer=footer)
+
+
+async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
+    """Set the time of the next try, or raise if the work is not to wait."""
+    if not breaker.frozen and len(scope.definition.models[scope.agent]) > 1:
+        raise Paused("agent_paused", _described(breaker))
+    if not scope.may_hold or scope.state.manner.trial:
+        raise Failure("agent_paused", _described(breaker))
+    now = workflow.now()
+    if turn.barred_since is None:
+        turn.barred_since = now
+        scope.warn(f"`{scope.path}` had to wait: {_described(breaker)}")
+        scope.record("waiting", {"why": f"{_described(breaker)}; `{_how_to_release(scope)}` ends that"})
+    # A person may release it at any moment.
+    moment = next_look(turn.barred_since, now, _LONGEST_LOOK_SECONDS, workflow.random().random())
+    if (until := breaker.paused_until) and now < until <= moment:
+        # The work that tripped the breaker would probably fail the trial too, so any other goes first.
+        moment = until + timedelta(seconds=2 if breaker.tripped_by.startswith(caller_of(scope)) else 0)
+    turn.attempts.not_before = moment
+    await give_back(scope)
+
+
+def _described(breaker: Breaker) -> str:
+    whose = "" if breaker.tenant in (None, "default") else f" for the tenant `{breaker.tenant}`"
+    until = "a person releases it" if breaker.frozen else f"{breaker.paused_until:%Y-%m-%d %H:%M:%S} UTC"
+    return f"`{breaker.agent}` is {breaker.state}{whose} until {until}, because {breaker.reason}"
+
+
+def _how_to_release(scope: Scope) -> str:
+    return f"retinue agents release {served_name(scope.state.top_team, scope.state.chain.team)} {scope.agent}"

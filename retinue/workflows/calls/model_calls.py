@@ -1,0 +1,127 @@
+"""Gets one reply from an agent's model: inside the budget, with bounded retries, all recorded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from temporalio import workflow
+
+from retinue.schemas.calls import Fault, ModelCall, ModelReply, Usage
+from retinue.schemas.envelope import Spend
+from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.triage import Cause
+from retinue.workflows.budget.funding import reserve
+from retinue.workflows.calls import breakers
+from retinue.workflows.policy.answers import without_thoughts
+from retinue.workflows.policy.attribution import cause_of, is_refusal
+from retinue.workflows.policy.budget import charge_for, reservation_for
+from retinue.workflows.policy.retry import next_look
+from retinue.workflows.state.frames import Turn
+from retinue.workflows.state.scope import Scope, Stopped, load_of
+from retinue.workflows.state.state import Pending
+
+_CODES: dict[str, ErrorCode] = {"timeout": "timeout", "too_large": "too_large"}
+
+
+class AttemptsSpent(Failure):
+    def __init__(self, code: ErrorCode, message: str, cause: Cause) -> None:
+        super().__init__(code, message)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Prompt:
+    request: ModelCall
+    most_input_tokens: int
+    record: Callable[[ModelReply, dict[str, Any]], None]
+    """Records one attempt, given its reply and its facts."""
+    adapt: Callable[[Fault], bool] = lambda _: False
+    """Whether the fault is one that a shorter request would not meet. That uses up no attempt."""
+
+
+async def ask(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | None:
+    """None if the caller is to make the request anew, having adapted to a fault."""
+    request, since = prompt.request, workflow.now()
+    retries = scope.definition.agents[request.agent].retries
+    while True:
+        await scope.sleep_until(turn.attempts.not_before, f"{scope.path}: waiting to retry")
+        reply = await _attempt(scope, turn, prompt)
+        if reply.barred_by is not None:
+            await breakers.wait_out(scope, turn, reply.barred_by)
+            continue
+        if reply.busy:
+            turn.attempts.not_before = next_look(since, workflow.now(), 30, workflow.random().random())
+            continue
+        turn.barred_since = None
+        if reply.fault is not None and prompt.adapt(reply.fault):
+            turn.attempts.note(f"{request.model}: {reply.fault.message}")
+            scope.attribute("transient", "retry", reply.fault.message)
+            return None
+        await breakers.observe(scope, turn, reply)
+        if (fault := reply.fault) is None:
+            return reply
+        if scope.stopped:
+            raise Stopped
+        turn.attempts.note(f"{request.model}: {fault.message}")
+        if not turn.attempts.retry_after_fault(fault, retries, workflow.now(), workflow.random().random()):
+            tries = turn.attempts.errors + turn.attempts.lost
+            after = f" {tries} times" if tries > 1 else ""
+            message = f"`{request.model}` failed `{request.agent}`{after}: {fault.message}"
+            raise AttemptsSpent(_CODES.get(fault.kind, "model_error"), message, cause_of(fault))
+        scope.attribute(cause_of(fault), "retry", fault.message)
+
+
+async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
+    request = prompt.request.model_copy(update={"troubled": turn.troubled})
+    model = request.model
+    purses = [scope.state.agent_purses[request.agent], scope.state.purse]
+    reservation = reservation_for(model, prompt.most_input_tokens)
+    await reserve(
+        scope, purses, reservation, load_of(request, f"the instructions and rounds of `{request.agent}`")
+    )
+
+    number = turn.attempts.made + 1
+    request_id = f"{request.caller}-{number}"
+    facts: dict[str, Any] = {
+        "attempt": number,
+        "model": model.name,
+        "provider": model.provider_name,
+        "request_id": request_id,
+    }
+    at_worst = facts | {"estimated": True} | reservation.model_dump()
+    scope.state.asking[scope.path] = Pending(
+        step=scope.step, path=scope.path, agent=scope.agent, facts=at_worst
+    )
+    summary = f"{scope.path}: {request.agent} asks {model} (#{number})"
+    reply = await scope.attempt(request, ModelReply, summary, request_id=request_id)
+    del scope.state.asking[scope.path]
+    if reply.barred_by or reply.busy:
+        for purse in purses:
+            purse.settle(reservation, Spend())
+        return reply
+
+    turn.attempts.made = number
+    if not reply.calls and is_refusal(without_thoughts(reply.text)):
+        reply = reply.model_copy(update={"finish": "declined"})
+    estimated = reply.usage is None and (reply.fault is None or reply.fault.may_have_acted)
+    usage = reply.usage or Usage()
+    charge = reservation if estimated else charge_for(model, usage)
+    for purse in purses:
+        purse.settle(reservation, charge)
+    turn.spend += charge
+    for frame in scope.frames:
+        frame.spend += charge
+    facts |= {"estimated": estimated} | usage.model_dump() | charge.model_dump()
+    prompt.record(reply, facts | _outcome_of(reply))
+    if reply.warning:
+        scope.warn(f"`{model}`: {reply.warning}")
+    if charge.tokens > reservation.tokens:
+        scope.warn(f"`{model}` reported more tokens than a call can take, so a budget may have been passed")
+    return reply
+
+
+def _outcome_of(reply: ModelReply) -> dict[str, Any]:
+    if (fault := reply.fault) is None:
+        return {"outcome": "ok", "finish": reply.finish, "latency_ms": reply.latency_ms}
+    outcome = fault.kind if fault.kind in ("timeout", "lost", "cancelled") else "error"
+    return {"outcome": outcome, "error": fault.message, "latency_ms": reply.latency_ms}

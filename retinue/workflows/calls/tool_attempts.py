@@ -1,0 +1,116 @@
+"""One attempt of a tool and its row in the ledger, whether its outcome comes on time or late."""
+
+from dataclasses import replace
+from typing import Any
+
+from temporalio import workflow
+
+from retinue.schemas.calls import Fault, LateOutcome, ToolReply, ToolRequest
+from retinue.schemas.definition import ToolSpec
+from retinue.schemas.hold import Answer
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.value import Value
+from retinue.workflows.holds import holds
+from retinue.workflows.state.frames import Call
+from retinue.workflows.state.scope import Scope, load_of
+from retinue.workflows.state.state import Doubt
+
+STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
+
+
+def call_facts(spec: ToolSpec, arguments: Value) -> dict[str, Any]:
+    shown = MASKED if spec.sensitive else arguments.shown
+    return {"tool": spec.name, "effect": spec.effect, "sensitive": spec.sensitive, "arguments": shown}
+
+
+async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest) -> tuple[ToolReply, str]:
+    """The reply, and the id under which a write's late outcome would come."""
+    await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
+    state = scope.state
+    call.attempts.made += 1
+    facts = call_facts(spec, request.arguments) | {
+        "attempt": call.attempts.made,
+        "idempotency_key": request.idempotency_key,
+        "hold_id": call.hold_id or ("" if spec.effect == "read" else scope.approval),
+    }
+    if request.access is not None:
+        facts["shelf"] = request.access.shelf.model_dump()
+    attempt_id = f"{state.chain.chain_id}:{state.chain.seq}"
+    if spec.effect == "write" and state.was_reset and call.cleared_in != state.chain.chain_id:
+        message = "the workflow was reset, and the run before may have made this call"
+        reply = ToolReply(fault=Fault(kind="lost", message=message, may_have_acted=True))
+    else:
+        if spec.effect != "read":
+            scope.record("tool_started", facts)
+        doubt = Doubt(step=scope.step, path=scope.path, agent=scope.agent, tool=spec.name, facts=facts)
+        if spec.effect == "write":
+            state.doubts[attempt_id] = doubt
+        request = request.model_copy(update={"run_id": workflow.info().run_id, "attempt_id": attempt_id})
+        summary = f"{scope.path}: {spec.name} ({spec.effect}, #{call.attempts.made})"
+        reply = await scope.attempt(request, ToolReply, summary)
+        reply, doubt.recorded = doubt.outcome or reply, True
+        if not (reply.fault and reply.fault.may_be_running):
+            state.doubts.pop(attempt_id, None)
+    call.result_event = record(scope, spec, facts, reply)
+    return reply, attempt_id
+
+
+def take_late_outcome(task: Scope, late: LateOutcome) -> None:
+    if (doubt := task.state.doubts.get(late.attempt_id)) is None:
+        return
+    doubt.outcome = late.reply
+    if not doubt.recorded:
+        return
+    del task.state.doubts[late.attempt_id]
+    scope = replace(task, step=doubt.step, path=doubt.path, agent=doubt.agent)
+    spec, fault, waiting = task.definition.tools[doubt.tool], late.reply.fault, scope.hold
+    record(scope, spec, doubt.facts | {"late": True}, late.reply)
+    said = "it succeeded" if fault is None else told(spec, fault)
+    if waiting is None or waiting.subject != late.attempt_id or waiting.answer is not None:
+        scope.warn(
+            f"attempt {doubt.facts['attempt']} of `{spec.name}` ended after its hold had closed: {said}"
+        )
+    elif fault is not None and in_doubt(spec, fault):
+        ended = f"The call has since crashed: {' '.join(said.split())[:300]}"
+        holds.post(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
+    else:
+        waiting.late = late.reply
+        task.state.effects.note(spec.name, doubt.path, fault is None or fault.completed)
+        note = f"The worker reported the outcome: {said}"
+        holds.close(
+            scope,
+            waiting,
+            Answer(hold_id=waiting.hold.hold_id, decision="resolve", by=holds.ENGINE, note=note),
+        )
+
+
+def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply) -> str:
+    """Returns the name of the event, if that holds a result."""
+    facts = (
+        facts | {"latency_ms": reply.latency_ms} | reply.model_dump(include={"saw"}, exclude_defaults=True)
+    )
+    scope.learn_from("" if scope.agent else scope.step, reply.result, is_secret=spec.sensitive)
+    if spec.sensitive and reply.fault and told(spec, reply.fault) == MASKED:
+        scope.state.chain.secrets.learn(reply.fault.message)
+    if reply.cached_from is not None:
+        scope.record("cache_hit", {"cache": "tool", "match": "exact", "source_trace_id": reply.cached_from})
+    fault = reply.fault
+    if spec.acts and (fault is None or fault.may_have_acted or fault.completed):
+        scope.state.effects.note(spec.name, scope.path, True if fault is None or fault.completed else None)
+    if fault is None:
+        result = MASKED if spec.sensitive else reply.result.shown
+        facts |= {"outcome": "ok", "result_bytes": reply.result.size_bytes}
+        return scope.record("tool_call", facts, {"result": result}).name
+    acted = fault.completed and spec.effect != "read"
+    outcome = "in_doubt" if in_doubt(spec, fault) else "ok" if acted else "error"
+    scope.record("tool_call", facts | {"outcome": outcome, "error": told(spec, fault)})
+    return ""
+
+
+def in_doubt(spec: ToolSpec, fault: Fault) -> bool:
+    return spec.effect == "write" and fault.may_have_acted and not fault.completed
+
+
+def told(spec: ToolSpec, fault: Fault) -> str:
+    """What the ledger may say of a fault. A tool's own message may quote its arguments."""
+    return MASKED if spec.sensitive and fault.kind in ("permanent", "transient") else fault.message

@@ -1,0 +1,283 @@
+"""Makes one tool call: once it is approved, retried only as far as its effect allows, and held if need be."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from temporalio import workflow
+
+from retinue.schemas.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.commission import Write
+from retinue.schemas.computations import Understand
+from retinue.schemas.definition import HUMAN_ASK, ToolSpec
+from retinue.schemas.errors import ErrorCode, Failure, clip
+from retinue.schemas.hold import Answer, HoldKind
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.value import Value, as_text, digest
+from retinue.teams.samples import sample_of
+from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, in_doubt, record, told
+from retinue.workflows.holds import holds
+from retinue.workflows.holds.summaries import call_described, input_described
+from retinue.workflows.memory import anchors
+from retinue.workflows.memory.remembering import access_for
+from retinue.workflows.policy.attribution import cause_of
+from retinue.workflows.state.frames import Call
+from retinue.workflows.state.scope import Scope, Stopped
+from retinue.workflows.state.state import Waiting
+from retinue.workflows.state.values import data_of, evaluate
+
+_RESOLVE_MEANS_DONE = "`resolve` only if this was done some other way. The task then counts it as done."
+
+
+class NothingDone(Exception):
+    """An agent's call is known to have changed nothing, so the agent is told why and goes on."""
+
+
+class Declined(NothingDone):
+    pass
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    scope: Scope
+    call: Call
+    spec: ToolSpec
+    arguments: Value
+    position: tuple[str, int] | None = None
+    """An agent's call's signature and occurrence. They stay the same over retries."""
+    needs_approval: bool = False
+    is_required: bool = False
+    """Its step cannot succeed without it, so a refusal ends the task as that of a `tool` step does."""
+
+    async def make(self) -> ToolReply:
+        scope, call, spec = self.scope, self.call, self.spec
+        scope.learn_from("", self.arguments, is_secret=spec.sensitive)
+        if spec.layer == "case":
+            await anchors.store(scope)
+        arguments = self.arguments
+        if spec.layer and spec.effect != "read" and (secrets := scope.state.chain.secrets):
+            arguments = Value.of(secrets.masked_fields(await data_of(scope, arguments, "the entry")))
+        request = ToolRequest(
+            tool=spec.name,
+            effect=spec.effect,
+            arguments=arguments,
+            timeout=spec.timeout,
+            trace_id=scope.state.chain.trace_id,
+            tenant=scope.state.chain.tenant,
+            idempotency_key=await self._idempotency_key(),
+            # Once a task has changed something, it has to see the change.
+            cache=spec.cache and (0 if "write" in scope.state.tool_use else spec.cache),
+            access=access_for(scope, spec),
+            embedding=scope.definition.embedding if spec.layer else None,
+        )
+        scope.state.note_use("memory" if spec.layer else "write" if spec.acts else "live")
+        if scope.logs and spec.effect != "read" and spec.name != HUMAN_ASK and not call.signature:
+            call.signature = (
+                self.position[0]
+                if self.position
+                else signature_of(spec, await understood(scope, spec, self.arguments))
+            )
+        if (terms := scope.state.terms) and spec.effect == "write":
+            call.is_repeat |= call.signature in terms.made
+        reply = None
+        while reply is None:
+            if scope.hold is not None:
+                reply = await self._follow(scope.hold)
+            elif spec.name == HUMAN_ASK:
+                await self._ask()
+            elif (
+                self.needs_approval or spec.approval or call.is_repeat or self._in_a_fork
+            ) and not call.hold_id:
+                await self._seek_approval()
+            elif scope.state.manner.skips(spec):
+                scope.record("tool_skipped", call_facts(spec, self.arguments))
+                reply = ToolReply(result=Value.of(sample_of(spec.returns)))
+            else:
+                await scope.sleep_until(
+                    call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}"
+                )
+                reply = self._take(*await attempt(scope, call, spec, request))
+        self._note(reply.excerpt or as_text(reply.result.data))
+        return reply
+
+    @property
+    def _in_a_fork(self) -> str:
+        """Why a fork has to ask before this call."""
+        if (manner := self.scope.state.manner).skips(self.spec):
+            return ""
+        if self.spec.acts and self.spec.name in manner.acted:
+            return (
+                f"`{manner.fork_of}`, or another fork, has called this tool, so this may do the same AGAIN."
+            )
+        if self.spec.acts and self.scope.approval in manner.acted:
+            return f"The approval before this call was given for `{manner.fork_of}`."
+        return ""
+
+    def _note(self, told: str) -> None:
+        if self.call.signature:
+            arguments = MASKED if self.spec.sensitive else clip(as_text(self.arguments.shown), 300)
+            result = MASKED if self.spec.sensitive else clip(told, 700)
+            self.scope.note(
+                Write(signature=self.call.signature, call=f"{self.spec.name}({arguments})", told=result)
+            )
+
+    def _take(self, reply: ToolReply, attempt_id: str) -> ToolReply | None:
+        """The reply if it is the call's result. None if a retry or a hold comes next."""
+        scope, spec, attempts = self.scope, self.spec, self.call.attempts
+        if (fault := reply.fault) is None:
+            return reply
+        attempts.note(told(spec, fault))
+        if in_doubt(spec, fault):
+            advice = [STILL_RUNNING] if attempt_id in scope.state.doubts else []
+            advice.append(
+                "Look at the other system. If it acted, `resolve` with its result; if not, `retry`."
+            )
+            headline = f"`{spec.name}` may or may not have acted: {told(spec, fault)}."
+            self._open("in_doubt", headline, {"What to do": advice}, subject=attempt_id)
+        elif scope.stopped:
+            raise Stopped
+        elif attempts.retry_after_fault(fault, spec.retries, workflow.now(), workflow.random().random()):
+            scope.attribute(cause_of(fault), "retry", told(spec, fault))
+        else:
+            self._give_up(fault)
+        return None
+
+    def _give_up(self, fault: Fault) -> None:
+        scope, spec = self.scope, self.spec
+        repeated = spec.effect == "idempotent" and self.call.attempts.made > 1 and not spec.layer
+        if scope.agent and (spec.effect == "read" or not (fault.may_have_acted or repeated)):
+            raise NothingDone(f"Error: `{spec.name}` failed: {fault.message}")
+        code: ErrorCode = fault.kind if fault.kind in ("timeout", "too_large") else "tool_error"
+        message = f"`{spec.name}` failed: {told(spec, fault)}"
+        scope.attribute(cause_of(fault), "hold" if scope.holds_failures else "fail", message)
+        if not scope.holds_failures:
+            if fault.completed:
+                self._note("It ran, and its result could not be kept.")
+            raise Failure(code, message)
+        # It ran to its end, so a retry would be a second write.
+        once = {"decisions": ["resolve", "reject"]} if fault.completed and spec.effect == "write" else {}
+        advice = [_RESOLVE_MEANS_DONE] if spec.acts and not fault.completed else []
+        self._open("failure", f"{code}: {message}", {"What to do": advice}, **once)
+
+    def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
+        sections = (
+            sections
+            | call_described(self.scope, self.spec, self.arguments)
+            | {"Attempts": self.call.attempts.log}
+        )
+        details |= {
+            "arguments": self.arguments.shown,
+            "data_schema": self.spec.returns,
+            "is_secret": self.spec.sensitive,
+        }
+        holds.open_hold(self.scope, kind, headline, sections, **details)
+
+    async def _seek_approval(self) -> None:
+        scope = self.scope
+        meant = await understood(scope, self.spec, self.arguments)
+        sections = {"This is a fork": [*filter(None, [self._in_a_fork])]} | call_described(
+            scope, self.spec, meant
+        )
+        if scope.agent:
+            ends = "The task ends, as the step requires this tool."
+            sections["If rejected"] = [ends if self.is_required else "The agent is told, and goes on."]
+            sections["It was given"] = input_described(scope, scope.frames[-1].args)
+        again = " AGAIN, with the same arguments as an earlier call" if self.call.is_repeat else ""
+        who = f"`{scope.agent}`" if scope.agent else "the flow"
+        holds.open_hold(
+            scope, "approval", f"May {who} call `{self.spec.name}`{again}?", sections, arguments=meant.shown
+        )
+
+    async def _ask(self) -> None:
+        scope = self.scope
+        question = as_text((await data_of(scope, self.arguments, "the question")).get("question") or "")
+        if not question.strip() and scope.agent:
+            raise NothingDone("Error: give a `question`")
+        headline = f"`{scope.agent or scope.state.chain.team}` asks: {question}"
+        sections = {"It was given": input_described(scope, scope.frames[-1].args) if scope.agent else []}
+        holds.open_hold(
+            scope,
+            "question",
+            headline,
+            sections,
+            arguments=self.arguments.shown,
+            data_schema=holds.ANY_ANSWER,
+        )
+
+    async def _follow(self, waiting: Waiting) -> ToolReply | None:
+        """Wait for the answer to the call's hold, and do as it says."""
+        scope, call, kind = self.scope, self.call, waiting.hold.kind
+        try:
+            answer = await holds.answer(scope)
+            if kind == "approval" and answer.decision != "approve":
+                self._decline(answer)
+            holds.accepted(scope, answer)
+        except Stopped:
+            if kind == "in_doubt":
+                scope.warn(f"`{self.spec.name}` at `{scope.path}` may or may not have acted")
+            raise
+        if waiting.late is not None:
+            return self._take(waiting.late, "")
+        if self.spec.acts and (kind == "in_doubt" or answer.decision == "resolve"):
+            scope.state.effects.note(self.spec.name, scope.path, answer.decision == "resolve")
+        if answer.decision == "resolve":
+            reply = ToolReply(result=Value.of(answer.data))
+            if kind == "question":
+                record(scope, self.spec, self._facts(answer), reply)
+            return reply
+        call.hold_id = answer.hold_id
+        if answer.decision == "retry":
+            call.attempts = call.attempts.renewed()
+        if kind == "in_doubt":
+            # The attempt's chain, since after a reset this may be an answer that the run before has acted on.
+            call.cleared_in = waiting.subject.rpartition(":")[0]
+            if doubt := scope.state.doubts.get(waiting.subject):
+                doubt.retried = True
+        return None
+
+    def _decline(self, answer: Answer) -> None:
+        said = (
+            "nobody approved this call in time"
+            if answer.decision == "timeout"
+            else "a person refused this call"
+        )
+        said += f": {answer.note}" if answer.note else ""
+        self.scope.record("tool_call", self._facts(answer) | {"outcome": "denied", "error": said})
+        if self.scope.agent and not self.is_required:
+            raise Declined(f"Denied: {said}")
+
+    def _facts(self, answer: Answer) -> dict[str, Any]:
+        return call_facts(self.spec, self.arguments) | {"attempt": 1, "hold_id": answer.hold_id}
+
+    async def _idempotency_key(self) -> str:
+        scope, spec = self.scope, self.spec
+        if spec.key is None:
+            return digest(scope.state.chain.task_id, scope.path, self.position)[:32]
+        meant = await understood(scope, spec, self.arguments)
+        value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
+        # A model may write an id as a number one time and as text the next.
+        return digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
+
+
+def signature_of(spec: ToolSpec, meant: Value) -> str:
+    return digest(spec.name, _normalised(meant.shown))[:24]
+
+
+def _normalised(data: Any) -> Any:
+    """A parameter with no type gets a number as the model wrote it: 5, 5.0 or "5"."""
+    if isinstance(data, dict):
+        return {key: _normalised(part) for key, part in data.items()}
+    if isinstance(data, list):
+        return [_normalised(part) for part in data]
+    return as_text(data).removesuffix(".0") if isinstance(data, int | float) else data
+
+
+async def understand(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:
+    """The arguments as the tool would get them, or why it would not take them."""
+    request = Understand(tool=spec.name, arguments=arguments)
+    reply: ToolReply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
+    return reply
+
+
+async def understood(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
+    reply = await understand(scope, spec, arguments)
+    return arguments if reply.fault else reply.result

@@ -1,0 +1,211 @@
+"""An agent's context during one turn: what goes into its transcript, and the request that is made of it."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from retinue.schemas.agent import Agent
+from retinue.schemas.calls import ModelCall, ModelReply, Round
+from retinue.schemas.contract import unsigned
+from retinue.schemas.history import Entry, Transcript
+from retinue.schemas.image import images_in
+from retinue.schemas.limits import LONG_PROMPT_BYTES
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.transcript import Message, RequestedCall, Role, ToolOffer
+from retinue.schemas.value import NONE, Value, as_text, digest
+from retinue.transcripts import wording
+from retinue.transcripts.views import START_BYTES, start_of
+from retinue.workflows.calls.prompts import is_sensitive
+from retinue.workflows.context import history
+from retinue.workflows.context.instructions import Paragraph, joined
+from retinue.workflows.context.requesting import Requester
+from retinue.workflows.context.spilling import spill
+from retinue.workflows.policy.answers import spoken
+from retinue.workflows.state.assignments import Assignment
+from retinue.workflows.state.frames import Frame, Turn
+from retinue.workflows.state.scope import Scope
+
+
+@dataclass(frozen=True)
+class Told:
+    """What an agent is told of one call."""
+
+    text: str
+    """Of a large result, only the start."""
+    result: Value | None = None
+    """The tool's whole result, if the call has just been made."""
+    label: str = ""
+    event: str = ""
+    """The `tool_call` that holds that result."""
+    did_nothing: bool = False
+    in_ledger: str | None = None
+    """What the ledger is to show in place of `text`."""
+
+
+class Context(Protocol):
+    """Each engine revision has one."""
+
+    @property
+    def remembers(self) -> bool:
+        """The agent is shown earlier rounds of a conversation."""
+
+    def tell(self, text: str) -> None:
+        """Add what a person has said."""
+
+    async def ask(self, call: ModelCall) -> ModelReply | None:
+        """The model's next reply. None if something had to be done first, so the caller asks again."""
+
+    def begin_round(self, reply: ModelReply) -> None: ...
+
+    async def add_result(self, current: Round, told: Told) -> None: ...
+
+    def end_round(self, current: Round) -> None: ...
+
+    def add_answer(self, reply: ModelReply, refusal: str | None = None) -> None: ...
+
+    def is_read_again(self, call: RequestedCall) -> bool: ...
+
+    async def read_again(self, arguments: dict[str, Any]) -> Told: ...
+
+
+class WholeContext:
+    """The transcript only grows, so each request begins with the one before, which providers cache."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        step: Assignment,
+        frame: Frame,
+        turn: Turn,
+        paragraphs: list[Paragraph],
+        tools: list[ToolOffer],
+    ) -> None:
+        self._scope, self._turn = scope, turn
+        self._agent: Agent = scope.definition.agents[step.agent]
+        if turn.transcript is None:
+            turn.transcript = history.transcript_for(scope, step, frame, turn)
+        assert isinstance(turn.transcript, Transcript)
+        self._transcript = turn.transcript
+        # An agent with a history gets what varies with the turn's input, at the end of its prompt.
+        brief = [it for it in paragraphs if it.varies and turn.has_history]
+        if not self._transcript.own.extent.count:
+            self._open(joined(brief), frame.args, step.note)
+        system = joined([it for it in paragraphs if it not in brief])
+        self._requester = Requester(scope, turn, self._transcript, system, tools)
+
+    @property
+    def remembers(self) -> bool:
+        return self._transcript.earlier.extent.count > 0
+
+    def tell(self, text: str) -> None:
+        self._transcript.from_people = True
+        self._append("user", text)
+
+    async def ask(self, call: ModelCall) -> ModelReply | None:
+        self._repeat_anchors()
+        return await self._requester.ask(call)
+
+    def begin_round(self, reply: ModelReply) -> None:
+        message = Message(
+            role="assistant",
+            text=spoken(reply.text),
+            calls=reply.calls,
+            original=reply.message if _has_reasoning(reply) else None,
+        )
+        # A reply from the cache of answers has no `model_call`.
+        entry = Entry(role="assistant", event=self._transcript.last_call) if reply.message else None
+        self._transcript.own.append(message, entry)
+
+    async def add_result(self, current: Round, told: Told) -> None:
+        current.results.append(self._append_result(current.calls[len(current.results)], told))
+        await spill(self._scope, self._transcript.own)
+
+    def end_round(self, current: Round) -> None:
+        pass
+
+    def add_answer(self, reply: ModelReply, refusal: str | None = None) -> None:
+        self.begin_round(reply)
+        for call in reply.calls:
+            self._append_result(call, Told(wording.NOT_RUN, did_nothing=True))
+        if refusal is not None:
+            self._append("refusal", refusal)
+
+    def is_read_again(self, call: RequestedCall) -> bool:
+        return call.name == wording.READ_RESULT.name
+
+    async def read_again(self, arguments: dict[str, Any]) -> Told:
+        id, offset = arguments.get("id"), arguments.get("offset") or 0
+        if not (isinstance(id, str) and as_text(offset).isdecimal()):
+            return Told("Error: give the result's `id`, and as `offset` a whole number")
+        page = await self._requester.read_result(id[:100], int(offset))
+        # A page may begin in the middle of a secret, where masking would miss it.
+        return Told(page, in_ledger=f"[{len(page):,} characters, read again from the result {id[:100]}]")
+
+    def _open(self, brief: str, args: Value, note: str) -> None:
+        turn, own = self._turn, self._transcript.own
+        if brief := "\n\n".join(filter(None, [brief, self._anchors])):
+            self._append("brief", brief)
+        if turn.follows_others:
+            self._append("note", wording.NOW_THE_MESSAGE)
+        message = Message(
+            role="user",
+            text="" if args == NONE else as_text(args.shown),
+            stored=args if args.ref else None,
+            images=turn.images if self._agent.vision else [],
+        )
+        own.append(message, Entry(role="user", input_of=self._scope.path))
+        self._transcript.anchors_at_bytes = own.extent.size_bytes - message.size_bytes
+        if note:
+            self.tell(note)
+
+    @property
+    def _anchors(self) -> str:
+        """They quote others, and go into a brief, from which the worker strikes no signature."""
+        is_signed = self._agent.accepts_from and self._scope.state.manner.is_guarded
+        return unsigned(self._turn.anchors) if is_signed else self._turn.anchors
+
+    def _repeat_anchors(self) -> None:
+        """A model attends least to the middle of a long prompt."""
+        transcript, anchors = self._transcript, self._turn.anchors
+        since_bytes = transcript.own.extent.size_bytes - transcript.anchors_at_bytes
+        if anchors and since_bytes > max(LONG_PROMPT_BYTES, 4 * len(anchors.encode())):
+            self._append("note", anchors)
+            transcript.anchors_at_bytes = transcript.own.extent.size_bytes
+
+    def _append(self, role: Role, text: str) -> None:
+        self._transcript.own.append(Message(role=role, text=text))
+
+    def _append_result(self, call: RequestedCall, told: Told) -> str:
+        """Returns the result's id."""
+        scope, turn, own, result = self._scope, self._turn, self._transcript.own, told.result
+        is_stored = result is not None and result.ref is not None
+        text = told.text if result is None or is_stored else as_text(result.data)
+        images = images_in(text) if self._agent.deals_in_images else []
+        turn.images = list(dict.fromkeys([*turn.images, *images]))
+        result_id = digest(scope.path, own.extent.count)[:8]
+        message = Message(
+            role="tool",
+            text=start_of(text, START_BYTES) if is_stored else text,
+            stored=result if is_stored else None,
+            images=images if self._agent.vision else [],
+            call_id=call.id,
+            tool=call.name,
+            result_id=result_id,
+            label=told.label,
+            did_nothing=told.did_nothing,
+            is_sensitive=is_sensitive(scope, call),
+        )
+        quoted = "" if told.event else MASKED if message.is_sensitive else told.in_ledger or text
+        facts = message.model_dump(include={"role", "label", "tool", "did_nothing", "result_id"})
+        own.append(message, Entry(text=quoted, event=told.event, **facts))
+        self._transcript.new_result_bytes += message.size_bytes
+        self._transcript.has_results = True
+        return result_id
+
+
+def _has_reasoning(reply: ModelReply) -> bool:
+    """Or anything else that its text and its calls would not give back, such as a signature."""
+    parts = reply.message.get("parts", ())
+    is_plain = all(
+        it["part_kind"] in ("text", "tool-call") and not it.get("provider_details") for it in parts
+    )
+    return bool(parts) and not (is_plain and spoken(reply.text) == reply.text)

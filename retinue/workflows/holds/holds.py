@@ -1,0 +1,248 @@
+"""Waits for a person.
+
+A step opens a hold, which puts it in the task's state, and then awaits `decision`. So a coroutine that
+is rebuilt after continue-as-new finds `scope.hold`, and goes straight back to waiting.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
+from typing import Any
+
+from temporalio import workflow
+
+from retinue.schemas.envelope import Error
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
+from retinue.schemas.limits import SUMMARY_BYTES
+from retinue.schemas.steps import HoldSettings
+from retinue.schemas.value import Value, as_text, digest
+from retinue.workflows.holds.summaries import one_line, summary_of
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.shared.notices import notify
+from retinue.workflows.state.assignments import aside
+from retinue.workflows.state.frames import FanOut
+from retinue.workflows.state.scope import Rejected, Scope, Stopped
+from retinue.workflows.state.state import Waiting
+
+ENGINE = "retinue"
+"""Who closed a hold that no person answered."""
+
+ANY_ANSWER = {"type": ["string", "number", "boolean", "array", "object"]}
+
+_CLOSED_REMEMBERED = 200
+_PROSE_SECONDS = 4
+_TITLES: dict[HoldKind, str] = {
+    "approval": "needs an approval",
+    "budget": "has run out of budget",
+    "failure": "has a failed step",
+    "in_doubt": "has a write in doubt",
+    "question": "has a question",
+}
+
+
+def open_hold(
+    scope: Scope,
+    kind: HoldKind,
+    headline: str,
+    sections: dict[str, list[str]],
+    *,
+    settings: HoldSettings | None = None,
+    subject: str = "",
+    is_secret: bool = False,
+    **details: Any,
+) -> None:
+    """`settings` override the team's. `details` are further fields of the `Hold`."""
+    state, chain = scope.state, scope.state.chain
+    state.holds_opened += 1
+    hold = Hold(
+        hold_id=f"{workflow.info().workflow_id}:{digest(chain.chain_id, state.holds_opened)[:8]}",
+        **chain.model_dump(include={"trace_id", "team", "tenant"}),
+        under=state.terms.under if state.terms else [],
+        kind=kind,
+        step=scope.path,
+        summary=summary_of(scope, headline, sections),
+        approvers=[],
+        opened_at=workflow.now(),
+        deadline=workflow.now(),
+        **{"decisions": DECISIONS[kind]} | details,
+    )
+    overrides = {key: getattr(settings, key, None) for key in HoldSettings.model_fields}
+    merged = scope.definition.team.holds.model_copy(
+        update={k: v for k, v in overrides.items() if v is not None}
+    )
+    state.holds[scope.path] = Waiting(
+        hold=hold, settings=merged, subject=subject, step=scope.step, agent=scope.agent, is_secret=is_secret
+    )
+
+
+async def decision(scope: Scope) -> Answer:
+    """Wait for the answer to this step's hold. Silence and `reject` end the task."""
+    return accepted(scope, await answer(scope))
+
+
+def accepted(scope: Scope, given: Answer) -> Answer:
+    if given.decision not in ("reject", "timeout"):
+        return given
+    if scope.state.outcome is None:
+        scope.state.rejection = scope.state.rejection or given
+    raise Rejected
+
+
+async def answer(scope: Scope) -> Answer:
+    """Wait for the answer, whatever it is. That of a hold that timed out has the decision `timeout`."""
+    given = await answer_before(scope, None)
+    assert given is not None
+    return given
+
+
+async def answer_before(scope: Scope, moment: datetime | None) -> Answer | None:
+    waiting = scope.state.holds[scope.path]
+    async with _prose_added(scope, waiting):
+        await _wait(scope, waiting, moment)
+    if waiting.answer is not None:
+        del scope.state.holds[scope.path]
+    return waiting.answer
+
+
+async def _wait(scope: Scope, waiting: Waiting, moment: datetime | None) -> None:
+    def is_moot() -> bool:
+        # Somebody has to look into a write in doubt, even if a sibling branch has doomed the task.
+        return scope.run.halt is not None or (scope.stopped and waiting.hold.kind != "in_doubt")
+
+    while waiting.answer is None:
+        if is_moot():
+            withdraw(scope)
+            raise Stopped
+        if scope.state.manner.trial:
+            nobody = Answer(
+                hold_id=waiting.hold.hold_id, decision="timeout", by=ENGINE, note="A trial asks nobody."
+            )
+            close(scope, waiting, nobody)
+            scope.state.rejection = scope.state.rejection or (None if scope.state.outcome else nobody)
+        elif waiting.tier is None or workflow.now() >= waiting.hold.deadline:
+            await _next_tier(scope, waiting)
+        elif moment is not None and workflow.now() >= moment:
+            return
+        else:
+            with suppress(TimeoutError):
+                await wait_until(
+                    lambda: waiting.answer is not None or is_moot(),
+                    timeout=min(waiting.hold.deadline, moment or waiting.hold.deadline) - workflow.now(),
+                    summary=clip(f"{scope.path}: waiting for a person ({waiting.hold.kind})", 190),
+                )
+
+
+def close(scope: Scope, waiting: Waiting, given: Answer) -> None:
+    """Give a hold its one answer. `scope` may be any of the task's."""
+    if waiting.tier is None:
+        _record_opening(scope, waiting)
+    waiting.answer = given
+    scope.learn_from(waiting.step, Value(data=given.data), is_secret=waiting.is_secret)
+    facts = given.model_dump(exclude={"data"}, exclude_none=True) | {"kind": waiting.hold.kind}
+    _scope_of(scope, waiting).record(
+        "hold_closed", facts, None if given.data is None else {"data": given.data}
+    )
+    workflow.upsert_memo({_memo_key(waiting.hold): None})
+    closed = scope.state.closed_holds
+    closed[given.hold_id] = given.model_copy(update={"data": None, "note": None})
+    if len(closed) > _CLOSED_REMEMBERED:
+        del closed[next(iter(closed))]
+
+
+def withdraw(scope: Scope, why: str = "cancelled") -> None:
+    """Close the step's hold, if it has one, because there is nothing left to decide."""
+    waiting = scope.state.holds.pop(scope.path, None)
+    if waiting is not None and waiting.answer is None:
+        close(scope, waiting, Answer(hold_id=waiting.hold.hold_id, decision=why, by=ENGINE))
+
+
+def post(waiting: Waiting, **changes: Any) -> None:
+    """Change a hold, and show it to those who list holds."""
+    waiting.hold = waiting.hold.model_copy(update=changes)
+    if waiting.is_open:
+        workflow.upsert_memo({_memo_key(waiting.hold): waiting.listed})
+
+
+def memos_of(holds: dict[str, Waiting]) -> dict[str, Any]:
+    return {_memo_key(waiting.hold): waiting.listed for waiting in holds.values() if waiting.is_open}
+
+
+@asynccontextmanager
+async def _prose_added(scope: Scope, waiting: Waiting) -> AsyncIterator[None]:
+    """The hold waits a moment for its summarizer, and then opens without. Prose that is late is added."""
+    if waiting.settings.summarizer is None or waiting.answer is not None:
+        yield
+        return
+    brake = FanOut(tolerate=0)
+    writing = asyncio.create_task(_add_prose(replace(scope, fan_outs=(*scope.fan_outs, brake)), waiting))
+    try:
+        if waiting.tier is None:
+            with suppress(TimeoutError):
+                await wait_until(writing.done, timeout=_PROSE_SECONDS)
+        yield
+    finally:
+        brake.error = Error(code="timeout", message="the hold has closed")
+        await writing
+
+
+async def _add_prose(scope: Scope, waiting: Waiting) -> None:
+    assert waiting.settings.summarizer is not None
+    brief = (
+        f"In two sentences, tell the person who has to decide what matters here.\n\n{waiting.hold.summary}"
+    )
+    try:
+        prose = await aside(scope, waiting.settings.summarizer, brief, waiting.aside)
+    except Failure as failure:
+        scope.warn(f"a hold's summary has no prose: {failure.message}")
+    except Stopped:
+        pass
+    else:
+        words = one_line(scope.masked(as_text(prose)), 800)
+        said = f"In the words of `{waiting.settings.summarizer}`, a model: {words}"
+        post(waiting, summary=f"{waiting.hold.summary}\n\n{said}")
+    waiting.settings = waiting.settings.model_copy(update={"summarizer": None})
+
+
+async def _next_tier(scope: Scope, waiting: Waiting) -> None:
+    await scope.run.dispatcher.make_room(3 * SUMMARY_BYTES)
+    if waiting.answer is not None:
+        return
+    tiers = waiting.settings.approvers or [[]]
+    tier = 0 if waiting.tier is None else waiting.tier + 1
+    if tier == len(tiers):
+        close(scope, waiting, Answer(hold_id=waiting.hold.hold_id, decision="timeout", by=ENGINE))
+        return
+    waiting.tier = tier
+    timeout = timedelta(seconds=waiting.settings.timeout or HOLD_SECONDS)
+    post(waiting, approvers=tiers[tier], deadline=workflow.now() + timeout)
+    hold = waiting.listed
+    if tier == 0:
+        _record_opening(scope, waiting)
+    else:
+        scope.record("hold_escalated", {"hold_id": hold.hold_id, "approvers": hold.approvers})
+    title = f"{hold.team} {'still ' * bool(tier)}{_TITLES[hold.kind]}"
+    await notify(
+        scope,
+        waiting.settings.notify,
+        topic="hold",
+        title=title,
+        body=hold.summary,
+        footer=hold.how_to_answer,
+        hold=hold,
+    )
+
+
+def _record_opening(scope: Scope, waiting: Waiting) -> None:
+    facts = waiting.hold.model_dump(include={"hold_id", "kind", "approvers"})
+    _scope_of(scope, waiting).record("hold_opened", facts, {"summary": waiting.hold.summary})
+
+
+def _scope_of(scope: Scope, waiting: Waiting) -> Scope:
+    return replace(scope, step=waiting.step, path=waiting.hold.step, agent=waiting.agent)
+
+
+def _memo_key(hold: Hold) -> str:
+    return HOLD_MEMO + hold.hold_id.rpartition(":")[2]

@@ -1,0 +1,85 @@
+"""What a person is told about a hold. It is made of recorded facts, and each line is the engine's own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from retinue.schemas.definition import ToolSpec
+from retinue.schemas.errors import clip
+from retinue.schemas.limits import SUMMARY_BYTES
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.value import Value, as_text, encode
+from retinue.workflows.state.scope import Scope
+
+_LINES_PER_SECTION = 16
+_CUT = "[Cut. `retinue holds HOLD` shows a call's arguments whole.]"
+
+
+def summary_of(scope: Scope, headline: str, sections: dict[str, list[str]]) -> str:
+    spent = scope.state.purse.spent
+    cost = "" if spent.cost_usd is None else f", ${spent.cost_usd:.6f}".rstrip("0").rstrip(".")
+    tenant = scope.state.chain.tenant
+    given = None if is_secretive(scope) else scope.state.chain.secrets.masked(scope.names["input"].shown)
+    about = [] if given is None else [f"Input: {one_line(as_text(given), 300)}"]
+    about += [] if tenant == "default" else [f"Tenant: {one_line(tenant)}"]
+    ending = "\n".join(
+        [f"Step: {one_line(scope.path)}", *about, f"Spent so far: {spent.tokens:,} tokens{cost}"]
+    )
+
+    parts = [one_line(scope.masked(headline), 1000)]
+    for title, lines in sections.items():
+        left_out = len(lines) - _LINES_PER_SECTION
+        shown = lines[:_LINES_PER_SECTION] + ([f"and {left_out} more"] if left_out > 0 else [])
+        parts += (
+            ["\n  ".join([f"{title}:", *(one_line(scope.masked(line)) for line in shown)])] if lines else []
+        )
+    text = "\n\n".join(parts)
+    if (cut := clip(text, SUMMARY_BYTES - len(ending.encode()))) != text:
+        text = f"{cut}\n{_CUT}"
+    return f"{text}\n\n{ending}"
+
+
+def one_line(text: str, limit_bytes: int = 500) -> str:
+    """So that nothing a model or a ticket says can pose as another line of a summary."""
+    return clip(" ".join(clip(text, 4 * limit_bytes).split()), limit_bytes)
+
+
+def facts_in(name: str, data: Any) -> Iterator[str]:
+    """A line for each field, such as `diagnosis.confidence: 0.7`."""
+    if isinstance(data, dict) and data and name.count(".") < 2:
+        for key, part in data.items():
+            yield from facts_in(f"{name}.{key}".removeprefix("."), part)
+    elif data is not None:
+        yield f"{name}: {as_text(data)}" if name else as_text(data)
+
+
+def handles_secrets(scope: Scope) -> bool:
+    """A sensitive tool's result may have been passed on to any step."""
+    return scope.definition.has_sensitive_tools or is_secretive(scope)
+
+
+def is_secretive(scope: Scope) -> bool:
+    """It works for a team that handles secrets."""
+    return scope.state.terms is not None and scope.state.terms.secretive
+
+
+def input_described(scope: Scope, args: Value) -> list[str]:
+    if handles_secrets(scope) and (args != scope.names["input"] or is_secretive(scope)):
+        return [f"{MASKED}: it may hold a sensitive tool's result"]
+    return list(facts_in("", scope.state.chain.secrets.masked(args.shown)))
+
+
+def call_described(scope: Scope, spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:
+    """The exact call, and its reach."""
+    if spec.sensitive:
+        lines = [f"{MASKED}; `retinue holds HOLD` shows them"]
+    else:
+        shown = scope.state.chain.secrets.masked_fields(arguments.shown)
+        lines = [f"{name} = {encode(part).decode()}" for name, part in shown.items()]
+        if len(lines) > _LINES_PER_SECTION or any(one_line(line) != line for line in lines):
+            lines.insert(0, "(not shown exactly; `retinue holds HOLD` shows them whole)")
+    return {f"Arguments of {spec.name}": lines, "Reach": [reach_of(spec)]}
+
+
+def reach_of(spec: ToolSpec) -> str:
+    purpose = spec.description.partition("\n\n")[0]
+    return f"{spec.name} ({spec.effect})" + (purpose and f": {purpose}")

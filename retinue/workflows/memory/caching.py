@@ -1,0 +1,93 @@
+"""Decides when an agent's answer may come from the cache, and when one may go into it."""
+
+from contextlib import suppress
+
+from temporalio.exceptions import ActivityError
+
+from retinue.schemas.agent import Agent
+from retinue.schemas.commission import Manner
+from retinue.schemas.memory import CachedAnswer
+from retinue.schemas.memory_calls import KeepAnswer, Question, RecallAnswer
+from retinue.schemas.steps import AgentStep
+from retinue.schemas.value import Value, digest
+from retinue.teams.expressions.syntax import names_in
+from retinue.workflows.runtime.dispatch import ONCE
+from retinue.workflows.state.assignments import Assignment
+from retinue.workflows.state.frames import Turn
+from retinue.workflows.state.scope import Scope, load_of
+
+# The cache is never worth waiting for.
+_SECONDS = 10
+
+
+def question_for(scope: Scope, agent: Agent, step: AgentStep, prompt: str, args: Value) -> Question | None:
+    """None if the turn has nothing to do with the cache."""
+    if (settings := agent.cache) is None or step.review or scope.state.manner != Manner():
+        return None
+    if scope.definition.has_secrets or scope.state.chain.secrets:
+        return None
+    if isinstance(step, Assignment) and (step.form or step.note):
+        return None
+    state = scope.state
+    from_input = not state.terms and (args == state.names["input"] or names_in(step.input) == ["input"])
+    # Whatever else it is shown may hold the result of any call that the task has made.
+    sources = [] if from_input and set(names_in(agent.instructions)) <= {"input", "args"} else state.tool_use
+    if "live" in sources or "write" in sources:
+        return None
+    definition = scope.definition
+    models = [model.model_dump(mode="json") for model in definition.models[agent.name]]
+    tools = [definition.tools[grant.tool].model_dump() for grant in agent.tools]
+    return Question(
+        agent=agent.name,
+        tenant=state.chain.tenant,
+        asker=digest(state.chain.team, agent.model_dump(mode="json"), models, tools, prompt)[:32],
+        input=args,
+        # An input that quotes memory changes when an entry is retracted, though perhaps not by much.
+        settings=settings.model_copy(update={"match": "exact"}) if sources else settings,
+        embedding=definition.embedding,
+    )
+
+
+async def recall(scope: Scope, question: Question) -> CachedAnswer | None:
+    request = RecallAnswer(question=question)
+    await scope.checkpoint(load_of(request, "the input"))
+    with suppress(ActivityError):
+        found: list[CachedAnswer] = await scope.run.dispatcher.execute(
+            request,
+            list[CachedAnswer],
+            seconds=_SECONDS,
+            summary=f"{scope.path}: look in the cache",
+            retry=ONCE,
+        )
+        return next(iter(found), None)
+    return None
+
+
+async def settle(scope: Scope, turn: Turn, question: Question | None, text: str) -> None:
+    """The answer has been accepted: record the hit, or keep it for the next."""
+    if (hit := turn.recalled) is not None:
+        match = (
+            {"match": "exact"}
+            if hit.similarity is None
+            else {"match": "meaning", "similarity": hit.similarity}
+        )
+        saved = {
+            "saved_tokens": hit.tokens,
+            "saved_usd": hit.cost_usd,
+            "source_trace_id": hit.source_trace_id,
+        }
+        scope.record("cache_hit", {"cache": "model"} | match | saved)
+    elif question and not (turn.ran or turn.tool_rounds or turn.model_index or turn.was_told_more):
+        spend = turn.spend
+        answer = CachedAnswer(
+            text=text,
+            tokens=spend.tokens,
+            cost_usd=spend.cost_usd,
+            source_trace_id=scope.state.chain.trace_id,
+        )
+        request = KeepAnswer(question=question, answer=answer)
+        await scope.run.dispatcher.make_room(load_of(request, "the answer"))
+        with suppress(ActivityError):
+            await scope.run.dispatcher.execute(
+                request, type(None), seconds=_SECONDS, summary=f"{scope.path}: cache the answer", retry=ONCE
+            )

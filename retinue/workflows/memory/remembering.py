@@ -1,0 +1,46 @@
+"""A task's side of memory: it says whose shelf each call reaches, and as of when."""
+
+from retinue.schemas.definition import ToolSpec, served_name
+from retinue.schemas.memory import Access, Shelf
+from retinue.schemas.memory_calls import Bookmark
+from retinue.schemas.value import digest
+from retinue.workflows.state.scope import Scope
+
+
+async def fix_the_present(scope: Scope) -> None:
+    """From here on, the task and its sub-teams see no knowledge that others add."""
+    bases = sorted({it.knowledge_base for it in scope.definition.family() if it.reads_knowledge})
+    if bases and not scope.state.as_of:
+        scope.state.as_of = await scope.compute(
+            Bookmark(bases=bases), dict[str, int], "note where knowledge stands"
+        )
+
+
+def case_access(scope: Scope) -> Access:
+    """The engine's own."""
+    chain = scope.state.chain
+    shelf = Shelf(layer="case", owner=scope.state.manner.case or chain.task_id)
+    return Access(
+        shelf=shelf, author="retinue", **chain.model_dump(include={"tenant", "trace_id", "task_id"})
+    )
+
+
+def access_for(scope: Scope, spec: ToolSpec) -> Access | None:
+    if spec.layer is None:
+        return None
+    state, chain, settings = scope.state, scope.state.chain, scope.definition.team.memory
+    author = f"{served_name(state.top_team, chain.team)}/{scope.agent}".removesuffix("/")
+    base = scope.definition.knowledge_base
+    owner, lifetime = {
+        "working": (f"{chain.task_id}/{digest(scope.path)[:16]}", None),
+        "private": (author, settings.private_ttl),
+        "case": (case_access(scope).shelf.owner, None),
+        "knowledge": (base, settings.archive_after),
+    }[spec.layer]
+    return Access(
+        shelf=Shelf(layer=spec.layer, owner=owner),
+        **chain.model_dump(include={"tenant", "trace_id", "task_id"}),
+        author=author,
+        as_of=state.as_of.get(base) if spec.layer == "knowledge" else None,
+        lifetime=lifetime,
+    )

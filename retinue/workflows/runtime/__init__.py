@@ -1,0 +1,1 @@
+"""What the workflows need on top of Temporal's SDK: starting activities, waiting, and recording events."""

@@ -1,0 +1,111 @@
+"""The one door through which a task starts activities and other workflows."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.common import Priority, RetryPolicy, WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+
+from retinue.schemas.calls import Breathe, Request
+from retinue.schemas.errors import clip
+from retinue.schemas.limits import PAYLOAD_BYTES
+from retinue.workflows.runtime.waiting import wait_until
+
+Result = TypeVar("Result")
+
+ONCE = RetryPolicy(maximum_attempts=1)
+PATIENTLY = RetryPolicy(maximum_interval=timedelta(seconds=5))
+
+HEARTBEAT_TIMEOUT = timedelta(seconds=8)
+
+
+class Dispatcher:
+    """Counts the activities in flight, and caps the load of one workflow task.
+
+    Temporal terminates a workflow whose task issues over 4 MiB of commands, and fails a task that
+    computes for 2 s. Load is bytes, plus an equivalent for work. Workflow code cannot see where a
+    workflow task ends, but an activity's result proves that the one which scheduled it is over.
+    """
+
+    def __init__(self, *, urgent: bool) -> None:
+        self.in_flight = 0
+        self._urgent = urgent
+        self._load = 0
+        self._past_load = 0
+        self._breath: asyncio.Task[None] | None = None
+
+    def has_room(self, load: int) -> bool:
+        current = self._load - self._past_load
+        return current == 0 or current + load <= PAYLOAD_BYTES
+
+    def add_load(self, load: int) -> None:
+        self._load += load
+
+    async def breathe(self) -> None:
+        """Wait for the next workflow task."""
+        if self._breath is None or self._breath.done():
+            self._breath = asyncio.create_task(self.execute(Breathe(), type(None), seconds=5))
+        await self._breath
+
+    async def make_room(self, load: int) -> None:
+        while not self.has_room(load):
+            await self.breathe()
+        self.add_load(load)
+
+    async def execute(
+        self,
+        request: Request,
+        result_type: type[Result],
+        *,
+        seconds: float,
+        summary: str | None = None,
+        retry: RetryPolicy = PATIENTLY,
+        cancel_when: Callable[[], bool] | None = None,
+        urgent: bool = False,
+    ) -> Result:
+        """Run an activity. One that can be cancelled heartbeats, which also reveals a lost worker."""
+        load = self._load
+        handle: Any = workflow.start_activity(
+            request.activity,
+            request,
+            result_type=result_type,
+            start_to_close_timeout=timedelta(seconds=seconds),
+            heartbeat_timeout=HEARTBEAT_TIMEOUT if cancel_when else None,
+            retry_policy=retry,
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            summary=summary and clip(summary, 190),
+            priority=Priority(priority_key=1) if urgent or self._urgent else Priority.default,
+        )
+        self.in_flight += 1
+        try:
+            if cancel_when is not None:
+                await wait_until(lambda: handle.done() or cancel_when())
+                if not handle.done():
+                    handle.cancel()
+            result: Result = await handle
+            self._past_load = max(self._past_load, load)
+            return result
+        finally:
+            self.in_flight -= 1
+
+    async def spawn(self, workflow_type: str, argument: Any, id: str, queue: str | None = None) -> None:
+        """Start a workflow that outlives this one, unless there has been one with its id."""
+        self.in_flight += 1
+        try:
+            # After a reset, the run before may have started the very same one.
+            with suppress(WorkflowAlreadyStartedError):
+                await workflow.start_child_workflow(
+                    workflow_type,
+                    argument,
+                    id=id,
+                    task_queue=queue,
+                    id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                    parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                    cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+                )
+        finally:
+            self.in_flight -= 1

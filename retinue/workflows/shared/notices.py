@@ -1,0 +1,100 @@
+"""Tells people. Each notice is a workflow of its own, which may outlive its task and never holds it up."""
+
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.exceptions import ActivityError
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.calls import Fault, Notify, Sent
+from retinue.schemas.notice import NOTICE_TYPE, Channel, Notice
+from retinue.workflows.runtime.chain import Chain
+from retinue.workflows.runtime.courier import Courier
+from retinue.workflows.runtime.dispatch import ONCE, Dispatcher
+from retinue.workflows.state.scope import Scope, load_of
+
+_ATTEMPTS = 12
+_LOOPS_TOLD = 5
+_LONGEST_BACKOFF_SECONDS = 900
+_LONGEST_QUEUE = timedelta(hours=24)
+
+
+class Errand(Frozen):
+    request: Notify
+    chain: Chain
+    """A chain of its own, under the task's id."""
+    step: str
+    path: str
+
+
+@workflow.defn(name=NOTICE_TYPE, sandboxed=False)
+class Messenger:
+    @workflow.run
+    async def run(self, errand: Errand) -> None:
+        dispatcher, notice = Dispatcher(urgent=False), errand.request.notice
+        chain = errand.chain.model_copy(update={"chain_id": workflow.info().original_execution_run_id})
+        for attempt in range(1, _ATTEMPTS + 1):
+            sent = await _send(dispatcher, errand.request)
+            fault = sent.fault
+            again = fault is not None and fault.kind != "permanent" and attempt < _ATTEMPTS and not sent.busy
+            facts = {
+                **notice.model_dump(include={"notice_id", "topic"}),
+                "hold_id": notice.hold.hold_id if notice.hold else "",
+                "service": sent.service,
+                "attempt": attempt,
+                "outcome": "retrying" if again else "failed" if fault else "sent",
+                "error": fault and fault.message,
+                "last": not again,
+            }
+            chain.append("notice", workflow.now(), facts, step=errand.step, path=errand.path)
+            await Courier(chain, dispatcher).flush()
+            if not (again and fault):
+                return
+            backoff = min(2 ** (attempt - 1), _LONGEST_BACKOFF_SECONDS)
+            await workflow.sleep(max(backoff, fault.retry_after or 0), summary="waiting to retry")
+
+
+async def _send(dispatcher: Dispatcher, request: Notify) -> Sent:
+    """Waiting for a turn under the service's rate limit is not an attempt."""
+    queued_at = workflow.now()
+    while True:
+        try:
+            sent = await dispatcher.execute(request, Sent, seconds=120, retry=ONCE, cancel_when=lambda: False)
+        except ActivityError:
+            return Sent(
+                service="", fault=Fault(kind="lost", message="its worker was lost", may_have_acted=True)
+            )
+        if not sent.busy:
+            return sent
+        if (waited := workflow.now() - queued_at) > _LONGEST_QUEUE:
+            fault = Fault(kind="timeout", message="the rate limit left no room for it", may_have_acted=False)
+            return sent.model_copy(update={"fault": fault})
+        await workflow.sleep(waited / 4 + timedelta(seconds=workflow.random().random() + 1))
+
+
+async def tell_of_a_loop(scope: Scope, message: str) -> None:
+    """Once, however many steps it ends, and even if something then takes the work over."""
+    told, chain = scope.state.loops_told, scope.state.chain
+    if message not in told and len(told) < _LOOPS_TOLD:
+        told.append(message)
+        title, body = f"{chain.team} was stopped in a loop", f"Task {chain.trace_id}: {message}"
+        await notify(scope, topic="loop_limit", title=title, body=body)
+
+
+async def notify(scope: Scope, channels: list[Channel] | None = None, **content: Any) -> None:
+    """`content` is a `Notice`'s own fields. By default it goes to the team's `holds.notify`."""
+    chain, dispatcher = scope.state.chain, scope.run.dispatcher
+    if scope.state.manner.trial:
+        return
+    # A hold's summary is masked already, and keeps its layout.
+    content |= {} if "hold" in content else {"body": scope.masked(content["body"])}
+    for channel in (scope.definition.team.holds.notify or []) if channels is None else channels:
+        notice_id = workflow.uuid4().hex
+        notice = Notice(
+            notice_id=notice_id, **chain.model_dump(include={"trace_id", "team", "tenant"}), **content
+        )
+        request = Notify(channel=channel, notice=notice)
+        await dispatcher.make_room(load_of(request, "a notice"))
+        errand = Errand(request=request, chain=chain.beside(notice_id), step=scope.step, path=scope.path)
+        await dispatcher.spawn(NOTICE_TYPE, errand, f"retinue-notice-{notice_id}")

@@ -1,0 +1,193 @@
+"""The `Steward` workflow: one for each team, for ever. It keeps breakers, budgets, caps and queues."""
+
+import asyncio
+import base64
+import zlib
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Literal
+
+from pydantic import Field
+from temporalio import workflow
+from temporalio.exceptions import ActivityError
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.breaker import Breaker, breaker_key
+from retinue.schemas.calls import FindEnded
+from retinue.schemas.errors import clip
+from retinue.schemas.steward import (
+    AGENTS_MEMO,
+    BREAKER_MEMO,
+    STEWARD_TYPE,
+    Claim,
+    Lease,
+    Matter,
+    Order,
+    Probe,
+    Queue,
+    Report,
+    Roll,
+    Ruling,
+    steward_id,
+)
+from retinue.workflows.policy.accounts import Accounts
+from retinue.workflows.policy.turnstile import Turnstile
+from retinue.workflows.runtime.chain import Chain
+from retinue.workflows.runtime.courier import Courier
+from retinue.workflows.runtime.dispatch import ONCE, Dispatcher
+from retinue.workflows.runtime.waiting import wait_until
+
+# Temporal caps a workflow's memos at 2 MiB.
+_MOST_BREAKERS = 1000
+_MOST_QUEUED = 20_000
+_SWEEP_SECONDS = 5
+
+
+class StewardState(Mutable):
+    format: Literal[1] = 1
+    agents: list[str] = Field(default_factory=list)
+    breakers: dict[str, Breaker] = Field(default_factory=dict)
+    accounts: Accounts = Field(default_factory=Accounts)
+    turnstiles: dict[str, Turnstile] = Field(default_factory=dict)
+    queues: dict[str, list[str]] = Field(default_factory=dict)
+    """For each value of `exclusive`, the workflow whose turn it is, and then those that wait."""
+
+
+@workflow.defn(name=STEWARD_TYPE, sandboxed=False)
+class Steward:
+    """No handler awaits, so each matter is settled whole, in the order of its arrival."""
+
+    @workflow.init
+    def __init__(self, packed: str) -> None:
+        self._state = StewardState.model_validate_json(
+            zlib.decompress(base64.b64decode(packed)) if packed else "{}"
+        )
+        self._suspicious = False
+        info = workflow.info()
+        self._chain = Chain(
+            trace_id=info.workflow_id,
+            task_id=info.workflow_id,
+            team=info.workflow_id.removeprefix(steward_id("")),
+            tenant="",
+            chain_id="",
+            secret="",
+        )
+
+    @workflow.run
+    async def run(self, packed: str) -> None:
+        def is_long() -> bool:
+            return workflow.info().is_continue_as_new_suggested()
+
+        recording = asyncio.create_task(Courier(self._chain, Dispatcher(urgent=False)).work(until=is_long))
+        while not is_long():
+            await wait_until(lambda: self._suspicious or is_long())
+            if self._suspicious:
+                await self._sweep()
+                with suppress(TimeoutError):
+                    await wait_until(is_long, timeout=_SWEEP_SECONDS)
+        await recording
+        await Courier(self._chain, Dispatcher(urgent=False)).flush()
+        state = self._state
+        memos: dict[str, Any] = {BREAKER_MEMO + key: breaker for key, breaker in state.breakers.items()}
+        packed = base64.b64encode(
+            zlib.compress(state.model_dump_json(exclude_defaults=True).encode())
+        ).decode()
+        workflow.continue_as_new(packed, memo=memos | {AGENTS_MEMO: state.agents})
+
+    @workflow.update
+    def consult(self, matters: list[Matter]) -> list[Ruling]:
+        return [self._rule_on(matter) for matter in matters]
+
+    @workflow.signal
+    def order(self, order: Order) -> None:
+        # A steward never ends, so each order is a whole chain.
+        self._chain.chain_id, self._chain.seq, self._chain.head = str(workflow.uuid4()), 0, ""
+        self._chain.append("order", workflow.now(), order.model_dump() | {"last": True}, agent=order.agent)
+        if order.action == "freeze":
+            reason = ": ".join(filter(None, [f"{order.by} froze it", order.note]))
+            self._keep(Breaker(agent=order.agent, tenant=order.tenant, frozen=True, reason=clip(reason, 300)))
+            return
+        for breaker in list(self._state.breakers.values()):
+            if order.covers(breaker):
+                self._keep(Breaker(agent=breaker.agent, tenant=breaker.tenant))
+
+    def _rule_on(self, matter: Matter) -> Ruling:
+        state, now = self._state, workflow.now()
+        match matter:
+            case Roll():
+                if matter.agents != state.agents:
+                    state.agents = matter.agents
+                    workflow.upsert_memo({AGENTS_MEMO: matter.agents})
+                return Ruling()
+            case Report() | Probe():
+                known = state.breakers.get(breaker_key(matter.agent, matter.tenant))
+                breaker = (known or Breaker(agent=matter.agent, tenant=matter.tenant)).model_copy(deep=True)
+                if isinstance(matter, Probe):
+                    breaker.start_probe(matter.caller, matter.seconds, now)
+                else:
+                    breaker.note(
+                        matter.caller, matter.attempt, matter.health, matter.said, matter.settings, now
+                    )
+                self._keep(breaker)
+                return Ruling(breaker=breaker)
+            case Claim():
+                turnstile = state.turnstiles.setdefault(matter.name, Turnstile())
+                return Ruling(admitted=turnstile.admit(matter, now.timestamp()))
+            case Lease():
+                new_day = state.accounts.today not in (None, now.date())
+                leased = state.accounts.lease(matter, now.date())
+                must_wait = bool(matter.need) and leased.held == matter.in_flight and not leased.shortfall
+                self._suspicious |= must_wait or new_day
+                return Ruling(leased=leased)
+            case Queue():
+                first = self._queue(matter)
+                self._suspicious |= not matter.leave and first != matter.workflow_id
+                return Ruling(first=first)
+
+    def _queue(self, matter: Queue) -> str | None:
+        queues = self._state.queues
+        queue = queues.get(matter.key, [])
+        if matter.leave:
+            queue = [it for it in queue if it != matter.workflow_id]
+        elif matter.workflow_id not in queue:
+            if sum(map(len, queues.values())) >= _MOST_QUEUED:
+                return None
+            queue.append(matter.workflow_id)
+        queues[matter.key] = queue
+        if not queue:
+            del queues[matter.key]
+        return queue[0] if queue else None
+
+    def _keep(self, breaker: Breaker) -> None:
+        breakers = self._state.breakers
+        known = breakers.pop(breaker.key, None)
+        kept = None if breaker.is_clean else breaker
+        if kept is not None:
+            breakers[breaker.key] = kept
+        if kept != known:
+            workflow.upsert_memo({BREAKER_MEMO + breaker.key: kept})
+        if len(breakers) > _MOST_BREAKERS:
+            least = min(breakers.values(), key=lambda it: (it.frozen, it.tenant is None, it.state != "ok"))
+            self._keep(Breaker(agent=least.agent, tenant=least.tenant))
+
+    async def _sweep(self) -> None:
+        """A task that is terminated never returns its lease, nor leaves its queue."""
+        self._suspicious = False
+        holders = {holder: holding.workflow_id for holder, holding in self._state.accounts.holdings.items()}
+        heads = [(key, it) for key, queue in self._state.queues.items() for it in queue[:10]]
+        request = FindEnded(workflow_ids=sorted({*holders.values(), *(it for _, it in heads)})[:5000])
+        with suppress(ActivityError):
+            ended = await workflow.execute_activity(
+                request.activity,
+                request,
+                result_type=set[str],
+                start_to_close_timeout=timedelta(seconds=60),
+                retry_policy=ONCE,
+                summary="look for tasks that have vanished",
+            )
+            for holder, workflow_id in holders.items():
+                if workflow_id in ended:
+                    self._state.accounts.forfeit(holder)
+            for key, workflow_id in heads:
+                if workflow_id in ended:
+                    self._queue(Queue(key=key, workflow_id=workflow_id, leave=True))

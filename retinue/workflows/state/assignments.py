@@ -1,0 +1,61 @@
+"""Agent steps that the engine makes up: a subtask, a peer's turn, a judgement, a summary, a fallback."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from pydantic import Field, InstanceOf
+
+from retinue.schemas.commission import Write
+from retinue.schemas.errors import Failure
+from retinue.schemas.limits import REMEMBERED_WRITES
+from retinue.schemas.steps import AgentStep
+from retinue.schemas.value import Value
+from retinue.workflows.policy.forms import Form
+from retinue.workflows.state.frames import Track
+from retinue.workflows.state.scope import Scope
+from retinue.workflows.state.values import carried, data_of
+
+
+class Assignment(AgentStep):
+    duty: str = ""
+    """Follows the agent's instructions."""
+    duty_varies: bool = False
+    """The agent's next assignment may have another duty."""
+    note: str = ""
+    """Follows its input."""
+    form: InstanceOf[Form] | None = None
+    visible: dict[str, Value] = Field(default_factory=dict)
+    """What the agent's expressions read, where that is not what it is shown."""
+    writes: list[Write] = Field(default_factory=list)
+    """Made already for this same work. If it asks for one again, it gets that result."""
+    receiver: str = ""
+
+    is_consultation: bool = False
+
+    def sent_by(self, sender: str) -> Self:
+        return self.model_copy(update={"sender": sender})
+
+
+async def assign(scope: Scope, assignment: Assignment, brief: Any, track: Track) -> Any:
+    """The agent's answer, as data. It is budgeted and recorded like any step. `track` keeps its progress."""
+    if track.index == 0 and track.frame is None:
+        track.previous = brief if isinstance(brief, Value) else await carried(scope, brief)
+    answer = await scope.run.perform(assignment, scope, track)
+    return await data_of(scope, answer, f"the answer of `{assignment.agent}`")
+
+
+async def aside(scope: Scope, agent: str, brief: Any, track: Track) -> Any:
+    """An opinion that the task can do without, so it never holds."""
+    return await assign(replace(scope, is_aside=True), Assignment(id=f"({agent})", agent=agent), brief, track)
+
+
+def told_of(writes: Sequence[Write]) -> str:
+    """For an agent that takes work over."""
+    if len(writes) > REMEMBERED_WRITES:
+        message = (
+            f"the work cannot be handed on after more than {REMEMBERED_WRITES} writes, which is the limit"
+        )
+        raise Failure("too_large", message)
+    lines = [f"- {write.call}: {write.told[:100]}" for write in writes]
+    return "\n".join(["These calls have been made already. Do not repeat them:", *lines]) if lines else ""

@@ -1,0 +1,52 @@
+"""A parent's books on one running child. What it has lent and not heard back about is reserved."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from retinue.schemas.commission import Statement
+from retinue.schemas.envelope import Spend
+from retinue.schemas.steward import Amount
+from retinue.workflows.policy.budget import Purse
+from retinue.workflows.state.frames import Frame
+
+
+@dataclass
+class Child:
+    id: str
+    purses: list[Purse]
+    frames: Sequence[Frame]
+    granted: Amount = field(default_factory=Amount)
+    last: Statement = field(default_factory=lambda: Statement(child=""))
+    _reserved: Spend | None = None
+
+    def grant(self, need: Spend, calls: int) -> None:
+        """`need` has just been reserved, and becomes part of the loan."""
+        for purse in self.purses:
+            purse.settle(need, Spend())
+        self.granted += Amount.of(need) * calls
+        self._book(Spend(), self._outstanding)
+
+    def take(self, statement: Statement) -> None:
+        charge, self.last = statement.spent.since(self.last.spent), statement
+        self._book(charge, self._outstanding)
+
+    def close(self) -> Amount:
+        """A child that has vanished is charged all that it held, which is returned."""
+        forfeited = Amount() if self.last.ending else self._outstanding
+        self._book(forfeited.as_spend(), Amount())
+        return forfeited
+
+    @property
+    def _outstanding(self) -> Amount:
+        return (self.granted - self.last.returned - Amount.of(self.last.spent)).or_nothing()
+
+    def _book(self, charge: Spend, outstanding: Amount) -> None:
+        before, self._reserved = self._reserved, outstanding.as_spend() if outstanding.tokens else None
+        for purse in self.purses:
+            if before is not None:
+                purse.settle(before, Spend())
+            if self._reserved is not None:
+                purse.reserve(self._reserved)
+            purse.spent += charge
+        for frame in self.frames:
+            frame.spend += charge

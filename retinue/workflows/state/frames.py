@@ -1,0 +1,201 @@
+"""How far each kind of step has come. Frames nest as the flow does."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.calls import ModelReply, Round
+from retinue.schemas.commission import Write
+from retinue.schemas.contract import Dispatch
+from retinue.schemas.envelope import Error, Spend
+from retinue.schemas.history import Transcript
+from retinue.schemas.memory import CachedAnswer
+from retinue.schemas.revision1 import ShortTranscript
+from retinue.schemas.triage import Cause
+from retinue.schemas.value import NONE, Value
+from retinue.workflows.policy.plans import Subtask
+from retinue.workflows.policy.repetition import Repetition
+from retinue.workflows.policy.retry import Attempts
+
+
+class Track(Mutable):
+    previous: Value
+    index: int = 0
+    frame: "Frame | None" = None
+    approval: str = ""
+    """The hold of the last approval in this list. The writes that follow are recorded under it."""
+
+
+def new_track() -> Track:
+    return Track(previous=NONE)
+
+
+class Call(Mutable):
+    """One tool call, over all its attempts."""
+
+    kind: Literal["call"] = "call"
+    attempts: Attempts = Field(default_factory=Attempts)
+    is_repeat: bool = False
+    """The same write has been made for this work, so a person is asked."""
+    signature: str = ""
+    """Set if the call is to be noted as a write."""
+    hold_id: str = ""
+    """The hold in which a person let the next attempt go ahead."""
+    cleared_in: str = ""
+    """The chain in which a person found that the call has not acted. A later reset voids that."""
+    result_event: str = ""
+    """The `tool_call` that holds its result."""
+
+
+class Setback(Mutable):
+    """A failure of an agent, while what follows from it is being decided."""
+
+    error: Error
+    cause: Cause
+    by: str = "rules"
+    reason: str = ""
+    question: str = ""
+    plan: str = ""
+    aside: Track = Field(default_factory=new_track)
+
+
+class Turn(Mutable):
+    """An agent's work on one step."""
+
+    kind: Literal["turn"] = "turn"
+    model_index: int = 0
+    attempts: Attempts = Field(default_factory=Attempts)
+    transcript: Transcript | ShortTranscript | None = Field(None, union_mode="left_to_right")
+    """None until the agent is admitted."""
+    answer: ModelReply | None = None
+    """A reply that awaits judgement."""
+    round: Round | None = None
+    """A reply whose tool calls are being made."""
+    call: Call | None = None
+    tool_rounds: int = 0
+    repetition: Repetition = Field(default_factory=Repetition)
+    ran: list[str] = Field(default_factory=list)
+    record: dict[str, list[str]] = Field(default_factory=dict)
+    """The results of the calls that changed something, by signature, in order."""
+    occurrences: dict[str, int] = Field(default_factory=dict)
+    """How far into each list of the record the agent is, since an answer was last refused."""
+    declined: dict[str, str] = Field(default_factory=dict)
+    """What the agent was told of each call that was not approved, by signature. Nobody is asked twice."""
+    judgement: Track = Field(default_factory=new_track)
+    """The validator's work on `answer`."""
+    writes: list[Write] = Field(default_factory=list)
+    """Kept only for a review."""
+    setback: Setback | None = None
+    second_chance: bool = False
+    """`triage` has once renewed its attempts."""
+    troubled: bool = False
+    barred_since: datetime | None = None
+    spend: Spend = Field(default_factory=Spend)
+    has_recalled: bool = False
+    is_admitted: bool = False
+    action: str = ""
+    from_state: str = ""
+    anchors: str = ""
+    shown: list[str] = Field(default_factory=list)
+    """The anchors that it may cite."""
+    images: list[str] = Field(default_factory=list)
+    """Those that it has been given."""
+    recalled: CachedAnswer | None = None
+    """Set while `answer` is the cache's."""
+    has_history: bool = False
+    """It is part of a conversation, and the agent will remember it."""
+    saw_message: bool = False
+    follows_others: bool = False
+    """The message before its input is about others' turns."""
+    earlier_images: list[str] = Field(default_factory=list)
+    earlier_anchors: list[str] = Field(default_factory=list)
+    """Shown in earlier rounds, as with `earlier_images`."""
+
+    @property
+    def was_told_more(self) -> bool:
+        """Than its input, by a person or by the engine."""
+        return bool(self.transcript and self.transcript.from_people)
+
+    def begin_again(self) -> None:
+        """For each new try at the answer: a write that it asks for again is answered from the record."""
+        self.answer, self.occurrences, self.repetition = None, {}, Repetition()
+        self.judgement = new_track()
+
+
+class Branch(Mutable):
+    track: Track
+    names: dict[str, Value] = Field(default_factory=dict)
+
+
+class FanOut(Mutable):
+    """A `parallel` or a `for_each`."""
+
+    kind: Literal["fan_out"] = "fan_out"
+    tolerate: int
+    items: Value = NONE
+    started: int = 0
+    open: dict[int, Branch] = Field(default_factory=dict)
+    approval: str = ""
+    failures: list[dict[str, str]] = Field(default_factory=list)
+    error: Error | None = None
+    """Set once the step is bound to fail. Calls under way finish, and no other starts."""
+    results: dict[str, Value] = Field(default_factory=dict)
+    spilled: list[Value] = Field(default_factory=list)
+    """Earlier results, stored in groups."""
+    held_bytes: int = 0
+    total_bytes: int = 0
+
+
+class Pass(Mutable):
+    """The case of a `switch`, or the round of a `repeat`, that is being run."""
+
+    kind: Literal["pass"] = "pass"
+    number: int
+    track: Track
+
+
+class Exchange(Mutable):
+    """A `handoff`."""
+
+    kind: Literal["exchange"] = "exchange"
+    track: Track
+    handoffs: list[dict[str, str]] = Field(default_factory=list)
+    writes: list[Write] = Field(default_factory=list)
+
+
+class Job(Mutable):
+    """A subtask, and what has come of it."""
+
+    subtask: Subtask
+    inherited: list[Write]
+    """The writes of earlier plans."""
+    writes: list[Write] = Field(default_factory=list)
+    judgement: Track = Field(default_factory=new_track)
+    has_ended: bool = False
+    result: Value = NONE
+    error: Error | None = None
+
+
+class Supervision(Mutable):
+    kind: Literal["supervision"] = "supervision"
+    track: Track
+    """The supervisor's own turn."""
+    plans: int = 0
+    jobs: dict[str, Job] = Field(default_factory=dict)
+    current: list[str] = Field(default_factory=list)
+    fan: FanOut | None = None
+    """The subtasks in `current`, while they run."""
+    claims: dict[str, str] = Field(default_factory=dict)
+    reports: Value = Value.of([])
+
+
+class Frame(Mutable):
+    args: Value = NONE
+    dispatch: Dispatch | None = None
+    started_at: datetime
+    spend: Spend = Field(default_factory=Spend)
+    progress: (
+        Annotated[Call | Turn | FanOut | Pass | Exchange | Supervision, Field(discriminator="kind")] | None
+    ) = None

@@ -1,0 +1,321 @@
+"""Where in a task a coroutine is, and all that it may do from there."""
+
+import asyncio
+from collections import ChainMap
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.exceptions import ActivityError, CancelledError, TimeoutType
+from temporalio.exceptions import TimeoutError as ActivityTimeout
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.calls import Attempt, Consult, Fault, Reply, Request
+from retinue.schemas.commission import Write
+from retinue.schemas.definition import Definition
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.event import Event, EventKind
+from retinue.schemas.hold import Hold
+from retinue.schemas.limits import MIB, PAYLOAD_BYTES, REMEMBERED_WRITES, in_units
+from retinue.schemas.steps import Step
+from retinue.schemas.steward import Matter, Ruling
+from retinue.schemas.triage import Cause, Remedy
+from retinue.schemas.value import Value
+from retinue.workflows.runtime.courier import RIDE_BYTES
+from retinue.workflows.runtime.dispatch import ONCE, Dispatcher
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.children import Child
+from retinue.workflows.state.frames import FanOut, Frame, Track
+from retinue.workflows.state.state import TaskState, Waiting
+
+AnyReply = TypeVar("AnyReply", bound=Reply)
+
+_LOAD_OF_AN_EVENT = 1500
+# An activity enforces its own timeout. Temporal's only has to outlast the storing of a result in an outage.
+_OUTAGE_SECONDS = 30 * 86400
+# Half of what Temporal allows a run.
+_LONG_HISTORY_EVENTS = 25_000
+_LONG_HISTORY_BYTES = 25 * MIB
+
+
+class Stopped(Exception):
+    """The task was cancelled, or a sibling branch has failed the step that this one is part of."""
+
+
+class Rejected(Stopped):
+    """A person, or the silence of all of them, has refused to let the task go on."""
+
+
+@dataclass
+class Run:
+    """What the coroutines of one Temporal run share. Only `state` passes to the next run."""
+
+    state: TaskState
+    dispatcher: Dispatcher
+    perform: Callable[[Step, "Scope", Track], Awaitable[Value]]
+    """The interpreter, for the parts of it that run a step of their own."""
+    restored_bytes: int = 0
+    """The size of this run's history once its state was restored."""
+    halt: Exception | None = None
+    """What is ending the task from outside its flow: `Stopped` for a cancellation, or a `Failure`."""
+    branches: int = 0
+    leasing: bool = False
+    borrowing: bool = False
+    nudged: bool = False
+    children: dict[str, Child] = field(default_factory=dict)
+    background: set[asyncio.Task[None]] = field(default_factory=set)
+    spilling: set[int] = field(default_factory=set)
+    """The `id` of each log of messages that is being stored."""
+    working: dict[str, None] = field(default_factory=dict)
+    """The paths of the steps under way that have none inside them."""
+
+    @property
+    def interrupted(self) -> bool:
+        """A halt stops the flow, and leaves `finally` to run."""
+        return self.halt is not None and self.state.outcome is None
+
+    @property
+    def draining(self) -> bool:
+        """Time to continue as new. A halt would not pass to the next run, so the task ends in this one."""
+        info = workflow.info()
+        return (
+            info.is_continue_as_new_suggested()
+            and info.get_current_history_size() > 1.5 * self.restored_bytes
+            and self.halt is None
+            # That would keep other branches waiting for the person too, or cut a caller off, so it is put off.
+            and not (
+                (any(child.last.holds for child in self.children.values()) or self._owes_a_reply)
+                and info.get_current_history_length() < _LONG_HISTORY_EVENTS
+                and info.get_current_history_size() < _LONG_HISTORY_BYTES
+            )
+        )
+
+    @property
+    def _owes_a_reply(self) -> bool:
+        talk = self.state.talk
+        return talk is not None and bool(talk.message or talk.inbox or not workflow.all_handlers_finished())
+
+    @property
+    def open_holds(self) -> list[Hold]:
+        own = [waiting.listed for waiting in self.state.holds.values() if waiting.is_open]
+        return own + [hold for child in self.children.values() for hold in child.last.holds]
+
+    @property
+    def is_busy(self) -> bool:
+        """A child that waits for a person, or for a top-up here, is not working."""
+        topping_up = any(it.is_open and it.hold.kind == "budget" for it in self.state.holds.values())
+        idle = [it for it in self.children.values() if it.last.holds or (topping_up and it.last.need)]
+        return self.dispatcher.in_flight > len(idle)
+
+    @property
+    def is_at_rest(self) -> bool:
+        return not self.is_busy and bool(self.open_holds)
+
+
+@dataclass(frozen=True)
+class Scope:
+    run: Run
+    names: ChainMap[str, Value]
+    step: str = ""
+    path: str = ""
+    """The instance of the step, such as `answers[2]/pick`."""
+    agent: str = ""
+    frames: tuple[Frame, ...] = ()
+    fan_outs: tuple[FanOut, ...] = ()
+    approval: str = ""
+    is_aside: bool = False
+    is_item: bool = False
+    """It works on an item of a `for_each`, or on a subtask, and so has no part in a conversation's history."""
+    logs: tuple[list[Write], ...] = ()
+    """Where writes are noted, for whoever may take the work over."""
+    claims: dict[str, str] | None = None
+    """Under a supervisor: for each write's signature, the path of the subtask that first asked for it."""
+    is_moot: Callable[[], bool] | None = None
+    """Set while finding money for a child. That goes on until the child ends, whatever the task does."""
+
+    @property
+    def args(self) -> Value:
+        """Until a step has its own input, `args` is that of the step around it, or the task's."""
+        return self.frames[-1].args if self.frames else self.names["input"]
+
+    @property
+    def state(self) -> TaskState:
+        return self.run.state
+
+    @property
+    def definition(self) -> Definition:
+        return self.run.state.definition
+
+    @property
+    def stopped(self) -> bool:
+        return self.is_moot() if self.is_moot else self._is_ending
+
+    @property
+    def _is_ending(self) -> bool:
+        state = self.state
+        called_off = (state.rejection is not None or state.recalled) and state.outcome is None
+        return self.run.interrupted or called_off or any(fan_out.error for fan_out in self.fan_outs)
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.state.priority == "urgent" or any(
+            it.dispatch and it.dispatch.urgent for it in self.frames
+        )
+
+    @property
+    def hold(self) -> Waiting | None:
+        return self.state.holds.get(self.path)
+
+    @property
+    def may_hold(self) -> bool:
+        """Whether trouble here waits for a person. In `finally`, nothing is left to save."""
+        unattended = self.is_aside or self.state.outcome is not None or (self.is_moot and self._is_ending)
+        return self.definition.team.on_failure == "hold" and not unattended
+
+    @property
+    def holds_failures(self) -> bool:
+        tolerated = any(len(it.failures) < it.tolerate for it in self.fan_outs)
+        falls_back = self.definition.team.fallback is not None and self.state.failure is None
+        # In a conversation, the person to ask is the one who waits for the reply.
+        return self.may_hold and not (tolerated or falls_back or self.state.talk)
+
+    def noting(self, log: list[Write]) -> "Scope":
+        return replace(self, logs=(*self.logs, log))
+
+    def note(self, write: Write) -> None:
+        """A log grows to one past the limit, which shows that it is not whole."""
+        for log in self.logs:
+            if len(log) <= REMEMBERED_WRITES:
+                log.append(write)
+
+    def at(self, number: int) -> "Scope":
+        """The scope of one item or round."""
+        return replace(self, path=f"{self.path}[{number}]")
+
+    def record(self, kind: EventKind, facts: dict[str, Any], payload: dict[str, Any] | None = None) -> Event:
+        self.run.dispatcher.add_load(_LOAD_OF_AN_EVENT)
+        return self.state.chain.append(
+            kind, workflow.now(), facts, payload, step=self.step, path=self.path, agent=self.agent
+        )
+
+    def masked(self, text: str) -> str:
+        """For text that leaves the task by another way than its events."""
+        return self.state.chain.secrets.text(text)
+
+    def learn_from(self, name: str, value: Value, *, is_secret: bool = False) -> None:
+        """`value` is the task's input or a step's result, and `name` says which."""
+        secrets, is_whole = (
+            self.state.chain.secrets,
+            True if is_secret else self.definition.secret_names.get(name),
+        )
+        secrets.opaque |= value.ref is not None and is_whole is not None
+        secrets.learn_marked(value.data)
+        if is_whole:
+            secrets.learn(value.data)
+
+    def attribute(self, cause: Cause, action: Remedy, reason: str, by: str = "rules") -> None:
+        """Record why something failed, and what is done about it."""
+        self.record("attribution", {"cause": cause, "action": action, "by": by}, {"reason": reason})
+
+    def warn(self, message: str) -> None:
+        """Say something in the ledger and in the task's envelope."""
+        message = clip(message, 1000)
+        self.record("warning", {"message": message})
+        self.state.list_warning(message)
+
+    async def checkpoint(self, load: int = 0, until: Callable[[], bool] = lambda: True) -> None:
+        """Return at a moment when new work of this load may start, and `until` holds.
+
+        This is where coroutines rest while the task continues as new, and where they learn to stop.
+        """
+        run = self.run
+
+        def is_ready() -> bool:
+            return (self.is_moot is not None or not run.draining) and until()
+
+        while not self.stopped:
+            if not is_ready():
+                await wait_until(lambda: self.stopped or is_ready())
+            elif not run.dispatcher.has_room(load):
+                await run.dispatcher.breathe()
+            else:
+                run.dispatcher.add_load(load)
+                return
+        raise Stopped
+
+    async def sleep_until(self, moment: datetime | None, why: str) -> None:
+        if moment is not None and moment > workflow.now():
+            with suppress(TimeoutError):
+                await wait_until(lambda: self.stopped, timeout=moment - workflow.now(), summary=why)
+
+    async def attempt(
+        self, request: Attempt, reply_type: type[AnyReply], summary: str, **more: str
+    ) -> AnyReply:
+        """Make one model or tool attempt, with the newest events riding along. Follows a checkpoint."""
+        dispatcher, chain = self.run.dispatcher, self.state.chain
+        riders, awaited = chain.take(RIDE_BYTES), list(chain.rides)
+        dispatcher.add_load(sum(event.carried_bytes for event in riders))
+        started_at = workflow.now()
+        try:
+            reply = await dispatcher.execute(
+                request.model_copy(update={"events": riders, "awaited": awaited, **more}),
+                reply_type,
+                seconds=request.timeout + _OUTAGE_SECONDS,
+                summary=summary,
+                retry=ONCE,
+                urgent=self.is_urgent,
+                cancel_when=lambda: self.run.interrupted,
+            )
+        except ActivityError as error:
+            latency_ms = round((workflow.now() - started_at).total_seconds() * 1000)
+            reply = reply_type(fault=_fault_of(error), latency_ms=latency_ms)
+        chain.note_ride(riders, awaited, reply.delivered)
+        if reply.fault is not None and reply.fault.kind == "lost":
+            chain.put_back()
+        return reply
+
+    async def consult(self, matter: Matter, summary: str) -> Ruling:
+        """Ask the team's steward. A cancellation waits for the answer, so that no lease is lost."""
+        return await self.run.dispatcher.execute(
+            Consult(matter=matter),
+            Ruling,
+            seconds=_OUTAGE_SECONDS,
+            summary=f"{self.path or 'task'}: {summary}",
+            cancel_when=lambda: False,
+        )
+
+    async def compute(self, request: Request, result_type: type[Any], summary: str = "") -> Any:
+        """Have an activity work on values that are stored, or too much for a workflow task."""
+        await self.run.dispatcher.make_room(load_of(request, "the values that this step reads"))
+        try:
+            return await self.run.dispatcher.execute(
+                request,
+                result_type,
+                seconds=_OUTAGE_SECONDS,
+                summary=f"{self.path or 'task'}: {summary or f'{request.activity} a large value'}",
+                cancel_when=lambda: self.run.interrupted,
+            )
+        except ActivityError as error:
+            if isinstance(error.cause, CancelledError) or self.run.interrupted:
+                raise Stopped from None
+            raise Failure.of(error.cause) from None
+
+
+def load_of(request: Frozen, described: str) -> int:
+    size_bytes = len(request.__pydantic_serializer__.to_json(request))
+    if size_bytes > PAYLOAD_BYTES:
+        limit = in_units(PAYLOAD_BYTES)
+        raise Failure("too_large", f"{described} come to {in_units(size_bytes)}, and the limit is {limit}")
+    return size_bytes
+
+
+def _fault_of(error: ActivityError) -> Fault:
+    """An activity returns its faults. So one that fails was cancelled, or went down with its worker."""
+    if isinstance(error.cause, CancelledError):
+        return Fault(kind="cancelled", message="it was cancelled", may_have_acted=True)
+    silent = isinstance(error.cause, ActivityTimeout) and error.cause.type == TimeoutType.HEARTBEAT
+    message = "its worker stopped answering" if silent else f"its worker dropped it ({error.cause})"
+    return Fault(kind="lost", message=clip(message, 500), may_have_acted=True)

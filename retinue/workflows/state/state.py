@@ -1,0 +1,315 @@
+"""All that a task knows, as one serialisable value.
+
+It is a tree. A `Track` is a list of steps being run, a `Frame` is its current step, and a frame's
+progress may hold further tracks.
+"""
+
+from datetime import date, datetime
+from typing import Any, Literal
+
+from pydantic import Field
+from temporalio import workflow
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.budget import Budget, smallest
+from retinue.schemas.bus import Header, broadcast_id
+from retinue.schemas.calls import ToolReply
+from retinue.schemas.commission import Manner, Terms, ToolUse, Write
+from retinue.schemas.contract import USER, Anchor
+from retinue.schemas.conversation import Response, Utterance
+from retinue.schemas.definition import Definition
+from retinue.schemas.effects import Effects
+from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
+from retinue.schemas.fork import BatchBudget, Reuse
+from retinue.schemas.history import History
+from retinue.schemas.hold import Answer, Hold
+from retinue.schemas.memory import Draft
+from retinue.schemas.steps import HoldSettings
+from retinue.schemas.steward import Amount
+from retinue.schemas.value import NONE, Value
+from retinue.schemas.verdict import Repair
+from retinue.workflows.policy.budget import Purse
+from retinue.workflows.runtime.chain import Chain
+from retinue.workflows.state.frames import Track, new_track
+
+_WARNINGS = _REPAIRS = 20
+
+
+class Waiting(Mutable):
+    """A hold, from when its step opens it until that step has read the answer."""
+
+    hold: Hold
+    settings: HoldSettings
+    subject: str
+    """Whose budget has run out, or which attempt is in doubt."""
+    step: str
+    agent: str
+    aside: Track = Field(default_factory=new_track)
+    tier: int | None = None
+    """None until it is shown to people."""
+    answer: Answer | None = None
+    late: ToolReply | None = None
+    is_secret: bool = False
+    """Its answer's `data` stands for a sensitive tool's result."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.tier is not None and self.answer is None
+
+    @property
+    def listed(self) -> Hold:
+        """Without what may be large or sensitive."""
+        return self.hold.model_copy(update={"arguments": None, "data_schema": None})
+
+
+class Pending(Mutable):
+    """A call in flight, as the ledger would have it if the workflow were terminated now."""
+
+    step: str
+    path: str
+    agent: str
+    facts: dict[str, Any]
+
+
+class Doubt(Pending):
+    """A write whose outcome is not known yet."""
+
+    tool: str
+    recorded: bool = False
+    """The ledger has it as `in_doubt`."""
+    retried: bool = False
+    outcome: ToolReply | None = None
+
+
+class TeamLease(Mutable):
+    """The task may spend `held`, on top of what it has `booked` with the steward."""
+
+    holder: str = ""
+    number: int = 0
+    booked: Amount = Amount()
+    held: Amount = Amount()
+    day: date | None = None
+
+
+class Loan(Mutable):
+    """A child may spend what its parent has `granted`, less what it has `returned`."""
+
+    granted: Amount = Amount()
+    returned: Amount = Amount()
+    settled_tokens: int = 0
+    """Its spend when it last returned what it did not need."""
+    asked: int = 0
+    need: Spend | None = None
+    """Of the request that awaits an answer."""
+    refusal: Error | None = None
+
+    def unused(self, purse: Purse) -> Amount:
+        return self.granted - self.returned - Amount.of(purse.spent, *purse.reserved)
+
+    def give_back(self, purse: Purse) -> None:
+        self.returned += self.unused(purse).or_nothing()
+        self.settled_tokens = purse.spent.tokens
+
+    def is_settled(self, purse: Purse) -> bool:
+        return self.unused(purse).tokens <= 0 and self.settled_tokens == purse.spent.tokens
+
+
+class Sample(Mutable):
+    """A result that was drawn for review."""
+
+    step: str
+    author: str
+    risk: str
+    names: dict[str, Value]
+    """What its author's and its reviewers' expressions read, as it was then."""
+    output: Value
+    writes: list[Write]
+    tracks: dict[str, Track]
+    """Of the reviewers that have not finished."""
+    objections: list[str] = Field(default_factory=list)
+    repair: Track
+
+
+class Place(Mutable):
+    """In the queue for a value of `exclusive`."""
+
+    key: str
+    value: str
+    behind: str = ""
+    is_first: bool = False
+
+
+class ServerLimits(Mutable):
+    """What a model's server has said of its limits, in refusing a request."""
+
+    context_tokens: int | None = None
+    max_tokens: int | None = None
+
+
+class AnchorBook(Mutable):
+    counts: dict[str, int] = Field(default_factory=dict)
+    recent: list[Anchor] = Field(default_factory=list)
+    pending: list[Draft] = Field(default_factory=list)
+    """Not yet in case memory."""
+
+
+class Talk(Mutable):
+    """A conversation. Nothing in it grows with the number of rounds."""
+
+    inbox: list[Utterance] = Field(default_factory=list)
+    responses: dict[str, Response] = Field(default_factory=dict)
+    forgotten: list[str] = Field(default_factory=list)
+    rounds: int = 0
+    since: datetime | None = None
+    """When the last round began, or ended."""
+    events: list[Anchor] = Field(default_factory=list)
+    """The last answers."""
+    failed_in: int = 0
+    is_ending: bool = False
+    asked_about: Value = NONE
+    """The message about which the user was asked back."""
+    options: list[Anchor] = Field(default_factory=list)
+
+    # The round under way.
+    message: Utterance | None = None
+    stage: Literal["heard", "understood", "working"] = "heard"
+    spent: Spend = Field(default_factory=Spend)
+    gate: Track = Field(default_factory=new_track)
+    refers_to: list[str] = Field(default_factory=list)
+    clarification: str = ""
+    """The message, if it answers "what should I do?"."""
+    writes: list[Write] = Field(default_factory=list)
+    must_fail: bool = False
+    question: str = ""
+    is_vague: bool = False
+    answer: Anchor | None = None
+    response: Response | None = None
+
+
+class TaskState(Mutable):
+    format: Literal[1] = 1
+    revision: int = 1
+    """Of the engine, as pinned when the task began. Release 0.1.0 did not say."""
+    definition: Definition
+    version: str
+    priority: Priority
+    created_at: datetime
+    started_at: datetime
+    """When a worker first saw it."""
+    header: Header | None = None
+    chain: Chain
+    purse: Purse
+    agent_purses: dict[str, Purse]
+    names: dict[str, Value] = Field(default_factory=dict)
+    track: Track
+    """The flow, then the fallback, then `finally`."""
+    failure: Error | None = None
+    flow_has_ended: bool = False
+    outcome: Envelope | None = None
+    """Set when only `finally` is left. Its data is in `result`."""
+    result: Value = NONE
+    warnings: list[str] = Field(default_factory=list)
+    was_reset: bool = False
+    holds: dict[str, Waiting] = Field(default_factory=dict)
+    """By the path of the step that waits."""
+    holds_opened: int = 0
+    closed_holds: dict[str, Answer] = Field(default_factory=dict)
+    rejection: Answer | None = None
+    asking: dict[str, Pending] = Field(default_factory=dict)
+    doubts: dict[str, Doubt] = Field(default_factory=dict)
+    lease: TeamLease = Field(default_factory=TeamLease)
+    deadline_is_near: bool = False
+    place: Place | None = None
+    writes: list[Write] = Field(default_factory=list)
+    """Kept only for a fallback or a parent."""
+    effects: Effects = Field(default_factory=Effects)
+    samples: dict[str, Sample] = Field(default_factory=dict)
+    repairs: list[Repair] = Field(default_factory=list)
+    loops_told: list[str] = Field(default_factory=list)
+    as_of: dict[str, int] = Field(default_factory=dict)
+    """The last commit that it sees of each knowledge base."""
+    tool_use: list[ToolUse] = Field(default_factory=list)
+    recorded_texts: dict[str, bool] = Field(default_factory=dict)
+    """The names of the parts of prompts that the ledger has, the least recently used first."""
+    anchors: AnchorBook = Field(default_factory=AnchorBook)
+    role_states: dict[str, str] = Field(default_factory=dict)
+    dispatches: int = 0
+    have_answered: list[str] = Field(default_factory=list)
+    talk: Talk | None = None
+    history: History | None = None
+    """Set in a conversation, and in its sub-teams."""
+    server_limits: dict[str, ServerLimits] = Field(default_factory=dict)
+    manner: Manner = Manner()
+    reuse: dict[str, Reuse] = Field(default_factory=dict)
+    batch: BatchBudget | None = None
+    terms: Terms | None = None
+    """Set in a child, as are the next two."""
+    loan: Loan = Field(default_factory=Loan)
+    recalled: bool = False
+
+    @property
+    def seconds_allowed(self) -> float | None:
+        """By the team's deadline, or by that of the message that started it."""
+        due = self.header.deadline if self.header and not self.terms else None
+        limits = [self.definition.team.deadline, (due - self.started_at).total_seconds() if due else None]
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    @property
+    def employer(self) -> str:
+        """The team that a child works for. A repair works for its own."""
+        return self.terms.under[-1] if self.terms and not self.terms.rework else self.chain.team
+
+    @property
+    def has_anchors(self) -> bool:
+        are_asked_for = self.definition.team.conversation.anchors or self.revision == 1
+        return self.definition.has_contracts or (self.talk is not None and are_asked_for)
+
+    @property
+    def sender(self) -> str:
+        """Who gave the task. A message from outside can name any sender, so that name does not count."""
+        if self.terms is not None:
+            return self.employer
+        is_a_teams = self.header and not self.header.trace_id.startswith(broadcast_id("", "default"))
+        return self.header.sender if self.header and is_a_teams else USER
+
+    @property
+    def shares_a_budget(self) -> bool:
+        return bool(self.definition.team.budget.periods or self.batch)
+
+    @property
+    def top_team(self) -> str:
+        return self.terms.under[0] if self.terms and self.terms.under else self.chain.team
+
+    def smallest_budget(self, agent: str = "") -> Budget:
+        """Of all that a call counts against."""
+        own = self.agent_purses[agent].budget if agent else None
+        above = self.terms.smallest_budget if self.terms else None
+        periods = self.definition.team.budget.periods.values()
+        return smallest(
+            [it for it in (own, self.purse.budget, *periods, self.batch, above) if it is not None]
+        )
+
+    def all_effects(self) -> Effects:
+        """With what is out of its sight: a retried attempt that still runs, and the run before a reset."""
+        effects = self.effects.model_copy(deep=True)
+        for doubt in self.doubts.values():
+            if doubt.retried:
+                effects.note(doubt.tool, doubt.path, None)
+        if self.was_reset:
+            for spec in self.definition.acting_tools():
+                if spec.name not in effects.acted and not self.manner.skips(spec):
+                    effects.note(spec.name, "(before the reset)", None)
+        return effects
+
+    def note_use(self, *uses: ToolUse) -> None:
+        self.tool_use = sorted({*self.tool_use, *uses})
+
+    def meta(self, **others: Any) -> Meta:
+        return Meta.of(self.purse.spent, (workflow.now() - self.started_at).total_seconds(), **others)
+
+    def list_repair(self, repair: Repair) -> None:
+        self.repairs = [*self.repairs, repair][:_REPAIRS]
+
+    def list_warning(self, message: str) -> None:
+        if message not in self.warnings and len(self.warnings) < _WARNINGS:
+            self.warnings.append(message)

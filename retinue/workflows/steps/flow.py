@@ -1,0 +1,211 @@
+"""The interpreter: runs a list of steps from wherever its track stands. Each kind has one handler."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial, singledispatch
+
+from retinue.schemas.computations import Adapt
+from retinue.schemas.envelope import Error
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.steps import (
+    AgentStep,
+    ApprovalStep,
+    FailStep,
+    ForEachStep,
+    HandoffStep,
+    Judged,
+    ParallelStep,
+    PublishStep,
+    RepeatStep,
+    Step,
+    SupervisorStep,
+    SwitchStep,
+    TeamStep,
+    ToolStep,
+    visible_ids,
+)
+from retinue.schemas.value import Value, as_text
+from retinue.teams.expressions.syntax import bare
+from retinue.workflows.agent import roles
+from retinue.workflows.agent.agent import take_turn
+from retinue.workflows.agent.reviews import MOST_SAMPLES
+from retinue.workflows.calls.tool_calls import ToolCall
+from retinue.workflows.context import history
+from retinue.workflows.memory import anchors
+from retinue.workflows.shared.notices import tell_of_a_loop
+from retinue.workflows.state.frames import Call, FanOut, Frame, Pass, Track
+from retinue.workflows.state.scope import Rejected, Scope, Stopped
+from retinue.workflows.state.values import data_of, decide, evaluate
+from retinue.workflows.steps import branching, step_events
+from retinue.workflows.steps.approvals import seek_approval
+from retinue.workflows.steps.handoff import hand_off
+from retinue.workflows.steps.publishing import publish
+from retinue.workflows.steps.supervisor import supervise
+from retinue.workflows.subteams import delegate
+
+
+async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
+    while track.index < len(steps):
+        step = steps[track.index]
+        try:
+            result = await _run_step(step, _inside(step, scope, track), track)
+        except (Failure, Stopped):
+            _forget(scope, [*step.names, *visible_ids(steps[track.index + 1 :])])
+            raise
+        if result is None:
+            _forget(scope, visible_ids([step]))
+        else:
+            if isinstance(step, ApprovalStep):
+                track.approval = result.data["hold_id"]
+            else:
+                track.previous = result
+            if track.frame and isinstance(inner := track.frame.progress, Pass):
+                track.approval = inner.track.approval or track.approval
+            elif track.frame and isinstance(inner, FanOut):
+                track.approval = inner.approval or track.approval
+            if step.id in scope.definition.kept:
+                scope.names[step.id] = result
+        track.index, track.frame = track.index + 1, None
+    return track.previous
+
+
+async def result_of_flow(scope: Scope) -> Value:
+    team = scope.definition.team
+    result = await follow(team.flow, scope, scope.state.track)
+    if team.output is None:
+        return result
+    return await evaluate(scope, team.output, previous=result, args=scope.names["input"])
+
+
+async def perform(step: Step, scope: Scope, track: Track) -> Value:
+    """Run one step that the engine has made up. No expression can read it, so its id may be anything."""
+    if track.index == 0:
+        result = await _run_step(step, _inside(step, scope, track), track)
+        assert result is not None
+        track.previous, track.index, track.frame = result, 1, None
+    return track.previous
+
+
+def _inside(step: Step, scope: Scope, track: Track) -> Scope:
+    return replace(
+        scope,
+        step=step.id,
+        path=f"{scope.path}/{step.id}".removeprefix("/"),
+        agent=step.agent if isinstance(step, AgentStep) else "",
+        approval=track.approval or scope.approval,
+    )
+
+
+def _forget(scope: Scope, step_ids: Iterable[str]) -> None:
+    """Inside a `repeat`, a step that does not run would otherwise keep its result of the round before."""
+    for step_id in step_ids:
+        scope.names.pop(step_id, None)
+
+
+async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
+    """The step's result, or None if it is skipped."""
+    previous = track.previous
+    if track.frame is None:
+        reviewed = isinstance(step, Judged) and step.review is not None
+        await scope.checkpoint(until=lambda: not reviewed or len(scope.state.samples) < MOST_SAMPLES)
+    try:
+        if track.frame is None:
+            if step.when and not await decide(scope, "when", step.when, previous=previous, args=scope.args):
+                scope.record("step_skipped", {"kind": step.kind, "when": bare(step.when)})
+                return None
+            args = previous
+            if step.input is not None:
+                args = await evaluate(scope, step.input, previous=previous, args=scope.args)
+            await anchors.store(scope, if_many=True)
+            await history.spill_turns(scope)
+            dispatch = (
+                await roles.dispatch_for(step, scope, args, previous) if isinstance(step, AgentStep) else None
+            )
+            track.frame = step_events.begin(step, scope, args, dispatch)
+            if (reuse := scope.state.reuse.pop(scope.path, None)) and reuse.subject == step.identity:
+                return step_events.reuse_result(step, scope, track.frame, reuse)
+        if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep):
+            scope.run.working[scope.path] = None
+        result = await _handle(
+            step, replace(scope, frames=(*scope.frames, track.frame)), track.frame, previous
+        )
+    except Stopped as stop:
+        step_events.end(step, scope, track.frame, "rejected" if isinstance(stop, Rejected) else "cancelled")
+        raise
+    except Exception as error:
+        failure = Failure.of(error)
+        step_events.end(step, scope, track.frame, "failed", error=Error.of(failure))
+        if failure.code == "loop_limit":
+            await tell_of_a_loop(scope, failure.message)
+        raise failure from error
+    step_events.end(step, scope, track.frame, "success", result)
+    return result
+
+
+@singledispatch
+async def _handle(step: Step, scope: Scope, frame: Frame, previous: Value) -> Value:
+    raise NotImplementedError(step.kind)
+
+
+_handle.register(AgentStep, take_turn)
+_handle.register(ApprovalStep, seek_approval)
+_handle.register(SupervisorStep, supervise)
+_handle.register(HandoffStep, hand_off)
+_handle.register(TeamStep, delegate)
+_handle.register(PublishStep, publish)
+_handle.register(ParallelStep, partial(branching.in_parallel, follow))
+_handle.register(ForEachStep, partial(branching.for_each, follow))
+
+
+@_handle.register
+async def _tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    call = frame.progress = frame.progress or Call()
+    assert isinstance(call, Call)
+    spec = scope.definition.tools[step.tool]
+    if frame.args.ref is None:
+        arguments = Value.of(spec.arguments_from(frame.args.data))
+    else:
+        arguments = await scope.compute(Adapt(value=frame.args, spec=spec), Value)
+    return (await ToolCall(scope, call, spec, arguments).make()).result
+
+
+@_handle.register
+async def _switch(step: SwitchStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    if frame.progress is None:
+        taken = None
+        for number, case in enumerate(step.switch):
+            if case.when is None or await decide(
+                scope, "switch", case.when, args=frame.args, previous=previous
+            ):
+                taken, frame.progress = case, Pass(number=number, track=Track(previous=frame.args))
+                break
+        _forget(
+            scope, visible_ids([inner for case in step.switch if case is not taken for inner in case.steps])
+        )
+    if not isinstance(frame.progress, Pass):
+        return previous
+    return await follow(step.switch[frame.progress.number].steps, scope, frame.progress.track)
+
+
+@_handle.register
+async def _repeat(step: RepeatStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    if frame.progress is None:
+        _forget(scope, visible_ids(step.repeat))
+        frame.progress = Pass(number=0, track=Track(previous=frame.args))
+    assert isinstance(frame.progress, Pass)
+    while True:
+        number = frame.progress.number
+        result = await follow(step.repeat, scope.at(number), frame.progress.track)
+        if await decide(scope, "until", step.until, args=frame.args, previous=result):
+            return result
+        if number + 1 >= step.max:
+            raise Failure(
+                "loop_limit", f"`{bare(step.until)}` did not hold after {step.max} rounds of `{step.id}`"
+            )
+        frame.progress = Pass(number=number + 1, track=Track(previous=result))
+
+
+@_handle.register
+async def _fail(step: FailStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    text = await evaluate(scope, step.fail, args=frame.args, previous=previous)
+    raise Failure("flow_failed", clip(as_text(await data_of(scope, text, "the text of `fail`")), 4000))

@@ -1,0 +1,89 @@
+"""A task's side of the bus: the `publish` step, and `cancel_on`."""
+
+from datetime import timedelta
+
+from temporalio import workflow
+
+from retinue.schemas.bus import BROADCAST_TYPE, BUS_QUEUE, Header, Message, Receipt, broadcast_id, matches
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.limits import HOPS, NESTING_LEVELS, TASK_INPUT_BYTES, in_units
+from retinue.schemas.steps import PublishStep
+from retinue.schemas.value import Value, as_text, digest, encode
+from retinue.workflows.holds import holds
+from retinue.workflows.holds.summaries import input_described
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.shared.bus import Parcel, delivery_facts
+from retinue.workflows.state.frames import Call, Frame
+from retinue.workflows.state.scope import Scope, Stopped, load_of
+from retinue.workflows.state.values import data_of, evaluate
+
+
+async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    chain, cause, manner = scope.state.chain, scope.state.header, scope.state.manner
+    if step.identity in manner.acted and frame.progress is None and not manner.is_dry:
+        if scope.hold is None:
+            headline = f"May this fork publish on `{step.publish}`, as `{manner.fork_of}` has done already?"
+            holds.open_hold(scope, "approval", headline, {"The message": input_described(scope, frame.args)})
+        frame.progress = Call(hold_id=(await holds.decision(scope)).hold_id)
+    trail = [*cause.trail, cause.topic] if cause else []
+    if len(trail) >= HOPS:
+        way = " → ".join([*trail, step.publish])
+        raise Failure(
+            "loop_limit", f"messages have set one another off {HOPS} times, which is the limit: {way}"
+        )
+    if frame.args.size_bytes > TASK_INPUT_BYTES:
+        limit = in_units(TASK_INPUT_BYTES)
+        raise Failure(
+            "too_large", f"the message is {in_units(frame.args.size_bytes)}, and the limit is {limit}"
+        )
+    payload = await data_of(scope, frame.args, "the message")
+    encode(payload, NESTING_LEVELS)
+    context = await evaluate(scope, step.context[:100], args=frame.args, previous=previous)
+    header = Header(
+        # From the step's position, so that not even a reset sends it twice.
+        id=digest(chain.task_id, scope.path)[:24],
+        topic=step.publish,
+        sender=chain.team,
+        kind=step.message_kind,
+        context=[clip(as_text(it), 1000) for it in await data_of(scope, context, "`context`")],
+        deadline=workflow.now() + timedelta(seconds=step.deadline) if step.deadline else None,
+        trace_id=chain.trace_id,
+        trail=trail,
+        attempt=trail.count(step.publish) + 1,
+    )
+    parcel = Parcel(
+        message=Message(header=header, tenant=chain.tenant, payload=payload),
+        chain=chain.beside(header.id),
+        step=scope.step,
+        path=scope.path,
+    )
+    await scope.checkpoint(load_of(parcel, "the message"))
+    if not manner.is_dry:
+        await scope.run.dispatcher.spawn(
+            BROADCAST_TYPE, parcel, broadcast_id(header.id, chain.tenant), BUS_QUEUE
+        )
+    return Value.of({"id": header.id, "topic": header.topic})
+
+
+async def heed(scope: Scope, message: Message) -> None:
+    """Stop the task if its `cancel_on` says so. A message ends only tasks that began before it."""
+    state, header = scope.state, message.header
+    assert message.sent_at is not None
+    is_own = header.trace_id == state.chain.trace_id
+    if is_own or message.tenant != state.chain.tenant or message.sent_at < state.created_at:
+        return
+    await wait_until(lambda: "input" in state.names)
+    for rule in scope.definition.team.cancel_on:
+        try:
+            applies = matches(rule.topic, header.topic) and (
+                rule.when is None or await evaluate(scope, rule.when, message=Value.of(message.payload))
+            )
+        except (Failure, Stopped):
+            continue
+        if applies and state.outcome is None and scope.run.halt is None:
+            receipt = Receipt(
+                receiver=state.chain.team, outcome="cancelled", receiver_trace_id=state.chain.trace_id
+            )
+            scope.record("delivery", delivery_facts(header, receipt))
+            scope.warn(f"the message `{header.id}` on `{header.topic}` cancelled it")
+            scope.run.halt = Stopped()

@@ -1,0 +1,97 @@
+"""A step's beginning and end: the events that they record, and the anchors that they leave."""
+
+from temporalio import workflow
+
+from retinue.schemas.contract import Dispatch
+from retinue.schemas.envelope import Envelope, Error, Meta, Status
+from retinue.schemas.fork import Reuse
+from retinue.schemas.steps import (
+    AgentStep,
+    ApprovalStep,
+    Step,
+    SupervisorStep,
+    TeamStep,
+    ToolStep,
+)
+from retinue.schemas.value import NONE, Value
+from retinue.workflows.agent import roles
+from retinue.workflows.context import history
+from retinue.workflows.holds.holds import withdraw
+from retinue.workflows.memory import anchors
+from retinue.workflows.state.assignments import Assignment
+from retinue.workflows.state.frames import Frame, Turn
+from retinue.workflows.state.scope import Scope
+
+
+def begin(step: Step, scope: Scope, args: Value, dispatch: Dispatch | None = None) -> Frame:
+    # Only an agent is sent a message. What a tool is given and returns is in its call's own event.
+    sender = {"sender": step.sender} if isinstance(step, AgentStep) and step.sender else {}
+    scope.record(
+        "step_started",
+        {"kind": step.kind} | sender | ({"dispatch": dispatch.id} if dispatch else {}),
+        {"input": args.shown} if scope.agent else None,
+    )
+    return Frame(args=args, dispatch=dispatch, started_at=workflow.now())
+
+
+def end(
+    step: Step,
+    scope: Scope,
+    frame: Frame | None,
+    status: Status,
+    result: Value = NONE,
+    error: Error | None = None,
+    reused: str = "",
+) -> None:
+    scope.run.working.pop(scope.path, None)
+    withdraw(scope)
+    frame = frame or begin(step, scope, NONE)
+    if isinstance(frame.progress, Turn):
+        history.end_turn(scope, frame.progress, result if status == "success" else None)
+    if status == "success" and isinstance(step, AgentStep):
+        roles.settle(step, scope, result)
+    elif (
+        status == "success"
+        and isinstance(step, ToolStep | TeamStep | SupervisorStep)
+        and scope.state.has_anchors
+    ):
+        is_data = isinstance(step, ToolStep)
+        anchor = anchors.add(scope, "DATA" if is_data else "EVENT", step.subject, result, step.subject)
+        if scope.state.talk is not None:
+            scope.state.talk.answer = anchor
+    meta = Meta.of(frame.spend, (workflow.now() - frame.started_at).total_seconds())
+    envelope = Envelope(
+        trace_id=scope.state.chain.trace_id, status=status, data=result.shown, error=error, meta=meta
+    )
+    others = {name: scope.names[name] for name in step.names[1:] if name in scope.names}
+    extras = {
+        "receiver": step.receiver if isinstance(step, Assignment) else "",
+        "stored": [name for name, value in ({step.id: result} | others).items() if value.ref],
+        "reused": reused,
+    }
+    # A fork needs the result of each step that has none inside it. A tool's is in its call's event.
+    payload = envelope.model_dump() if scope.agent else None
+    if not (
+        payload or any(step.bodies()) or status != "success" or (isinstance(step, ToolStep) and not reused)
+    ):
+        payload = {"data": result.shown, "names": {name: value.shown for name, value in others.items()}}
+    facts = {"kind": step.kind, "subject": step.identity} | {key: it for key, it in extras.items() if it}
+    scope.record("step_ended", facts | envelope.facts, payload)
+
+
+def reuse_result(step: Step, scope: Scope, frame: Frame, reuse: Reuse) -> Value:
+    """A fork takes the step's result from its original."""
+    state = scope.state
+    state.note_use("live")
+    scope.names.update(reuse.names)
+    scope.learn_from(
+        step.id,
+        reuse.result,
+        is_secret=isinstance(step, ToolStep) and scope.definition.tools[step.tool].sensitive,
+    )
+    if isinstance(step, ApprovalStep):
+        state.manner = state.manner.model_copy(
+            update={"acted": [*state.manner.acted, reuse.result.data["hold_id"]]}
+        )
+    end(step, scope, frame, "success", reuse.result, reused="edited" if reuse.edited else "reused")
+    return reuse.result

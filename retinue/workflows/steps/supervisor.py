@@ -1,0 +1,195 @@
+"""The `supervisor` step: plan, run the subtasks, then merge their results or plan again."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from retinue.schemas.computations import Join
+from retinue.schemas.envelope import Error
+from retinue.schemas.errors import Failure
+from retinue.schemas.steps import SupervisorStep
+from retinue.schemas.value import NONE, Value, as_text
+from retinue.workflows.agent.judging import objection_of
+from retinue.workflows.holds import holds
+from retinue.workflows.holds.summaries import input_described
+from retinue.workflows.policy.forms import Form
+from retinue.workflows.policy.plans import Rules, Subtask, in_order
+from retinue.workflows.state.assignments import Assignment, told_of
+from retinue.workflows.state.frames import Branch, FanOut, Frame, Job, Supervision, Track
+from retinue.workflows.state.scope import Scope
+from retinue.workflows.state.values import joined
+from retinue.workflows.steps.fan_out import Branches, fan_out
+from retinue.workflows.subteams import Delegation
+
+_PLAN = '{"subtasks": [{"id", "worker", "input", "after": [ids]}]}'
+_HOW = (
+    "A worker sees only its subtask's `input`, and the results of those that it comes `after`. Your workers:"
+)
+_MERGE = "Merge your workers' `results` into your answer to the `task`. Cover each, and name any that failed."
+
+
+async def supervise(step: SupervisorStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    state = frame.progress = frame.progress or Supervision(track=Track(previous=frame.args))
+    assert isinstance(state, Supervision)
+    return await _Supervisor(step, scope, state, {"args": frame.args, "previous": previous}).run()
+
+
+@dataclass(frozen=True)
+class _Supervisor:
+    step: SupervisorStep
+    scope: Scope
+    state: Supervision
+    visible: dict[str, Value]
+
+    async def run(self) -> Value:
+        scope, state = self.scope, self.state
+        while True:
+            if state.fan is not None:
+                await self._run_plan(state.fan)
+                reports = {
+                    str(index): await self._report(job) for index, job in enumerate(state.jobs.values())
+                }
+                state.reports = await joined(scope, Join(fields=reports, as_list=True))
+                brief = await joined(
+                    scope, Join(fields={"task": self.visible["args"], "results": state.reports})
+                )
+                state.fan, state.track = None, Track(previous=brief)
+            turn, form = self._turn()
+            result = await scope.run.perform(turn, scope, state.track)
+            if not (form.used or form.required):
+                if self.step.subtasks_name in scope.definition.kept:
+                    scope.names[self.step.subtasks_name] = state.reports
+                return result
+            # A person may have given the plan, in answer to a hold.
+            if reason := form.objection(result.data):
+                raise Failure("invalid_output", f"the plan cannot run: {reason}")
+            state.plans += 1
+            subtasks = in_order(result.data)
+            state.current = [subtask.id for subtask in subtasks]
+            done = [write for job in state.jobs.values() for write in job.writes]
+            state.jobs |= {it.id: Job(subtask=it, inherited=done) for it in subtasks}
+            state.fan = FanOut(tolerate=self.step.tolerate)
+
+    def _turn(self) -> tuple[Assignment, Form]:
+        step, state, definition = self.step, self.state, self.scope.definition
+        agents = [definition.agents[name] for name in step.workers if isinstance(name, str)]
+        teams = [definition.teams[path].team for _, path in step.teams()]
+        schemas = {it.name: it.takes for it in teams}
+        roster = [f"- {it.name}: {it.description}" for it in agents]
+        for team in teams:
+            takes = f" Its `input` must match {as_text(schemas[team.name])}" if schemas[team.name] else ""
+            roster.append(f"- {team.name}: {team.description}{takes}")
+        succeeded = [name for name, job in state.jobs.items() if job.error is None]
+        rules = Rules({it.name: None for it in agents} | schemas, step.max_subtasks, state.jobs, succeeded)
+
+        form = Form("subtasks", rules.schema, rules.objection, required=not state.plans)
+        if not state.plans:
+            duty = [f"Split the task among your workers, and do none of it yourself. {_HOW}", *roster]
+        elif state.plans <= step.max_replans:
+            duty = [
+                _MERGE,
+                f"Only if more work is needed, reply instead with {_PLAN}, with new ids. {_HOW}",
+                *roster,
+            ]
+        else:
+            duty = [_MERGE]
+            form = Form(
+                "subtasks", {"type": "object"}, lambda _: "you may plan no more, so answer", offered=False
+            )
+        return Assignment(
+            id=f"({step.supervisor} #{state.plans + 1})",
+            agent=step.supervisor,
+            duty="\n".join(duty),
+            duty_varies=True,
+            form=form,
+            visible=self.visible | {step.subtasks_name: state.reports},
+        ), form
+
+    async def _run_plan(self, fan: FanOut) -> None:
+        jobs = [self.state.jobs[name] for name in self.state.current]
+
+        async def open_branch(_index: int) -> Branch:
+            return Branch(track=Track(previous=NONE))
+
+        async def run_branch(inner: Scope, index: int, branch: Branch) -> None:
+            job = jobs[index]
+            try:
+                job.result = await self._work(inner, job, branch.track)
+            except Failure as failure:
+                if failure.is_final:
+                    raise
+                job.error = Error.of(failure)
+                fan.failures.append({"step": job.subtask.id})
+                inner.warn(
+                    f"the subtask `{inner.path}/{job.subtask.id}` failed: {failure.code}: {failure.message}"
+                )
+            job.has_ended = True
+
+        count = len(jobs)
+        await fan_out(
+            self.scope, fan, Branches(count, count, open_branch, run_branch, lambda *_: self.step.id)
+        )
+
+    async def _work(self, scope: Scope, job: Job, track: Track) -> Value:
+        step, subtask = self.step, job.subtask
+        if track.index == 0 and track.frame is None:
+            track.previous = await self._input_of(scope, subtask)
+        scope = replace(scope.noting(job.writes), claims=self.state.claims, is_item=True)
+        paths = {scope.definition.teams[path].team.name: path for _, path in step.teams()}
+        if subtask.worker not in paths:
+            assignment = Assignment(
+                id=subtask.id,
+                agent=subtask.worker,
+                validator=step.validator,
+                review=step.review,
+                note=told_of(job.inherited) if scope.definition.agents[subtask.worker].tools else "",
+                writes=job.inherited,
+                receiver=step.supervisor,
+            ).sent_by(step.supervisor)
+            return await scope.run.perform(assignment, scope, track)
+
+        result = await scope.run.perform(
+            Delegation(id=subtask.id, team=paths[subtask.worker], writes=job.inherited), scope, track
+        )
+        return await self._validated(scope, job, step.validator, result) if step.validator else result
+
+    async def _validated(self, scope: Scope, job: Job, validator: str, result: Value) -> Value:
+        """A team cannot resubmit, so a refusal goes straight to a person, or else to the supervisor."""
+        subtask = job.subtask
+        author = replace(scope, step=subtask.id, path=f"{scope.path}/{subtask.id}", agent=subtask.worker)
+        if author.hold is None:
+            work = {"input": await self._input_of(scope, subtask), "output": result}
+            if not (reason := await objection_of(author, validator, work, job.judgement, kind="validator")):
+                return result
+            message = f"`{validator}` did not pass the result of `{subtask.worker}`: {reason}"
+            if not scope.holds_failures:
+                raise Failure("validation_failed", message)
+            sections = {"Its result": input_described(scope, result)}
+            headline = f"validation_failed: {message}"
+            holds.open_hold(
+                author,
+                "failure",
+                headline,
+                sections,
+                decisions=["resolve", "reject"],
+                data_schema=holds.ANY_ANSWER,
+            )
+        return Value.of((await holds.decision(author)).data)
+
+    async def _input_of(self, scope: Scope, subtask: Subtask) -> Value:
+        awaited = {name: self.state.jobs[name] for name in subtask.after}
+        await scope.checkpoint(until=lambda: all(job.has_ended for job in awaited.values()))
+        for name, job in awaited.items():
+            if job.error is not None:
+                raise Failure(job.error.code, f"it was not run, because `{name}` failed")
+        if not awaited:
+            return Value.of(subtask.input)
+        results = await joined(scope, Join(fields={name: job.result for name, job in awaited.items()}))
+        return await joined(scope, Join(mappings=[Value.of(subtask.given(None))], fields={"after": results}))
+
+    async def _report(self, job: Job) -> Value:
+        report: dict[str, Any] = job.subtask.model_dump(include={"id", "worker", "input"})
+        report |= {"status": "failed" if job.error else "success", "result": None, "error": None}
+        if job.error is None:
+            return await joined(self.scope, Join(mappings=[Value.of(report)], fields={"result": job.result}))
+        made = {"calls_made": [write.call for write in job.writes]} if job.writes else {}
+        return Value.of(report | {"error": f"{job.error.code}: {job.error.message}"} | made)

@@ -1,0 +1,243 @@
+"""A conversation: a task that takes messages one at a time, and runs its flow once for each."""
+
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import workflow
+
+from retinue.schemas.base import first_fault
+from retinue.schemas.contract import USER, anchors_in
+from retinue.schemas.conversation import GATE_DUTY, Response, Utterance
+from retinue.schemas.envelope import Error, Meta
+from retinue.schemas.errors import Failure
+from retinue.schemas.limits import DEFAULT_ROUND_TOKENS, INLINE_BYTES, NESTING_LEVELS, in_units
+from retinue.schemas.revision import REVISION
+from retinue.schemas.value import NONE, Value, as_text, encode
+from retinue.teams.validation import input_refusal
+from retinue.workflows.agent import reviews, roles
+from retinue.workflows.budget.leases import give_back
+from retinue.workflows.context import history, revision1
+from retinue.workflows.holds.answering import Refused
+from retinue.workflows.holds.summaries import one_line
+from retinue.workflows.memory import anchors
+from retinue.workflows.memory.remembering import fix_the_present
+from retinue.workflows.policy import references
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.assignments import Assignment, assign
+from retinue.workflows.state.frames import Track
+from retinue.workflows.state.scope import Scope, Stopped
+from retinue.workflows.state.state import Talk, TaskState
+from retinue.workflows.steps.flow import result_of_flow
+
+_EVENTS = 3
+_RESPONSES_KEPT = 10
+_MESSAGE_BYTES = INLINE_BYTES // 2
+
+
+def heard(state: TaskState, argument: Any) -> Utterance:
+    """Refuses what the conversation cannot take."""
+    try:
+        message = Utterance.model_validate(argument)
+        if len(encode(message.input, NESTING_LEVELS)) > _MESSAGE_BYTES:
+            raise Refused(f"the message is over {in_units(_MESSAGE_BYTES)}, which is the limit")
+    except ValidationError as invalid:
+        raise Refused(f"the message is malformed: {first_fault(invalid)}") from None
+    except Failure as failure:
+        raise Refused(failure.message) from None
+    if state.talk is None:
+        raise Refused("this task is not a conversation")
+    if message.id in state.talk.forgotten:
+        raise Refused("this message has been answered, and its reply is now only in the ledger")
+    if message.id not in state.talk.responses and (state.outcome is not None or state.talk.is_ending):
+        raise Refused("the conversation has ended")
+    is_a_choice = references.chosen(as_text(message.input), state.talk.options)
+    if not is_a_choice and (refusal := input_refusal(state.definition.team, message.input)):
+        raise Refused(refusal)
+    return message
+
+
+async def respond(scope: Scope, argument: Any) -> Response:
+    message, talk, update = heard(scope.state, argument), scope.state.talk, workflow.current_update_info()
+    assert talk is not None and update is not None
+    id = message.id or update.id
+    if id not in talk.responses and all(it.id != id for it in filter(None, [*talk.inbox, talk.message])):
+        seen = talk.rounds - (talk.message is not None) if message.seen is None else message.seen
+        talk.inbox.append(message.model_copy(update={"id": id, "seen": seen}))
+        talk.inbox.sort(key=lambda it: it.priority != "urgent")
+    await wait_until(lambda: id in talk.responses or scope.state.outcome is not None)
+    if id not in talk.responses:
+        raise Refused("the conversation has ended")
+    return talk.responses[id]
+
+
+async def converse(scope: Scope, talk: Talk) -> Value:
+    """Returns the last answer, once the conversation is ended or has been idle for long."""
+    state = scope.state
+    while talk.message is not None or await _next_round(scope, talk):
+        inner = replace(scope, path=f"round[{talk.rounds}]").noting(talk.writes)
+        if talk.response is None:
+            talk.response = await _response(inner, talk)
+        await reviews.all_settled(scope)
+        await anchors.store(inner)
+        await history.spill_turns(inner)
+        await history.spill_dialogue(inner)
+        await give_back(scope)
+        _end_round(inner, talk, talk.response)
+    return state.result
+
+
+async def _next_round(scope: Scope, talk: Talk) -> bool:
+    state = scope.state
+    idle = timedelta(seconds=scope.definition.team.conversation.idle)
+    if not talk.inbox and (left := (talk.since or state.started_at) + idle - workflow.now()) > timedelta(0):
+        with suppress(TimeoutError):
+            await wait_until(
+                lambda: bool(talk.inbox) or talk.is_ending or scope.stopped,
+                timeout=left,
+                summary="waiting for a message",
+            )
+    await scope.checkpoint()
+    if not talk.inbox:
+        talk.is_ending = True
+        return False
+    if not talk.options:
+        _move_up(scope, talk)
+    _renew_default_budget(state)
+    message = talk.message = talk.inbox.pop(0)
+    talk.rounds, talk.since, talk.spent = talk.rounds + 1, workflow.now(), state.purse.spent
+    talk.must_fail, talk.refers_to = message.fails and state.manner.trial is not None, []
+    state.priority, state.as_of, state.have_answered, state.warnings = message.priority, {}, [], []
+    dispatch = roles.sign(scope, USER, urgent=message.priority == "urgent")
+    state.names.clear()
+    state.names |= {"input": Value.of(message.input), "dispatch": Value.of(dispatch.model_dump())}
+    state.track, talk.gate, talk.stage = Track(previous=NONE), Track(previous=NONE), "heard"
+    scope.learn_from("input", state.names["input"])
+    replace(scope, path=f"round[{talk.rounds}]").record(
+        "round_started", {"dispatch": dispatch.id}, {"input": message.input}
+    )
+    return True
+
+
+def _move_up(scope: Scope, talk: Talk) -> None:
+    """A conversation takes up the current engine revision with the first round that is not a replay."""
+    state = scope.state
+    # The SDK remembers its first answer for a patch's id, so each round asks under an id of its own.
+    if state.revision < REVISION and workflow.patched(f"revision-{REVISION}-from-round-{talk.rounds + 1}"):
+        state.revision, state.history = REVISION, revision1.history_of(state, talk)
+        scope.record("revision_changed", {"revision": REVISION})
+
+
+def _renew_default_budget(state: TaskState) -> None:
+    """The default only guards against a round that runs away, and a conversation may be long."""
+    if state.revision > 1 and state.definition.team.budget.tokens is None:
+        tokens = state.purse.spent.tokens + DEFAULT_ROUND_TOKENS
+        state.purse.budget = state.purse.budget.model_copy(update={"tokens": tokens})
+
+
+async def _response(scope: Scope, talk: Talk) -> Response:
+    state, team = scope.state, scope.definition.team
+    assert talk.message is not None
+
+    def response(kind: Any, data: Any, **more: Any) -> Response:
+        return Response(round=talk.rounds, kind=kind, data=data, **more)
+
+    if talk.failed_in > (talk.message.seen or 0) and state.manner.is_guarded:
+        return response(
+            "blocked",
+            f"Nothing was done: round {talk.failed_in} failed after this was sent. Say what to do now.",
+        )
+    try:
+        if talk.stage == "heard" and (question := await _understand(scope, talk)):
+            return response("question", question)
+        if talk.stage == "understood":
+            if state.history is not None:
+                state.names["input"] = state.names["input"].model_copy(update={"is_message": True})
+            if team.conversation.gate is not None and not talk.refers_to:
+                gate = Assignment(
+                    id=f"({team.conversation.gate})",
+                    agent=team.conversation.gate,
+                    duty=GATE_DUTY,
+                    is_consultation=True,
+                )
+                verdict = await assign(scope, gate, state.names["input"], talk.gate)
+                if not verdict["work"]:
+                    return response("chat", verdict["reply"])
+            if state.has_anchors:
+                anchors.add(scope, "EVENT", USER, state.names["input"], USER)
+            state.track.previous, talk.stage = state.names["input"], "working"
+        await fix_the_present(scope)
+        state.result = await result_of_flow(scope)
+    except (Failure, Stopped) as ending:
+        if scope.run.halt is not None or not (isinstance(ending, Failure) or state.rejection):
+            raise
+        if talk.question:
+            talk.asked_about = state.names["input"] if talk.is_vague else NONE
+            return response("question", talk.question)
+        talk.failed_in, state.rejection = talk.rounds, None
+        if isinstance(ending, Failure):
+            return response("failed", None, error=Error.of(ending))
+        return response("rejected", "A hold was not approved.")
+    if not state.has_anchors:
+        return response("answer", state.result.shown)
+    is_its_own = talk.answer is not None and anchors.stands_for(talk.answer, state.result)
+    event = (
+        talk.answer
+        if talk.answer and is_its_own
+        else anchors.add(scope, "EVENT", team.name, state.result, team.name)
+    )
+    talk.events = [*talk.events, event][-_EVENTS:]
+    return response("answer", state.result.shown, anchor=event.id)
+
+
+async def _understand(scope: Scope, talk: Talk) -> str | None:
+    """Settles what the message refers to, or gives the question to ask back."""
+    state = scope.state
+    if not state.has_anchors:
+        talk.asked_about, talk.options, talk.stage = NONE, [], "understood"
+        return None
+    said, before, options = state.names["input"], talk.asked_about, talk.options
+    text = as_text(said.data)
+    picked = references.chosen(text, options)
+    named = [picked.id] if picked else anchors_in(text)
+    found = [it.id for it in await anchors.look_up(scope, named)]
+    talk.asked_about, talk.options = NONE, []
+    if unknown := [it for it in named[: anchors.MOST_SHOWN] if it not in found]:
+        return f"There is no anchor {unknown[0]}. Which do you mean?"
+    if picked:
+        state.names["input"] = before
+    elif not options and isinstance(before.data, str) and isinstance(said.data, str):
+        # It answers "what should I do?", so it belongs with the request that was too vague.
+        state.names["input"] = Value.of(f"{before.data[-2000:]}\n{text}")
+        talk.clarification = text
+    meant = None if found else references.candidates(as_text(state.names["input"].data), talk.events)
+    if meant and len(meant) > 1:
+        talk.asked_about, talk.options = state.names["input"], meant
+        lines = [f"{number}. [{it.id}] {one_line(it.text, 200)}" for number, it in enumerate(meant, 1)]
+        return "\n".join(["Which do you mean?", *lines])
+    talk.refers_to, talk.stage = found or [it.id for it in meant or ()], "understood"
+    return None
+
+
+def _end_round(scope: Scope, talk: Talk, response: Response) -> None:
+    state, now = scope.state, workflow.now()
+    assert talk.message is not None and talk.since is not None
+    meta = Meta.of(
+        state.purse.spent.since(talk.spent), (now - talk.since).total_seconds(), warnings=state.warnings
+    )
+    states = {it.name: roles.state_of(scope, it) for it in scope.definition.team.agents if it.states}
+    response = response.model_copy(update={"meta": meta, "states": states, "refers_to": talk.refers_to})
+    figures = meta.model_dump(include={"input_tokens", "output_tokens", "cost_usd", "latency_ms"})
+    facts = (
+        figures | {"status": response.kind} | ({"error": response.error.message} if response.error else {})
+    )
+    scope.record("round_ended", facts, response.model_dump())
+    history.end_round(scope, talk.rounds, talk.message.input, response.kind, response.data)
+    talk.responses[talk.message.id] = response
+    if len(talk.responses) > _RESPONSES_KEPT:
+        talk.forgotten = [*talk.forgotten[-200:], oldest := next(iter(talk.responses))]
+        del talk.responses[oldest]
+    talk.message = talk.response = talk.answer = None
+    talk.question, talk.clarification, talk.writes, talk.since = "", "", [], now

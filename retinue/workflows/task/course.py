@@ -1,0 +1,128 @@
+"""The course of a task: its turn, its flow, the fallback, the reviews, and `finally`."""
+
+from retinue.schemas.computations import Join
+from retinue.schemas.envelope import Envelope, Error, Status
+from retinue.schemas.errors import Failure
+from retinue.schemas.value import NONE, Value
+from retinue.workflows.agent import reviews, roles
+from retinue.workflows.context import history
+from retinue.workflows.memory import anchors
+from retinue.workflows.memory.remembering import fix_the_present
+from retinue.workflows.state.assignments import Assignment, told_of
+from retinue.workflows.state.frames import Track
+from retinue.workflows.state.scope import Scope, Stopped
+from retinue.workflows.state.state import TaskState
+from retinue.workflows.state.values import joined
+from retinue.workflows.steps.flow import follow, perform, result_of_flow
+from retinue.workflows.task import exclusive
+from retinue.workflows.task.conversation import converse
+
+# No other agent can mend bad input, and an author's `fail` is meant.
+_FINAL_CODES = ("invalid_input", "flow_failed")
+
+
+async def work(scope: Scope) -> None:
+    state = scope.state
+    for path in state.samples:
+        reviews.start(scope.run, path)
+    if state.outcome is None:
+        try:
+            if not state.flow_has_ended:
+                await _attempt(scope)
+            await reviews.all_settled(scope)
+            # A deadline that passes now ends only the reviews. The work itself was done in time.
+            if scope.stopped and state.failure is None and not isinstance(scope.run.halt, Failure):
+                raise Stopped
+            conclude(
+                state, Failure(state.failure.code, state.failure.message) if state.failure else state.result
+            )
+        except Exception as ending:
+            await reviews.all_settled(scope)
+            conclude(state, scope.run.halt or ending)
+    if scope.definition.team.finally_:
+        await _clean_up(scope)
+        await reviews.all_settled(scope)
+    await anchors.store(scope)
+    if state.terms is not None:
+        await history.spill_turns(scope)
+
+
+def conclude(state: TaskState, ending: Value | Exception) -> None:
+    """Fix the task's status, and turn its track to `finally`."""
+    status: Status = "success"
+    error = None
+    if isinstance(ending, Stopped):
+        status = "cancelled" if state.rejection is None else "rejected"
+    elif isinstance(ending, Exception):
+        status, error = "failed", Error.of(Failure.of(ending))
+    state.result = ending if isinstance(ending, Value) else NONE
+    meta = state.meta(rejection=state.rejection, warnings=state.warnings)
+    state.outcome = Envelope(trace_id=state.chain.trace_id, status=status, error=error, meta=meta)
+    state.track = Track(previous=NONE)
+
+
+async def _attempt(scope: Scope) -> None:
+    """Leaves `state.result`, or else `state.failure`."""
+    state, team = scope.state, scope.definition.team
+    if state.failure is None:
+        try:
+            state.result = await _flow(scope)
+        except Failure as failure:
+            if scope.run.halt is not None:
+                raise
+            state.failure, state.track = Error.of(failure), Track(previous=state.names["input"])
+    its_turn = team.exclusive is None or (state.place is not None and state.place.is_first)
+    if state.failure and team.fallback and its_turn and state.failure.code not in _FINAL_CODES:
+        await reviews.all_settled(scope)
+        await _fall_back(scope, team.fallback, state.failure)
+    state.flow_has_ended = True
+
+
+async def _flow(scope: Scope) -> Value:
+    state, team = scope.state, scope.definition.team
+    if state.terms and (rework := state.terms.rework):
+        visible = {name: rework.names[name] for name in ("args", "previous")}
+        repair = Assignment(
+            id=rework.agent, agent=rework.agent, note=rework.note, writes=rework.writes, visible=visible
+        )
+        return await perform(repair, scope, state.track)
+    if team.exclusive is not None:
+        await exclusive.await_turn(scope, team.exclusive)
+    if state.talk is not None:
+        return await converse(scope, state.talk)
+    if not state.dispatches:
+        dispatch = roles.sign(scope, state.sender, urgent=state.priority == "urgent")
+        state.names["dispatch"] = Value.of(dispatch.model_dump())
+        if state.has_anchors:
+            anchors.add(scope, "EVENT", state.sender, state.names["input"], state.sender)
+    await fix_the_present(scope)
+    return await result_of_flow(scope)
+
+
+async def _fall_back(scope: Scope, agent: str, error: Error) -> None:
+    state, why = scope.state, f"{error.code}: {error.message}"
+    try:
+        note = f"You take this task over from a team that has failed with {why}\n\n{told_of(state.writes)}"
+        assignment = Assignment(id=f"({agent})", agent=agent, note=note.strip(), writes=state.writes)
+        state.result, state.failure = await perform(assignment, scope, state.track), None
+        scope.warn(f"the fallback `{agent}` answered, because the flow failed with {why}")
+    except Failure as failure:
+        scope.warn(f"the fallback `{agent}` failed too, with {failure.code}: {failure.message}")
+
+
+async def _clean_up(scope: Scope) -> None:
+    state = scope.state
+    assert state.outcome is not None
+    try:
+        if "outcome" not in state.names:
+            # A dump leaves out the empty fields, which an expression may still read.
+            meta = dict(state.outcome.meta) | state.outcome.meta.model_dump()
+            envelope = Value.of(state.outcome.model_dump() | {"meta": meta} | state.all_effects().for_outcome)
+            outcome = await joined(scope, Join(mappings=[envelope], fields={"data": state.result}))
+            state.names["outcome"] = state.track.previous = outcome
+        await follow(scope.definition.team.finally_ or (), scope, state.track)
+    except Stopped:
+        scope.warn("`finally` stopped at a hold that was rejected, or that could not wait")
+    except Exception as ending:
+        failure = Failure.of(ending)
+        scope.warn(f"`finally` failed with {failure.code}: {failure.message}")

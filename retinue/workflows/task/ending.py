@@ -1,0 +1,83 @@
+"""How a run ends: with an envelope, or by handing its state to the next run."""
+
+from typing import Any
+
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from retinue.schemas.commission import Ending
+from retinue.schemas.envelope import Envelope
+from retinue.schemas.errors import Failure
+from retinue.schemas.hold import HOLD_MEMO
+from retinue.schemas.limits import PAYLOAD_BYTES
+from retinue.workflows.budget.leases import give_back
+from retinue.workflows.holds import holds
+from retinue.workflows.state.scope import Scope, Stopped
+from retinue.workflows.state.state import TaskState
+from retinue.workflows.state.values import data_of
+from retinue.workflows.task import exclusive
+from retinue.workflows.task.start import packed
+
+
+async def continue_as_new(scope: Scope) -> None:
+    """Returns only if something happened while the state was being stored."""
+    run = scope.run
+    snapshot = scope.state.model_dump_json().encode()
+    try:
+        resume = await packed(scope, snapshot)
+    except (Failure, Stopped) as ending:
+        run.halt = run.halt or ending
+        return
+    if run.draining and not run.dispatcher.in_flight and scope.state.model_dump_json().encode() == snapshot:
+        request = {"input": scope.names["input"].shown, "tenant": scope.state.chain.tenant}
+        # Given no memos at all, Temporal would pass on those with which this run started.
+        own = {key: memo for key, memo in workflow.memo().items() if not key.startswith(HOLD_MEMO)}
+        memos = own | holds.memos_of(scope.state.holds) | {"team_version": scope.state.version}
+        workflow.continue_as_new(args=[request, resume], memo=memos)
+
+
+async def end(scope: Scope) -> tuple[Envelope, Any]:
+    """The envelope as the ledger has it, and the data that the caller gets."""
+    state = scope.state
+    assert state.outcome is not None
+    await give_back(scope)
+    await exclusive.leave(scope)
+    by_reference = state.result.size_bytes > PAYLOAD_BYTES or bool(state.terms and state.result.ref)
+    if by_reference:
+        data = state.result.shown | state.result.model_dump(include={"key"})
+    else:
+        data = await data_of(scope, state.result, "the result")
+    for doubt in (doubt for doubt in state.doubts.values() if doubt.retried):
+        scope.warn(
+            f"`{doubt.tool}` at `{doubt.path}` was retried, and its earlier attempt may have acted too"
+        )
+    state.effects = state.all_effects()
+    state.doubts.clear()  # Nothing may follow the last event.
+    meta = state.meta(
+        rejection=state.rejection, warnings=state.warnings, repairs=state.repairs, stored=by_reference
+    )
+    envelope = state.outcome.model_copy(update={"data": state.result.shown, "meta": meta})
+    if state.terms is None:
+        scope.record("task_ended", envelope.facts, envelope.model_dump())
+    else:
+        scope.record("team_ended", envelope.facts | {"receiver": state.employer}, envelope.model_dump())
+    return envelope, data
+
+
+def as_failure(envelope: Envelope) -> ApplicationError:
+    assert envelope.error is not None
+    return ApplicationError(envelope.error.message, envelope, type=envelope.error.code, non_retryable=True)
+
+
+def for_parent(state: TaskState, envelope: Envelope) -> Ending:
+    return Ending(
+        envelope=envelope.model_copy(update={"data": None}),
+        result=state.result,
+        writes=state.writes,
+        effects=state.effects,
+        loops_told=state.loops_told,
+        tool_use=state.tool_use,
+        secrets=state.chain.secrets,
+        turns=state.history.turns if state.history else {},
+        **state.chain.model_dump(include={"chain_id", "seq", "head"}),
+    )

@@ -1,0 +1,196 @@
+"""How a run gets its state: from the caller's request, from its parent, or from the run before."""
+
+import base64
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import pydantic_core
+from pydantic import Field, ValidationError
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+
+from retinue.schemas.base import Frozen, first_fault
+from retinue.schemas.budget import Budget
+from retinue.schemas.bus import Header
+from retinue.schemas.calls import Identify, Pin, Pinned, Request
+from retinue.schemas.commission import Commission, Manner
+from retinue.schemas.computations import Fetch
+from retinue.schemas.definition import Definition
+from retinue.schemas.envelope import Priority, TaskRequest
+from retinue.schemas.errors import Failure
+from retinue.schemas.history import History
+from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
+from retinue.schemas.secrets import Secrets
+from retinue.schemas.value import NONE, Value
+from retinue.workflows.context import revision1
+from retinue.workflows.policy.budget import Purse
+from retinue.workflows.runtime.chain import Chain
+from retinue.workflows.runtime.dispatch import Dispatcher
+from retinue.workflows.state.frames import Track
+from retinue.workflows.state.scope import Scope
+from retinue.workflows.state.state import Talk, TaskState
+from retinue.workflows.state.values import stored
+
+Result = TypeVar("Result")
+
+_PART_BYTES = 768 * KIB
+_STATE_BYTES = 12 * MIB
+_USAGE = 'start a task with one argument, {"input": ...}'
+
+
+class Resume(Frozen):
+    """The second argument of a continued run: the state, or the stored parts of a large one."""
+
+    state: TaskState | None = None
+    parts: list[Value] = Field(default_factory=list)
+
+
+async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Failure | None]:
+    """A new task's state, its input, and what is wrong with the request. A refused task is recorded too."""
+    try:
+        request, refusal = _request_in(arguments), None
+    except Failure as failure:
+        request, refusal = TaskRequest(input=None), failure
+    pinned = await _locally(
+        Pin(input=request.input, model=request.model, is_conversation=bool(request.conversation)), Pinned
+    )
+    definition = _parsed(pinned.definition, pinned.revision)
+    if refusal is None and pinned.input_error:
+        refusal = Failure(pinned.input_error.code, pinned.input_error.message)
+    info = workflow.info()
+    chain = Chain(
+        trace_id=info.workflow_id,
+        task_id=info.original_execution_run_id,
+        team=definition.team.name,
+        tenant=request.tenant,
+        chain_id=pinned.run_id,
+        secret=pinned.secret,
+    )
+    state = _new_state(
+        definition, pinned.version, chain, request.priority, request.header, DEFAULT_TASK_TOKENS
+    )
+    state.revision = pinned.revision
+    if request.conversation:
+        state.talk, state.history = Talk(), History() if state.revision > 1 else None
+    chain.secrets.adopt(request.secrets or Secrets())
+    state.manner, state.batch = Manner(trial=request.trial), request.batch
+    if (fork := request.fork) is not None:
+        state.manner = Manner(
+            trial=request.trial, fork_of=fork.of, root=fork.root, case=fork.case, acted=fork.acted
+        )
+        state.reuse, state.effects = fork.reuse, fork.effects
+    if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
+        refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
+    return state, request.input, refusal
+
+
+async def commissioned_state(argument: RawValue) -> TaskState:
+    """A child's. Its parent has pinned its definition and checked its input."""
+    given = Commission.model_validate_json(argument.payload.data)
+    definition, rework = given.definition, given.terms.rework
+    ids = given.model_dump(include={"trace_id", "task_id", "tenant", "secret"})
+    chain = Chain(**ids, team=definition.team.name, chain_id=await _locally(Identify(), str))
+    state = _new_state(definition, given.version, chain, given.priority, given.header, None)
+    state.terms, state.track.previous = given.terms, given.input
+    state.names |= rework.names if rework else {"input": given.input}
+    state.revision, state.history = given.revision, given.history
+    state.was_reset |= given.was_reset
+    state.as_of, state.tool_use, state.manner = given.as_of, given.tool_use, given.manner
+    chain.secrets.adopt(given.secrets)
+    return state
+
+
+def _new_state(
+    definition: Definition,
+    version: str,
+    chain: Chain,
+    priority: Priority,
+    header: Header | None,
+    default_tokens: int | None,
+) -> TaskState:
+    team = definition.team
+    chain.secrets.fields = list(definition.secret_fields)
+    return TaskState(
+        definition=definition,
+        version=version,
+        priority=priority,
+        created_at=workflow.info().workflow_start_time,
+        started_at=workflow.now(),
+        header=header,
+        chain=chain,
+        purse=Purse(
+            owner="the task" if default_tokens else f"the sub-team `{team.name}`",
+            budget=Budget(tokens=team.budget.tokens or default_tokens, usd=team.budget.usd),
+        ),
+        agent_purses={
+            agent.name: Purse(owner=f"`{agent.name}`", budget=agent.budget) for agent in team.agents
+        },
+        names={"header": Value.of(header.model_dump(mode="json"))} if header else {},
+        track=Track(previous=NONE),
+        was_reset=_is_rerun(chain.chain_id),
+    )
+
+
+async def resumed_state(argument: RawValue) -> TaskState:
+    resume = Resume.model_validate_json(argument.payload.data)
+    state = resume.state
+    if state is None:
+        dispatcher = Dispatcher(urgent=False)
+        parts = [
+            await dispatcher.execute(Fetch(value=part), Value, seconds=60, summary="restore the task's state")
+            for part in resume.parts
+        ]
+        state = TaskState.model_validate_json(b"".join(base64.b64decode(part.data) for part in parts))
+    if _is_rerun(run_id := await _locally(Identify(), str)):
+        state.was_reset = True
+        state.chain.branch(run_id, workflow.now())
+    return state
+
+
+async def packed(scope: Scope, snapshot: bytes) -> Resume:
+    """The argument for the next run, given the state as JSON."""
+    if len(snapshot) <= MIB:
+        return Resume(state=scope.state)
+    if len(snapshot) > _STATE_BYTES:
+        raise Failure("too_large", f"the task's state is over {in_units(_STATE_BYTES)}, which is the limit")
+    pieces = (snapshot[start : start + _PART_BYTES] for start in range(0, len(snapshot), _PART_BYTES))
+    return Resume(parts=[await stored(scope, base64.b64encode(piece).decode()) for piece in pieces])
+
+
+@lru_cache(maxsize=32)
+def _parsed(definition: str, revision: int) -> Definition:
+    """It is immutable, so a worker's tasks share one."""
+    parsed = Definition.model_validate_json(definition)
+    return revision1.with_its_defaults(parsed) if revision == 1 else parsed
+
+
+def _is_rerun(run_id: str) -> bool:
+    """The run was reset to its very start, or a client's retry policy has started it again."""
+    info = workflow.info()
+    return run_id != info.original_execution_run_id or info.attempt > 1
+
+
+def _request_in(arguments: Sequence[RawValue]) -> TaskRequest:
+    if len(arguments) != 1:
+        raise Failure("invalid_input", f"the workflow was given {len(arguments)} arguments; {_USAGE}")
+    try:
+        data = pydantic_core.from_json(arguments[0].payload.data, allow_inf_nan=False)
+        request = TaskRequest.model_validate(data)
+    except ValidationError as invalid:
+        raise Failure("invalid_input", f"the argument is wrong ({first_fault(invalid)}); {_USAGE}") from None
+    except ValueError as error:
+        raise Failure("invalid_input", f"the argument is not usable JSON ({error}); {_USAGE}") from None
+    return request.within_limits()
+
+
+async def _locally(request: Request, result_type: type[Result]) -> Result:
+    result: Result = await workflow.execute_local_activity(
+        request.activity,
+        request,
+        result_type=result_type,
+        start_to_close_timeout=timedelta(seconds=60),
+        retry_policy=RetryPolicy(maximum_attempts=5),
+    )
+    return result

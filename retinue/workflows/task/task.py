@@ -1,0 +1,275 @@
+"""The `Task` workflow: one run of one task, from its start or from where the last run left it."""
+
+import asyncio
+from collections import ChainMap
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from retinue.schemas.bus import Message
+from retinue.schemas.calls import CancelSelf, LateOutcome
+from retinue.schemas.commission import Allowance, Statement
+from retinue.schemas.conversation import Response
+from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
+from retinue.schemas.errors import Failure
+from retinue.schemas.hold import Answer, Hold
+from retinue.schemas.value import NONE, Value, digest
+from retinue.workflows.budget.leases import give_back_at_rest
+from retinue.workflows.budget.liaison import Liaison, take_allowance
+from retinue.workflows.calls.tool_attempts import take_late_outcome
+from retinue.workflows.holds import answering, holds
+from retinue.workflows.runtime.courier import Courier
+from retinue.workflows.runtime.dispatch import Dispatcher
+from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.state.scope import Run, Scope, Stopped
+from retinue.workflows.state.state import TaskState
+from retinue.workflows.state.values import carried
+from retinue.workflows.steps.flow import perform
+from retinue.workflows.steps.publishing import heed
+from retinue.workflows.subteams import take_statement
+from retinue.workflows.task import conversation, ending
+from retinue.workflows.task.course import conclude, work
+from retinue.workflows.task.deadline import keep_deadline
+from retinue.workflows.task.start import commissioned_state, fresh_state, resumed_state
+
+_ABANDON = workflow.HandlerUnfinishedPolicy.ABANDON
+
+
+# A dynamic workflow gets its arguments undecoded. A typed one, given arguments of the wrong number or
+# shape, would fail its first workflow task for ever. The import contracts do the sandbox's job.
+@workflow.defn(dynamic=True, sandboxed=False)
+class Task:
+    def __init__(self) -> None:
+        self._scope: Scope | None = None
+        self._halt: Exception | None = None
+        self._chain_is_closed = False
+        self._ended = False
+
+    @property
+    def state(self) -> TaskState | None:
+        return None if self._scope is None else self._scope.state
+
+    @workflow.run
+    async def run(self, arguments: Sequence[RawValue]) -> Envelope:
+        if (kind := workflow.info().workflow_type) != WORKFLOW_TYPE:
+            message = f"there is no workflow type `{kind}`; use `{WORKFLOW_TYPE}`"
+            raise ApplicationError(message, type="invalid_input", non_retryable=True)
+        life = asyncio.create_task(self._live(arguments))
+        while not life.done():
+            try:
+                await workflow.wait_condition(life.done)  # noqa: TID251
+            except asyncio.CancelledError:
+                # Cancelling coroutines would lose the record of calls in flight, so they are asked to stop.
+                self._halt = Stopped()
+                if self._scope is not None:
+                    self._scope.run.halt = self._halt
+        try:
+            envelope = life.result()
+        except Exception as error:
+            failure = Failure.of(error)
+            envelope = Envelope(
+                trace_id=workflow.info().workflow_id, status="failed", error=Error.of(failure)
+            )
+        if envelope.status == "failed":
+            raise ending.as_failure(envelope)
+        if envelope.status == "cancelled":
+            workflow.upsert_memo({OUTCOME_MEMO: envelope})
+            raise asyncio.CancelledError
+        return envelope
+
+    @workflow.query
+    def status(self) -> Progress:
+        if self._scope is None:
+            return Progress(busy=True)
+        run, state = self._scope.run, self._scope.state
+        waits = run.open_holds
+        state_now: Any = "waiting" if waits else "running"
+        return Progress(
+            state=state.outcome.status if self._ended and state.outcome else state_now,
+            steps=list(run.working),
+            spend=state.meta(),
+            holds=waits,
+            busy=run.is_busy or bool(state.chain.outbox or state.chain.rides),
+        )
+
+    @workflow.query
+    def hold(self, hold_id: str) -> Hold | str | None:
+        """An open hold in full, or why there is none. None while the state is being restored."""
+        if self._scope is None:
+            return None
+        try:
+            return answering.open_hold_named(self._scope.state, hold_id).hold
+        except answering.Refused as refused:
+            return refused.message
+
+    @workflow.update(unfinished_policy=_ABANDON)
+    async def answer(self, argument: Any) -> Answer:
+        scope = self._scope or await self._restored()
+        if answering.is_for_a_child(scope, argument):
+            return await answering.forward(scope, answering.well_formed(argument))
+        waiting, answer = answering.judged(scope.state, argument)
+        holds.close(scope, waiting, answer)
+        return answer
+
+    @answer.validator
+    def _refuse_early(self, argument: Any) -> None:
+        """An answer that is refused here leaves nothing in the history."""
+        if self._scope is not None and not answering.is_for_a_child(self._scope, argument):
+            answering.judged(self._scope.state, argument)
+
+    @workflow.update(unfinished_policy=_ABANDON)
+    async def say(self, argument: Any) -> Response:
+        return await conversation.respond(self._scope or await self._restored(), argument)
+
+    @say.validator
+    def _refuse_a_message_early(self, argument: Any) -> None:
+        if self._scope is not None:
+            conversation.heard(self._scope.state, argument)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def end(self) -> None:
+        if (talk := (self._scope or await self._restored()).state.talk) is not None:
+            talk.is_ending = True
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def late_outcome(self, late: LateOutcome) -> None:
+        take_late_outcome(self._scope or await self._restored(), late)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def message(self, message: Message) -> None:
+        await heed(self._scope or await self._restored(), message)
+
+    @workflow.signal
+    def nudge(self) -> None:
+        """The task before this one has left the queue for `exclusive`."""
+        if self._scope is not None:
+            self._scope.run.nudged = True
+
+    @workflow.signal
+    def statement(self, statement: Statement) -> None:
+        if self._scope is not None:
+            take_statement(self._scope, statement)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def allowance(self, allowance: Allowance) -> None:
+        take_allowance(self._scope or await self._restored(), allowance)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def recall(self) -> None:
+        """The parent has no use for the result any more."""
+        (self._scope or await self._restored()).state.recalled = True
+
+    async def _restored(self) -> Scope:
+        await wait_until(lambda: self._scope is not None)
+        assert self._scope is not None
+        return self._scope
+
+    async def _live(self, arguments: Sequence[RawValue]) -> Envelope:
+        scope = await self._start(arguments)
+        run, state = scope.run, scope.state
+        courier, liaison = Courier(state.chain, run.dispatcher), state.terms and Liaison(scope)
+        working = asyncio.create_task(work(scope))
+        deadline = asyncio.create_task(keep_deadline(scope))
+        beside = [give_back_at_rest(scope, working.done), *([liaison.work(working.done)] if liaison else [])]
+        chores = asyncio.gather(*beside)
+        while not working.done():
+            await courier.work(
+                until=lambda: working.done() or (run.draining and not run.dispatcher.in_flight)
+            )
+            if state.talk is not None:
+                # The next message would come during a delivery, and put this off again. So the next run delivers.
+                state.chain.put_back()
+            elif not working.done():
+                await courier.flush()
+            if not working.done():
+                await ending.continue_as_new(scope)
+        deadline.cancel()
+        await chores
+        envelope, data = await ending.end(scope)
+        self._chain_is_closed = True
+        await courier.flush()
+        if liaison:
+            await liaison.tell(ending.for_parent(state, envelope))
+        if envelope.status == "cancelled" and self._halt is None:
+            await run.dispatcher.execute(CancelSelf(), type(None), seconds=30)
+            await wait_until(lambda: self._halt is not None)
+        self._ended = True
+        return envelope.model_copy(update={"data": data})
+
+    async def _start(self, arguments: Sequence[RawValue]) -> Scope:
+        # Only Temporal can continue a run, so no client can pass a state of its own making.
+        info = workflow.info()
+        if info.continued_run_id and len(arguments) == 2:
+            return self._enter(await resumed_state(arguments[1]))
+        if info.parent and len(arguments) == 2:
+            scope = self._enter(await commissioned_state(arguments[1]))
+            facts = {
+                "team_version": scope.state.version,
+                "workflow_id": info.workflow_id,
+                "sender": scope.state.employer,
+            }
+            scope.learn_from("input", scope.state.track.previous)
+            scope.record("team_started", facts, {"input": scope.state.track.previous.shown})
+            return scope
+        state, task_input, refusal = await fresh_state(arguments)
+        scope = self._enter(state)
+        await _begin(scope, task_input, refusal)
+        return scope
+
+    def _enter(self, state: TaskState) -> Scope:
+        run = Run(
+            state,
+            Dispatcher(urgent=state.priority == "urgent"),
+            perform,
+            restored_bytes=workflow.info().get_current_history_size(),
+            halt=self._halt,
+        )
+
+        loop = asyncio.get_running_loop()
+
+        def on_reset(seed: int) -> None:
+            if self._chain_is_closed:
+                return
+            state.was_reset = True
+            # The SDK calls this outside the workflow's loop, where `workflow.now` and `uuid4` do not work.
+            state.chain.branch(digest(str(seed))[:32], datetime.fromtimestamp(loop.time(), UTC))
+
+        # Temporal gives a run a new seed at the point to which it was reset, and at no other time.
+        workflow.register_random_seed_callback(on_reset)
+        terms = state.terms
+        self._scope = Scope(
+            run,
+            ChainMap(state.names),
+            path=terms.path if terms else "",
+            approval=terms.approval if terms else "",
+            logs=(state.writes,) if terms or state.definition.team.fallback else (),
+        )
+        return self._scope
+
+
+async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
+    state = scope.state
+    facts: dict[str, Any] = {
+        "team_version": state.version,
+        "priority": state.priority,
+    } | state.manner.model_dump(exclude_defaults=True, exclude={"acted"})
+    facts |= {"revision": state.revision} if state.revision > 1 else {}
+    facts |= {"batch": state.batch.id} if state.batch else {}
+    facts |= {"conversation": True} if state.talk else {}
+    scope.learn_from("input", Value(data=task_input))
+    scope.record(
+        "task_started",
+        facts | ({"message_id": state.header.id, "sender": state.header.sender} if state.header else {}),
+        {"input": task_input},
+    )
+    try:
+        state.names["input"] = state.track.previous = await carried(scope, task_input)
+        if refusal is not None:
+            raise refusal
+    except (Failure, Stopped) as reason:
+        state.names.setdefault("input", NONE)
+        conclude(state, reason)
