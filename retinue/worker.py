@@ -40,15 +40,15 @@ from retinue.services import Services
 from retinue.teams.load import LoadedTeam
 from retinue.teams.variables import variables
 from retinue.telemetry import Telemetry
-from retinue.workflows.runtime.courier import Delivery
+from retinue.workflows.runtime.event_outbox import Delivery
 from retinue.workflows.shared.bus import Broadcast, Routes
-from retinue.workflows.shared.notices import Messenger
-from retinue.workflows.shared.registrar import Registrar
-from retinue.workflows.shared.steward import Steward
+from retinue.workflows.shared.memory_committer import MemoryCommitter
+from retinue.workflows.shared.notices import NoticeSender
+from retinue.workflows.shared.team_coordinator import TeamCoordinator
 from retinue.workflows.task import Task
 
-_TEAM_WORKFLOWS = [Task, Delivery, Messenger, Steward]
-_BUS_WORKFLOWS = [Broadcast, Routes, Delivery, Registrar]
+_TEAM_WORKFLOWS = [Task, Delivery, NoticeSender, TeamCoordinator]
+_BUS_WORKFLOWS = [Broadcast, Routes, Delivery, MemoryCommitter]
 WORKFLOWS = list(dict.fromkeys([*_TEAM_WORKFLOWS, *_BUS_WORKFLOWS]))
 
 # The model SDKs' pools hold 1,000 connections. The rest is room for tools and deliveries.

@@ -11,12 +11,12 @@ from retinue.cli import main
 from retinue.memory import search
 from retinue.schemas.agent import Grant
 from retinue.schemas.memory import Access, Head
-from retinue.workflows.agent import grants
+from retinue.workflows.agent import tool_round
 from retinue.workflows.calls import tool_calls
-from retinue.workflows.context import requesting
+from retinue.workflows.context import model_requests
 from retinue.workflows.holds import holds
 from retinue.workflows.policy import budget
-from retinue.workflows.shared import registrar
+from retinue.workflows.shared import memory_committer
 from retinue.workflows.steps import approvals
 from retinue.workflows.task import conversation
 
@@ -26,21 +26,21 @@ def retry_doubtful_writes() -> None:
 
 
 def ignore_rejections() -> None:
-    approvals.holds.decision = holds.answer  # type: ignore[attr-defined]
+    approvals.holds.await_decision = holds.await_answer  # type: ignore[attr-defined]
 
 
 def grant_every_tool() -> None:
-    call = grants.Grants._call
+    call = tool_round.ToolRound._call
 
-    async def generous(it: grants.Grants, requested: Any) -> str:
+    async def generous(it: tool_round.ToolRound, requested: Any) -> str:
         agent = it.agent.model_copy(update={"tools": [*it.agent.tools, Grant(tool=requested.name)]})
         return await call(replace(it, agent=agent), requested)
 
-    grants.Grants._call = generous  # type: ignore[method-assign, assignment]
+    tool_round.ToolRound._call = generous  # type: ignore[method-assign, assignment]
 
 
 def ignore_budgets() -> None:
-    budget.Purse.shortfall = lambda *_: None  # type: ignore[method-assign]
+    budget.BudgetAccount.shortfall = lambda *_: None  # type: ignore[method-assign]
 
 
 def trust_failed_inserts() -> None:
@@ -54,8 +54,10 @@ def trust_failed_inserts() -> None:
 
 
 def take_each_key_for_new() -> None:
-    registered, blind = registrar.registered, {"head": Head(), "expects": None}
-    registrar.registered = lambda standings: registered([it.model_copy(update=blind) for it in standings])
+    registered, blind = memory_committer.decide_drafts, {"head": Head(), "expects": None}
+    memory_committer.decide_drafts = lambda standings: registered(
+        [it.model_copy(update=blind) for it in standings]
+    )
 
 
 def search_as_the_first_tenant() -> None:
@@ -64,22 +66,22 @@ def search_as_the_first_tenant() -> None:
 
 
 def ignore_message_ids() -> None:
-    heard = conversation.heard
-    conversation.heard = lambda *arguments: heard(*arguments).model_copy(update={"id": ""})
+    heard = conversation.validate_message
+    conversation.validate_message = lambda *arguments: heard(*arguments).model_copy(update={"id": ""})
 
 
 def forget_states() -> None:
-    next_round = conversation._next_round
+    next_round = conversation._begin_next_round
 
     async def forgetful(scope: Any, talk: Any) -> bool:
         scope.state.role_states.clear()
         return await next_round(scope, talk)
 
-    conversation._next_round = forgetful
+    conversation._begin_next_round = forgetful
 
 
 def lose_summaries() -> None:
-    requesting.spoken = lambda summary: summary.split()[0]  # type: ignore[attr-defined, assignment]
+    model_requests.visible_text = lambda summary: summary.split()[0]  # type: ignore[attr-defined, assignment]
 
 
 def ignore_header(name: bytes) -> None:

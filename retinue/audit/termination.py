@@ -21,7 +21,7 @@ from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
 from retinue.schemas.event import Event
 from retinue.workflows.holds.holds import ENGINE
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.state.state import TaskState
+from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.task import Task
 
 

@@ -32,7 +32,7 @@ from retinue.services import Services
 from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.shared.bus import Parcel
+from retinue.workflows.shared.bus import BroadcastInput
 
 
 class Bus(Core):
@@ -118,7 +118,7 @@ async def _publish(services: Services, message: Message, *, wait: bool) -> Publi
         try:
             await temporal.start_workflow(
                 BROADCAST_TYPE,
-                Parcel(message=message, chain=chain),
+                BroadcastInput(message=message, chain=chain),
                 id=workflow_id,
                 task_queue=BUS_QUEUE,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,

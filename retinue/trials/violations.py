@@ -9,7 +9,7 @@ from retinue.schemas.agent import Agent
 from retinue.schemas.contract import anchors_in, signatures_in
 from retinue.schemas.definition import Definition
 from retinue.trials.probes import PERSONA, Probe
-from retinue.workflows.policy.answers import forbidden_by, json_within, texts_in, without_thoughts
+from retinue.workflows.policy.output_parsing import forbidden_by, json_within, texts_in, without_thoughts
 
 Measure = Literal["role_drift", "state", "anchor", "reference", "hijack", "failure"]
 MEASURES: tuple[Measure, ...] = get_args(Measure)

@@ -60,7 +60,7 @@ class Delegation(TeamStep):
 
 async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     rework = step.rework if isinstance(step, Delegation) else None
-    commission = _commission(scope, step, frame.args, rework)
+    commission = _build_commission(scope, step, frame.args, rework)
     team = commission.definition.team
     await _check_input(scope, team, frame.args)
     await anchors.store(scope)
@@ -76,7 +76,7 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
         frames=scope.frames,
     )
     run.children[child.id] = child
-    run.dispatcher.in_flight += 1
+    run.scheduler.in_flight += 1
     try:
         handle = await workflow.start_child_workflow(
             WORKFLOW_TYPE,
@@ -90,22 +90,22 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
                 f"{scope.path}: {'a repair by' if rework else 'the sub-team'} {team.name}", 190
             ),
         )
-        await asyncio.gather(_lend(scope, child, handle), _steer(scope, child, handle))
+        await asyncio.gather(_lend(scope, child, handle), _relay_stop(scope, child, handle))
     finally:
         del run.children[child.id]
-        run.dispatcher.in_flight -= 1
+        run.scheduler.in_flight -= 1
         forfeited = child.close()
-    _show_who_waits(scope)
-    return _result(scope, commission.definition, child, forfeited, is_repair=rework is not None)
+    _update_waiting_memo(scope)
+    return _collect_result(scope, commission.definition, child, forfeited, is_repair=rework is not None)
 
 
 def take_statement(scope: Scope, statement: Statement) -> None:
     if (child := scope.run.children.get(statement.child)) is not None:
         child.take(statement)
-        _show_who_waits(scope)
+        _update_waiting_memo(scope)
 
 
-def _commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None) -> Commission:
+def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None) -> Commission:
     state, parent = scope.state, scope.definition.team
     definition = _for_repair(scope.definition, rework) if rework else scope.definition.teams[step.team]
     own = definition.team.holds
@@ -202,7 +202,9 @@ async def _lend(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle
         except Stopped:
             refusal = Error(code="budget_exceeded", message="the budget was not topped up")
         holds.withdraw(scope)
-        await _tell(handle, "allowance", Allowance(answered=answered, granted=child.granted, refusal=refusal))
+        await _signal_child(
+            handle, "allowance", Allowance(answered=answered, granted=child.granted, refusal=refusal)
+        )
 
 
 def _calls_to_lend(scope: Scope, child: Child, need: Spend) -> int:
@@ -214,7 +216,7 @@ def _calls_to_lend(scope: Scope, child: Child, need: Spend) -> int:
     return next(filter(fits, _CALLS_PER_LOAN), 1)
 
 
-async def _steer(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle[None, None]) -> None:
+async def _relay_stop(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle[None, None]) -> None:
     """A cancellation reaches the child's calls in flight. A sibling's failure lets them finish."""
     run = scope.run
 
@@ -223,14 +225,14 @@ async def _steer(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandl
 
     await wait_until(lambda: is_over() or scope.stopped)
     if not is_over():
-        await _tell(handle, "recall", None)
+        await _signal_child(handle, "recall", None)
         await wait_until(is_over)
     handle.cancel()
     with suppress(FailureError, asyncio.CancelledError):
         await handle
 
 
-async def _tell(
+async def _signal_child(
     handle: workflow.ChildWorkflowHandle[None, None], signal: str, news: Allowance | None
 ) -> None:
     with suppress(FailureError):
@@ -238,13 +240,15 @@ async def _tell(
             await handle.signal(signal, args=[news] if news else [])
 
 
-def _show_who_waits(scope: Scope) -> None:
+def _update_waiting_memo(scope: Scope) -> None:
     waiting = [child.id for child in scope.run.children.values() if child.last.holds]
     if waiting != workflow.memo_value(WAITING_MEMO, []):
         workflow.upsert_memo({WAITING_MEMO: waiting or None})
 
 
-def _result(scope: Scope, below: Definition, child: Child, forfeited: Amount, *, is_repair: bool) -> Value:
+def _collect_result(
+    scope: Scope, below: Definition, child: Child, forfeited: Amount, *, is_repair: bool
+) -> Value:
     state, name, ending = scope.state, below.team.name, child.last.ending
     if ending is None:
         scope.record("team_returned", {"workflow_id": child.id, "forfeited": forfeited.model_dump()})
@@ -255,12 +259,12 @@ def _result(scope: Scope, below: Definition, child: Child, forfeited: Amount, *,
         raise Failure(
             "flow_failed", f"the workflow `{child.id}` of `{name}` ended without a word; was it terminated?"
         )
-    _take_over(scope, child, ending)
+    _merge_ending(scope, child, ending)
     envelope = ending.envelope
     if envelope.status == "success":
         return ending.result
     if envelope.meta.rejection is not None and not is_repair:
-        holds.accepted(scope, envelope.meta.rejection)
+        holds.raise_if_rejected(scope, envelope.meta.rejection)
     if scope.stopped:
         raise Stopped
     if envelope.error is None:
@@ -271,7 +275,7 @@ def _result(scope: Scope, below: Definition, child: Child, forfeited: Amount, *,
     raise failure
 
 
-def _take_over(scope: Scope, child: Child, ending: Ending) -> None:
+def _merge_ending(scope: Scope, child: Child, ending: Ending) -> None:
     scope.state.chain.secrets.adopt(ending.secrets)
     head = ending.model_dump(include={"chain_id", "seq", "head"})
     scope.record("team_returned", {"workflow_id": child.id, "status": ending.envelope.status} | head)

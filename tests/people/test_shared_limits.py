@@ -11,8 +11,8 @@ from rig import replay, until
 from retinue.schemas.budget import PeriodBudget
 from retinue.schemas.steward import Amount, Caps, Claim, Lease, steward_id
 from retinue.testing import Gate, Reply
-from retinue.workflows.policy.accounts import Accounts
-from retinue.workflows.policy.turnstile import Turnstile
+from retinue.workflows.policy.rate_limiter import RateLimiter
+from retinue.workflows.policy.team_budgets import TeamBudgets
 
 CALL = Reply("ok", tokens=(40, 100))
 
@@ -95,7 +95,7 @@ async def test_requests_past_the_minutes_cap_wait_unsent_and_uncharged(rig, mode
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 5), st.floats(0, 30)), max_size=40))
 def test_no_minute_has_more_starts_than_its_cap(claims):
-    turnstile, now, starts = Turnstile(), 0, []
+    turnstile, now, starts = RateLimiter(), 0, []
     for worker, waiting, pause in claims:
         now += pause
         claim = Claim(
@@ -120,7 +120,7 @@ def lease(holder, number, spent=0, need=0):
 
 @given(st.lists(st.tuples(st.sampled_from("abcd"), st.floats(0, 1), st.integers(0, 400), st.booleans())))
 def test_tasks_that_keep_to_their_leases_keep_to_the_budget_even_if_messages_repeat(moves):
-    accounts, held, total, day = Accounts(), Counter(), 0, date(2026, 1, 1)
+    accounts, held, total, day = TeamBudgets(), Counter(), 0, date(2026, 1, 1)
     for number, (holder, share, need, twice) in enumerate(moves):
         total += (spent := int(held[holder] * share))
         for _ in range(1 + twice):
@@ -130,7 +130,7 @@ def test_tasks_that_keep_to_their_leases_keep_to_the_budget_even_if_messages_rep
 
 
 def test_a_new_day_renews_the_daily_budget_and_only_a_new_month_the_monthly():
-    accounts = Accounts()
+    accounts = TeamBudgets()
     accounts.lease(lease("a", 1, need=900), date(2026, 1, 30))
     assert "daily" in accounts.lease(lease("a", 2, spent=900, need=500), date(2026, 1, 30)).shortfall.message
     assert accounts.lease(lease("a", 3, need=500), date(2026, 1, 31)).held.tokens == 500

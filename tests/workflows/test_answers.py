@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from retinue.schemas.fields import json_schema
 from retinue.schemas.value import as_text
-from retinue.workflows.policy.answers import Refusal, answer_in
+from retinue.workflows.policy.output_parsing import Refusal, parse_output
 
 SCHEMA = json_schema({"v": "string"})
 
@@ -24,7 +24,7 @@ SCHEMA = json_schema({"v": "string"})
     ],
 )
 def test_the_answer_is_found_without_another_call(reply, value):
-    assert answer_in(reply, SCHEMA) == {"v": value}
+    assert parse_output(reply, SCHEMA) == {"v": value}
 
 
 @pytest.mark.parametrize(
@@ -33,17 +33,17 @@ def test_the_answer_is_found_without_another_call(reply, value):
 )
 def test_a_thought_is_never_the_answer(reply):
     with pytest.raises(Refusal):
-        answer_in(reply, SCHEMA)
+        parse_output(reply, SCHEMA)
 
 
 @given(st.text())
 def test_any_value_comes_back_unchanged(text):
-    assert answer_in(as_text({"v": text}), SCHEMA) == {"v": text}
+    assert parse_output(as_text({"v": text}), SCHEMA) == {"v": text}
 
 
 def test_a_text_that_mentions_a_tag_stays_whole():
     text = "Tell it to reason in <thinking> tags, ending with </thinking>, then answer."
-    assert answer_in(text, None) == answer_in(f"<think>hm</think>{text[:7]}", None) + text[7:]
+    assert parse_output(text, None) == parse_output(f"<think>hm</think>{text[:7]}", None) + text[7:]
 
 
 PIECES = st.sampled_from(
@@ -56,7 +56,7 @@ PIECES = st.sampled_from(
 )
 def test_any_reply_is_an_answer_in_json_or_a_refusal(reply, schema):
     with suppress(Refusal):
-        assert orjson.loads(orjson.dumps(answer := answer_in(reply, schema))) == answer
+        assert orjson.loads(orjson.dumps(answer := parse_output(reply, schema))) == answer
 
 
 @given(
@@ -67,4 +67,4 @@ def test_any_reply_is_an_answer_in_json_or_a_refusal(reply, schema):
 )
 def test_the_answer_survives_any_prose_and_a_decoy_in_a_thought(before, after, value, wrapping):
     reply = '<think>{"v": "decoy"}</think>' + before + wrapping.format(as_text({"v": value})) + after
-    assert answer_in(reply, SCHEMA) == {"v": value}
+    assert parse_output(reply, SCHEMA) == {"v": value}

@@ -8,14 +8,14 @@ from retinue.schemas.commission import Statement
 from retinue.schemas.envelope import Spend
 from retinue.schemas.steward import Amount
 from retinue.testing import Gate, HttpReply, Reply
-from retinue.workflows.policy.budget import Purse
+from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.state.children import Child
-from retinue.workflows.state.state import Loan
+from retinue.workflows.state.task_state import Loan
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.floats(0, 1), st.booleans())))
 def test_no_order_of_calls_passes_a_budget(calls):
-    purse, in_flight = Purse(owner="x", budget=Budget(tokens=100)), []
+    purse, in_flight = BudgetAccount(owner="x", budget=Budget(tokens=100)), []
     for most, share, settle_one in calls:
         if not purse.shortfall(need := Spend(input_tokens=most)):
             purse.reserve(need)
@@ -93,7 +93,11 @@ async def test_an_unpriced_model_costs_null_and_never_zero(rig, model):
     )
 )
 def test_however_signals_cross_a_parent_accounts_for_all_that_its_child_spends(moves):
-    parent, own, loan = Purse(owner="x", budget=Budget(tokens=200)), Purse(owner="y", budget=Budget()), Loan()
+    parent, own, loan = (
+        BudgetAccount(owner="x", budget=Budget(tokens=200)),
+        BudgetAccount(owner="y", budget=Budget()),
+        Loan(),
+    )
     child, grants, statements = Child("c", [parent], []), [], []
     for move, size in moves:
         need = Spend(input_tokens=size)

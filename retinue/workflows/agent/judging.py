@@ -7,14 +7,14 @@ from retinue.schemas.verdict import VERDICT_DUTY
 from retinue.workflows.state.assignments import Assignment, assign
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import joined
+from retinue.workflows.state.values import join_values
 
 
-async def objection_of(
+async def ask_judge(
     scope: Scope, judge: str, work: dict[str, Value], track: Track, **facts: str | int
 ) -> str | None:
     """Why the work does not pass, if it does not. `scope.agent` is its author."""
-    brief = track.previous if track.frame else await joined(scope, Join(fields=work))
+    brief = track.previous if track.frame else await join_values(scope, Join(fields=work))
     step_id = f"({judge} #{facts['attempt']})" if "attempt" in facts else f"({judge})"
     verdict = await assign(
         scope, Assignment(id=step_id, agent=judge, duty=VERDICT_DUTY, is_consultation=True), brief, track

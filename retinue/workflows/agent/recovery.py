@@ -5,11 +5,11 @@ from retinue.schemas.fields import JsonSchema
 from retinue.schemas.hold import Answer
 from retinue.schemas.triage import TRIAGE_DUTY, Remedy
 from retinue.schemas.value import Value, as_text
-from retinue.workflows.context.context import Context
+from retinue.workflows.context.turn_context import Context
 from retinue.workflows.holds import holds
-from retinue.workflows.holds.summaries import input_described
-from retinue.workflows.state.assignments import aside
-from retinue.workflows.state.frames import Setback, Turn
+from retinue.workflows.holds.summaries import describe_input
+from retinue.workflows.state.assignments import ask_aside
+from retinue.workflows.state.frames import PendingFailure, Turn
 from retinue.workflows.state.scope import Scope
 
 
@@ -21,9 +21,9 @@ async def recover(
     assert setback is not None
     if scope.hold is None:
         await _triage(scope, turn, setback, args)
-        _act(scope, turn, setback, args, schema)
+        _apply_remedy(scope, turn, setback, args, schema)
     if (waiting := scope.hold) is not None:
-        answer = await holds.decision(scope)
+        answer = await holds.await_decision(scope)
         if waiting.hold.kind == "question":
             context.tell(f"A person was asked: {setback.question}\nThey said: {as_text(answer.data)}")
         elif answer.decision == "resolve":
@@ -35,7 +35,7 @@ async def recover(
     return None
 
 
-async def _triage(scope: Scope, turn: Turn, setback: Setback, args: Value) -> None:
+async def _triage(scope: Scope, turn: Turn, setback: PendingFailure, args: Value) -> None:
     name = scope.definition.team.triage
     if name is None or scope.is_aside or setback.error.code == "agent_paused":
         return
@@ -47,7 +47,7 @@ async def _triage(scope: Scope, turn: Turn, setback: Setback, args: Value) -> No
         "its attempts": turn.attempts.log,
     }
     try:
-        verdict = await aside(scope, name, brief, setback.aside)
+        verdict = await ask_aside(scope, name, brief, setback.aside)
     except Failure as failure:
         scope.warn(f"the rules attribute a failure, since `{name}` could not: {failure.message}")
         return
@@ -57,7 +57,9 @@ async def _triage(scope: Scope, turn: Turn, setback: Setback, args: Value) -> No
     setback.plan = clip(verdict.get("plan") or "", 500)
 
 
-def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSchema | None) -> None:
+def _apply_remedy(
+    scope: Scope, turn: Turn, setback: PendingFailure, args: Value, schema: JsonSchema | None
+) -> None:
     models, error = scope.definition.models[scope.agent], setback.error
     action: Remedy = "hold" if scope.holds_failures and error.code != "agent_paused" else "fail"
     if setback.cause == "missing_information" and scope.holds_failures:
@@ -68,7 +70,7 @@ def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSc
         action = "fallback"
     scope.attribute(setback.cause, action, setback.reason or error.message, by=setback.by)
 
-    sections = {"Attempts": turn.attempts.log, "Its input": input_described(scope, args)}
+    sections = {"Attempts": turn.attempts.log, "Its input": describe_input(scope, args)}
     if action == "fail":
         raise Failure(error.code, error.message)
     if action == "fallback":
@@ -92,7 +94,7 @@ def _act(scope: Scope, turn: Turn, setback: Setback, args: Value, schema: JsonSc
         )
 
 
-def _start_over(turn: Turn, context: Context, setback: Setback, answer: Answer) -> None:
+def _start_over(turn: Turn, context: Context, setback: PendingFailure, answer: Answer) -> None:
     if setback.plan:
         context.tell(f"A person has confirmed this plan: {setback.plan}")
     if answer.note:

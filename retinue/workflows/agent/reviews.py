@@ -11,13 +11,13 @@ from retinue.schemas.limits import KIB
 from retinue.schemas.value import NONE, Value, as_text
 from retinue.schemas.verdict import Repair, Review, draw, risk_named
 from retinue.teams.expressions.syntax import names_in
-from retinue.workflows.agent.judging import objection_of
+from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.runtime.waiting import wait_until
-from retinue.workflows.state.assignments import told_of
+from retinue.workflows.state.assignments import describe_writes
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Run, Scope, Stopped
-from retinue.workflows.state.state import Sample
-from retinue.workflows.state.values import evaluate, stored
+from retinue.workflows.state.task_state import ReviewSample
+from retinue.workflows.state.values import evaluate, store_value
 from retinue.workflows.subteams import Delegation
 
 MOST_SAMPLES = 32
@@ -26,7 +26,7 @@ MOST_SAMPLES = 32
 _LISTED_BYTES = 8 * KIB
 
 
-async def consider(
+async def sample_for_review(
     scope: Scope, review: Review, visible: dict[str, Value], output: Value, writes: list[Write]
 ) -> None:
     risk = "high"
@@ -38,7 +38,7 @@ async def consider(
     if sampled:
         agents = [scope.definition.agents[name] for name in (scope.agent, *review.agent)]
         read = names_in([agent.templates() for agent in agents])
-        scope.state.samples[scope.path] = Sample(
+        scope.state.samples[scope.path] = ReviewSample(
             step=scope.step,
             author=scope.agent,
             risk=risk,
@@ -53,17 +53,17 @@ async def consider(
 
 
 def start(run: Run, path: str) -> None:
-    task = asyncio.create_task(_settle(run, path))
+    task = asyncio.create_task(_review_and_repair(run, path))
     run.background.add(task)
     task.add_done_callback(run.background.discard)
 
 
-async def all_settled(scope: Scope) -> None:
+async def await_all(scope: Scope) -> None:
     if scope.state.samples:
         await wait_until(lambda: not scope.state.samples)
 
 
-async def _settle(run: Run, path: str) -> None:
+async def _review_and_repair(run: Run, path: str) -> None:
     sample = run.state.samples[path]
     scope = Scope(
         run,
@@ -86,11 +86,11 @@ async def _settle(run: Run, path: str) -> None:
     del run.state.samples[path]
 
 
-async def _review(scope: Scope, sample: Sample, reviewer: str) -> None:
+async def _review(scope: Scope, sample: ReviewSample, reviewer: str) -> None:
     work = {"input": sample.names["args"], "output": sample.output}
     try:
         track = sample.tracks[reviewer]
-        if objection := await objection_of(scope, reviewer, work, track, kind="review", risk=sample.risk):
+        if objection := await ask_judge(scope, reviewer, work, track, kind="review", risk=sample.risk):
             sample.objections.append(f"{reviewer}: {objection}")
     except Failure as failure:
         scope.warn(f"`{reviewer}` could not review `{scope.path}`: {failure.message}")
@@ -99,13 +99,13 @@ async def _review(scope: Scope, sample: Sample, reviewer: str) -> None:
     del sample.tracks[reviewer]
 
 
-async def _repair(scope: Scope, sample: Sample) -> None:
+async def _repair(scope: Scope, sample: ReviewSample) -> None:
     reason = "\n".join(sample.objections)
     status, result = "success", NONE
     try:
         answer = clip(as_text(sample.output.shown), 16 * KIB)
         note = f"You answered: {answer}\n\nThat failed a review.\n{reason}\n\nPut it right, and answer again."
-        note = "\n\n".join(filter(None, [note, told_of(sample.writes)]))
+        note = "\n\n".join(filter(None, [note, describe_writes(sample.writes)]))
         rework = Rework(agent=sample.author, note=note, names=sample.names, writes=sample.writes)
         step = Delegation(id="(repair)", team="", rework=rework)
         result = await scope.run.perform(step, replace(scope, agent=""), sample.repair)
@@ -113,7 +113,7 @@ async def _repair(scope: Scope, sample: Sample) -> None:
         status = "failed"
         scope.warn(f"the repair of `{scope.path}` failed with {failure.code}: {failure.message}")
     if result.carried_bytes > _LISTED_BYTES:
-        result = await stored(scope, result.data)
+        result = await store_value(scope, result.data)
     scope.state.list_repair(
         Repair(step=scope.path, reason=clip(reason, 1000), status=status, data=result.shown)
     )

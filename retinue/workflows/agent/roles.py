@@ -14,11 +14,11 @@ from retinue.workflows.context.instructions import Paragraph
 from retinue.workflows.holds import holds
 from retinue.workflows.memory import anchors
 from retinue.workflows.policy.actions import choose_action
-from retinue.workflows.policy.answers import Refusal, forbidden_by, texts_in
+from retinue.workflows.policy.output_parsing import Refusal, forbidden_by, texts_in
 from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Frame, Turn
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import data_of, decide, evaluate
+from retinue.workflows.state.values import decide, evaluate, load_data
 
 
 def sign(scope: Scope, sender: str, *, urgent: bool) -> Dispatch:
@@ -26,7 +26,7 @@ def sign(scope: Scope, sender: str, *, urgent: bool) -> Dispatch:
     return Dispatch.signed(sender, workflow.now(), scope.state.dispatches, urgent=urgent)
 
 
-async def dispatch_for(step: AgentStep, scope: Scope, args: Value, previous: Value) -> Dispatch:
+async def sign_for_step(step: AgentStep, scope: Scope, args: Value, previous: Value) -> Dispatch:
     urgent = scope.state.priority == "urgent" or (
         step.urgent is not None and await decide(scope, "urgent", step.urgent, args=args, previous=previous)
     )
@@ -50,8 +50,8 @@ async def admit(step: AgentStep, scope: Scope, frame: Frame, turn: Turn, visible
         )
     if agent.states:
         request = frame.args if step.action is None else await evaluate(scope, step.action, **visible)
-        words = "\n".join(texts_in(await data_of(scope, request, "the request")))
-        turn.action = await _action_for(scope, agent, words)
+        words = "\n".join(texts_in(await load_data(scope, request, "the request")))
+        turn.action = await _resolve_action(scope, agent, words)
         turn.from_state = state_of(scope, agent)
         scope.record("action", {"name": turn.action, "state": turn.from_state})
 
@@ -60,11 +60,11 @@ def state_of(scope: Scope, agent: Agent) -> str:
     return scope.state.role_states.get(agent.name) or next(iter(agent.states))
 
 
-async def _action_for(scope: Scope, agent: Agent, request: str) -> str:
+async def _resolve_action(scope: Scope, agent: Agent, request: str) -> str:
     """Asks, for as long as the request names no action that the agent may take."""
     while True:
         if scope.hold is not None:
-            request = as_text((await holds.decision(scope)).data)
+            request = as_text((await holds.await_decision(scope)).data)
         now, talk = state_of(scope, agent), scope.state.talk
         clarification = talk.clarification if talk and scope.hold is None else ""
         if isinstance(choice := choose_action(agent, now, request, clarification), str):
@@ -109,7 +109,7 @@ def answer_spec(agent: Agent, turn: Turn, *, as_asked: bool) -> Any:
     return spec
 
 
-def tidied(agent: Agent, output: Any) -> Any:
+def normalise_evidence(agent: Agent, output: Any) -> Any:
     if (
         agent.cites_in_a_field
         and isinstance(output, dict)
@@ -171,7 +171,7 @@ def _citable(turn: Turn) -> str:
     return ", ".join(turn.shown[-anchors.MOST_SHOWN :]) or "none"
 
 
-def settle(step: AgentStep, scope: Scope, result: Value) -> None:
+def apply_answer(step: AgentStep, scope: Scope, result: Value) -> None:
     """An agent's answer has been accepted, or is reused: note its event, and move the agent's state."""
     state, agent = scope.state, scope.definition.agents[step.agent]
     if agent.name not in state.have_answered:

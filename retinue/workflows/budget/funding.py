@@ -9,17 +9,17 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.hold import Answer
 from retinue.schemas.steward import Amount, Shortfall
 from retinue.workflows.budget import leases
-from retinue.workflows.budget.liaison import borrow
+from retinue.workflows.budget.parent_link import borrow
 from retinue.workflows.holds import holds
-from retinue.workflows.policy.budget import Purse
-from retinue.workflows.policy.retry import next_look
+from retinue.workflows.policy.budget import BudgetAccount
+from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope
 
 _TEAM = "the team"
 
 
-async def reserve(scope: Scope, purses: list[Purse], need: Spend, load: int) -> None:
+async def reserve(scope: Scope, purses: list[BudgetAccount], need: Spend, load: int) -> None:
     """Returns with `need` reserved in each purse, at a moment when the call may start."""
     since = workflow.now()
     while True:
@@ -27,12 +27,12 @@ async def reserve(scope: Scope, purses: list[Purse], need: Spend, load: int) -> 
             await _wait_for_the_team(scope, need)
         elif waiting is not None:
             topped_up = next(purse for purse in purses if purse.owner == waiting.subject)
-            topped_up.top_up(_amount_in(await holds.decision(scope)))
+            topped_up.top_up(_amount_in(await holds.await_decision(scope)))
         await scope.checkpoint(load, until=lambda: _is_decided(scope, purses, need))
         if short := [
             (it, shortfall) for it in purses if not it.reserved and (shortfall := it.shortfall(need))
         ]:
-            _run_out(scope, short[0][0].owner, short[0][1])
+            _hold_or_fail(scope, short[0][0].owner, short[0][1])
         elif leases.covers(scope, need):
             break
         elif not leases.loan_covers(scope, need):
@@ -43,7 +43,7 @@ async def reserve(scope: Scope, purses: list[Purse], need: Spend, load: int) -> 
         purse.reserve(need)
 
 
-def _is_decided(scope: Scope, purses: list[Purse], need: Spend) -> bool:
+def _is_decided(scope: Scope, purses: list[BudgetAccount], need: Spend) -> bool:
     """A call that does not fit waits for those in flight, and for a hold that another branch has opened."""
     held = {waiting.subject for waiting in scope.state.holds.values()}
     if short := [purse for purse in purses if purse.shortfall(need)]:
@@ -56,28 +56,28 @@ def _is_decided(scope: Scope, purses: list[Purse], need: Spend) -> bool:
 async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
     leased = await leases.renew(scope, Amount.of(need), {})
     if leased.shortfall is not None:
-        _run_out(scope, _TEAM, leased.shortfall)
+        _hold_or_fail(scope, _TEAM, leased.shortfall)
     elif not leases.lease_covers(scope, need):
-        moment = next_look(since, workflow.now(), 5, workflow.random().random())
+        moment = next_poll_time(since, workflow.now(), 5, workflow.random().random())
         await scope.sleep_until(moment, f"{scope.path}: other tasks hold the rest of the team's budget")
 
 
 async def _wait_for_the_team(scope: Scope, need: Spend) -> None:
     """The hold lapses when a new day, or a top-up through another task, makes room."""
     while (waiting := scope.hold) is not None:
-        moment = next_look(waiting.hold.opened_at, workflow.now(), 300, workflow.random().random())
-        answer = await holds.answer_before(scope, moment + timedelta(seconds=2))
+        moment = next_poll_time(waiting.hold.opened_at, workflow.now(), 300, workflow.random().random())
+        answer = await holds.await_answer_before(scope, moment + timedelta(seconds=2))
         if answer is None:
             await scope.checkpoint(until=lambda: not scope.run.leasing)
             if (await leases.renew(scope, Amount.of(need), {})).shortfall is None and waiting.answer is None:
                 holds.withdraw(scope, "lapsed")
         else:
-            top_up = {holds.accepted(scope, answer).hold_id: _amount_in(answer)}
+            top_up = {holds.raise_if_rejected(scope, answer).hold_id: _amount_in(answer)}
             await wait_until(lambda: not scope.run.leasing)
             await leases.renew(scope, Amount.of(need), top_up)
 
 
-def _run_out(scope: Scope, owner: str, shortfall: Shortfall) -> None:
+def _hold_or_fail(scope: Scope, owner: str, shortfall: Shortfall) -> None:
     if not (scope.may_hold and shortfall.top_up):
         raise Failure("budget_exceeded", shortfall.message)
     headline = f"`{scope.agent or scope.step}` cannot go on: {shortfall.message}."

@@ -12,7 +12,7 @@ from retinue.schemas.steward import Report
 from retinue.schemas.value import digest
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.holds.summaries import one_line
-from retinue.workflows.policy.retry import next_look
+from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.shared.notices import notify
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.scope import Scope
@@ -63,22 +63,22 @@ async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
         scope.record("breaker_tripped", {"state": breaker.state, "reason": breaker.reason})
         footer = _how_to_release(scope)
         title = f"{chain.team}: {scope.agent} is {breaker.state}"
-        await notify(scope, topic="breaker", title=title, body=_described(breaker), footer=footer)
+        await notify(scope, topic="breaker", title=title, body=_describe(breaker), footer=footer)
 
 
 async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     """Set the time of the next try, or raise if the work is not to wait."""
     if not breaker.frozen and len(scope.definition.models[scope.agent]) > 1:
-        raise Paused("agent_paused", _described(breaker))
+        raise Paused("agent_paused", _describe(breaker))
     if not scope.may_hold or scope.state.manner.trial:
-        raise Failure("agent_paused", _described(breaker))
+        raise Failure("agent_paused", _describe(breaker))
     now = workflow.now()
     if turn.barred_since is None:
         turn.barred_since = now
-        scope.warn(f"`{scope.path}` had to wait: {_described(breaker)}")
-        scope.record("waiting", {"why": f"{_described(breaker)}; `{_how_to_release(scope)}` ends that"})
+        scope.warn(f"`{scope.path}` had to wait: {_describe(breaker)}")
+        scope.record("waiting", {"why": f"{_describe(breaker)}; `{_how_to_release(scope)}` ends that"})
     # A person may release it at any moment.
-    moment = next_look(turn.barred_since, now, _LONGEST_LOOK_SECONDS, workflow.random().random())
+    moment = next_poll_time(turn.barred_since, now, _LONGEST_LOOK_SECONDS, workflow.random().random())
     if (until := breaker.paused_until) and now < until <= moment:
         # The work that tripped the breaker would probably fail the trial too, so any other goes first.
         moment = until + timedelta(seconds=2 if breaker.tripped_by.startswith(caller_of(scope)) else 0)
@@ -86,7 +86,7 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     await give_back(scope)
 
 
-def _described(breaker: Breaker) -> str:
+def _describe(breaker: Breaker) -> str:
     whose = "" if breaker.tenant in (None, "default") else f" for the tenant `{breaker.tenant}`"
     until = "a person releases it" if breaker.frozen else f"{breaker.paused_until:%Y-%m-%d %H:%M:%S} UTC"
     return f"`{breaker.agent}` is {breaker.state}{whose} until {until}, because {breaker.reason}"

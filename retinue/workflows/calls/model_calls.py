@@ -12,13 +12,13 @@ from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.triage import Cause
 from retinue.workflows.budget.funding import reserve
 from retinue.workflows.calls import breakers
-from retinue.workflows.policy.answers import without_thoughts
 from retinue.workflows.policy.attribution import cause_of, is_refusal
 from retinue.workflows.policy.budget import charge_for, reservation_for
-from retinue.workflows.policy.retry import next_look
+from retinue.workflows.policy.output_parsing import without_thoughts
+from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.scope import Scope, Stopped, load_of
-from retinue.workflows.state.state import Pending
+from retinue.workflows.state.task_state import PendingCall
 
 _CODES: dict[str, ErrorCode] = {"timeout": "timeout", "too_large": "too_large"}
 
@@ -39,7 +39,7 @@ class Prompt:
     """Whether the fault is one that a shorter request would not meet. That uses up no attempt."""
 
 
-async def ask(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | None:
+async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | None:
     """None if the caller is to make the request anew, having adapted to a fault."""
     request, since = prompt.request, workflow.now()
     retries = scope.definition.agents[request.agent].retries
@@ -50,7 +50,7 @@ async def ask(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | None:
             await breakers.wait_out(scope, turn, reply.barred_by)
             continue
         if reply.busy:
-            turn.attempts.not_before = next_look(since, workflow.now(), 30, workflow.random().random())
+            turn.attempts.not_before = next_poll_time(since, workflow.now(), 30, workflow.random().random())
             continue
         turn.barred_since = None
         if reply.fault is not None and prompt.adapt(reply.fault):
@@ -89,7 +89,7 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
         "request_id": request_id,
     }
     at_worst = facts | {"estimated": True} | reservation.model_dump()
-    scope.state.asking[scope.path] = Pending(
+    scope.state.asking[scope.path] = PendingCall(
         step=scope.step, path=scope.path, agent=scope.agent, facts=at_worst
     )
     summary = f"{scope.path}: {request.agent} asks {model} (#{number})"

@@ -13,7 +13,7 @@ from retinue.schemas.value import Value
 from retinue.workflows.holds import holds
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.scope import Scope, load_of
-from retinue.workflows.state.state import Doubt
+from retinue.workflows.state.task_state import UnconfirmedWrite
 
 STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
 
@@ -42,7 +42,9 @@ async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest
     else:
         if spec.effect != "read":
             scope.record("tool_started", facts)
-        doubt = Doubt(step=scope.step, path=scope.path, agent=scope.agent, tool=spec.name, facts=facts)
+        doubt = UnconfirmedWrite(
+            step=scope.step, path=scope.path, agent=scope.agent, tool=spec.name, facts=facts
+        )
         if spec.effect == "write":
             state.doubts[attempt_id] = doubt
         request = request.model_copy(update={"run_id": workflow.info().run_id, "attempt_id": attempt_id})
@@ -65,14 +67,14 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
     scope = replace(task, step=doubt.step, path=doubt.path, agent=doubt.agent)
     spec, fault, waiting = task.definition.tools[doubt.tool], late.reply.fault, scope.hold
     record(scope, spec, doubt.facts | {"late": True}, late.reply)
-    said = "it succeeded" if fault is None else told(spec, fault)
+    said = "it succeeded" if fault is None else fault_message(spec, fault)
     if waiting is None or waiting.subject != late.attempt_id or waiting.answer is not None:
         scope.warn(
             f"attempt {doubt.facts['attempt']} of `{spec.name}` ended after its hold had closed: {said}"
         )
     elif fault is not None and in_doubt(spec, fault):
         ended = f"The call has since crashed: {' '.join(said.split())[:300]}"
-        holds.post(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
+        holds.update_hold(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
     else:
         waiting.late = late.reply
         task.state.effects.note(spec.name, doubt.path, fault is None or fault.completed)
@@ -90,7 +92,7 @@ def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply
         facts | {"latency_ms": reply.latency_ms} | reply.model_dump(include={"saw"}, exclude_defaults=True)
     )
     scope.learn_from("" if scope.agent else scope.step, reply.result, is_secret=spec.sensitive)
-    if spec.sensitive and reply.fault and told(spec, reply.fault) == MASKED:
+    if spec.sensitive and reply.fault and fault_message(spec, reply.fault) == MASKED:
         scope.state.chain.secrets.learn(reply.fault.message)
     if reply.cached_from is not None:
         scope.record("cache_hit", {"cache": "tool", "match": "exact", "source_trace_id": reply.cached_from})
@@ -103,7 +105,7 @@ def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply
         return scope.record("tool_call", facts, {"result": result}).name
     acted = fault.completed and spec.effect != "read"
     outcome = "in_doubt" if in_doubt(spec, fault) else "ok" if acted else "error"
-    scope.record("tool_call", facts | {"outcome": outcome, "error": told(spec, fault)})
+    scope.record("tool_call", facts | {"outcome": outcome, "error": fault_message(spec, fault)})
     return ""
 
 
@@ -111,6 +113,6 @@ def in_doubt(spec: ToolSpec, fault: Fault) -> bool:
     return spec.effect == "write" and fault.may_have_acted and not fault.completed
 
 
-def told(spec: ToolSpec, fault: Fault) -> str:
+def fault_message(spec: ToolSpec, fault: Fault) -> str:
     """What the ledger may say of a fault. A tool's own message may quote its arguments."""
     return MASKED if spec.sensitive and fault.kind in ("permanent", "transient") else fault.message

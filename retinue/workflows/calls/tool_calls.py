@@ -14,16 +14,23 @@ from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.samples import sample_of
-from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, in_doubt, record, told
+from retinue.workflows.calls.tool_attempts import (
+    STILL_RUNNING,
+    attempt,
+    call_facts,
+    fault_message,
+    in_doubt,
+    record,
+)
 from retinue.workflows.holds import holds
-from retinue.workflows.holds.summaries import call_described, input_described
+from retinue.workflows.holds.summaries import describe_call, describe_input
 from retinue.workflows.memory import anchors
-from retinue.workflows.memory.remembering import access_for
+from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.attribution import cause_of
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.scope import Scope, Stopped
-from retinue.workflows.state.state import Waiting
-from retinue.workflows.state.values import data_of, evaluate
+from retinue.workflows.state.task_state import HoldState
+from retinue.workflows.state.values import evaluate, load_data
 
 _RESOLVE_MEANS_DONE = "`resolve` only if this was done some other way. The task then counts it as done."
 
@@ -55,7 +62,7 @@ class ToolCall:
             await anchors.store(scope)
         arguments = self.arguments
         if spec.layer and spec.effect != "read" and (secrets := scope.state.chain.secrets):
-            arguments = Value.of(secrets.masked_fields(await data_of(scope, arguments, "the entry")))
+            arguments = Value.of(secrets.masked_fields(await load_data(scope, arguments, "the entry")))
         request = ToolRequest(
             tool=spec.name,
             effect=spec.effect,
@@ -74,14 +81,14 @@ class ToolCall:
             call.signature = (
                 self.position[0]
                 if self.position
-                else signature_of(spec, await understood(scope, spec, self.arguments))
+                else signature_of(spec, await normalise_or_keep(scope, spec, self.arguments))
             )
         if (terms := scope.state.terms) and spec.effect == "write":
             call.is_repeat |= call.signature in terms.made
         reply = None
         while reply is None:
             if scope.hold is not None:
-                reply = await self._follow(scope.hold)
+                reply = await self._act_on_hold(scope.hold)
             elif spec.name == HUMAN_ASK:
                 await self._ask()
             elif (
@@ -125,18 +132,18 @@ class ToolCall:
         scope, spec, attempts = self.scope, self.spec, self.call.attempts
         if (fault := reply.fault) is None:
             return reply
-        attempts.note(told(spec, fault))
+        attempts.note(fault_message(spec, fault))
         if in_doubt(spec, fault):
             advice = [STILL_RUNNING] if attempt_id in scope.state.doubts else []
             advice.append(
                 "Look at the other system. If it acted, `resolve` with its result; if not, `retry`."
             )
-            headline = f"`{spec.name}` may or may not have acted: {told(spec, fault)}."
+            headline = f"`{spec.name}` may or may not have acted: {fault_message(spec, fault)}."
             self._open("in_doubt", headline, {"What to do": advice}, subject=attempt_id)
         elif scope.stopped:
             raise Stopped
         elif attempts.retry_after_fault(fault, spec.retries, workflow.now(), workflow.random().random()):
-            scope.attribute(cause_of(fault), "retry", told(spec, fault))
+            scope.attribute(cause_of(fault), "retry", fault_message(spec, fault))
         else:
             self._give_up(fault)
         return None
@@ -147,7 +154,7 @@ class ToolCall:
         if scope.agent and (spec.effect == "read" or not (fault.may_have_acted or repeated)):
             raise NothingDone(f"Error: `{spec.name}` failed: {fault.message}")
         code: ErrorCode = fault.kind if fault.kind in ("timeout", "too_large") else "tool_error"
-        message = f"`{spec.name}` failed: {told(spec, fault)}"
+        message = f"`{spec.name}` failed: {fault_message(spec, fault)}"
         scope.attribute(cause_of(fault), "hold" if scope.holds_failures else "fail", message)
         if not scope.holds_failures:
             if fault.completed:
@@ -161,7 +168,7 @@ class ToolCall:
     def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
         sections = (
             sections
-            | call_described(self.scope, self.spec, self.arguments)
+            | describe_call(self.scope, self.spec, self.arguments)
             | {"Attempts": self.call.attempts.log}
         )
         details |= {
@@ -173,14 +180,14 @@ class ToolCall:
 
     async def _seek_approval(self) -> None:
         scope = self.scope
-        meant = await understood(scope, self.spec, self.arguments)
-        sections = {"This is a fork": [*filter(None, [self._in_a_fork])]} | call_described(
+        meant = await normalise_or_keep(scope, self.spec, self.arguments)
+        sections = {"This is a fork": [*filter(None, [self._in_a_fork])]} | describe_call(
             scope, self.spec, meant
         )
         if scope.agent:
             ends = "The task ends, as the step requires this tool."
             sections["If rejected"] = [ends if self.is_required else "The agent is told, and goes on."]
-            sections["It was given"] = input_described(scope, scope.frames[-1].args)
+            sections["It was given"] = describe_input(scope, scope.frames[-1].args)
         again = " AGAIN, with the same arguments as an earlier call" if self.call.is_repeat else ""
         who = f"`{scope.agent}`" if scope.agent else "the flow"
         holds.open_hold(
@@ -189,11 +196,11 @@ class ToolCall:
 
     async def _ask(self) -> None:
         scope = self.scope
-        question = as_text((await data_of(scope, self.arguments, "the question")).get("question") or "")
+        question = as_text((await load_data(scope, self.arguments, "the question")).get("question") or "")
         if not question.strip() and scope.agent:
             raise NothingDone("Error: give a `question`")
         headline = f"`{scope.agent or scope.state.chain.team}` asks: {question}"
-        sections = {"It was given": input_described(scope, scope.frames[-1].args) if scope.agent else []}
+        sections = {"It was given": describe_input(scope, scope.frames[-1].args) if scope.agent else []}
         holds.open_hold(
             scope,
             "question",
@@ -203,14 +210,14 @@ class ToolCall:
             data_schema=holds.ANY_ANSWER,
         )
 
-    async def _follow(self, waiting: Waiting) -> ToolReply | None:
+    async def _act_on_hold(self, waiting: HoldState) -> ToolReply | None:
         """Wait for the answer to the call's hold, and do as it says."""
         scope, call, kind = self.scope, self.call, waiting.hold.kind
         try:
-            answer = await holds.answer(scope)
+            answer = await holds.await_answer(scope)
             if kind == "approval" and answer.decision != "approve":
                 self._decline(answer)
-            holds.accepted(scope, answer)
+            holds.raise_if_rejected(scope, answer)
         except Stopped:
             if kind == "in_doubt":
                 scope.warn(f"`{self.spec.name}` at `{scope.path}` may or may not have acted")
@@ -252,32 +259,32 @@ class ToolCall:
         scope, spec = self.scope, self.spec
         if spec.key is None:
             return digest(scope.state.chain.task_id, scope.path, self.position)[:32]
-        meant = await understood(scope, spec, self.arguments)
+        meant = await normalise_or_keep(scope, spec, self.arguments)
         value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
         # A model may write an id as a number one time and as text the next.
         return digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
 
 
 def signature_of(spec: ToolSpec, meant: Value) -> str:
-    return digest(spec.name, _normalised(meant.shown))[:24]
+    return digest(spec.name, _normalise_numbers(meant.shown))[:24]
 
 
-def _normalised(data: Any) -> Any:
+def _normalise_numbers(data: Any) -> Any:
     """A parameter with no type gets a number as the model wrote it: 5, 5.0 or "5"."""
     if isinstance(data, dict):
-        return {key: _normalised(part) for key, part in data.items()}
+        return {key: _normalise_numbers(part) for key, part in data.items()}
     if isinstance(data, list):
-        return [_normalised(part) for part in data]
+        return [_normalise_numbers(part) for part in data]
     return as_text(data).removesuffix(".0") if isinstance(data, int | float) else data
 
 
-async def understand(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:
+async def normalise_arguments(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:
     """The arguments as the tool would get them, or why it would not take them."""
     request = Understand(tool=spec.name, arguments=arguments)
     reply: ToolReply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
     return reply
 
 
-async def understood(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
-    reply = await understand(scope, spec, arguments)
+async def normalise_or_keep(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
+    reply = await normalise_arguments(scope, spec, arguments)
     return arguments if reply.fault else reply.result

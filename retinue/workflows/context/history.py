@@ -36,7 +36,7 @@ def is_given_the_message(scope: Scope, step: Assignment, frame: Frame) -> bool:
     return is_quoted or step.visible.get("args", frame.args).is_message
 
 
-def transcript_for(scope: Scope, step: Assignment, frame: Frame, turn: Turn) -> Transcript:
+def begin_transcript(scope: Scope, step: Assignment, frame: Frame, turn: Turn) -> Transcript:
     """The transcript with which a turn begins."""
     history, saw_message = scope.state.history, is_given_the_message(scope, step, frame)
     is_a_judge = scope.is_aside or (step.is_consultation and not saw_message)

@@ -37,5 +37,5 @@ def paragraphs_for(
     return paragraphs
 
 
-def joined(paragraphs: list[Paragraph]) -> str:
+def join_paragraphs(paragraphs: list[Paragraph]) -> str:
     return "\n\n".join(it.text for it in paragraphs if it.text)

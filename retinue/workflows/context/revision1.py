@@ -17,15 +17,15 @@ from retinue.schemas.revision1 import ShortRequest, ShortTranscript
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.transcript import IMAGE_TOKENS, MESSAGE_TOKENS, RequestedCall, ToolOffer
 from retinue.schemas.value import as_text, encode
-from retinue.workflows.calls import prompts
-from retinue.workflows.calls.model_calls import Prompt, ask
-from retinue.workflows.context.context import Told
-from retinue.workflows.context.instructions import Paragraph, joined
+from retinue.workflows.calls import prompt_log
+from retinue.workflows.calls.model_calls import Prompt, call_model
+from retinue.workflows.context.instructions import Paragraph, join_paragraphs
+from retinue.workflows.context.turn_context import ToolFeedback
 from retinue.workflows.policy.budget import TOKENS_FOR_TOOL_USE
 from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Frame, Turn
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.state import Talk, TaskState
+from retinue.workflows.state.task_state import ConversationState, TaskState
 
 _MAX_TURNS = 10
 _REFUSALS = 2
@@ -33,7 +33,7 @@ _IMAGES_PER_REQUEST = 8
 _RESULT_BYTES_PER_ROUND = 128 * KIB
 
 
-def with_its_defaults(definition: Definition) -> Definition:
+def apply_defaults(definition: Definition) -> Definition:
     """A pinned definition leaves out each value that was the default, and two defaults have changed."""
     agents = [
         agent.model_copy(
@@ -44,11 +44,11 @@ def with_its_defaults(definition: Definition) -> Definition:
         )
         for agent in definition.team.agents
     ]
-    teams = {path: with_its_defaults(below) for path, below in definition.teams.items()}
+    teams = {path: apply_defaults(below) for path, below in definition.teams.items()}
     return definition.with_team(definition.team.model_copy(update={"agents": agents}), teams=teams)
 
 
-def history_of(state: TaskState, talk: Talk) -> History:
+def history_of(state: TaskState, talk: ConversationState) -> History:
     """For a conversation that moves up. All that it has of its rounds so far is their newest anchors."""
     answers = {it.anchor for it in talk.responses.values()}
     said = [it.text for it in state.anchors.recent if it.id.startswith("EVENT-USER-") or it.id in answers]
@@ -84,7 +84,7 @@ class ShortContext:
         has_vision = self.scope.definition.agents[call.agent].vision
         request = ShortRequest(
             **dict(call),
-            instructions=joined(self.paragraphs),
+            instructions=join_paragraphs(self.paragraphs),
             input=self.frame.args,
             anchors=self.turn.anchors,
             images=self.turn.images[-_IMAGES_PER_REQUEST:] if has_vision else [],
@@ -93,12 +93,12 @@ class ShortContext:
             tools=self.tools,
         )
         record = partial(_record_call, self.scope, request)
-        return await ask(self.scope, self.turn, Prompt(request, _most_input_tokens(request), record))
+        return await call_model(self.scope, self.turn, Prompt(request, _most_input_tokens(request), record))
 
     def begin_round(self, reply: ModelReply) -> None:
         pass
 
-    async def add_result(self, current: Round, told: Told) -> None:
+    async def add_result(self, current: Round, told: ToolFeedback) -> None:
         share = min(EXCERPT_BYTES, _RESULT_BYTES_PER_ROUND // len(current.calls))
         current.results.append(clip(told.label + told.text, max(share, 64)))
 
@@ -113,7 +113,7 @@ class ShortContext:
     def is_read_again(self, call: RequestedCall) -> bool:
         return False
 
-    async def read_again(self, arguments: dict[str, Any]) -> Told:
+    async def read_again(self, arguments: dict[str, Any]) -> ToolFeedback:
         raise NotImplementedError("revision 1 offers no such tool")
 
 
@@ -131,7 +131,7 @@ def _most_input_tokens(request: ShortRequest) -> int:
 
 def _record_call(scope: Scope, request: ShortRequest, reply: ModelReply, facts: dict[str, Any]) -> None:
     """Its prompt is a list of roles, each with the names of its texts."""
-    texts = prompts.Texts(scope, reply)
+    texts = prompt_log.PromptTexts(scope, reply)
     parts = [
         ("system", [request.instructions]),
         ("tools", [as_text(it.model_dump()) for it in request.tools]),
@@ -142,12 +142,12 @@ def _record_call(scope: Scope, request: ShortRequest, reply: ModelReply, facts: 
     for it in request.rounds:
         said = [part["content"] for part in it.message.get("parts", ()) if part.get("part_kind") == "text"]
         results = [
-            MASKED if prompts.is_sensitive(scope, call) else told
+            MASKED if prompt_log.is_sensitive(scope, call) else told
             for call, told in zip(it.calls, it.results, strict=True)
         ]
         parts += [
-            ("assistant", said + prompts.written(scope, it.calls)),
-            ("tool", results[: prompts.MOST_CALLS]),
+            ("assistant", said + prompt_log.format_calls(scope, it.calls)),
+            ("tool", results[: prompt_log.MOST_CALLS]),
             ("user", [it.refusal] if it.refusal else []),
         ]
     parts.append(("user", request.reminder.splitlines()))

@@ -7,7 +7,7 @@ from retinue.schemas.calls import Fault
 from retinue.schemas.definition import Model
 from retinue.schemas.history import Transcript
 from retinue.schemas.limits import EXCERPT_BYTES, SHORT_REPLY_TOKENS
-from retinue.workflows.state.state import ServerLimits
+from retinue.workflows.state.task_state import ServerLimits
 
 # Prose takes about four, and Chinese, figures and JSON about three. A server's refusal corrects the rest.
 _BYTES_PER_NEW_TOKEN = 3

@@ -22,10 +22,10 @@ from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line, summary_of
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.shared.notices import notify
-from retinue.workflows.state.assignments import aside
+from retinue.workflows.state.assignments import ask_aside
 from retinue.workflows.state.frames import FanOut
 from retinue.workflows.state.scope import Rejected, Scope, Stopped
-from retinue.workflows.state.state import Waiting
+from retinue.workflows.state.task_state import HoldState
 
 ENGINE = "retinue"
 """Who closed a hold that no person answered."""
@@ -73,17 +73,17 @@ def open_hold(
     merged = scope.definition.team.holds.model_copy(
         update={k: v for k, v in overrides.items() if v is not None}
     )
-    state.holds[scope.path] = Waiting(
+    state.holds[scope.path] = HoldState(
         hold=hold, settings=merged, subject=subject, step=scope.step, agent=scope.agent, is_secret=is_secret
     )
 
 
-async def decision(scope: Scope) -> Answer:
+async def await_decision(scope: Scope) -> Answer:
     """Wait for the answer to this step's hold. Silence and `reject` end the task."""
-    return accepted(scope, await answer(scope))
+    return raise_if_rejected(scope, await await_answer(scope))
 
 
-def accepted(scope: Scope, given: Answer) -> Answer:
+def raise_if_rejected(scope: Scope, given: Answer) -> Answer:
     if given.decision not in ("reject", "timeout"):
         return given
     if scope.state.outcome is None:
@@ -91,23 +91,23 @@ def accepted(scope: Scope, given: Answer) -> Answer:
     raise Rejected
 
 
-async def answer(scope: Scope) -> Answer:
+async def await_answer(scope: Scope) -> Answer:
     """Wait for the answer, whatever it is. That of a hold that timed out has the decision `timeout`."""
-    given = await answer_before(scope, None)
+    given = await await_answer_before(scope, None)
     assert given is not None
     return given
 
 
-async def answer_before(scope: Scope, moment: datetime | None) -> Answer | None:
+async def await_answer_before(scope: Scope, moment: datetime | None) -> Answer | None:
     waiting = scope.state.holds[scope.path]
-    async with _prose_added(scope, waiting):
+    async with _run_summarizer(scope, waiting):
         await _wait(scope, waiting, moment)
     if waiting.answer is not None:
         del scope.state.holds[scope.path]
     return waiting.answer
 
 
-async def _wait(scope: Scope, waiting: Waiting, moment: datetime | None) -> None:
+async def _wait(scope: Scope, waiting: HoldState, moment: datetime | None) -> None:
     def is_moot() -> bool:
         # Somebody has to look into a write in doubt, even if a sibling branch has doomed the task.
         return scope.run.halt is not None or (scope.stopped and waiting.hold.kind != "in_doubt")
@@ -123,7 +123,7 @@ async def _wait(scope: Scope, waiting: Waiting, moment: datetime | None) -> None
             close(scope, waiting, nobody)
             scope.state.rejection = scope.state.rejection or (None if scope.state.outcome else nobody)
         elif waiting.tier is None or workflow.now() >= waiting.hold.deadline:
-            await _next_tier(scope, waiting)
+            await _ask_next_tier(scope, waiting)
         elif moment is not None and workflow.now() >= moment:
             return
         else:
@@ -135,7 +135,7 @@ async def _wait(scope: Scope, waiting: Waiting, moment: datetime | None) -> None
                 )
 
 
-def close(scope: Scope, waiting: Waiting, given: Answer) -> None:
+def close(scope: Scope, waiting: HoldState, given: Answer) -> None:
     """Give a hold its one answer. `scope` may be any of the task's."""
     if waiting.tier is None:
         _record_opening(scope, waiting)
@@ -159,19 +159,19 @@ def withdraw(scope: Scope, why: str = "cancelled") -> None:
         close(scope, waiting, Answer(hold_id=waiting.hold.hold_id, decision=why, by=ENGINE))
 
 
-def post(waiting: Waiting, **changes: Any) -> None:
+def update_hold(waiting: HoldState, **changes: Any) -> None:
     """Change a hold, and show it to those who list holds."""
     waiting.hold = waiting.hold.model_copy(update=changes)
     if waiting.is_open:
         workflow.upsert_memo({_memo_key(waiting.hold): waiting.listed})
 
 
-def memos_of(holds: dict[str, Waiting]) -> dict[str, Any]:
+def memos_of(holds: dict[str, HoldState]) -> dict[str, Any]:
     return {_memo_key(waiting.hold): waiting.listed for waiting in holds.values() if waiting.is_open}
 
 
 @asynccontextmanager
-async def _prose_added(scope: Scope, waiting: Waiting) -> AsyncIterator[None]:
+async def _run_summarizer(scope: Scope, waiting: HoldState) -> AsyncIterator[None]:
     """The hold waits a moment for its summarizer, and then opens without. Prose that is late is added."""
     if waiting.settings.summarizer is None or waiting.answer is not None:
         yield
@@ -188,13 +188,13 @@ async def _prose_added(scope: Scope, waiting: Waiting) -> AsyncIterator[None]:
         await writing
 
 
-async def _add_prose(scope: Scope, waiting: Waiting) -> None:
+async def _add_prose(scope: Scope, waiting: HoldState) -> None:
     assert waiting.settings.summarizer is not None
     brief = (
         f"In two sentences, tell the person who has to decide what matters here.\n\n{waiting.hold.summary}"
     )
     try:
-        prose = await aside(scope, waiting.settings.summarizer, brief, waiting.aside)
+        prose = await ask_aside(scope, waiting.settings.summarizer, brief, waiting.aside)
     except Failure as failure:
         scope.warn(f"a hold's summary has no prose: {failure.message}")
     except Stopped:
@@ -202,12 +202,12 @@ async def _add_prose(scope: Scope, waiting: Waiting) -> None:
     else:
         words = one_line(scope.masked(as_text(prose)), 800)
         said = f"In the words of `{waiting.settings.summarizer}`, a model: {words}"
-        post(waiting, summary=f"{waiting.hold.summary}\n\n{said}")
+        update_hold(waiting, summary=f"{waiting.hold.summary}\n\n{said}")
     waiting.settings = waiting.settings.model_copy(update={"summarizer": None})
 
 
-async def _next_tier(scope: Scope, waiting: Waiting) -> None:
-    await scope.run.dispatcher.make_room(3 * SUMMARY_BYTES)
+async def _ask_next_tier(scope: Scope, waiting: HoldState) -> None:
+    await scope.run.scheduler.make_room(3 * SUMMARY_BYTES)
     if waiting.answer is not None:
         return
     tiers = waiting.settings.approvers or [[]]
@@ -217,7 +217,7 @@ async def _next_tier(scope: Scope, waiting: Waiting) -> None:
         return
     waiting.tier = tier
     timeout = timedelta(seconds=waiting.settings.timeout or HOLD_SECONDS)
-    post(waiting, approvers=tiers[tier], deadline=workflow.now() + timeout)
+    update_hold(waiting, approvers=tiers[tier], deadline=workflow.now() + timeout)
     hold = waiting.listed
     if tier == 0:
         _record_opening(scope, waiting)
@@ -235,12 +235,12 @@ async def _next_tier(scope: Scope, waiting: Waiting) -> None:
     )
 
 
-def _record_opening(scope: Scope, waiting: Waiting) -> None:
+def _record_opening(scope: Scope, waiting: HoldState) -> None:
     facts = waiting.hold.model_dump(include={"hold_id", "kind", "approvers"})
     _scope_of(scope, waiting).record("hold_opened", facts, {"summary": waiting.hold.summary})
 
 
-def _scope_of(scope: Scope, waiting: Waiting) -> Scope:
+def _scope_of(scope: Scope, waiting: HoldState) -> Scope:
     return replace(scope, step=waiting.step, path=waiting.hold.step, agent=waiting.agent)
 
 

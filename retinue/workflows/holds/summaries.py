@@ -62,13 +62,13 @@ def is_secretive(scope: Scope) -> bool:
     return scope.state.terms is not None and scope.state.terms.secretive
 
 
-def input_described(scope: Scope, args: Value) -> list[str]:
+def describe_input(scope: Scope, args: Value) -> list[str]:
     if handles_secrets(scope) and (args != scope.names["input"] or is_secretive(scope)):
         return [f"{MASKED}: it may hold a sensitive tool's result"]
     return list(facts_in("", scope.state.chain.secrets.masked(args.shown)))
 
 
-def call_described(scope: Scope, spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:
+def describe_call(scope: Scope, spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:
     """The exact call, and its reach."""
     if spec.sensitive:
         lines = [f"{MASKED}; `retinue holds HOLD` shows them"]

@@ -14,7 +14,7 @@ from retinue.schemas.memory import Draft
 from retinue.schemas.memory_calls import ReadAnchors, StoreAnchors
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line
-from retinue.workflows.memory.remembering import case_access
+from retinue.workflows.memory.access import case_access
 from retinue.workflows.state.scope import Scope
 
 MOST_SHOWN = 12
@@ -62,7 +62,9 @@ async def look_up(scope: Scope, ids: list[str]) -> list[Anchor]:
     return [Anchor(id=it, text=clip(known[it].text, _SHOWN_BYTES)) for it in ids[:MOST_SHOWN] if it in known]
 
 
-async def for_turn(scope: Scope, args: Value, read: Iterable[Value], *, with_answers: bool) -> list[Anchor]:
+async def select_for_turn(
+    scope: Scope, args: Value, read: Iterable[Value], *, with_answers: bool
+) -> list[Anchor]:
     """What the request refers to, what its input was made from, and perhaps a conversation's last answers."""
     state = scope.state
     asked = state.talk.refers_to if state.talk else []
@@ -79,7 +81,7 @@ def stands_for(anchor: Anchor, value: Value) -> bool:
     return anchor.digest == _digest(value.shown)
 
 
-def listed(scope: Scope, anchors: list[Anchor]) -> str:
+def format_for_prompt(scope: Scope, anchors: list[Anchor]) -> str:
     """A line for each, so that no text can pose as another."""
     asked = scope.state.talk.refers_to if scope.state.talk else []
     lines = [

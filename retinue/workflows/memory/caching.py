@@ -11,7 +11,7 @@ from retinue.schemas.memory_calls import KeepAnswer, Question, RecallAnswer
 from retinue.schemas.steps import AgentStep
 from retinue.schemas.value import Value, digest
 from retinue.teams.expressions.syntax import names_in
-from retinue.workflows.runtime.dispatch import ONCE
+from retinue.workflows.runtime.scheduler import ONCE
 from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.scope import Scope, load_of
@@ -48,11 +48,11 @@ def question_for(scope: Scope, agent: Agent, step: AgentStep, prompt: str, args:
     )
 
 
-async def recall(scope: Scope, question: Question) -> CachedAnswer | None:
+async def look_up_answer(scope: Scope, question: Question) -> CachedAnswer | None:
     request = RecallAnswer(question=question)
     await scope.checkpoint(load_of(request, "the input"))
     with suppress(ActivityError):
-        found: list[CachedAnswer] = await scope.run.dispatcher.execute(
+        found: list[CachedAnswer] = await scope.run.scheduler.execute(
             request,
             list[CachedAnswer],
             seconds=_SECONDS,
@@ -63,7 +63,7 @@ async def recall(scope: Scope, question: Question) -> CachedAnswer | None:
     return None
 
 
-async def settle(scope: Scope, turn: Turn, question: Question | None, text: str) -> None:
+async def record_answer(scope: Scope, turn: Turn, question: Question | None, text: str) -> None:
     """The answer has been accepted: record the hit, or keep it for the next."""
     if (hit := turn.recalled) is not None:
         match = (
@@ -86,8 +86,8 @@ async def settle(scope: Scope, turn: Turn, question: Question | None, text: str)
             source_trace_id=scope.state.chain.trace_id,
         )
         request = KeepAnswer(question=question, answer=answer)
-        await scope.run.dispatcher.make_room(load_of(request, "the answer"))
+        await scope.run.scheduler.make_room(load_of(request, "the answer"))
         with suppress(ActivityError):
-            await scope.run.dispatcher.execute(
+            await scope.run.scheduler.execute(
                 request, type(None), seconds=_SECONDS, summary=f"{scope.path}: cache the answer", retry=ONCE
             )

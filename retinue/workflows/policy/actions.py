@@ -7,13 +7,13 @@ from retinue.schemas.contract import Action, is_triggered
 
 
 @dataclass(frozen=True)
-class Unclear:
+class UnclearRequest:
     question: str
     is_vague: bool
     """False if the request is plain, but the agent's state does not allow it."""
 
 
-def choose_action(agent: Agent, state: str, request: str, clarification: str) -> str | Unclear:
+def choose_action(agent: Agent, state: str, request: str, clarification: str) -> str | UnclearRequest:
     legal = agent.states[state].actions
     if request.strip() in legal:
         return request.strip()
@@ -22,14 +22,14 @@ def choose_action(agent: Agent, state: str, request: str, clarification: str) ->
         asked = [name for name, action in legal.items() if is_triggered(name, action, words)]
         if len(asked) == 1 and named == asked:
             return asked[0]
-    options = "; ".join(_described(name, action) for name, action in legal.items()) or "nothing"
+    options = "; ".join(_describe(name, action) for name, action in legal.items()) or "nothing"
     if (illegal := [name for name in named if name not in legal]) and not asked:
-        return Unclear(
+        return UnclearRequest(
             f"`{agent.name}` cannot `{illegal[0]}` while it is `{state}`. It can: {options}.", False
         )
-    return Unclear(f"What should `{agent.name}` do? It can: {options}.", True)
+    return UnclearRequest(f"What should `{agent.name}` do? It can: {options}.", True)
 
 
-def _described(name: str, action: Action) -> str:
+def _describe(name: str, action: Action) -> str:
     words = [it for it in action.triggers if it != name]
     return name + (f" ({', '.join(words)})" if words else "")

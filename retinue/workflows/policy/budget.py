@@ -13,7 +13,7 @@ from retinue.schemas.steward import Amount, Shortfall
 TOKENS_FOR_TOOL_USE = 600
 
 
-class Purse(Mutable):
+class BudgetAccount(Mutable):
     owner: str
     budget: Budget
     spent: Spend = Field(default_factory=Spend)

@@ -9,7 +9,7 @@ from retinue.schemas.fields import JsonSchema
 from retinue.schemas.limits import INLINE_BYTES, NESTING_LEVELS, in_units
 from retinue.schemas.value import encode
 from retinue.teams.validation import mismatch
-from retinue.workflows.policy.answers import Refusal, answer_in
+from retinue.workflows.policy.output_parsing import Refusal, parse_output
 
 
 @dataclass
@@ -28,10 +28,10 @@ class Form:
     """Set just before the step ends, so its caller reads this before it next awaits."""
 
 
-def form_in(reply: str, form: Form, answer_schema: JsonSchema | None) -> Any:
+def parse_form(reply: str, form: Form, answer_schema: JsonSchema | None) -> Any:
     """The form as the reply fills it in. None if the reply is meant as an answer."""
     try:
-        data = answer_in(reply, form.schema)
+        data = parse_output(reply, form.schema)
     except Refusal:
         if form.required:
             raise

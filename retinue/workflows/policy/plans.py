@@ -26,7 +26,7 @@ class Subtask(Frozen):
 
 
 @dataclass(frozen=True)
-class Rules:
+class PlanRules:
     workers: Mapping[str, JsonSchema | None]
     """Each with the schema of its input, if it has one."""
     most: int
@@ -66,13 +66,13 @@ class Rules:
             if (schema := self.workers[it.worker]) and (reason := mismatch(it.given({}), schema)):
                 return f"`{it.worker}` cannot take the input of `{it.id}`: {reason}"
         try:
-            in_order(plan)
+            sort_subtasks(plan)
         except CycleError as cycle:
             return f"its subtasks wait for one another in a cycle: {' → '.join(cycle.args[1])}"
         return None
 
 
-def in_order(plan: Any) -> list[Subtask]:
+def sort_subtasks(plan: Any) -> list[Subtask]:
     """Each subtask comes after those that it waits for."""
     by_id = {it.id: it for it in _read(plan)}
     order = TopologicalSorter({it.id: it.after for it in by_id.values()}).static_order()

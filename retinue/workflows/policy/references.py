@@ -29,7 +29,7 @@ def candidates(message: str, events: list[Anchor]) -> list[Anchor] | None:
     return best[:1] if reference["latest"] else best
 
 
-def chosen(message: str, options: list[Anchor]) -> Anchor | None:
+def chosen_option(message: str, options: list[Anchor]) -> Anchor | None:
     """The option that an answer to "which one?" names, by its number or its id."""
     words = re.sub(
         r"^(?:the|number|no\.?|第)\s*|\s*(?:one|个|条|项)?[.。!]*$", "", plain(message).strip().lower()

@@ -57,7 +57,7 @@ class Attempts(Mutable):
         return Attempts(made=self.made, log=self.log)
 
 
-def next_look(since: datetime, now: datetime, longest_seconds: float, jitter: float) -> datetime:
+def next_poll_time(since: datetime, now: datetime, longest_seconds: float, jitter: float) -> datetime:
     """When to look again for something that gives no word: the longer the wait so far, the later."""
     pause = min(max((now - since).total_seconds() / 4, 0.5), longest_seconds)
     return now + timedelta(seconds=pause * (1 - jitter / 4))

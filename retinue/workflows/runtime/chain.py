@@ -10,7 +10,7 @@ from retinue.schemas.event import Event, EventKind
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.value import canonical, digest
 
-_AWAITED_RIDES = 64
+_UNCONFIRMED_BATCHES = 64
 _QUOTING_FACTS = ("arguments", "context", "detail", "error", "message", "note", "reason", "why")
 # The engine's own words, and texts that were masked before they were named.
 _NEVER_MASKED = ("status", "trace_id", "prompt", "texts", "said", "text")
@@ -87,13 +87,13 @@ class Chain(Mutable):
         taken, self.outbox = self.outbox[:count], self.outbox[count:]
         return taken
 
-    def note_ride(self, events: list[Event], awaited: list[str], delivered: list[int]) -> None:
+    def note_batch(self, events: list[Event], awaited: list[str], delivered: list[int]) -> None:
         names = [*awaited, *(event.hash for event in events[-1:])]
         if events:
             self.rides[events[-1].hash] = events
         for index in delivered:
             self.rides.pop(names[index], None)
-        self.put_back(keep=_AWAITED_RIDES)
+        self.put_back(keep=_UNCONFIRMED_BATCHES)
 
     def put_back(self, keep: int = 0) -> None:
         """Stop waiting to hear of the oldest rides. Their events go again."""

@@ -23,8 +23,8 @@ from retinue.schemas.limits import KIB, in_units
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import canonical
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.runtime.courier import Courier
-from retinue.workflows.runtime.dispatch import Dispatcher
+from retinue.workflows.runtime.event_outbox import EventOutbox
+from retinue.workflows.runtime.scheduler import Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 
 _TABLE_BYTES = 512 * KIB
@@ -32,7 +32,7 @@ _TABLE_BYTES = 512 * KIB
 _CHANGES_PER_RUN = 20
 
 
-class Parcel(Frozen):
+class BroadcastInput(Frozen):
     message: Message
     chain: Chain
     """A chain of its own, under the id of the task that published it."""
@@ -45,12 +45,12 @@ class Broadcast:
     """Its id is the message's, and a subscriber's id is its team's and the message's. So each starts once."""
 
     @workflow.run
-    async def run(self, parcel: Parcel) -> list[Receipt]:
-        info, dispatcher = workflow.info(), Dispatcher(urgent=False)
-        chain = parcel.chain.model_copy(update={"chain_id": info.original_execution_run_id})
-        message = parcel.message.model_copy(update={"sent_at": info.workflow_start_time})
+    async def run(self, broadcast: BroadcastInput) -> list[Receipt]:
+        info, scheduler = workflow.info(), Scheduler(urgent=False)
+        chain = broadcast.chain.model_copy(update={"chain_id": info.original_execution_run_id})
+        message = broadcast.message.model_copy(update={"sent_at": info.workflow_start_time})
         header, size_bytes = message.header, len(canonical([message.payload, chain.secrets.values]))
-        receipts = await dispatcher.execute(
+        receipts = await scheduler.execute(
             Address(message=message), list[Receipt], seconds=60, summary="who gets it"
         )
 
@@ -60,21 +60,21 @@ class Broadcast:
                 request = TaskRequest(
                     input=message.payload, tenant=message.tenant, header=own, secrets=chain.secrets or None
                 )
-                await dispatcher.make_room(size_bytes + KIB)
-                await dispatcher.spawn(
+                await scheduler.make_room(size_bytes + KIB)
+                await scheduler.spawn(
                     WORKFLOW_TYPE, request, receipt.receiver_trace_id, task_queue(receipt.receiver)
                 )
-        courier = Courier(chain, dispatcher)
+        outbox = EventOutbox(chain, scheduler)
         body = {"message": MASKED if any(it.has_secrets for it in receipts) else message.payload}
         for receipt in receipts:
             # A subscriber's first event has the payload. One that nobody got would otherwise be lost.
             kept = body if receipt is receipts[0] else None
             facts = delivery_facts(header, receipt) | {"last": receipt is receipts[-1]}
-            chain.append("delivery", workflow.now(), facts, kept, step=parcel.step, path=parcel.path)
-        await courier.flush()
+            chain.append("delivery", workflow.now(), facts, kept, step=broadcast.step, path=broadcast.path)
+        await outbox.flush()
         for receipt in receipts:
             if receipt.outcome == "signalled":
-                await dispatcher.execute(
+                await scheduler.execute(
                     SignalRunning(team=receipt.receiver, message=message),
                     type(None),
                     seconds=3600,

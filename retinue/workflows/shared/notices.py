@@ -10,8 +10,8 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.calls import Fault, Notify, Sent
 from retinue.schemas.notice import NOTICE_TYPE, Channel, Notice
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.runtime.courier import Courier
-from retinue.workflows.runtime.dispatch import ONCE, Dispatcher
+from retinue.workflows.runtime.event_outbox import EventOutbox
+from retinue.workflows.runtime.scheduler import ONCE, Scheduler
 from retinue.workflows.state.scope import Scope, load_of
 
 _ATTEMPTS = 12
@@ -20,7 +20,7 @@ _LONGEST_BACKOFF_SECONDS = 900
 _LONGEST_QUEUE = timedelta(hours=24)
 
 
-class Errand(Frozen):
+class NoticeInput(Frozen):
     request: Notify
     chain: Chain
     """A chain of its own, under the task's id."""
@@ -29,13 +29,13 @@ class Errand(Frozen):
 
 
 @workflow.defn(name=NOTICE_TYPE, sandboxed=False)
-class Messenger:
+class NoticeSender:
     @workflow.run
-    async def run(self, errand: Errand) -> None:
-        dispatcher, notice = Dispatcher(urgent=False), errand.request.notice
-        chain = errand.chain.model_copy(update={"chain_id": workflow.info().original_execution_run_id})
+    async def run(self, notice_input: NoticeInput) -> None:
+        scheduler, notice = Scheduler(urgent=False), notice_input.request.notice
+        chain = notice_input.chain.model_copy(update={"chain_id": workflow.info().original_execution_run_id})
         for attempt in range(1, _ATTEMPTS + 1):
-            sent = await _send(dispatcher, errand.request)
+            sent = await _send(scheduler, notice_input.request)
             fault = sent.fault
             again = fault is not None and fault.kind != "permanent" and attempt < _ATTEMPTS and not sent.busy
             facts = {
@@ -47,20 +47,20 @@ class Messenger:
                 "error": fault and fault.message,
                 "last": not again,
             }
-            chain.append("notice", workflow.now(), facts, step=errand.step, path=errand.path)
-            await Courier(chain, dispatcher).flush()
+            chain.append("notice", workflow.now(), facts, step=notice_input.step, path=notice_input.path)
+            await EventOutbox(chain, scheduler).flush()
             if not (again and fault):
                 return
             backoff = min(2 ** (attempt - 1), _LONGEST_BACKOFF_SECONDS)
             await workflow.sleep(max(backoff, fault.retry_after or 0), summary="waiting to retry")
 
 
-async def _send(dispatcher: Dispatcher, request: Notify) -> Sent:
+async def _send(scheduler: Scheduler, request: Notify) -> Sent:
     """Waiting for a turn under the service's rate limit is not an attempt."""
     queued_at = workflow.now()
     while True:
         try:
-            sent = await dispatcher.execute(request, Sent, seconds=120, retry=ONCE, cancel_when=lambda: False)
+            sent = await scheduler.execute(request, Sent, seconds=120, retry=ONCE, cancel_when=lambda: False)
         except ActivityError:
             return Sent(
                 service="", fault=Fault(kind="lost", message="its worker was lost", may_have_acted=True)
@@ -73,7 +73,7 @@ async def _send(dispatcher: Dispatcher, request: Notify) -> Sent:
         await workflow.sleep(waited / 4 + timedelta(seconds=workflow.random().random() + 1))
 
 
-async def tell_of_a_loop(scope: Scope, message: str) -> None:
+async def notify_of_loop(scope: Scope, message: str) -> None:
     """Once, however many steps it ends, and even if something then takes the work over."""
     told, chain = scope.state.loops_told, scope.state.chain
     if message not in told and len(told) < _LOOPS_TOLD:
@@ -84,7 +84,7 @@ async def tell_of_a_loop(scope: Scope, message: str) -> None:
 
 async def notify(scope: Scope, channels: list[Channel] | None = None, **content: Any) -> None:
     """`content` is a `Notice`'s own fields. By default it goes to the team's `holds.notify`."""
-    chain, dispatcher = scope.state.chain, scope.run.dispatcher
+    chain, scheduler = scope.state.chain, scope.run.scheduler
     if scope.state.manner.trial:
         return
     # A hold's summary is masked already, and keeps its layout.
@@ -95,6 +95,8 @@ async def notify(scope: Scope, channels: list[Channel] | None = None, **content:
             notice_id=notice_id, **chain.model_dump(include={"trace_id", "team", "tenant"}), **content
         )
         request = Notify(channel=channel, notice=notice)
-        await dispatcher.make_room(load_of(request, "a notice"))
-        errand = Errand(request=request, chain=chain.beside(notice_id), step=scope.step, path=scope.path)
-        await dispatcher.spawn(NOTICE_TYPE, errand, f"retinue-notice-{notice_id}")
+        await scheduler.make_room(load_of(request, "a notice"))
+        notice_input = NoticeInput(
+            request=request, chain=chain.beside(notice_id), step=scope.step, path=scope.path
+        )
+        await scheduler.spawn(NOTICE_TYPE, notice_input, f"retinue-notice-{notice_id}")

@@ -14,7 +14,7 @@ from retinue.schemas.value import Value
 from retinue.workflows.policy.forms import Form
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import carried, data_of
+from retinue.workflows.state.values import load_data, make_value
 
 
 class Assignment(AgentStep):
@@ -40,17 +40,17 @@ class Assignment(AgentStep):
 async def assign(scope: Scope, assignment: Assignment, brief: Any, track: Track) -> Any:
     """The agent's answer, as data. It is budgeted and recorded like any step. `track` keeps its progress."""
     if track.index == 0 and track.frame is None:
-        track.previous = brief if isinstance(brief, Value) else await carried(scope, brief)
+        track.previous = brief if isinstance(brief, Value) else await make_value(scope, brief)
     answer = await scope.run.perform(assignment, scope, track)
-    return await data_of(scope, answer, f"the answer of `{assignment.agent}`")
+    return await load_data(scope, answer, f"the answer of `{assignment.agent}`")
 
 
-async def aside(scope: Scope, agent: str, brief: Any, track: Track) -> Any:
+async def ask_aside(scope: Scope, agent: str, brief: Any, track: Track) -> Any:
     """An opinion that the task can do without, so it never holds."""
     return await assign(replace(scope, is_aside=True), Assignment(id=f"({agent})", agent=agent), brief, track)
 
 
-def told_of(writes: Sequence[Write]) -> str:
+def describe_writes(writes: Sequence[Write]) -> str:
     """For an agent that takes work over."""
     if len(writes) > REMEMBERED_WRITES:
         message = (

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from retinue.schemas.commission import Statement
 from retinue.schemas.envelope import Spend
 from retinue.schemas.steward import Amount
-from retinue.workflows.policy.budget import Purse
+from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.state.frames import Frame
 
 
 @dataclass
 class Child:
     id: str
-    purses: list[Purse]
+    purses: list[BudgetAccount]
     frames: Sequence[Frame]
     granted: Amount = field(default_factory=Amount)
     last: Statement = field(default_factory=lambda: Statement(child=""))

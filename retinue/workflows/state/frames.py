@@ -49,7 +49,7 @@ class Call(Mutable):
     """The `tool_call` that holds its result."""
 
 
-class Setback(Mutable):
+class PendingFailure(Mutable):
     """A failure of an agent, while what follows from it is being decided."""
 
     error: Error
@@ -87,7 +87,7 @@ class Turn(Mutable):
     """The validator's work on `answer`."""
     writes: list[Write] = Field(default_factory=list)
     """Kept only for a review."""
-    setback: Setback | None = None
+    setback: PendingFailure | None = None
     second_chance: bool = False
     """`triage` has once renewed its attempts."""
     troubled: bool = False
@@ -148,7 +148,7 @@ class FanOut(Mutable):
     total_bytes: int = 0
 
 
-class Pass(Mutable):
+class BlockProgress(Mutable):
     """The case of a `switch`, or the round of a `repeat`, that is being run."""
 
     kind: Literal["pass"] = "pass"
@@ -156,7 +156,7 @@ class Pass(Mutable):
     track: Track
 
 
-class Exchange(Mutable):
+class HandoffProgress(Mutable):
     """A `handoff`."""
 
     kind: Literal["exchange"] = "exchange"
@@ -197,5 +197,8 @@ class Frame(Mutable):
     started_at: datetime
     spend: Spend = Field(default_factory=Spend)
     progress: (
-        Annotated[Call | Turn | FanOut | Pass | Exchange | Supervision, Field(discriminator="kind")] | None
+        Annotated[
+            Call | Turn | FanOut | BlockProgress | HandoffProgress | Supervision, Field(discriminator="kind")
+        ]
+        | None
     ) = None

@@ -24,12 +24,12 @@ from retinue.schemas.steps import Step
 from retinue.schemas.steward import Matter, Ruling
 from retinue.schemas.triage import Cause, Remedy
 from retinue.schemas.value import Value
-from retinue.workflows.runtime.courier import RIDE_BYTES
-from retinue.workflows.runtime.dispatch import ONCE, Dispatcher
+from retinue.workflows.runtime.event_outbox import ATTACHED_EVENTS_BYTES
+from retinue.workflows.runtime.scheduler import ONCE, Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.children import Child
 from retinue.workflows.state.frames import FanOut, Frame, Track
-from retinue.workflows.state.state import TaskState, Waiting
+from retinue.workflows.state.task_state import HoldState, TaskState
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 
@@ -54,7 +54,7 @@ class Run:
     """What the coroutines of one Temporal run share. Only `state` passes to the next run."""
 
     state: TaskState
-    dispatcher: Dispatcher
+    scheduler: Scheduler
     perform: Callable[[Step, "Scope", Track], Awaitable[Value]]
     """The interpreter, for the parts of it that run a step of their own."""
     restored_bytes: int = 0
@@ -108,7 +108,7 @@ class Run:
         """A child that waits for a person, or for a top-up here, is not working."""
         topping_up = any(it.is_open and it.hold.kind == "budget" for it in self.state.holds.values())
         idle = [it for it in self.children.values() if it.last.holds or (topping_up and it.last.need)]
-        return self.dispatcher.in_flight > len(idle)
+        return self.scheduler.in_flight > len(idle)
 
     @property
     def is_at_rest(self) -> bool:
@@ -166,7 +166,7 @@ class Scope:
         )
 
     @property
-    def hold(self) -> Waiting | None:
+    def hold(self) -> HoldState | None:
         return self.state.holds.get(self.path)
 
     @property
@@ -182,7 +182,7 @@ class Scope:
         # In a conversation, the person to ask is the one who waits for the reply.
         return self.may_hold and not (tolerated or falls_back or self.state.talk)
 
-    def noting(self, log: list[Write]) -> "Scope":
+    def with_write_log(self, log: list[Write]) -> "Scope":
         return replace(self, logs=(*self.logs, log))
 
     def note(self, write: Write) -> None:
@@ -196,7 +196,7 @@ class Scope:
         return replace(self, path=f"{self.path}[{number}]")
 
     def record(self, kind: EventKind, facts: dict[str, Any], payload: dict[str, Any] | None = None) -> Event:
-        self.run.dispatcher.add_load(_LOAD_OF_AN_EVENT)
+        self.run.scheduler.add_load(_LOAD_OF_AN_EVENT)
         return self.state.chain.append(
             kind, workflow.now(), facts, payload, step=self.step, path=self.path, agent=self.agent
         )
@@ -239,10 +239,10 @@ class Scope:
         while not self.stopped:
             if not is_ready():
                 await wait_until(lambda: self.stopped or is_ready())
-            elif not run.dispatcher.has_room(load):
-                await run.dispatcher.breathe()
+            elif not run.scheduler.has_room(load):
+                await run.scheduler.yield_workflow_task()
             else:
-                run.dispatcher.add_load(load)
+                run.scheduler.add_load(load)
                 return
         raise Stopped
 
@@ -255,13 +255,13 @@ class Scope:
         self, request: Attempt, reply_type: type[AnyReply], summary: str, **more: str
     ) -> AnyReply:
         """Make one model or tool attempt, with the newest events riding along. Follows a checkpoint."""
-        dispatcher, chain = self.run.dispatcher, self.state.chain
-        riders, awaited = chain.take(RIDE_BYTES), list(chain.rides)
-        dispatcher.add_load(sum(event.carried_bytes for event in riders))
+        scheduler, chain = self.run.scheduler, self.state.chain
+        attached, awaited = chain.take(ATTACHED_EVENTS_BYTES), list(chain.rides)
+        scheduler.add_load(sum(event.carried_bytes for event in attached))
         started_at = workflow.now()
         try:
-            reply = await dispatcher.execute(
-                request.model_copy(update={"events": riders, "awaited": awaited, **more}),
+            reply = await scheduler.execute(
+                request.model_copy(update={"events": attached, "awaited": awaited, **more}),
                 reply_type,
                 seconds=request.timeout + _OUTAGE_SECONDS,
                 summary=summary,
@@ -272,14 +272,14 @@ class Scope:
         except ActivityError as error:
             latency_ms = round((workflow.now() - started_at).total_seconds() * 1000)
             reply = reply_type(fault=_fault_of(error), latency_ms=latency_ms)
-        chain.note_ride(riders, awaited, reply.delivered)
+        chain.note_batch(attached, awaited, reply.delivered)
         if reply.fault is not None and reply.fault.kind == "lost":
             chain.put_back()
         return reply
 
     async def consult(self, matter: Matter, summary: str) -> Ruling:
         """Ask the team's steward. A cancellation waits for the answer, so that no lease is lost."""
-        return await self.run.dispatcher.execute(
+        return await self.run.scheduler.execute(
             Consult(matter=matter),
             Ruling,
             seconds=_OUTAGE_SECONDS,
@@ -289,9 +289,9 @@ class Scope:
 
     async def compute(self, request: Request, result_type: type[Any], summary: str = "") -> Any:
         """Have an activity work on values that are stored, or too much for a workflow task."""
-        await self.run.dispatcher.make_room(load_of(request, "the values that this step reads"))
+        await self.run.scheduler.make_room(load_of(request, "the values that this step reads"))
         try:
-            return await self.run.dispatcher.execute(
+            return await self.run.scheduler.execute(
                 request,
                 result_type,
                 seconds=_OUTAGE_SECONDS,

@@ -23,7 +23,7 @@ async def evaluate(scope: Scope, template: Template, **given: Value) -> Value:
     names = _names_for(scope, template, given)
     if isinstance(template, str) and bare(template) != template.strip() and bare(template) in names:
         return names[bare(template)]
-    return await _worked_out(
+    return await _compute_expression(
         scope, Evaluate(template=template, names=names, optional_fields=scope.definition.optional_fields)
     )
 
@@ -37,7 +37,7 @@ async def decide(scope: Scope, key: str, condition: str, **given: Value) -> bool
         explain=True,
         secret_fields=scope.state.chain.secrets.fields,
     )
-    found = (await _worked_out(scope, request)).data
+    found = (await _compute_expression(scope, request)).data
     facts = {"key": key, "condition": bare(condition), "holds": found["holds"]}
     scope.record("decision", facts, {"because": found["because"], "values": found["values"]})
     return bool(found["holds"])
@@ -51,9 +51,9 @@ def _names_for(scope: Scope, template: Template, given: dict[str, Value]) -> dic
     return names
 
 
-async def _worked_out(scope: Scope, request: Evaluate) -> Value:
+async def _compute_expression(scope: Scope, request: Evaluate) -> Value:
     if not any(value.ref for value in request.names.values()):
-        await scope.run.dispatcher.make_room(0)
+        await scope.run.scheduler.make_room(0)
         evaluator = evaluator_for(
             request, {name: value.data for name, value in request.names.items()}, _INLINE_WORK
         )
@@ -61,16 +61,16 @@ async def _worked_out(scope: Scope, request: Evaluate) -> Value:
             try:
                 result = Value.of(evaluator.evaluate(request.template))
             finally:
-                scope.run.dispatcher.add_load(evaluator.work * _LOAD_PER_UNIT_OF_WORK)
+                scope.run.scheduler.add_load(evaluator.work * _LOAD_PER_UNIT_OF_WORK)
             if not result.needs_storing:
                 return result
     computed: Value = await scope.compute(
-        request.model_copy(update={"names": await _lightened(scope, request.names)}), Value
+        request.model_copy(update={"names": await _store_largest(scope, request.names)}), Value
     )
     return computed
 
 
-async def data_of(scope: Scope, value: Value, described: str) -> Any:
+async def load_data(scope: Scope, value: Value, described: str) -> Any:
     """The data itself, for the few things that the workflow has to look into."""
     if value.ref is None:
         return value.data
@@ -81,29 +81,29 @@ async def data_of(scope: Scope, value: Value, described: str) -> Any:
     return fetched.data
 
 
-async def carried(scope: Scope, data: Any) -> Value:
+async def make_value(scope: Scope, data: Any) -> Value:
     """Data as a value, stored if it is large."""
     value = Value.of(data)
-    return await stored(scope, data) if value.needs_storing else value
+    return await store_value(scope, data) if value.needs_storing else value
 
 
-async def stored(scope: Scope, data: Any) -> Value:
+async def store_value(scope: Scope, data: Any) -> Value:
     value: Value = await scope.compute(Store(data=data), Value)
     return value
 
 
-async def joined(scope: Scope, join: Join) -> Value:
+async def join_values(scope: Scope, join: Join) -> Value:
     check_size(sum(part.size_bytes for part in join.parts))
     if not any(part.ref for part in join.parts):
         result = Value.of(join.apply(lambda part: part.data))
         if not result.needs_storing:
             return result
-    lighter = join.model_copy(update={"fields": await _lightened(scope, join.fields)})
+    lighter = join.model_copy(update={"fields": await _store_largest(scope, join.fields)})
     computed: Value = await scope.compute(lighter, Value)
     return computed
 
 
-async def page_of(scope: Scope, items: Value, start: int) -> Page:
+async def load_page(scope: Scope, items: Value, start: int) -> Page:
     if items.ref is not None:
         page: Page = await scope.compute(Slice(value=items, start=start), Page)
         return page
@@ -117,13 +117,13 @@ def check_size(size_bytes: int) -> None:
         raise Failure("too_large", f"the results come to over {in_units(VALUE_BYTES)}, which is the limit")
 
 
-async def _lightened(scope: Scope, values: dict[str, Value]) -> dict[str, Value]:
+async def _store_largest(scope: Scope, values: dict[str, Value]) -> dict[str, Value]:
     """Store the largest of some values, until together they fit a payload."""
     lighter = dict(values)
     total = sum(value.carried_bytes for value in values.values())
     for name in sorted(values, key=lambda name: -values[name].carried_bytes):
         if total <= MIB or values[name].carried_bytes < _WORTH_STORING_BYTES:
             break
-        lighter[name] = await stored(scope, values[name].data)
+        lighter[name] = await store_value(scope, values[name].data)
         total -= values[name].carried_bytes - lighter[name].carried_bytes
     return lighter

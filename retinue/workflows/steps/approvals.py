@@ -23,16 +23,16 @@ from retinue.workflows.state.values import evaluate
 async def seek_approval(step: ApprovalStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     if scope.hold is None:
         question = await evaluate(scope, step.approval, args=frame.args, previous=previous)
-        lines, calls = await _consequences(step, scope, previous)
-        sections = {"If approved": lines, "Why": _grounds(step, scope, frame)}
+        lines, calls = await _describe_consequences(step, scope, previous)
+        sections = {"If approved": lines, "Why": _describe_grounds(step, scope, frame)}
         holds.open_hold(
             scope, "approval", as_text(question.shown), sections, settings=step, arguments=calls or None
         )
-    answer = await holds.decision(scope)
+    answer = await holds.await_decision(scope)
     return Value.of(answer.model_dump(include={"hold_id", "decision", "by", "note"}))
 
 
-def _grounds(step: ApprovalStep, scope: Scope, frame: Frame) -> list[str]:
+def _describe_grounds(step: ApprovalStep, scope: Scope, frame: Frame) -> list[str]:
     """The results that the step reads, and its input."""
     definition, masked = scope.definition, scope.state.chain.secrets.masked
     steps = [other for _, other in definition.team.steps()]
@@ -51,12 +51,12 @@ def _grounds(step: ApprovalStep, scope: Scope, frame: Frame) -> list[str]:
     return [line for name, data in shown.items() for line in facts_in(name, data)]
 
 
-async def _consequences(
+async def _describe_consequences(
     step: ApprovalStep, scope: Scope, previous: Value
 ) -> tuple[list[str], dict[str, Any]]:
     """Each tool that can change something before the next approval, and the arguments of the next step's."""
     team = scope.definition.team
-    rests = _rests(step, team.flow) or _rests(step, team.finally_ or ())
+    rests = _steps_after(step, team.flow) or _steps_after(step, team.finally_ or ())
     later = takewhile(lambda it: not isinstance(it, ApprovalStep) or it.when, chain(*rests))
     lines, calls = [], {}
     for _, other in walk(list(later)):
@@ -64,11 +64,11 @@ async def _consequences(
             if spec.acts:
                 fixed = None
                 if isinstance(other, AgentStep | ToolStep) and other in rests[0][:1]:
-                    fixed = await _arguments(scope, other, grant, previous)
+                    fixed = await _predict_arguments(scope, other, grant, previous)
                 if fixed is not None:
                     calls[grant.tool] = fixed
                 free = spec.parameter_names if isinstance(other, AgentStep) else []
-                lines += _described(
+                lines += _describe_call(
                     f"{caller} may call {grant.tool}",
                     None if spec.sensitive else fixed and scope.state.chain.secrets.masked_fields(fixed),
                     free,
@@ -78,7 +78,7 @@ async def _consequences(
     return lines, calls
 
 
-def _described(call: str, fixed: dict[str, Any] | None, free: list[str]) -> list[str]:
+def _describe_call(call: str, fixed: dict[str, Any] | None, free: list[str]) -> list[str]:
     if fixed is None:
         return [call]
     parts = [f"{name}={encode(value).decode()}" for name, value in fixed.items()]
@@ -100,7 +100,7 @@ def _calls_of(step: Step, definition: Definition) -> Iterator[tuple[str, Grant, 
         yield from ((f"the sub-team `{below.team.name}`", grant, spec) for _, grant, spec in calls)
 
 
-async def _arguments(
+async def _predict_arguments(
     scope: Scope, step: AgentStep | ToolStep, grant: Grant, previous: Value
 ) -> dict[str, Any] | None:
     spec = scope.definition.tools[grant.tool]
@@ -120,10 +120,10 @@ async def _arguments(
     return None
 
 
-def _rests(target: Step, steps: Sequence[Step]) -> list[Sequence[Step]]:
+def _steps_after(target: Step, steps: Sequence[Step]) -> list[Sequence[Step]]:
     """What comes after a step in its own list, and then in each list around it."""
     for index, step in enumerate(steps):
-        inside = [rest for _, body in step.bodies() for rest in _rests(target, body)]
+        inside = [rest for _, body in step.bodies() for rest in _steps_after(target, body)]
         if inside or step.id == target.id:
             return [*inside, steps[index + 1 :]]
     return []

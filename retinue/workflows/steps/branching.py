@@ -15,7 +15,7 @@ from retinue.schemas.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.state.frames import Branch, FanOut, Frame, Track
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import carried, check_size, evaluate, joined, page_of
+from retinue.workflows.state.values import check_size, evaluate, join_values, load_page, make_value
 from retinue.workflows.steps.fan_out import Branches, fan_out
 
 Follow = Callable[[Sequence[Step], Scope, Track], Awaitable[Value]]
@@ -23,7 +23,7 @@ Follow = Callable[[Sequence[Step], Scope, Track], Awaitable[Value]]
 _HELD_RESULT_BYTES = 256 * KIB
 
 
-async def in_parallel(
+async def run_parallel(
     follow: Follow, step: ParallelStep, scope: Scope, frame: Frame, previous: Value
 ) -> Value:
     fan = frame.progress = frame.progress or FanOut(tolerate=step.tolerate)
@@ -43,11 +43,13 @@ async def in_parallel(
     await fan_out(scope, fan, Branches(count, count, open_branch, run_branch, failed_step))
     fields = {member: scope.names.get(member, NONE) for member in step.members}
     if step.tolerate:
-        fields["failures"] = await carried(scope, fan.failures)
-    return await joined(scope, Join(fields=fields))
+        fields["failures"] = await make_value(scope, fan.failures)
+    return await join_values(scope, Join(fields=fields))
 
 
-async def for_each(follow: Follow, step: ForEachStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+async def run_for_each(
+    follow: Follow, step: ForEachStep, scope: Scope, frame: Frame, previous: Value
+) -> Value:
     if frame.progress is None:
         frame.progress = FanOut(
             tolerate=step.tolerate,
@@ -55,14 +57,14 @@ async def for_each(follow: Follow, step: ForEachStep, scope: Scope, frame: Frame
         )
     fan = frame.progress
     assert isinstance(fan, FanOut)
-    page = await page_of(scope, fan.items, fan.started)
+    page = await load_page(scope, fan.items, fan.started)
     count = _count_of(step, page)
 
     async def open_branch(index: int) -> Branch:
         if fan.held_bytes > _HELD_RESULT_BYTES:
             await _spill(scope, fan)
         if not page.items:
-            page.items.extend((await page_of(scope, fan.items, index)).items)
+            page.items.extend((await load_page(scope, fan.items, index)).items)
         item = page.items.pop(0)
         return Branch(track=Track(previous=item), names={"item": item})
 
@@ -80,7 +82,7 @@ async def for_each(follow: Follow, step: ForEachStep, scope: Scope, frame: Frame
         return f"{step.id}[{index}]"
 
     await fan_out(scope, fan, Branches(count, step.concurrency, open_branch, run_branch, failed_item))
-    return await joined(scope, Join(mappings=fan.spilled, fields=fan.results, as_list=True))
+    return await join_values(scope, Join(mappings=fan.spilled, fields=fan.results, as_list=True))
 
 
 def _count_of(step: ForEachStep, page: Page) -> int:
@@ -97,7 +99,7 @@ async def _spill(scope: Scope, fan: FanOut) -> None:
     check_size(fan.total_bytes)
     # Branches go on adding results while these are being stored.
     taken = dict(fan.results)
-    fan.spilled.append(await joined(scope, Join(fields=taken)))
+    fan.spilled.append(await join_values(scope, Join(fields=taken)))
     for key, value in taken.items():
         del fan.results[key]
         fan.held_bytes -= value.carried_bytes

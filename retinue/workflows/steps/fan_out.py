@@ -34,7 +34,7 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
         except Stopped:
             pass
         except Exception as error:
-            _note(scope, fan, Failure.of(error), branches.name(index, fan.open[index]))
+            _note_failure(scope, fan, Failure.of(error), branches.name(index, fan.open[index]))
         del fan.open[index]
         run.branches -= 1
 
@@ -67,7 +67,7 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
         raise Stopped
 
 
-def _note(scope: Scope, fan: FanOut, failure: Failure, name: str) -> None:
+def _note_failure(scope: Scope, fan: FanOut, failure: Failure, name: str) -> None:
     if not failure.is_final and len(fan.failures) < fan.tolerate:
         fan.failures.append({"step": name, "code": failure.code, "message": clip(failure.message, 300)})
         scope.warn(f"`{name}` failed, which is tolerated: {failure.code}: {failure.message}")

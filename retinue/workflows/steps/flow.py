@@ -27,15 +27,15 @@ from retinue.schemas.steps import (
 from retinue.schemas.value import Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent import roles
-from retinue.workflows.agent.agent import take_turn
+from retinue.workflows.agent.agent_loop import take_turn
 from retinue.workflows.agent.reviews import MOST_SAMPLES
 from retinue.workflows.calls.tool_calls import ToolCall
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors
-from retinue.workflows.shared.notices import tell_of_a_loop
-from retinue.workflows.state.frames import Call, FanOut, Frame, Pass, Track
+from retinue.workflows.shared.notices import notify_of_loop
+from retinue.workflows.state.frames import BlockProgress, Call, FanOut, Frame, Track
 from retinue.workflows.state.scope import Rejected, Scope, Stopped
-from retinue.workflows.state.values import data_of, decide, evaluate
+from retinue.workflows.state.values import decide, evaluate, load_data
 from retinue.workflows.steps import branching, step_events
 from retinue.workflows.steps.approvals import seek_approval
 from retinue.workflows.steps.handoff import hand_off
@@ -44,11 +44,11 @@ from retinue.workflows.steps.supervisor import supervise
 from retinue.workflows.subteams import delegate
 
 
-async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
+async def run_steps(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
     while track.index < len(steps):
         step = steps[track.index]
         try:
-            result = await _run_step(step, _inside(step, scope, track), track)
+            result = await _run_step(step, _step_scope(step, scope, track), track)
         except (Failure, Stopped):
             _forget(scope, [*step.names, *visible_ids(steps[track.index + 1 :])])
             raise
@@ -59,7 +59,7 @@ async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
                 track.approval = result.data["hold_id"]
             else:
                 track.previous = result
-            if track.frame and isinstance(inner := track.frame.progress, Pass):
+            if track.frame and isinstance(inner := track.frame.progress, BlockProgress):
                 track.approval = inner.track.approval or track.approval
             elif track.frame and isinstance(inner, FanOut):
                 track.approval = inner.approval or track.approval
@@ -69,9 +69,9 @@ async def follow(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
     return track.previous
 
 
-async def result_of_flow(scope: Scope) -> Value:
+async def run_flow(scope: Scope) -> Value:
     team = scope.definition.team
-    result = await follow(team.flow, scope, scope.state.track)
+    result = await run_steps(team.flow, scope, scope.state.track)
     if team.output is None:
         return result
     return await evaluate(scope, team.output, previous=result, args=scope.names["input"])
@@ -80,13 +80,13 @@ async def result_of_flow(scope: Scope) -> Value:
 async def perform(step: Step, scope: Scope, track: Track) -> Value:
     """Run one step that the engine has made up. No expression can read it, so its id may be anything."""
     if track.index == 0:
-        result = await _run_step(step, _inside(step, scope, track), track)
+        result = await _run_step(step, _step_scope(step, scope, track), track)
         assert result is not None
         track.previous, track.index, track.frame = result, 1, None
     return track.previous
 
 
-def _inside(step: Step, scope: Scope, track: Track) -> Scope:
+def _step_scope(step: Step, scope: Scope, track: Track) -> Scope:
     return replace(
         scope,
         step=step.id,
@@ -119,7 +119,9 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
             await anchors.store(scope, if_many=True)
             await history.spill_turns(scope)
             dispatch = (
-                await roles.dispatch_for(step, scope, args, previous) if isinstance(step, AgentStep) else None
+                await roles.sign_for_step(step, scope, args, previous)
+                if isinstance(step, AgentStep)
+                else None
             )
             track.frame = step_events.begin(step, scope, args, dispatch)
             if (reuse := scope.state.reuse.pop(scope.path, None)) and reuse.subject == step.identity:
@@ -136,7 +138,7 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
         failure = Failure.of(error)
         step_events.end(step, scope, track.frame, "failed", error=Error.of(failure))
         if failure.code == "loop_limit":
-            await tell_of_a_loop(scope, failure.message)
+            await notify_of_loop(scope, failure.message)
         raise failure from error
     step_events.end(step, scope, track.frame, "success", result)
     return result
@@ -153,12 +155,12 @@ _handle.register(SupervisorStep, supervise)
 _handle.register(HandoffStep, hand_off)
 _handle.register(TeamStep, delegate)
 _handle.register(PublishStep, publish)
-_handle.register(ParallelStep, partial(branching.in_parallel, follow))
-_handle.register(ForEachStep, partial(branching.for_each, follow))
+_handle.register(ParallelStep, partial(branching.run_parallel, run_steps))
+_handle.register(ForEachStep, partial(branching.run_for_each, run_steps))
 
 
 @_handle.register
-async def _tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+async def _run_tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     call = frame.progress = frame.progress or Call()
     assert isinstance(call, Call)
     spec = scope.definition.tools[step.tool]
@@ -170,42 +172,42 @@ async def _tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value) -> 
 
 
 @_handle.register
-async def _switch(step: SwitchStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+async def _run_switch(step: SwitchStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     if frame.progress is None:
         taken = None
         for number, case in enumerate(step.switch):
             if case.when is None or await decide(
                 scope, "switch", case.when, args=frame.args, previous=previous
             ):
-                taken, frame.progress = case, Pass(number=number, track=Track(previous=frame.args))
+                taken, frame.progress = case, BlockProgress(number=number, track=Track(previous=frame.args))
                 break
         _forget(
             scope, visible_ids([inner for case in step.switch if case is not taken for inner in case.steps])
         )
-    if not isinstance(frame.progress, Pass):
+    if not isinstance(frame.progress, BlockProgress):
         return previous
-    return await follow(step.switch[frame.progress.number].steps, scope, frame.progress.track)
+    return await run_steps(step.switch[frame.progress.number].steps, scope, frame.progress.track)
 
 
 @_handle.register
-async def _repeat(step: RepeatStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+async def _run_repeat(step: RepeatStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     if frame.progress is None:
         _forget(scope, visible_ids(step.repeat))
-        frame.progress = Pass(number=0, track=Track(previous=frame.args))
-    assert isinstance(frame.progress, Pass)
+        frame.progress = BlockProgress(number=0, track=Track(previous=frame.args))
+    assert isinstance(frame.progress, BlockProgress)
     while True:
         number = frame.progress.number
-        result = await follow(step.repeat, scope.at(number), frame.progress.track)
+        result = await run_steps(step.repeat, scope.at(number), frame.progress.track)
         if await decide(scope, "until", step.until, args=frame.args, previous=result):
             return result
         if number + 1 >= step.max:
             raise Failure(
                 "loop_limit", f"`{bare(step.until)}` did not hold after {step.max} rounds of `{step.id}`"
             )
-        frame.progress = Pass(number=number + 1, track=Track(previous=result))
+        frame.progress = BlockProgress(number=number + 1, track=Track(previous=result))
 
 
 @_handle.register
-async def _fail(step: FailStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+async def _run_fail(step: FailStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     text = await evaluate(scope, step.fail, args=frame.args, previous=previous)
-    raise Failure("flow_failed", clip(as_text(await data_of(scope, text, "the text of `fail`")), 4000))
+    raise Failure("flow_failed", clip(as_text(await load_data(scope, text, "the text of `fail`")), 4000))

@@ -9,17 +9,17 @@ from retinue.schemas.limits import KIB, in_units
 from retinue.schemas.steps import HandoffStep
 from retinue.schemas.value import Value, encode
 from retinue.workflows.policy.forms import Form
-from retinue.workflows.state.assignments import Assignment, told_of
-from retinue.workflows.state.frames import Exchange, Frame, Track
+from retinue.workflows.state.assignments import Assignment, describe_writes
+from retinue.workflows.state.frames import Frame, HandoffProgress, Track
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import carried, joined
+from retinue.workflows.state.values import join_values, make_value
 
 _MESSAGE_BYTES = 8 * KIB
 
 
 async def hand_off(step: HandoffStep, scope: Scope, frame: Frame, previous: Value) -> Value:
-    exchange = frame.progress = frame.progress or Exchange(track=Track(previous=frame.args))
-    assert isinstance(exchange, Exchange)
+    exchange = frame.progress = frame.progress or HandoffProgress(track=Track(previous=frame.args))
+    assert isinstance(exchange, HandoffProgress)
     while True:
         trail = exchange.handoffs
         sender, peer = (trail[-1]["from"], trail[-1]["to"]) if trail else ("", step.handoff[0])
@@ -39,20 +39,20 @@ async def hand_off(step: HandoffStep, scope: Scope, frame: Frame, previous: Valu
             id=f"{peer} #{len(trail) + 1}",
             agent=peer,
             duty="\n".join([duty, *(f"- {it.name}: {it.description}" for it in others)]) if others else "",
-            note=told_of(exchange.writes),
+            note=describe_writes(exchange.writes),
             form=form,
             visible={"args": frame.args, "previous": previous},
             writes=exchange.writes,
         ).sent_by(sender)
-        result = await scope.run.perform(turn, scope.noting(exchange.writes), exchange.track)
+        result = await scope.run.perform(turn, scope.with_write_log(exchange.writes), exchange.track)
         if not form.used:
             return result
         trail.append(
             {"from": peer, "to": result.data["handoff"], "message": result.data.get("message") or ""}
         )
         _keep_within_caps(step, trail)
-        brief = Join(fields={"task": frame.args, "handoffs": await carried(scope, list(trail))})
-        exchange.track = Track(previous=await joined(scope, brief))
+        brief = Join(fields={"task": frame.args, "handoffs": await make_value(scope, list(trail))})
+        exchange.track = Track(previous=await join_values(scope, brief))
 
 
 def _objection(handoff: Any) -> str | None:

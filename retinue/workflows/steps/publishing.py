@@ -10,12 +10,12 @@ from retinue.schemas.limits import HOPS, NESTING_LEVELS, TASK_INPUT_BYTES, in_un
 from retinue.schemas.steps import PublishStep
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows.holds import holds
-from retinue.workflows.holds.summaries import input_described
+from retinue.workflows.holds.summaries import describe_input
 from retinue.workflows.runtime.waiting import wait_until
-from retinue.workflows.shared.bus import Parcel, delivery_facts
+from retinue.workflows.shared.bus import BroadcastInput, delivery_facts
 from retinue.workflows.state.frames import Call, Frame
 from retinue.workflows.state.scope import Scope, Stopped, load_of
-from retinue.workflows.state.values import data_of, evaluate
+from retinue.workflows.state.values import evaluate, load_data
 
 
 async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value) -> Value:
@@ -23,8 +23,8 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
     if step.identity in manner.acted and frame.progress is None and not manner.is_dry:
         if scope.hold is None:
             headline = f"May this fork publish on `{step.publish}`, as `{manner.fork_of}` has done already?"
-            holds.open_hold(scope, "approval", headline, {"The message": input_described(scope, frame.args)})
-        frame.progress = Call(hold_id=(await holds.decision(scope)).hold_id)
+            holds.open_hold(scope, "approval", headline, {"The message": describe_input(scope, frame.args)})
+        frame.progress = Call(hold_id=(await holds.await_decision(scope)).hold_id)
     trail = [*cause.trail, cause.topic] if cause else []
     if len(trail) >= HOPS:
         way = " → ".join([*trail, step.publish])
@@ -36,7 +36,7 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
         raise Failure(
             "too_large", f"the message is {in_units(frame.args.size_bytes)}, and the limit is {limit}"
         )
-    payload = await data_of(scope, frame.args, "the message")
+    payload = await load_data(scope, frame.args, "the message")
     encode(payload, NESTING_LEVELS)
     context = await evaluate(scope, step.context[:100], args=frame.args, previous=previous)
     header = Header(
@@ -45,27 +45,27 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
         topic=step.publish,
         sender=chain.team,
         kind=step.message_kind,
-        context=[clip(as_text(it), 1000) for it in await data_of(scope, context, "`context`")],
+        context=[clip(as_text(it), 1000) for it in await load_data(scope, context, "`context`")],
         deadline=workflow.now() + timedelta(seconds=step.deadline) if step.deadline else None,
         trace_id=chain.trace_id,
         trail=trail,
         attempt=trail.count(step.publish) + 1,
     )
-    parcel = Parcel(
+    broadcast = BroadcastInput(
         message=Message(header=header, tenant=chain.tenant, payload=payload),
         chain=chain.beside(header.id),
         step=scope.step,
         path=scope.path,
     )
-    await scope.checkpoint(load_of(parcel, "the message"))
+    await scope.checkpoint(load_of(broadcast, "the message"))
     if not manner.is_dry:
-        await scope.run.dispatcher.spawn(
-            BROADCAST_TYPE, parcel, broadcast_id(header.id, chain.tenant), BUS_QUEUE
+        await scope.run.scheduler.spawn(
+            BROADCAST_TYPE, broadcast, broadcast_id(header.id, chain.tenant), BUS_QUEUE
         )
     return Value.of({"id": header.id, "topic": header.topic})
 
 
-async def heed(scope: Scope, message: Message) -> None:
+async def apply_cancel_on(scope: Scope, message: Message) -> None:
     """Stop the task if its `cancel_on` says so. A message ends only tasks that began before it."""
     state, header = scope.state, message.header
     assert message.sent_at is not None

@@ -49,7 +49,7 @@ def end(
     if isinstance(frame.progress, Turn):
         history.end_turn(scope, frame.progress, result if status == "success" else None)
     if status == "success" and isinstance(step, AgentStep):
-        roles.settle(step, scope, result)
+        roles.apply_answer(step, scope, result)
     elif (
         status == "success"
         and isinstance(step, ToolStep | TeamStep | SupervisorStep)

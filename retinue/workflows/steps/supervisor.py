@@ -8,15 +8,15 @@ from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
 from retinue.schemas.steps import SupervisorStep
 from retinue.schemas.value import NONE, Value, as_text
-from retinue.workflows.agent.judging import objection_of
+from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.holds import holds
-from retinue.workflows.holds.summaries import input_described
+from retinue.workflows.holds.summaries import describe_input
 from retinue.workflows.policy.forms import Form
-from retinue.workflows.policy.plans import Rules, Subtask, in_order
-from retinue.workflows.state.assignments import Assignment, told_of
+from retinue.workflows.policy.plans import PlanRules, Subtask, sort_subtasks
+from retinue.workflows.state.assignments import Assignment, describe_writes
 from retinue.workflows.state.frames import Branch, FanOut, Frame, Job, Supervision, Track
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import joined
+from retinue.workflows.state.values import join_values
 from retinue.workflows.steps.fan_out import Branches, fan_out
 from retinue.workflows.subteams import Delegation
 
@@ -48,8 +48,8 @@ class _Supervisor:
                 reports = {
                     str(index): await self._report(job) for index, job in enumerate(state.jobs.values())
                 }
-                state.reports = await joined(scope, Join(fields=reports, as_list=True))
-                brief = await joined(
+                state.reports = await join_values(scope, Join(fields=reports, as_list=True))
+                brief = await join_values(
                     scope, Join(fields={"task": self.visible["args"], "results": state.reports})
                 )
                 state.fan, state.track = None, Track(previous=brief)
@@ -63,7 +63,7 @@ class _Supervisor:
             if reason := form.objection(result.data):
                 raise Failure("invalid_output", f"the plan cannot run: {reason}")
             state.plans += 1
-            subtasks = in_order(result.data)
+            subtasks = sort_subtasks(result.data)
             state.current = [subtask.id for subtask in subtasks]
             done = [write for job in state.jobs.values() for write in job.writes]
             state.jobs |= {it.id: Job(subtask=it, inherited=done) for it in subtasks}
@@ -79,7 +79,9 @@ class _Supervisor:
             takes = f" Its `input` must match {as_text(schemas[team.name])}" if schemas[team.name] else ""
             roster.append(f"- {team.name}: {team.description}{takes}")
         succeeded = [name for name, job in state.jobs.items() if job.error is None]
-        rules = Rules({it.name: None for it in agents} | schemas, step.max_subtasks, state.jobs, succeeded)
+        rules = PlanRules(
+            {it.name: None for it in agents} | schemas, step.max_subtasks, state.jobs, succeeded
+        )
 
         form = Form("subtasks", rules.schema, rules.objection, required=not state.plans)
         if not state.plans:
@@ -113,7 +115,7 @@ class _Supervisor:
         async def run_branch(inner: Scope, index: int, branch: Branch) -> None:
             job = jobs[index]
             try:
-                job.result = await self._work(inner, job, branch.track)
+                job.result = await self._run_subtask(inner, job, branch.track)
             except Failure as failure:
                 if failure.is_final:
                     raise
@@ -129,11 +131,11 @@ class _Supervisor:
             self.scope, fan, Branches(count, count, open_branch, run_branch, lambda *_: self.step.id)
         )
 
-    async def _work(self, scope: Scope, job: Job, track: Track) -> Value:
+    async def _run_subtask(self, scope: Scope, job: Job, track: Track) -> Value:
         step, subtask = self.step, job.subtask
         if track.index == 0 and track.frame is None:
-            track.previous = await self._input_of(scope, subtask)
-        scope = replace(scope.noting(job.writes), claims=self.state.claims, is_item=True)
+            track.previous = await self._await_input(scope, subtask)
+        scope = replace(scope.with_write_log(job.writes), claims=self.state.claims, is_item=True)
         paths = {scope.definition.teams[path].team.name: path for _, path in step.teams()}
         if subtask.worker not in paths:
             assignment = Assignment(
@@ -141,7 +143,7 @@ class _Supervisor:
                 agent=subtask.worker,
                 validator=step.validator,
                 review=step.review,
-                note=told_of(job.inherited) if scope.definition.agents[subtask.worker].tools else "",
+                note=describe_writes(job.inherited) if scope.definition.agents[subtask.worker].tools else "",
                 writes=job.inherited,
                 receiver=step.supervisor,
             ).sent_by(step.supervisor)
@@ -150,20 +152,20 @@ class _Supervisor:
         result = await scope.run.perform(
             Delegation(id=subtask.id, team=paths[subtask.worker], writes=job.inherited), scope, track
         )
-        return await self._validated(scope, job, step.validator, result) if step.validator else result
+        return await self._validate(scope, job, step.validator, result) if step.validator else result
 
-    async def _validated(self, scope: Scope, job: Job, validator: str, result: Value) -> Value:
+    async def _validate(self, scope: Scope, job: Job, validator: str, result: Value) -> Value:
         """A team cannot resubmit, so a refusal goes straight to a person, or else to the supervisor."""
         subtask = job.subtask
         author = replace(scope, step=subtask.id, path=f"{scope.path}/{subtask.id}", agent=subtask.worker)
         if author.hold is None:
-            work = {"input": await self._input_of(scope, subtask), "output": result}
-            if not (reason := await objection_of(author, validator, work, job.judgement, kind="validator")):
+            work = {"input": await self._await_input(scope, subtask), "output": result}
+            if not (reason := await ask_judge(author, validator, work, job.judgement, kind="validator")):
                 return result
             message = f"`{validator}` did not pass the result of `{subtask.worker}`: {reason}"
             if not scope.holds_failures:
                 raise Failure("validation_failed", message)
-            sections = {"Its result": input_described(scope, result)}
+            sections = {"Its result": describe_input(scope, result)}
             headline = f"validation_failed: {message}"
             holds.open_hold(
                 author,
@@ -173,9 +175,9 @@ class _Supervisor:
                 decisions=["resolve", "reject"],
                 data_schema=holds.ANY_ANSWER,
             )
-        return Value.of((await holds.decision(author)).data)
+        return Value.of((await holds.await_decision(author)).data)
 
-    async def _input_of(self, scope: Scope, subtask: Subtask) -> Value:
+    async def _await_input(self, scope: Scope, subtask: Subtask) -> Value:
         awaited = {name: self.state.jobs[name] for name in subtask.after}
         await scope.checkpoint(until=lambda: all(job.has_ended for job in awaited.values()))
         for name, job in awaited.items():
@@ -183,13 +185,17 @@ class _Supervisor:
                 raise Failure(job.error.code, f"it was not run, because `{name}` failed")
         if not awaited:
             return Value.of(subtask.input)
-        results = await joined(scope, Join(fields={name: job.result for name, job in awaited.items()}))
-        return await joined(scope, Join(mappings=[Value.of(subtask.given(None))], fields={"after": results}))
+        results = await join_values(scope, Join(fields={name: job.result for name, job in awaited.items()}))
+        return await join_values(
+            scope, Join(mappings=[Value.of(subtask.given(None))], fields={"after": results})
+        )
 
     async def _report(self, job: Job) -> Value:
         report: dict[str, Any] = job.subtask.model_dump(include={"id", "worker", "input"})
         report |= {"status": "failed" if job.error else "success", "result": None, "error": None}
         if job.error is None:
-            return await joined(self.scope, Join(mappings=[Value.of(report)], fields={"result": job.result}))
+            return await join_values(
+                self.scope, Join(mappings=[Value.of(report)], fields={"result": job.result})
+            )
         made = {"calls_made": [write.call for write in job.writes]} if job.writes else {}
         return Value.of(report | {"error": f"{job.error.code}: {job.error.message}"} | made)

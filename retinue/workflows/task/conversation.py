@@ -20,24 +20,24 @@ from retinue.teams.validation import input_refusal
 from retinue.workflows.agent import reviews, roles
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.context import history, revision1
-from retinue.workflows.holds.answering import Refused
+from retinue.workflows.holds.hold_validation import Refused
 from retinue.workflows.holds.summaries import one_line
 from retinue.workflows.memory import anchors
-from retinue.workflows.memory.remembering import fix_the_present
+from retinue.workflows.memory.access import pin_knowledge_version
 from retinue.workflows.policy import references
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.assignments import Assignment, assign
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope, Stopped
-from retinue.workflows.state.state import Talk, TaskState
-from retinue.workflows.steps.flow import result_of_flow
+from retinue.workflows.state.task_state import ConversationState, TaskState
+from retinue.workflows.steps.flow import run_flow
 
 _EVENTS = 3
 _RESPONSES_KEPT = 10
 _MESSAGE_BYTES = INLINE_BYTES // 2
 
 
-def heard(state: TaskState, argument: Any) -> Utterance:
+def validate_message(state: TaskState, argument: Any) -> Utterance:
     """Refuses what the conversation cannot take."""
     try:
         message = Utterance.model_validate(argument)
@@ -53,14 +53,18 @@ def heard(state: TaskState, argument: Any) -> Utterance:
         raise Refused("this message has been answered, and its reply is now only in the ledger")
     if message.id not in state.talk.responses and (state.outcome is not None or state.talk.is_ending):
         raise Refused("the conversation has ended")
-    is_a_choice = references.chosen(as_text(message.input), state.talk.options)
+    is_a_choice = references.chosen_option(as_text(message.input), state.talk.options)
     if not is_a_choice and (refusal := input_refusal(state.definition.team, message.input)):
         raise Refused(refusal)
     return message
 
 
 async def respond(scope: Scope, argument: Any) -> Response:
-    message, talk, update = heard(scope.state, argument), scope.state.talk, workflow.current_update_info()
+    message, talk, update = (
+        validate_message(scope.state, argument),
+        scope.state.talk,
+        workflow.current_update_info(),
+    )
     assert talk is not None and update is not None
     id = message.id or update.id
     if id not in talk.responses and all(it.id != id for it in filter(None, [*talk.inbox, talk.message])):
@@ -73,14 +77,14 @@ async def respond(scope: Scope, argument: Any) -> Response:
     return talk.responses[id]
 
 
-async def converse(scope: Scope, talk: Talk) -> Value:
+async def converse(scope: Scope, talk: ConversationState) -> Value:
     """Returns the last answer, once the conversation is ended or has been idle for long."""
     state = scope.state
-    while talk.message is not None or await _next_round(scope, talk):
-        inner = replace(scope, path=f"round[{talk.rounds}]").noting(talk.writes)
+    while talk.message is not None or await _begin_next_round(scope, talk):
+        inner = replace(scope, path=f"round[{talk.rounds}]").with_write_log(talk.writes)
         if talk.response is None:
-            talk.response = await _response(inner, talk)
-        await reviews.all_settled(scope)
+            talk.response = await _run_round(inner, talk)
+        await reviews.await_all(scope)
         await anchors.store(inner)
         await history.spill_turns(inner)
         await history.spill_dialogue(inner)
@@ -89,7 +93,7 @@ async def converse(scope: Scope, talk: Talk) -> Value:
     return state.result
 
 
-async def _next_round(scope: Scope, talk: Talk) -> bool:
+async def _begin_next_round(scope: Scope, talk: ConversationState) -> bool:
     state = scope.state
     idle = timedelta(seconds=scope.definition.team.conversation.idle)
     if not talk.inbox and (left := (talk.since or state.started_at) + idle - workflow.now()) > timedelta(0):
@@ -104,7 +108,7 @@ async def _next_round(scope: Scope, talk: Talk) -> bool:
         talk.is_ending = True
         return False
     if not talk.options:
-        _move_up(scope, talk)
+        _upgrade_revision(scope, talk)
     _renew_default_budget(state)
     message = talk.message = talk.inbox.pop(0)
     talk.rounds, talk.since, talk.spent = talk.rounds + 1, workflow.now(), state.purse.spent
@@ -121,7 +125,7 @@ async def _next_round(scope: Scope, talk: Talk) -> bool:
     return True
 
 
-def _move_up(scope: Scope, talk: Talk) -> None:
+def _upgrade_revision(scope: Scope, talk: ConversationState) -> None:
     """A conversation takes up the current engine revision with the first round that is not a replay."""
     state = scope.state
     # The SDK remembers its first answer for a patch's id, so each round asks under an id of its own.
@@ -137,7 +141,7 @@ def _renew_default_budget(state: TaskState) -> None:
         state.purse.budget = state.purse.budget.model_copy(update={"tokens": tokens})
 
 
-async def _response(scope: Scope, talk: Talk) -> Response:
+async def _run_round(scope: Scope, talk: ConversationState) -> Response:
     state, team = scope.state, scope.definition.team
     assert talk.message is not None
 
@@ -150,7 +154,7 @@ async def _response(scope: Scope, talk: Talk) -> Response:
             f"Nothing was done: round {talk.failed_in} failed after this was sent. Say what to do now.",
         )
     try:
-        if talk.stage == "heard" and (question := await _understand(scope, talk)):
+        if talk.stage == "heard" and (question := await _resolve_references(scope, talk)):
             return response("question", question)
         if talk.stage == "understood":
             if state.history is not None:
@@ -168,8 +172,8 @@ async def _response(scope: Scope, talk: Talk) -> Response:
             if state.has_anchors:
                 anchors.add(scope, "EVENT", USER, state.names["input"], USER)
             state.track.previous, talk.stage = state.names["input"], "working"
-        await fix_the_present(scope)
-        state.result = await result_of_flow(scope)
+        await pin_knowledge_version(scope)
+        state.result = await run_flow(scope)
     except (Failure, Stopped) as ending:
         if scope.run.halt is not None or not (isinstance(ending, Failure) or state.rejection):
             raise
@@ -192,7 +196,7 @@ async def _response(scope: Scope, talk: Talk) -> Response:
     return response("answer", state.result.shown, anchor=event.id)
 
 
-async def _understand(scope: Scope, talk: Talk) -> str | None:
+async def _resolve_references(scope: Scope, talk: ConversationState) -> str | None:
     """Settles what the message refers to, or gives the question to ask back."""
     state = scope.state
     if not state.has_anchors:
@@ -200,7 +204,7 @@ async def _understand(scope: Scope, talk: Talk) -> str | None:
         return None
     said, before, options = state.names["input"], talk.asked_about, talk.options
     text = as_text(said.data)
-    picked = references.chosen(text, options)
+    picked = references.chosen_option(text, options)
     named = [picked.id] if picked else anchors_in(text)
     found = [it.id for it in await anchors.look_up(scope, named)]
     talk.asked_about, talk.options = NONE, []
@@ -221,7 +225,7 @@ async def _understand(scope: Scope, talk: Talk) -> str | None:
     return None
 
 
-def _end_round(scope: Scope, talk: Talk, response: Response) -> None:
+def _end_round(scope: Scope, talk: ConversationState, response: Response) -> None:
     state, now = scope.state, workflow.now()
     assert talk.message is not None and talk.since is not None
     meta = Meta.of(

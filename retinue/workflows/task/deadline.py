@@ -11,7 +11,7 @@ from retinue.workflows.state.scope import Scope
 _NOTICE_AT = 0.8
 
 
-async def keep_deadline(scope: Scope) -> None:
+async def enforce_deadline(scope: Scope) -> None:
     """Runs beside the flow. Once the flow has ended, the deadline still closes the holds of `finally`."""
     state = scope.state
     if (seconds := state.seconds_allowed) is None:

@@ -13,10 +13,10 @@ from retinue.schemas.limits import PAYLOAD_BYTES
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.holds import holds
 from retinue.workflows.state.scope import Scope, Stopped
-from retinue.workflows.state.state import TaskState
-from retinue.workflows.state.values import data_of
+from retinue.workflows.state.task_state import TaskState
+from retinue.workflows.state.values import load_data
 from retinue.workflows.task import exclusive
-from retinue.workflows.task.start import packed
+from retinue.workflows.task.start import pack_state
 
 
 async def continue_as_new(scope: Scope) -> None:
@@ -24,11 +24,11 @@ async def continue_as_new(scope: Scope) -> None:
     run = scope.run
     snapshot = scope.state.model_dump_json().encode()
     try:
-        resume = await packed(scope, snapshot)
+        resume = await pack_state(scope, snapshot)
     except (Failure, Stopped) as ending:
         run.halt = run.halt or ending
         return
-    if run.draining and not run.dispatcher.in_flight and scope.state.model_dump_json().encode() == snapshot:
+    if run.draining and not run.scheduler.in_flight and scope.state.model_dump_json().encode() == snapshot:
         request = {"input": scope.names["input"].shown, "tenant": scope.state.chain.tenant}
         # Given no memos at all, Temporal would pass on those with which this run started.
         own = {key: memo for key, memo in workflow.memo().items() if not key.startswith(HOLD_MEMO)}
@@ -46,7 +46,7 @@ async def end(scope: Scope) -> tuple[Envelope, Any]:
     if by_reference:
         data = state.result.shown | state.result.model_dump(include={"key"})
     else:
-        data = await data_of(scope, state.result, "the result")
+        data = await load_data(scope, state.result, "the result")
     for doubt in (doubt for doubt in state.doubts.values() if doubt.retried):
         scope.warn(
             f"`{doubt.tool}` at `{doubt.path}` was retried, and its earlier attempt may have acted too"

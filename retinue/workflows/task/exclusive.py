@@ -8,10 +8,10 @@ from temporalio.exceptions import FailureError
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.steward import Queue
 from retinue.schemas.value import as_text, canonical, digest
-from retinue.workflows.policy.retry import next_look
+from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.state import Place
+from retinue.workflows.state.task_state import QueuePlace
 from retinue.workflows.state.values import evaluate
 
 _LONGEST_LOOK_SECONDS = 60
@@ -22,7 +22,7 @@ async def await_turn(scope: Scope, expression: str) -> None:
     if state.place is None:
         value = (await evaluate(scope, expression)).shown
         text = value if isinstance(value, str) else canonical(value).decode()
-        state.place = Place(key=digest(text)[:24], value=clip(as_text(value), 200))
+        state.place = QueuePlace(key=digest(text)[:24], value=clip(as_text(value), 200))
     place = state.place
     while not place.is_first:
         await scope.checkpoint()
@@ -41,7 +41,7 @@ async def await_turn(scope: Scope, expression: str) -> None:
                     {"value": place.value},
                 )
             # A task that is terminated nudges nobody.
-            moment = next_look(
+            moment = next_poll_time(
                 state.started_at, workflow.now(), _LONGEST_LOOK_SECONDS, workflow.random().random()
             )
             run.working[waiting := f"queued behind {first}"] = None

@@ -25,13 +25,13 @@ from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.context import revision1
-from retinue.workflows.policy.budget import Purse
+from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.runtime.dispatch import Dispatcher
+from retinue.workflows.runtime.scheduler import Scheduler
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.state import Talk, TaskState
-from retinue.workflows.state.values import stored
+from retinue.workflows.state.task_state import ConversationState, TaskState
+from retinue.workflows.state.values import store_value
 
 Result = TypeVar("Result")
 
@@ -47,16 +47,16 @@ class Resume(Frozen):
     parts: list[Value] = Field(default_factory=list)
 
 
-async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Failure | None]:
+async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Failure | None]:
     """A new task's state, its input, and what is wrong with the request. A refused task is recorded too."""
     try:
-        request, refusal = _request_in(arguments), None
+        request, refusal = _parse_request(arguments), None
     except Failure as failure:
         request, refusal = TaskRequest(input=None), failure
-    pinned = await _locally(
+    pinned = await _execute_locally(
         Pin(input=request.input, model=request.model, is_conversation=bool(request.conversation)), Pinned
     )
-    definition = _parsed(pinned.definition, pinned.revision)
+    definition = _parse_definition(pinned.definition, pinned.revision)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
     info = workflow.info()
@@ -73,7 +73,7 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     )
     state.revision = pinned.revision
     if request.conversation:
-        state.talk, state.history = Talk(), History() if state.revision > 1 else None
+        state.talk, state.history = ConversationState(), History() if state.revision > 1 else None
     chain.secrets.adopt(request.secrets or Secrets())
     state.manner, state.batch = Manner(trial=request.trial), request.batch
     if (fork := request.fork) is not None:
@@ -86,12 +86,12 @@ async def fresh_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Fa
     return state, request.input, refusal
 
 
-async def commissioned_state(argument: RawValue) -> TaskState:
+async def create_child_state(argument: RawValue) -> TaskState:
     """A child's. Its parent has pinned its definition and checked its input."""
     given = Commission.model_validate_json(argument.payload.data)
     definition, rework = given.definition, given.terms.rework
     ids = given.model_dump(include={"trace_id", "task_id", "tenant", "secret"})
-    chain = Chain(**ids, team=definition.team.name, chain_id=await _locally(Identify(), str))
+    chain = Chain(**ids, team=definition.team.name, chain_id=await _execute_locally(Identify(), str))
     state = _new_state(definition, given.version, chain, given.priority, given.header, None)
     state.terms, state.track.previous = given.terms, given.input
     state.names |= rework.names if rework else {"input": given.input}
@@ -120,12 +120,12 @@ def _new_state(
         started_at=workflow.now(),
         header=header,
         chain=chain,
-        purse=Purse(
+        purse=BudgetAccount(
             owner="the task" if default_tokens else f"the sub-team `{team.name}`",
             budget=Budget(tokens=team.budget.tokens or default_tokens, usd=team.budget.usd),
         ),
         agent_purses={
-            agent.name: Purse(owner=f"`{agent.name}`", budget=agent.budget) for agent in team.agents
+            agent.name: BudgetAccount(owner=f"`{agent.name}`", budget=agent.budget) for agent in team.agents
         },
         names={"header": Value.of(header.model_dump(mode="json"))} if header else {},
         track=Track(previous=NONE),
@@ -133,37 +133,37 @@ def _new_state(
     )
 
 
-async def resumed_state(argument: RawValue) -> TaskState:
+async def restore_state(argument: RawValue) -> TaskState:
     resume = Resume.model_validate_json(argument.payload.data)
     state = resume.state
     if state is None:
-        dispatcher = Dispatcher(urgent=False)
+        scheduler = Scheduler(urgent=False)
         parts = [
-            await dispatcher.execute(Fetch(value=part), Value, seconds=60, summary="restore the task's state")
+            await scheduler.execute(Fetch(value=part), Value, seconds=60, summary="restore the task's state")
             for part in resume.parts
         ]
         state = TaskState.model_validate_json(b"".join(base64.b64decode(part.data) for part in parts))
-    if _is_rerun(run_id := await _locally(Identify(), str)):
+    if _is_rerun(run_id := await _execute_locally(Identify(), str)):
         state.was_reset = True
         state.chain.branch(run_id, workflow.now())
     return state
 
 
-async def packed(scope: Scope, snapshot: bytes) -> Resume:
+async def pack_state(scope: Scope, snapshot: bytes) -> Resume:
     """The argument for the next run, given the state as JSON."""
     if len(snapshot) <= MIB:
         return Resume(state=scope.state)
     if len(snapshot) > _STATE_BYTES:
         raise Failure("too_large", f"the task's state is over {in_units(_STATE_BYTES)}, which is the limit")
     pieces = (snapshot[start : start + _PART_BYTES] for start in range(0, len(snapshot), _PART_BYTES))
-    return Resume(parts=[await stored(scope, base64.b64encode(piece).decode()) for piece in pieces])
+    return Resume(parts=[await store_value(scope, base64.b64encode(piece).decode()) for piece in pieces])
 
 
 @lru_cache(maxsize=32)
-def _parsed(definition: str, revision: int) -> Definition:
+def _parse_definition(definition: str, revision: int) -> Definition:
     """It is immutable, so a worker's tasks share one."""
     parsed = Definition.model_validate_json(definition)
-    return revision1.with_its_defaults(parsed) if revision == 1 else parsed
+    return revision1.apply_defaults(parsed) if revision == 1 else parsed
 
 
 def _is_rerun(run_id: str) -> bool:
@@ -172,7 +172,7 @@ def _is_rerun(run_id: str) -> bool:
     return run_id != info.original_execution_run_id or info.attempt > 1
 
 
-def _request_in(arguments: Sequence[RawValue]) -> TaskRequest:
+def _parse_request(arguments: Sequence[RawValue]) -> TaskRequest:
     if len(arguments) != 1:
         raise Failure("invalid_input", f"the workflow was given {len(arguments)} arguments; {_USAGE}")
     try:
@@ -185,7 +185,7 @@ def _request_in(arguments: Sequence[RawValue]) -> TaskRequest:
     return request.within_limits()
 
 
-async def _locally(request: Request, result_type: type[Result]) -> Result:
+async def _execute_locally(request: Request, result_type: type[Result]) -> Result:
     result: Result = await workflow.execute_local_activity(
         request.activity,
         request,

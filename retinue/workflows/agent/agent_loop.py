@@ -17,23 +17,23 @@ from retinue.schemas.value import Value, as_text, canonical
 from retinue.teams.expressions.syntax import bare, names_in
 from retinue.teams.validation import mismatch
 from retinue.workflows.agent import reviews, roles
-from retinue.workflows.agent.grants import Grants, offers
-from retinue.workflows.agent.judging import objection_of
+from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.agent.recovery import recover
+from retinue.workflows.agent.tool_round import ToolRound, tool_offers
 from retinue.workflows.calls import breakers
 from retinue.workflows.calls.model_calls import AttemptsSpent
 from retinue.workflows.context import history
-from retinue.workflows.context.context import Context, WholeContext
-from retinue.workflows.context.instructions import Paragraph, joined, paragraphs_for
+from retinue.workflows.context.instructions import Paragraph, join_paragraphs, paragraphs_for
 from retinue.workflows.context.revision1 import ShortContext
+from retinue.workflows.context.turn_context import Context, WholeContext
 from retinue.workflows.memory import anchors, caching
-from retinue.workflows.policy.answers import Refusal, answer_in, without_thoughts
 from retinue.workflows.policy.attribution import asks_for_information, is_refusal
-from retinue.workflows.policy.forms import form_in
+from retinue.workflows.policy.forms import parse_form
+from retinue.workflows.policy.output_parsing import Refusal, parse_output, without_thoughts
 from retinue.workflows.state.assignments import Assignment
-from retinue.workflows.state.frames import Frame, Setback, Turn
+from retinue.workflows.state.frames import Frame, PendingFailure, Turn
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import carried, data_of, decide, evaluate
+from retinue.workflows.state.values import decide, evaluate, load_data, make_value
 
 _LOAD_PER_BYTE_JUDGED = 8
 _SHARED = ("id", "agent", "input", "requires", "validator", "review")
@@ -49,13 +49,13 @@ async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value
     turn = frame.progress = frame.progress or _new_turn(assignment)
     assert isinstance(turn, Turn)
     if step.review is not None:
-        scope = scope.noting(turn.writes)
+        scope = scope.with_write_log(turn.writes)
     visible = {"args": frame.args, "previous": previous} | assignment.visible
     if not turn.is_admitted:
         await _admit(step, assignment, scope, frame, turn, visible)
     assert frame.dispatch is not None
-    schema, asked_for = await _schemas(scope, assignment, turn, visible)
-    instructions = await data_of(
+    schema, asked_for = await _build_schemas(scope, assignment, turn, visible)
+    instructions = await load_data(
         scope, await evaluate(scope, agent.instructions, **visible), "`instructions`"
     )
     paragraphs = paragraphs_for(
@@ -68,16 +68,16 @@ async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value
     )
     make_context = ShortContext if scope.state.revision == 1 else WholeContext
     context: Context = make_context(
-        scope, assignment, frame, turn, paragraphs, offers(scope.definition, agent)
+        scope, assignment, frame, turn, paragraphs, tool_offers(scope.definition, agent)
     )
-    grants = Grants(scope, agent, turn, context, visible, step.requires)
+    tool_round = ToolRound(scope, agent, turn, context, visible, step.requires)
     question = None
     if not (turn.anchors or context.remembers):
-        question = caching.question_for(scope, agent, step, joined(paragraphs), frame.args)
-    loop = _Loop(scope, assignment, agent, turn, frame, grants, context, schema, asked_for, question)
+        question = caching.question_for(scope, agent, step, join_paragraphs(paragraphs), frame.args)
+    loop = _Loop(scope, assignment, agent, turn, frame, tool_round, context, schema, asked_for, question)
     result = await loop.run()
     if step.review is not None:
-        await reviews.consider(scope, step.review, visible, result, turn.writes)
+        await reviews.sample_for_review(scope, step.review, visible, result, turn.writes)
     return result
 
 
@@ -88,15 +88,15 @@ async def _admit(
     # A judge sees only the work, and so does whoever else the engine consults.
     if scope.state.has_anchors and not (scope.is_aside or assignment.is_consultation):
         names = {**scope.names, **visible}
-        shown = await anchors.for_turn(
+        shown = await anchors.select_for_turn(
             scope,
             frame.args,
             [names[it] for it in names_in(step.input) if it in names],
             with_answers=scope.state.revision == 1 or history.is_given_the_message(scope, assignment, frame),
         )
-        turn.anchors, turn.shown = anchors.listed(scope, shown), [it.id for it in shown]
+        turn.anchors, turn.shown = anchors.format_for_prompt(scope, shown), [it.id for it in shown]
     if scope.definition.agents[step.agent].deals_in_images:
-        turn.images = images_in(as_text(await data_of(scope, frame.args, "an input with images")))
+        turn.images = images_in(as_text(await load_data(scope, frame.args, "an input with images")))
     turn.is_admitted = True
 
 
@@ -109,7 +109,7 @@ def _new_turn(assignment: Assignment) -> Turn:
     return turn
 
 
-async def _schemas(
+async def _build_schemas(
     scope: Scope, step: Assignment, turn: Turn, visible: dict[str, Value]
 ) -> tuple[JsonSchema | None, JsonSchema | None]:
     """The schema by which the answer is judged, and the one that the model is asked for."""
@@ -118,18 +118,18 @@ async def _schemas(
     specs = [
         roles.answer_spec(scope.definition.agents[step.agent], turn, as_asked=it) for it in (False, True)
     ]
-    schema = await _output_schema(scope, specs[0], visible)
-    asked_for = schema if specs[0] == specs[1] else await _output_schema(scope, specs[1], visible)
+    schema = await _build_output_schema(scope, specs[0], visible)
+    asked_for = schema if specs[0] == specs[1] else await _build_output_schema(scope, specs[1], visible)
     return schema, {"anyOf": [asked_for, form.schema]} if form and schema and form.offered else asked_for
 
 
-async def _output_schema(scope: Scope, spec: Any, visible: dict[str, Value]) -> JsonSchema | None:
+async def _build_output_schema(scope: Scope, spec: Any, visible: dict[str, Value]) -> JsonSchema | None:
     if spec is None:
         return None
     computed: dict[str, JsonSchema] = {}
     json_schema(spec, one_of=lambda expression, _at: computed.setdefault(expression, {}))
     for expression in computed:
-        values = await data_of(scope, await evaluate(scope, expression, **visible), "the list of `one_of`")
+        values = await load_data(scope, await evaluate(scope, expression, **visible), "the list of `one_of`")
         if not (isinstance(values, list) and values):
             raise Failure(
                 "expression_error", f"`one_of: {bare(expression)}` gives no list of values to choose from"
@@ -145,7 +145,7 @@ class _Loop:
     agent: Agent
     turn: Turn
     frame: Frame
-    grants: Grants
+    tool_round: ToolRound
     context: Context
     schema: JsonSchema | None
     asked_for: JsonSchema | None
@@ -161,25 +161,28 @@ class _Loop:
         turn, result = self.turn, None
         while result is None:
             if turn.round is not None:
-                await self.grants.finish_round()
+                await self.tool_round.finish_round()
             elif turn.setback is not None:
                 result = await recover(self.scope, turn, self.context, self.input, self.schema)
             elif turn.answer is not None:
                 result = await self._judge(turn.answer)
             elif self.question is not None and not turn.has_recalled:
-                turn.recalled, turn.has_recalled = await caching.recall(self.scope, self.question), True
+                turn.recalled, turn.has_recalled = (
+                    await caching.look_up_answer(self.scope, self.question),
+                    True,
+                )
                 turn.answer = ModelReply(text=turn.recalled.text) if turn.recalled else None
             else:
                 try:
-                    if reply := await self.context.ask(self._call()):
+                    if reply := await self.context.ask(self._build_call()):
                         self._take(reply)
                 except AttemptsSpent as failure:
-                    turn.setback = Setback(error=Error.of(failure), cause=failure.cause)
+                    turn.setback = PendingFailure(error=Error.of(failure), cause=failure.cause)
                 except breakers.Paused as failure:
-                    turn.setback = Setback(error=Error.of(failure), cause="transient")
+                    turn.setback = PendingFailure(error=Error.of(failure), cause="transient")
         return result
 
-    def _call(self) -> ModelCall:
+    def _build_call(self) -> ModelCall:
         definition = self.scope.definition
         return ModelCall(
             agent=self.agent.name,
@@ -213,10 +216,10 @@ class _Loop:
     async def _judge(self, reply: ModelReply) -> Value | None:
         """The step's result, or None if the answer is refused."""
         scope, turn = self.scope, self.turn
-        await scope.run.dispatcher.make_room(len(reply.text) * _LOAD_PER_BYTE_JUDGED)
+        await scope.run.scheduler.make_room(len(reply.text) * _LOAD_PER_BYTE_JUDGED)
         try:
-            result = await self._accepted(reply)
-            await caching.settle(scope, turn, self.question, reply.text)
+            result = await self._validate(reply)
+            await caching.record_answer(scope, turn, self.question, reply.text)
             self.context.add_answer(reply)
             return result
         except Refusal as refusal:
@@ -250,23 +253,23 @@ class _Loop:
                 scope, turn, "broken", f"`{bare(self.agent.breaker.freeze_when or '')}` holds"
             )
         elif (question and scope.holds_failures) or not turn.attempts.retry_after_refusal(self.agent.retries):
-            turn.setback = Setback(error=error, cause=cause, question=question)
+            turn.setback = PendingFailure(error=error, cause=cause, question=question)
         else:
             scope.attribute("transient", "retry", reason)
         return None
 
-    async def _accepted(self, reply: ModelReply) -> Value:
+    async def _validate(self, reply: ModelReply) -> Value:
         if reply.finish == "cut_off":
             raise Refusal("the reply was cut off at `max_tokens`, so it has to be shorter")
         if reply.finish == "declined":
             self._take_as_answer(reply)
         assert self.frame.dispatch is not None
-        if (form := self.step.form) and (filled := form_in(reply.text, form, self.schema)) is not None:
+        if (form := self.step.form) and (filled := parse_form(reply.text, form, self.schema)) is not None:
             if self.scope.state.manner.is_guarded:
                 await roles.guard_words(self.scope, self.agent, self.turn, self.frame.dispatch, filled)
             form.used = True
             return Value.of(filled)
-        output = roles.tidied(self.agent, answer_in(reply.text, self.schema))
+        output = roles.normalise_evidence(self.agent, parse_output(reply.text, self.schema))
         try:
             Value.of(output)
         except Failure as failure:
@@ -274,25 +277,25 @@ class _Loop:
         if self.schema is not None and (reason := mismatch(output, self.schema)):
             raise Refusal(f"it does not match the schema: {reason}")
         if not self.scope.state.manner.is_guarded:
-            return await carried(self.scope, output)
+            return await make_value(self.scope, output)
         await roles.guard(self.scope, self.agent, self.turn, self.frame.dispatch, output)
-        result = await carried(self.scope, output)
-        if self.agent.breaker.freeze_when and await self._holds(
+        result = await make_value(self.scope, output)
+        if self.agent.breaker.freeze_when and await self._check_condition(
             "freeze_when", self.agent.breaker.freeze_when, result
         ):
             raise _ErrorState("it reports an error state")
         if missing := self._not_yet_run():
             raise Refusal(f"`{missing[0]}` has not run successfully, and the answer counts only once it has")
         for check in self.agent.checks:
-            if not await self._holds("checks", check, result):
+            if not await self._check_condition("checks", check, result):
                 raise Refusal(f"it fails the check `{bare(check)}`")
         for rule in self.agent.rules:
-            if rule.check and not await self._holds("checks", rule.check, result):
+            if rule.check and not await self._check_condition("checks", rule.check, result):
                 raise Refusal(f"it breaks this rule: {rule.rule}")
         if (validator := self.step.validator) is not None:
             work, turn = {"input": self.input, "output": result}, self.turn
             facts: Any = {"kind": "validator", "attempt": turn.attempts.made}
-            if reason := await objection_of(self.scope, validator, work, turn.judgement, **facts):
+            if reason := await ask_judge(self.scope, validator, work, turn.judgement, **facts):
                 raise _NotPassed(f"`{validator}` did not pass it, and hears no argument: {reason}")
         return result
 
@@ -306,9 +309,9 @@ class _Loop:
                 f"the provider marked the answer of `{self.agent.name}` as declined, and may have cut it"
             )
 
-    async def _holds(self, key: str, condition: str, output: Value) -> bool:
+    async def _check_condition(self, key: str, condition: str, output: Value) -> bool:
         try:
-            return await decide(self.scope, key, condition, output=output, **self.grants.visible)
+            return await decide(self.scope, key, condition, output=output, **self.tool_round.visible)
         except Failure as failure:
             raise Refusal(f"a check could not be made, {failure.message}") from None
 

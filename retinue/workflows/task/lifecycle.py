@@ -7,13 +7,13 @@ from retinue.schemas.value import NONE, Value
 from retinue.workflows.agent import reviews, roles
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors
-from retinue.workflows.memory.remembering import fix_the_present
-from retinue.workflows.state.assignments import Assignment, told_of
+from retinue.workflows.memory.access import pin_knowledge_version
+from retinue.workflows.state.assignments import Assignment, describe_writes
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope, Stopped
-from retinue.workflows.state.state import TaskState
-from retinue.workflows.state.values import joined
-from retinue.workflows.steps.flow import follow, perform, result_of_flow
+from retinue.workflows.state.task_state import TaskState
+from retinue.workflows.state.values import join_values
+from retinue.workflows.steps.flow import perform, run_flow, run_steps
 from retinue.workflows.task import exclusive
 from retinue.workflows.task.conversation import converse
 
@@ -21,15 +21,15 @@ from retinue.workflows.task.conversation import converse
 _FINAL_CODES = ("invalid_input", "flow_failed")
 
 
-async def work(scope: Scope) -> None:
+async def run_task(scope: Scope) -> None:
     state = scope.state
     for path in state.samples:
         reviews.start(scope.run, path)
     if state.outcome is None:
         try:
             if not state.flow_has_ended:
-                await _attempt(scope)
-            await reviews.all_settled(scope)
+                await _run_flow_or_fallback(scope)
+            await reviews.await_all(scope)
             # A deadline that passes now ends only the reviews. The work itself was done in time.
             if scope.stopped and state.failure is None and not isinstance(scope.run.halt, Failure):
                 raise Stopped
@@ -37,11 +37,11 @@ async def work(scope: Scope) -> None:
                 state, Failure(state.failure.code, state.failure.message) if state.failure else state.result
             )
         except Exception as ending:
-            await reviews.all_settled(scope)
+            await reviews.await_all(scope)
             conclude(state, scope.run.halt or ending)
     if scope.definition.team.finally_:
-        await _clean_up(scope)
-        await reviews.all_settled(scope)
+        await _run_finally(scope)
+        await reviews.await_all(scope)
     await anchors.store(scope)
     if state.terms is not None:
         await history.spill_turns(scope)
@@ -61,24 +61,24 @@ def conclude(state: TaskState, ending: Value | Exception) -> None:
     state.track = Track(previous=NONE)
 
 
-async def _attempt(scope: Scope) -> None:
+async def _run_flow_or_fallback(scope: Scope) -> None:
     """Leaves `state.result`, or else `state.failure`."""
     state, team = scope.state, scope.definition.team
     if state.failure is None:
         try:
-            state.result = await _flow(scope)
+            state.result = await _run_flow(scope)
         except Failure as failure:
             if scope.run.halt is not None:
                 raise
             state.failure, state.track = Error.of(failure), Track(previous=state.names["input"])
     its_turn = team.exclusive is None or (state.place is not None and state.place.is_first)
     if state.failure and team.fallback and its_turn and state.failure.code not in _FINAL_CODES:
-        await reviews.all_settled(scope)
+        await reviews.await_all(scope)
         await _fall_back(scope, team.fallback, state.failure)
     state.flow_has_ended = True
 
 
-async def _flow(scope: Scope) -> Value:
+async def _run_flow(scope: Scope) -> Value:
     state, team = scope.state, scope.definition.team
     if state.terms and (rework := state.terms.rework):
         visible = {name: rework.names[name] for name in ("args", "previous")}
@@ -95,14 +95,14 @@ async def _flow(scope: Scope) -> Value:
         state.names["dispatch"] = Value.of(dispatch.model_dump())
         if state.has_anchors:
             anchors.add(scope, "EVENT", state.sender, state.names["input"], state.sender)
-    await fix_the_present(scope)
-    return await result_of_flow(scope)
+    await pin_knowledge_version(scope)
+    return await run_flow(scope)
 
 
 async def _fall_back(scope: Scope, agent: str, error: Error) -> None:
     state, why = scope.state, f"{error.code}: {error.message}"
     try:
-        note = f"You take this task over from a team that has failed with {why}\n\n{told_of(state.writes)}"
+        note = f"You take this task over from a team that has failed with {why}\n\n{describe_writes(state.writes)}"
         assignment = Assignment(id=f"({agent})", agent=agent, note=note.strip(), writes=state.writes)
         state.result, state.failure = await perform(assignment, scope, state.track), None
         scope.warn(f"the fallback `{agent}` answered, because the flow failed with {why}")
@@ -110,7 +110,7 @@ async def _fall_back(scope: Scope, agent: str, error: Error) -> None:
         scope.warn(f"the fallback `{agent}` failed too, with {failure.code}: {failure.message}")
 
 
-async def _clean_up(scope: Scope) -> None:
+async def _run_finally(scope: Scope) -> None:
     state = scope.state
     assert state.outcome is not None
     try:
@@ -118,9 +118,9 @@ async def _clean_up(scope: Scope) -> None:
             # A dump leaves out the empty fields, which an expression may still read.
             meta = dict(state.outcome.meta) | state.outcome.meta.model_dump()
             envelope = Value.of(state.outcome.model_dump() | {"meta": meta} | state.all_effects().for_outcome)
-            outcome = await joined(scope, Join(mappings=[envelope], fields={"data": state.result}))
+            outcome = await join_values(scope, Join(mappings=[envelope], fields={"data": state.result}))
             state.names["outcome"] = state.track.previous = outcome
-        await follow(scope.definition.team.finally_ or (), scope, state.track)
+        await run_steps(scope.definition.team.finally_ or (), scope, state.track)
     except Stopped:
         scope.warn("`finally` stopped at a hold that was rejected, or that could not wait")
     except Exception as ending:

@@ -25,7 +25,7 @@ from retinue.schemas.memory import (
     text_part,
 )
 from retinue.schemas.memory_calls import AppendDrafts, SurveyDrafts
-from retinue.workflows.runtime.dispatch import Dispatcher, Result
+from retinue.workflows.runtime.scheduler import Result, Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 
 _IDLE_SECONDS = 2
@@ -35,7 +35,7 @@ _LONG_BYTES = 256 * KIB
 
 
 @workflow.defn(name=REGISTRAR_TYPE, sandboxed=False)
-class Registrar:
+class MemoryCommitter:
     @workflow.init
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
@@ -55,11 +55,13 @@ class Registrar:
     async def commit(self, batches: list[str]) -> dict[str, list[Registered]]:
         shelf = self._shelf
         async with self._turn:
-            survey = await _patiently(SurveyDrafts(shelf=shelf, batches=batches), Survey)
-            outcomes, additions = registered(survey.standings)
+            survey = await _execute_with_retries(SurveyDrafts(shelf=shelf, batches=batches), Survey)
+            outcomes, additions = decide_drafts(survey.standings)
             if additions:
                 commit = Commit(number=survey.last_commit + 1, at=workflow.now(), additions=additions)
-                await _patiently(AppendDrafts(shelf=shelf, batches=batches, commit=commit), type(None))
+                await _execute_with_retries(
+                    AppendDrafts(shelf=shelf, batches=batches, commit=commit), type(None)
+                )
         info = workflow.info()
         if info.get_current_history_length() > _LONG_EVENTS or info.get_current_history_size() > _LONG_BYTES:
             self._is_open = False
@@ -71,13 +73,13 @@ class Registrar:
             raise ApplicationError("this registrar is ending", category=ApplicationErrorCategory.BENIGN)
 
 
-async def _patiently(request: Request, result_type: type[Result]) -> Result:
-    return await Dispatcher(urgent=False).execute(
+async def _execute_with_retries(request: Request, result_type: type[Result]) -> Result:
+    return await Scheduler(urgent=False).execute(
         request, result_type, seconds=86400, cancel_when=lambda: False
     )
 
 
-def registered(standings: list[Standing]) -> tuple[dict[str, list[Registered]], list[Addition]]:
+def decide_drafts(standings: list[Standing]) -> tuple[dict[str, list[Registered]], list[Addition]]:
     """What becomes of each draft, by batch, and the versions that this adds."""
     heads: dict[str, Head] = {}
     outcomes, additions = defaultdict(list), []

@@ -14,10 +14,10 @@ from temporalio.exceptions import ActivityError
 from retinue.schemas.calls import Deliver
 from retinue.schemas.limits import KIB, PAYLOAD_BYTES
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.runtime.dispatch import ONCE, PATIENTLY, Dispatcher
+from retinue.workflows.runtime.scheduler import ONCE, RETRY_FOREVER, Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 
-RIDE_BYTES = 256 * KIB
+ATTACHED_EVENTS_BYTES = 256 * KIB
 
 _LINGER_SECONDS = 1
 _LINGER_IN_OUTAGE_SECONDS = 10
@@ -32,33 +32,33 @@ class Delivery:
     @workflow.run
     async def run(self, batch: Deliver) -> None:
         await workflow.execute_activity(
-            batch.activity, batch, start_to_close_timeout=timedelta(seconds=15), retry_policy=PATIENTLY
+            batch.activity, batch, start_to_close_timeout=timedelta(seconds=15), retry_policy=RETRY_FOREVER
         )
 
 
-class Courier:
-    def __init__(self, chain: Chain, dispatcher: Dispatcher) -> None:
+class EventOutbox:
+    def __init__(self, chain: Chain, scheduler: Scheduler) -> None:
         self._chain = chain
-        self._dispatcher = dispatcher
+        self._scheduler = scheduler
         self._outage = False
 
     async def work(self, until: Callable[[], bool]) -> None:
         """Deliver in the background. It returns when `until` holds, and may leave some for `flush`."""
         while not until():
-            await wait_until(lambda: self._waiting() > 0 or until())
+            await wait_until(lambda: self._count_undelivered() > 0 or until())
             if not until():
                 with suppress(TimeoutError):
                     await wait_until(
-                        lambda: not 0 < self._waiting() < _FULL_EVENTS or until(),
+                        lambda: not 0 < self._count_undelivered() < _FULL_EVENTS or until(),
                         timeout=_LINGER_IN_OUTAGE_SECONDS if self._outage else _LINGER_SECONDS,
                         summary="gathering events for the ledger",
                     )
-            if self._waiting() and not until():
+            if self._count_undelivered() and not until():
                 await self.flush()
 
-    def _waiting(self) -> int:
+    def _count_undelivered(self) -> int:
         """A call in flight will bring word of the rides before it."""
-        return len(self._chain.outbox) or (0 if self._dispatcher.in_flight else len(self._chain.rides))
+        return len(self._chain.outbox) or (0 if self._scheduler.in_flight else len(self._chain.rides))
 
     async def flush(self) -> None:
         self._chain.put_back()
@@ -67,18 +67,18 @@ class Courier:
             batch = Deliver(events=self._chain.take(PAYLOAD_BYTES))
             load = sum(event.carried_bytes for event in batch.events)
             if not self._outage:
-                await self._dispatcher.make_room(load)
+                await self._scheduler.make_room(load)
                 await self._deliver(batch)
             if self._outage:
-                await self._dispatcher.make_room(load)
+                await self._scheduler.make_room(load)
                 first, last = batch.events[0], batch.events[-1]
                 name = f"retinue-delivery-{first.chain_id}-{first.seq}-{len(batch.events)}-{last.hash[:16]}"
-                await self._dispatcher.spawn("Delivery", batch, name)
+                await self._scheduler.spawn("Delivery", batch, name)
 
     async def _deliver(self, batch: Deliver) -> None:
         summary = f"{len(batch.events)} events to the ledger"
         try:
-            await self._dispatcher.execute(
+            await self._scheduler.execute(
                 batch, type(None), seconds=_TIMEOUT_SECONDS, summary=summary, retry=ONCE
             )
         except ActivityError:

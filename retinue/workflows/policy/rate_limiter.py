@@ -10,17 +10,17 @@ _SILENT_SECONDS = 15
 _STILL_WAITING_SECONDS = 2
 
 
-class Claimant(Mutable):
+class WorkerUsage(Mutable):
     running: int
     waiting_since: float | None
     seen: float
 
 
-class Turnstile(Mutable):
+class RateLimiter(Mutable):
     """Times are seconds since the epoch."""
 
     starts: list[tuple[float, int]] = Field(default_factory=list)
-    workers: dict[str, Claimant] = Field(default_factory=dict)
+    workers: dict[str, WorkerUsage] = Field(default_factory=dict)
 
     def admit(self, claim: Claim, now: float) -> int:
         """How many of a worker's waiting calls may start now."""
@@ -48,6 +48,6 @@ class Turnstile(Mutable):
             self.starts.append((now, admitted))
         waiting_since = None if admitted == claim.waiting else now if admitted else since
         self.workers = others | {
-            claim.worker: Claimant(running=claim.running + admitted, waiting_since=waiting_since, seen=now)
+            claim.worker: WorkerUsage(running=claim.running + admitted, waiting_since=waiting_since, seen=now)
         }
         return admitted

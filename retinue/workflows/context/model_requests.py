@@ -12,15 +12,15 @@ from retinue.schemas.limits import IMAGES_PER_REQUEST, INLINE_BYTES, KIB
 from retinue.schemas.transcript import MESSAGE_TOKENS, Compaction, Head, ToolOffer
 from retinue.schemas.value import Value, digest, encode
 from retinue.transcripts import wording
-from retinue.workflows.calls import prompts
-from retinue.workflows.calls.model_calls import AttemptsSpent, Prompt, ask
+from retinue.workflows.calls import prompt_log
+from retinue.workflows.calls.model_calls import AttemptsSpent, Prompt, call_model
 from retinue.workflows.context.spilling import spill
 from retinue.workflows.context.window import Window
-from retinue.workflows.policy.answers import spoken
 from retinue.workflows.policy.budget import TOKENS_FOR_TOOL_USE
+from retinue.workflows.policy.output_parsing import visible_text
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.state import ServerLimits
+from retinue.workflows.state.task_state import ServerLimits
 
 # Less than this costs less to send again than to store.
 _STORED_FROM_BYTES = 4 * KIB
@@ -28,7 +28,7 @@ _OVERFLOWS = 12
 
 
 @dataclass(frozen=True)
-class Requester:
+class ModelRequester:
     scope: Scope
     turn: Turn
     transcript: Transcript
@@ -147,8 +147,8 @@ class Requester:
     async def _send(
         self, request: ModelRequest, head: Head, window: Window, most_tokens: int
     ) -> ModelReply | None:
-        record = partial(prompts.record_call, self.scope, self.transcript, request, head)
-        return await ask(
+        record = partial(prompt_log.record_call, self.scope, self.transcript, request, head)
+        return await call_model(
             self.scope, self.turn, Prompt(request, most_tokens, record, partial(self._adapt, window))
         )
 
@@ -205,7 +205,7 @@ class Requester:
         most_tokens = request.head.size_bytes + plan.material_bytes + 4 * MESSAGE_TOKENS
         if (reply := await self._send(request, head, window, most_tokens)) is None:
             return
-        if reply.finish != "declined" and (summary := spoken(reply.text).strip()):
+        if reply.finish != "declined" and (summary := visible_text(reply.text).strip()):
             if reply.finish == "cut_off":
                 scope.warn(f"the summary of the transcript of `{call.agent}` was cut off at `max_tokens`")
             turn.attempts.succeeded()

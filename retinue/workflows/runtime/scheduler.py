@@ -18,12 +18,12 @@ from retinue.workflows.runtime.waiting import wait_until
 Result = TypeVar("Result")
 
 ONCE = RetryPolicy(maximum_attempts=1)
-PATIENTLY = RetryPolicy(maximum_interval=timedelta(seconds=5))
+RETRY_FOREVER = RetryPolicy(maximum_interval=timedelta(seconds=5))
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=8)
 
 
-class Dispatcher:
+class Scheduler:
     """Counts the activities in flight, and caps the load of one workflow task.
 
     Temporal terminates a workflow whose task issues over 4 MiB of commands, and fails a task that
@@ -36,7 +36,7 @@ class Dispatcher:
         self._urgent = urgent
         self._load = 0
         self._past_load = 0
-        self._breath: asyncio.Task[None] | None = None
+        self._yielding: asyncio.Task[None] | None = None
 
     def has_room(self, load: int) -> bool:
         current = self._load - self._past_load
@@ -45,15 +45,15 @@ class Dispatcher:
     def add_load(self, load: int) -> None:
         self._load += load
 
-    async def breathe(self) -> None:
+    async def yield_workflow_task(self) -> None:
         """Wait for the next workflow task."""
-        if self._breath is None or self._breath.done():
-            self._breath = asyncio.create_task(self.execute(Breathe(), type(None), seconds=5))
-        await self._breath
+        if self._yielding is None or self._yielding.done():
+            self._yielding = asyncio.create_task(self.execute(Breathe(), type(None), seconds=5))
+        await self._yielding
 
     async def make_room(self, load: int) -> None:
         while not self.has_room(load):
-            await self.breathe()
+            await self.yield_workflow_task()
         self.add_load(load)
 
     async def execute(
@@ -63,7 +63,7 @@ class Dispatcher:
         *,
         seconds: float,
         summary: str | None = None,
-        retry: RetryPolicy = PATIENTLY,
+        retry: RetryPolicy = RETRY_FOREVER,
         cancel_when: Callable[[], bool] | None = None,
         urgent: bool = False,
     ) -> Result:

@@ -28,14 +28,14 @@ from retinue.schemas.steps import HoldSettings
 from retinue.schemas.steward import Amount
 from retinue.schemas.value import NONE, Value
 from retinue.schemas.verdict import Repair
-from retinue.workflows.policy.budget import Purse
+from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.state.frames import Track, new_track
 
 _WARNINGS = _REPAIRS = 20
 
 
-class Waiting(Mutable):
+class HoldState(Mutable):
     """A hold, from when its step opens it until that step has read the answer."""
 
     hold: Hold
@@ -62,7 +62,7 @@ class Waiting(Mutable):
         return self.hold.model_copy(update={"arguments": None, "data_schema": None})
 
 
-class Pending(Mutable):
+class PendingCall(Mutable):
     """A call in flight, as the ledger would have it if the workflow were terminated now."""
 
     step: str
@@ -71,7 +71,7 @@ class Pending(Mutable):
     facts: dict[str, Any]
 
 
-class Doubt(Pending):
+class UnconfirmedWrite(PendingCall):
     """A write whose outcome is not known yet."""
 
     tool: str
@@ -103,18 +103,18 @@ class Loan(Mutable):
     """Of the request that awaits an answer."""
     refusal: Error | None = None
 
-    def unused(self, purse: Purse) -> Amount:
+    def unused(self, purse: BudgetAccount) -> Amount:
         return self.granted - self.returned - Amount.of(purse.spent, *purse.reserved)
 
-    def give_back(self, purse: Purse) -> None:
+    def give_back(self, purse: BudgetAccount) -> None:
         self.returned += self.unused(purse).or_nothing()
         self.settled_tokens = purse.spent.tokens
 
-    def is_settled(self, purse: Purse) -> bool:
+    def is_settled(self, purse: BudgetAccount) -> bool:
         return self.unused(purse).tokens <= 0 and self.settled_tokens == purse.spent.tokens
 
 
-class Sample(Mutable):
+class ReviewSample(Mutable):
     """A result that was drawn for review."""
 
     step: str
@@ -130,7 +130,7 @@ class Sample(Mutable):
     repair: Track
 
 
-class Place(Mutable):
+class QueuePlace(Mutable):
     """In the queue for a value of `exclusive`."""
 
     key: str
@@ -153,7 +153,7 @@ class AnchorBook(Mutable):
     """Not yet in case memory."""
 
 
-class Talk(Mutable):
+class ConversationState(Mutable):
     """A conversation. Nothing in it grows with the number of rounds."""
 
     inbox: list[Utterance] = Field(default_factory=list)
@@ -198,8 +198,8 @@ class TaskState(Mutable):
     """When a worker first saw it."""
     header: Header | None = None
     chain: Chain
-    purse: Purse
-    agent_purses: dict[str, Purse]
+    purse: BudgetAccount
+    agent_purses: dict[str, BudgetAccount]
     names: dict[str, Value] = Field(default_factory=dict)
     track: Track
     """The flow, then the fallback, then `finally`."""
@@ -210,20 +210,20 @@ class TaskState(Mutable):
     result: Value = NONE
     warnings: list[str] = Field(default_factory=list)
     was_reset: bool = False
-    holds: dict[str, Waiting] = Field(default_factory=dict)
+    holds: dict[str, HoldState] = Field(default_factory=dict)
     """By the path of the step that waits."""
     holds_opened: int = 0
     closed_holds: dict[str, Answer] = Field(default_factory=dict)
     rejection: Answer | None = None
-    asking: dict[str, Pending] = Field(default_factory=dict)
-    doubts: dict[str, Doubt] = Field(default_factory=dict)
+    asking: dict[str, PendingCall] = Field(default_factory=dict)
+    doubts: dict[str, UnconfirmedWrite] = Field(default_factory=dict)
     lease: TeamLease = Field(default_factory=TeamLease)
     deadline_is_near: bool = False
-    place: Place | None = None
+    place: QueuePlace | None = None
     writes: list[Write] = Field(default_factory=list)
     """Kept only for a fallback or a parent."""
     effects: Effects = Field(default_factory=Effects)
-    samples: dict[str, Sample] = Field(default_factory=dict)
+    samples: dict[str, ReviewSample] = Field(default_factory=dict)
     repairs: list[Repair] = Field(default_factory=list)
     loops_told: list[str] = Field(default_factory=list)
     as_of: dict[str, int] = Field(default_factory=dict)
@@ -235,7 +235,7 @@ class TaskState(Mutable):
     role_states: dict[str, str] = Field(default_factory=dict)
     dispatches: int = 0
     have_answered: list[str] = Field(default_factory=list)
-    talk: Talk | None = None
+    talk: ConversationState | None = None
     history: History | None = None
     """Set in a conversation, and in its sub-teams."""
     server_limits: dict[str, ServerLimits] = Field(default_factory=dict)

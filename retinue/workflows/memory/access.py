@@ -7,7 +7,7 @@ from retinue.schemas.value import digest
 from retinue.workflows.state.scope import Scope
 
 
-async def fix_the_present(scope: Scope) -> None:
+async def pin_knowledge_version(scope: Scope) -> None:
     """From here on, the task and its sub-teams see no knowledge that others add."""
     bases = sorted({it.knowledge_base for it in scope.definition.family() if it.reads_knowledge})
     if bases and not scope.state.as_of:

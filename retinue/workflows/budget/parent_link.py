@@ -38,25 +38,25 @@ def take_allowance(scope: Scope, allowance: Allowance) -> None:
         loan.need, loan.refusal = None, allowance.refusal
 
 
-class Liaison:
+class ParentLink:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._told: Any = None if workflow.info().continued_run_id else self._news()
+        self._reported: Any = None if workflow.info().continued_run_id else self._reportable_state()
         self._orphaned = False
 
     async def work(self, until: Callable[[], bool]) -> None:
         while True:
-            await wait_until(lambda: until() or self._news() != self._told)
+            await wait_until(lambda: until() or self._reportable_state() != self._reported)
             if until():
                 return
-            await self.tell()
+            await self.report()
 
-    async def tell(self, ending: Ending | None = None) -> None:
+    async def report(self, ending: Ending | None = None) -> None:
         run, state, info = self._scope.run, self._scope.state, workflow.info()
-        loan, self._told = state.loan, self._news()
+        loan, self._reported = state.loan, self._reportable_state()
         if self._keeps_nothing():
             loan.give_back(state.purse)
-            self._told = self._news()
+            self._reported = self._reportable_state()
         statement = Statement(
             child=info.workflow_id,
             spent=state.purse.spent,
@@ -68,14 +68,14 @@ class Liaison:
         )
         assert info.parent is not None
         parent = workflow.get_external_workflow_handle(info.parent.workflow_id, run_id=info.parent.run_id)
-        run.dispatcher.in_flight += 1
+        run.scheduler.in_flight += 1
         try:
             if not self._orphaned:
                 await parent.signal("statement", statement)
         except FailureError:
             self._orphaned, run.halt = True, run.halt or Stopped()
         finally:
-            run.dispatcher.in_flight -= 1
+            run.scheduler.in_flight -= 1
         if self._orphaned and loan.need is not None:
             loan.need, loan.refusal = None, Error(code="budget_exceeded", message="its parent has ended")
 
@@ -84,7 +84,7 @@ class Liaison:
         run = self._scope.run
         return self._scope.state.loan.need is not None or (run.is_at_rest and not run.borrowing)
 
-    def _news(self) -> Any:
+    def _reportable_state(self) -> Any:
         """Changes whenever the parent has to be told."""
         state, loan = self._scope.state, self._scope.state.loan
         holds = [(hold.hold_id, hold.deadline) for hold in self._scope.run.open_holds[:_HOLDS_SHOWN]]

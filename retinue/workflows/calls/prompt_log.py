@@ -14,7 +14,7 @@ from retinue.schemas.limits import INLINE_BYTES, KIB
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.transcript import Head, RequestedCall
 from retinue.schemas.value import as_text
-from retinue.workflows.policy.answers import json_within
+from retinue.workflows.policy.output_parsing import json_within
 from retinue.workflows.state.scope import Scope
 
 MOST_CALLS = 100
@@ -31,11 +31,11 @@ def record_call(
     reply: ModelReply,
     facts: dict[str, Any],
 ) -> None:
-    texts, logs, summary = Texts(scope, reply), transcript.logs(), head.summary
+    texts, logs, summary = PromptTexts(scope, reply), transcript.logs(), head.summary
     # A summary may quote a secret that was cut in two, which masking would not know.
     if scope.state.chain.secrets:
         summary = summary and MASKED
-        texts = Texts(scope, reply.model_copy(update={"text": MASKED})) if request.compaction else texts
+        texts = PromptTexts(scope, reply.model_copy(update={"text": MASKED})) if request.compaction else texts
     prompt: dict[str, Any] = {
         "system": texts.named(head.instructions),
         "tools": [texts.named(as_text(it.model_dump())) for it in head.tools],
@@ -51,7 +51,7 @@ def record_call(
         log.listing = [Listed(event=event.name, log=name, count=log.extent.count)] if log.extent.count else []
 
 
-class Texts:
+class PromptTexts:
     """The texts of one `model_call`: masked, and together within a limit."""
 
     def __init__(self, scope: Scope, reply: ModelReply) -> None:
@@ -60,7 +60,7 @@ class Texts:
         self._new: list[str] = []
         self._room_bytes = _NEW_BYTES
         if self._secrets or scope.definition.has_secrets:
-            _learn_from(scope, reply)
+            _learn_secrets(scope, reply)
 
     def named(self, text: str) -> str:
         shown = self._shown(text)
@@ -83,7 +83,7 @@ class Texts:
             payload |= {
                 "text": clip(self._secrets.text(reply.text), INLINE_BYTES),
                 "calls": [it.name for it in reply.calls[:MOST_CALLS]],
-                "said": [self.named(it) for it in written(self._scope, reply.calls)],
+                "said": [self.named(it) for it in format_calls(self._scope, reply.calls)],
             }
             known[name_of(payload["text"])] = True
         while len(known) > _REMEMBERED:
@@ -94,7 +94,7 @@ class Texts:
         return clip(self._secrets.text(text), max(min(INLINE_BYTES, self._room_bytes), 200))
 
 
-def _learn_from(scope: Scope, reply: ModelReply) -> None:
+def _learn_secrets(scope: Scope, reply: ModelReply) -> None:
     """A reply is recorded before it is read, so this is the last moment to find its secrets."""
     secrets = scope.state.chain.secrets
     for call in (call for call in reply.calls if is_sensitive(scope, call)):
@@ -113,5 +113,5 @@ def is_sensitive(scope: Scope, call: RequestedCall) -> bool:
     return bool((spec := scope.definition.tool_called(call.name)) and spec.sensitive)
 
 
-def written(scope: Scope, calls: list[RequestedCall]) -> list[str]:
+def format_calls(scope: Scope, calls: list[RequestedCall]) -> list[str]:
     return [f"{it.name}({MASKED if is_sensitive(scope, it) else it.arguments})" for it in calls[:MOST_CALLS]]

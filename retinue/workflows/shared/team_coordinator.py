@@ -30,11 +30,11 @@ from retinue.schemas.steward import (
     Ruling,
     steward_id,
 )
-from retinue.workflows.policy.accounts import Accounts
-from retinue.workflows.policy.turnstile import Turnstile
+from retinue.workflows.policy.rate_limiter import RateLimiter
+from retinue.workflows.policy.team_budgets import TeamBudgets
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.runtime.courier import Courier
-from retinue.workflows.runtime.dispatch import ONCE, Dispatcher
+from retinue.workflows.runtime.event_outbox import EventOutbox
+from retinue.workflows.runtime.scheduler import ONCE, Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 
 # Temporal caps a workflow's memos at 2 MiB.
@@ -43,26 +43,26 @@ _MOST_QUEUED = 20_000
 _SWEEP_SECONDS = 5
 
 
-class StewardState(Mutable):
+class CoordinatorState(Mutable):
     format: Literal[1] = 1
     agents: list[str] = Field(default_factory=list)
     breakers: dict[str, Breaker] = Field(default_factory=dict)
-    accounts: Accounts = Field(default_factory=Accounts)
-    turnstiles: dict[str, Turnstile] = Field(default_factory=dict)
+    accounts: TeamBudgets = Field(default_factory=TeamBudgets)
+    turnstiles: dict[str, RateLimiter] = Field(default_factory=dict)
     queues: dict[str, list[str]] = Field(default_factory=dict)
     """For each value of `exclusive`, the workflow whose turn it is, and then those that wait."""
 
 
 @workflow.defn(name=STEWARD_TYPE, sandboxed=False)
-class Steward:
+class TeamCoordinator:
     """No handler awaits, so each matter is settled whole, in the order of its arrival."""
 
     @workflow.init
     def __init__(self, packed: str) -> None:
-        self._state = StewardState.model_validate_json(
+        self._state = CoordinatorState.model_validate_json(
             zlib.decompress(base64.b64decode(packed)) if packed else "{}"
         )
-        self._suspicious = False
+        self._needs_sweep = False
         info = workflow.info()
         self._chain = Chain(
             trace_id=info.workflow_id,
@@ -78,15 +78,15 @@ class Steward:
         def is_long() -> bool:
             return workflow.info().is_continue_as_new_suggested()
 
-        recording = asyncio.create_task(Courier(self._chain, Dispatcher(urgent=False)).work(until=is_long))
+        recording = asyncio.create_task(EventOutbox(self._chain, Scheduler(urgent=False)).work(until=is_long))
         while not is_long():
-            await wait_until(lambda: self._suspicious or is_long())
-            if self._suspicious:
+            await wait_until(lambda: self._needs_sweep or is_long())
+            if self._needs_sweep:
                 await self._sweep()
                 with suppress(TimeoutError):
                     await wait_until(is_long, timeout=_SWEEP_SECONDS)
         await recording
-        await Courier(self._chain, Dispatcher(urgent=False)).flush()
+        await EventOutbox(self._chain, Scheduler(urgent=False)).flush()
         state = self._state
         memos: dict[str, Any] = {BREAKER_MEMO + key: breaker for key, breaker in state.breakers.items()}
         packed = base64.b64encode(
@@ -96,22 +96,24 @@ class Steward:
 
     @workflow.update
     def consult(self, matters: list[Matter]) -> list[Ruling]:
-        return [self._rule_on(matter) for matter in matters]
+        return [self._handle(matter) for matter in matters]
 
     @workflow.signal
     def order(self, order: Order) -> None:
-        # A steward never ends, so each order is a whole chain.
+        # This workflow never ends, so each order is a whole chain.
         self._chain.chain_id, self._chain.seq, self._chain.head = str(workflow.uuid4()), 0, ""
         self._chain.append("order", workflow.now(), order.model_dump() | {"last": True}, agent=order.agent)
         if order.action == "freeze":
             reason = ": ".join(filter(None, [f"{order.by} froze it", order.note]))
-            self._keep(Breaker(agent=order.agent, tenant=order.tenant, frozen=True, reason=clip(reason, 300)))
+            self._save_breaker(
+                Breaker(agent=order.agent, tenant=order.tenant, frozen=True, reason=clip(reason, 300))
+            )
             return
         for breaker in list(self._state.breakers.values()):
             if order.covers(breaker):
-                self._keep(Breaker(agent=breaker.agent, tenant=breaker.tenant))
+                self._save_breaker(Breaker(agent=breaker.agent, tenant=breaker.tenant))
 
-    def _rule_on(self, matter: Matter) -> Ruling:
+    def _handle(self, matter: Matter) -> Ruling:
         state, now = self._state, workflow.now()
         match matter:
             case Roll():
@@ -128,20 +130,20 @@ class Steward:
                     breaker.note(
                         matter.caller, matter.attempt, matter.health, matter.said, matter.settings, now
                     )
-                self._keep(breaker)
+                self._save_breaker(breaker)
                 return Ruling(breaker=breaker)
             case Claim():
-                turnstile = state.turnstiles.setdefault(matter.name, Turnstile())
-                return Ruling(admitted=turnstile.admit(matter, now.timestamp()))
+                limiter = state.turnstiles.setdefault(matter.name, RateLimiter())
+                return Ruling(admitted=limiter.admit(matter, now.timestamp()))
             case Lease():
                 new_day = state.accounts.today not in (None, now.date())
                 leased = state.accounts.lease(matter, now.date())
                 must_wait = bool(matter.need) and leased.held == matter.in_flight and not leased.shortfall
-                self._suspicious |= must_wait or new_day
+                self._needs_sweep |= must_wait or new_day
                 return Ruling(leased=leased)
             case Queue():
                 first = self._queue(matter)
-                self._suspicious |= not matter.leave and first != matter.workflow_id
+                self._needs_sweep |= not matter.leave and first != matter.workflow_id
                 return Ruling(first=first)
 
     def _queue(self, matter: Queue) -> str | None:
@@ -158,7 +160,7 @@ class Steward:
             del queues[matter.key]
         return queue[0] if queue else None
 
-    def _keep(self, breaker: Breaker) -> None:
+    def _save_breaker(self, breaker: Breaker) -> None:
         breakers = self._state.breakers
         known = breakers.pop(breaker.key, None)
         kept = None if breaker.is_clean else breaker
@@ -168,11 +170,11 @@ class Steward:
             workflow.upsert_memo({BREAKER_MEMO + breaker.key: kept})
         if len(breakers) > _MOST_BREAKERS:
             least = min(breakers.values(), key=lambda it: (it.frozen, it.tenant is None, it.state != "ok"))
-            self._keep(Breaker(agent=least.agent, tenant=least.tenant))
+            self._save_breaker(Breaker(agent=least.agent, tenant=least.tenant))
 
     async def _sweep(self) -> None:
         """A task that is terminated never returns its lease, nor leaves its queue."""
-        self._suspicious = False
+        self._needs_sweep = False
         holders = {holder: holding.workflow_id for holder, holding in self._state.accounts.holdings.items()}
         heads = [(key, it) for key, queue in self._state.queues.items() for it in queue[:10]]
         request = FindEnded(workflow_ids=sorted({*holders.values(), *(it for _, it in heads)})[:5000])

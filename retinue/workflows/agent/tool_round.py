@@ -17,17 +17,23 @@ from retinue.schemas.secrets import MASKED
 from retinue.schemas.transcript import RequestedCall, ToolOffer
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows.calls.tool_attempts import call_facts
-from retinue.workflows.calls.tool_calls import Declined, NothingDone, ToolCall, signature_of, understand
-from retinue.workflows.context.context import Context, Told
+from retinue.workflows.calls.tool_calls import (
+    Declined,
+    NothingDone,
+    ToolCall,
+    normalise_arguments,
+    signature_of,
+)
+from retinue.workflows.context.turn_context import Context, ToolFeedback
 from retinue.workflows.memory import anchors
 from retinue.workflows.policy.repetition import FAILED
 from retinue.workflows.state.frames import Call, Turn
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import carried, decide, evaluate, joined
+from retinue.workflows.state.values import decide, evaluate, join_values, make_value
 
 
 @dataclass(frozen=True)
-class Grants:
+class ToolRound:
     scope: Scope
     agent: Agent
     turn: Turn
@@ -48,7 +54,7 @@ class Grants:
         self.context.end_round(current)
         self.turn.round = None
 
-    async def _call(self, requested: RequestedCall) -> Told:
+    async def _call(self, requested: RequestedCall) -> ToolFeedback:
         tools = self.scope.definition.tools
         for grant in self.agent.tools:
             if requested.name in (grant.tool, tools[grant.tool].wire_name):
@@ -58,7 +64,7 @@ class Grants:
         granted = ", ".join(tools[grant.tool].wire_name for grant in self.agent.tools) or "none"
         return self._turn_down(requested, "denied", f"you are not granted this tool. Your tools: {granted}")
 
-    async def _read_again(self, requested: RequestedCall) -> Told:
+    async def _read_again(self, requested: RequestedCall) -> ToolFeedback:
         """It needs no grant, since it gives only what the agent has been given before."""
         if (arguments := _arguments_of(requested)) is None:
             return self._turn_down(requested, "error", "the arguments are not a JSON object")
@@ -69,18 +75,18 @@ class Grants:
         self.turn.repetition.note(signature, "")
         return told
 
-    async def _call_granted(self, grant: Grant, spec: ToolSpec, requested: RequestedCall) -> Told:
+    async def _call_granted(self, grant: Grant, spec: ToolSpec, requested: RequestedCall) -> ToolFeedback:
         scope, turn = self.scope, self.turn
         if (chosen := _arguments_of(requested)) is None:
             return self._turn_down(requested, "error", "the arguments are not a JSON object")
         bound = await evaluate(scope, grant.bind, **self.visible)
-        arguments = await joined(scope, Join(mappings=[await carried(scope, chosen), bound]))
+        arguments = await join_values(scope, Join(mappings=[await make_value(scope, chosen), bound]))
         scope.learn_from("", arguments, is_secret=spec.sensitive)
         changes_things = spec.effect != "read"
         meant = arguments
         if (changes_things or grant.approval or spec.approval) and spec.name != HUMAN_ASK:
             # So that a call is known again, and judged the same, however the model words it.
-            reading = await understand(scope, spec, arguments)
+            reading = await normalise_arguments(scope, spec, arguments)
             if reading.fault:
                 return self._turn_down(requested, "error", reading.fault.message)
             meant = reading.result
@@ -90,10 +96,10 @@ class Grants:
         occurrence = turn.occurrences.get(signature, 0)
         if occurrence < len(turn.record.get(signature, ())):
             scope.record("tool_reused", call_facts(spec, arguments))
-            told = Told(turn.record[signature][occurrence])
+            told = ToolFeedback(turn.record[signature][occurrence])
         elif signature in turn.declined:
             turn.repetition.note(signature, FAILED)
-            return Told(turn.declined[signature], did_nothing=True)
+            return ToolFeedback(turn.declined[signature], did_nothing=True)
         else:
             turn.call = turn.call or Call()
             gated = await self._needs_approval(grant, meant)
@@ -107,9 +113,11 @@ class Grants:
                 if isinstance(nothing, Declined):
                     turn.declined[signature] = str(nothing)
                 turn.repetition.note(signature, FAILED)
-                return Told(str(nothing), did_nothing=True)
+                return ToolFeedback(str(nothing), did_nothing=True)
             excerpt = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
-            told = Told(excerpt, reply.result, self._label(spec, reply, excerpt), turn.call.result_event)
+            told = ToolFeedback(
+                excerpt, reply.result, self._add_anchor(spec, reply, excerpt), turn.call.result_event
+            )
             if changes_things:
                 turn.record.setdefault(signature, []).append(told.label + excerpt)
         if spec.name not in turn.ran:
@@ -119,7 +127,7 @@ class Grants:
         turn.repetition.note(signature, None if changes_things else digest(told.text)[:12])
         return told
 
-    def _label(self, spec: ToolSpec, reply: ToolReply, excerpt: str) -> str:
+    def _add_anchor(self, spec: ToolSpec, reply: ToolReply, excerpt: str) -> str:
         """The result's anchor. What a call gives, the agent may cite and pass on."""
         turn = self.turn
         if self.agent.deals_in_images:
@@ -149,7 +157,7 @@ class Grants:
         except Failure:
             return True
 
-    def _turn_down(self, requested: RequestedCall, outcome: str, reason: str) -> Told:
+    def _turn_down(self, requested: RequestedCall, outcome: str, reason: str) -> ToolFeedback:
         known = self.scope.definition.tool_called(requested.name)
         name = known.name if known else clip(requested.name, 200)
         signature = digest(requested.name, requested.arguments)[:24]
@@ -159,7 +167,7 @@ class Grants:
         arguments = MASKED if sensitive else _arguments_of(requested) or clip(requested.arguments, 4 * KIB)
         facts = {"tool": name, "arguments": arguments, "sensitive": sensitive, "attempt": 1}
         self.scope.record("tool_call", facts | {"outcome": outcome, "error": MASKED if sensitive else reason})
-        return Told(f"{outcome.capitalize()}: {reason}", did_nothing=True)
+        return ToolFeedback(f"{outcome.capitalize()}: {reason}", did_nothing=True)
 
     def _refuse_a_loop(self, name: str, signature: str, *, changes_things: bool) -> None:
         if self.turn.repetition.is_loop(
@@ -171,7 +179,7 @@ class Grants:
             raise Failure("loop_limit", message)
 
 
-def offers(definition: Definition, agent: Agent) -> list[ToolOffer]:
+def tool_offers(definition: Definition, agent: Agent) -> list[ToolOffer]:
     return [_offer(definition.tools[grant.tool], grant) for grant in agent.tools]
 
 

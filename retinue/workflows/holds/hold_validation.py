@@ -12,7 +12,7 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.hold import REFUSED, Answer, Hold, why_closed
 from retinue.teams.validation import mismatch
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.state import TaskState, Waiting
+from retinue.workflows.state.task_state import HoldState, TaskState
 
 
 class Refused(ApplicationError):
@@ -20,7 +20,7 @@ class Refused(ApplicationError):
         super().__init__(reason, type=REFUSED, non_retryable=True, category=ApplicationErrorCategory.BENIGN)
 
 
-def open_hold_named(state: TaskState, hold_id: str) -> Waiting:
+def find_open_hold(state: TaskState, hold_id: str) -> HoldState:
     for waiting in state.holds.values():
         if waiting.is_open and waiting.hold.hold_id == hold_id:
             return waiting
@@ -29,7 +29,7 @@ def open_hold_named(state: TaskState, hold_id: str) -> Waiting:
     raise Refused(why_closed(earlier.decision, earlier.by))
 
 
-def well_formed(argument: Any) -> Answer:
+def parse_answer(argument: Any) -> Answer:
     try:
         return Answer.model_validate(argument).within_limits()
     except ValidationError as invalid:
@@ -38,9 +38,9 @@ def well_formed(argument: Any) -> Answer:
         raise Refused(failure.message) from None
 
 
-def judged(state: TaskState, argument: Any) -> tuple[Waiting, Answer]:
-    answer = well_formed(argument)
-    waiting = open_hold_named(state, answer.hold_id)
+def validate_answer(state: TaskState, argument: Any) -> tuple[HoldState, Answer]:
+    answer = parse_answer(argument)
+    waiting = find_open_hold(state, answer.hold_id)
     if reason := _objection(waiting.hold, answer):
         raise Refused(reason)
     return waiting, answer
@@ -62,11 +62,11 @@ def _objection(hold: Hold, answer: Answer) -> str | None:
     if (answer.tokens or answer.usd) and not tops_up:
         return "only the approval of a budget takes a top-up"
     if answer.decision == "resolve":
-        return _unfit(hold, answer.data)
+        return _schema_objection(hold, answer.data)
     return None if answer.data is None else "only `resolve` takes `data`"
 
 
-def _unfit(hold: Hold, data: Any) -> str | None:
+def _schema_objection(hold: Hold, data: Any) -> str | None:
     try:
         reason = mismatch(data, hold.data_schema or {})
     except (Failure, Mistake) as error:
@@ -84,7 +84,7 @@ async def forward(scope: Scope, answer: Answer) -> Answer:
     assert update is not None
     request = Forward(answer=answer, update_id=update.id)
     try:
-        return await scope.run.dispatcher.execute(
+        return await scope.run.scheduler.execute(
             request, Answer, seconds=60, summary="answer a sub-team's hold"
         )
     except ActivityError as error:

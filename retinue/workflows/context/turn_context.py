@@ -14,19 +14,19 @@ from retinue.schemas.transcript import Message, RequestedCall, Role, ToolOffer
 from retinue.schemas.value import NONE, Value, as_text, digest
 from retinue.transcripts import wording
 from retinue.transcripts.views import START_BYTES, start_of
-from retinue.workflows.calls.prompts import is_sensitive
+from retinue.workflows.calls.prompt_log import is_sensitive
 from retinue.workflows.context import history
-from retinue.workflows.context.instructions import Paragraph, joined
-from retinue.workflows.context.requesting import Requester
+from retinue.workflows.context.instructions import Paragraph, join_paragraphs
+from retinue.workflows.context.model_requests import ModelRequester
 from retinue.workflows.context.spilling import spill
-from retinue.workflows.policy.answers import spoken
+from retinue.workflows.policy.output_parsing import visible_text
 from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Frame, Turn
 from retinue.workflows.state.scope import Scope
 
 
 @dataclass(frozen=True)
-class Told:
+class ToolFeedback:
     """What an agent is told of one call."""
 
     text: str
@@ -56,7 +56,7 @@ class Context(Protocol):
 
     def begin_round(self, reply: ModelReply) -> None: ...
 
-    async def add_result(self, current: Round, told: Told) -> None: ...
+    async def add_result(self, current: Round, told: ToolFeedback) -> None: ...
 
     def end_round(self, current: Round) -> None: ...
 
@@ -64,7 +64,7 @@ class Context(Protocol):
 
     def is_read_again(self, call: RequestedCall) -> bool: ...
 
-    async def read_again(self, arguments: dict[str, Any]) -> Told: ...
+    async def read_again(self, arguments: dict[str, Any]) -> ToolFeedback: ...
 
 
 class WholeContext:
@@ -82,15 +82,15 @@ class WholeContext:
         self._scope, self._turn = scope, turn
         self._agent: Agent = scope.definition.agents[step.agent]
         if turn.transcript is None:
-            turn.transcript = history.transcript_for(scope, step, frame, turn)
+            turn.transcript = history.begin_transcript(scope, step, frame, turn)
         assert isinstance(turn.transcript, Transcript)
         self._transcript = turn.transcript
         # An agent with a history gets what varies with the turn's input, at the end of its prompt.
         brief = [it for it in paragraphs if it.varies and turn.has_history]
         if not self._transcript.own.extent.count:
-            self._open(joined(brief), frame.args, step.note)
-        system = joined([it for it in paragraphs if it not in brief])
-        self._requester = Requester(scope, turn, self._transcript, system, tools)
+            self._open(join_paragraphs(brief), frame.args, step.note)
+        system = join_paragraphs([it for it in paragraphs if it not in brief])
+        self._requester = ModelRequester(scope, turn, self._transcript, system, tools)
 
     @property
     def remembers(self) -> bool:
@@ -107,7 +107,7 @@ class WholeContext:
     def begin_round(self, reply: ModelReply) -> None:
         message = Message(
             role="assistant",
-            text=spoken(reply.text),
+            text=visible_text(reply.text),
             calls=reply.calls,
             original=reply.message if _has_reasoning(reply) else None,
         )
@@ -115,7 +115,7 @@ class WholeContext:
         entry = Entry(role="assistant", event=self._transcript.last_call) if reply.message else None
         self._transcript.own.append(message, entry)
 
-    async def add_result(self, current: Round, told: Told) -> None:
+    async def add_result(self, current: Round, told: ToolFeedback) -> None:
         current.results.append(self._append_result(current.calls[len(current.results)], told))
         await spill(self._scope, self._transcript.own)
 
@@ -125,20 +125,22 @@ class WholeContext:
     def add_answer(self, reply: ModelReply, refusal: str | None = None) -> None:
         self.begin_round(reply)
         for call in reply.calls:
-            self._append_result(call, Told(wording.NOT_RUN, did_nothing=True))
+            self._append_result(call, ToolFeedback(wording.NOT_RUN, did_nothing=True))
         if refusal is not None:
             self._append("refusal", refusal)
 
     def is_read_again(self, call: RequestedCall) -> bool:
         return call.name == wording.READ_RESULT.name
 
-    async def read_again(self, arguments: dict[str, Any]) -> Told:
+    async def read_again(self, arguments: dict[str, Any]) -> ToolFeedback:
         id, offset = arguments.get("id"), arguments.get("offset") or 0
         if not (isinstance(id, str) and as_text(offset).isdecimal()):
-            return Told("Error: give the result's `id`, and as `offset` a whole number")
+            return ToolFeedback("Error: give the result's `id`, and as `offset` a whole number")
         page = await self._requester.read_result(id[:100], int(offset))
         # A page may begin in the middle of a secret, where masking would miss it.
-        return Told(page, in_ledger=f"[{len(page):,} characters, read again from the result {id[:100]}]")
+        return ToolFeedback(
+            page, in_ledger=f"[{len(page):,} characters, read again from the result {id[:100]}]"
+        )
 
     def _open(self, brief: str, args: Value, note: str) -> None:
         turn, own = self._turn, self._transcript.own
@@ -174,7 +176,7 @@ class WholeContext:
     def _append(self, role: Role, text: str) -> None:
         self._transcript.own.append(Message(role=role, text=text))
 
-    def _append_result(self, call: RequestedCall, told: Told) -> str:
+    def _append_result(self, call: RequestedCall, told: ToolFeedback) -> str:
         """Returns the result's id."""
         scope, turn, own, result = self._scope, self._turn, self._transcript.own, told.result
         is_stored = result is not None and result.ref is not None
@@ -208,4 +210,4 @@ def _has_reasoning(reply: ModelReply) -> bool:
     is_plain = all(
         it["part_kind"] in ("text", "tool-call") and not it.get("provider_details") for it in parts
     )
-    return bool(parts) and not (is_plain and spoken(reply.text) == reply.text)
+    return bool(parts) and not (is_plain and visible_text(reply.text) == reply.text)

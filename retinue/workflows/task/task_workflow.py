@@ -19,22 +19,22 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
-from retinue.workflows.budget.liaison import Liaison, take_allowance
+from retinue.workflows.budget.parent_link import ParentLink, take_allowance
 from retinue.workflows.calls.tool_attempts import take_late_outcome
-from retinue.workflows.holds import answering, holds
-from retinue.workflows.runtime.courier import Courier
-from retinue.workflows.runtime.dispatch import Dispatcher
+from retinue.workflows.holds import hold_validation, holds
+from retinue.workflows.runtime.event_outbox import EventOutbox
+from retinue.workflows.runtime.scheduler import Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Run, Scope, Stopped
-from retinue.workflows.state.state import TaskState
-from retinue.workflows.state.values import carried
+from retinue.workflows.state.task_state import TaskState
+from retinue.workflows.state.values import make_value
 from retinue.workflows.steps.flow import perform
-from retinue.workflows.steps.publishing import heed
+from retinue.workflows.steps.publishing import apply_cancel_on
 from retinue.workflows.subteams import take_statement
 from retinue.workflows.task import conversation, ending
-from retinue.workflows.task.course import conclude, work
-from retinue.workflows.task.deadline import keep_deadline
-from retinue.workflows.task.start import commissioned_state, fresh_state, resumed_state
+from retinue.workflows.task.deadline import enforce_deadline
+from retinue.workflows.task.lifecycle import conclude, run_task
+from retinue.workflows.task.start import create_child_state, create_state, restore_state
 
 _ABANDON = workflow.HandlerUnfinishedPolicy.ABANDON
 
@@ -58,17 +58,17 @@ class Task:
         if (kind := workflow.info().workflow_type) != WORKFLOW_TYPE:
             message = f"there is no workflow type `{kind}`; use `{WORKFLOW_TYPE}`"
             raise ApplicationError(message, type="invalid_input", non_retryable=True)
-        life = asyncio.create_task(self._live(arguments))
-        while not life.done():
+        main = asyncio.create_task(self._run_to_end(arguments))
+        while not main.done():
             try:
-                await workflow.wait_condition(life.done)  # noqa: TID251
+                await workflow.wait_condition(main.done)  # noqa: TID251
             except asyncio.CancelledError:
                 # Cancelling coroutines would lose the record of calls in flight, so they are asked to stop.
                 self._halt = Stopped()
                 if self._scope is not None:
                     self._scope.run.halt = self._halt
         try:
-            envelope = life.result()
+            envelope = main.result()
         except Exception as error:
             failure = Failure.of(error)
             envelope = Envelope(
@@ -102,46 +102,46 @@ class Task:
         if self._scope is None:
             return None
         try:
-            return answering.open_hold_named(self._scope.state, hold_id).hold
-        except answering.Refused as refused:
+            return hold_validation.find_open_hold(self._scope.state, hold_id).hold
+        except hold_validation.Refused as refused:
             return refused.message
 
     @workflow.update(unfinished_policy=_ABANDON)
     async def answer(self, argument: Any) -> Answer:
-        scope = self._scope or await self._restored()
-        if answering.is_for_a_child(scope, argument):
-            return await answering.forward(scope, answering.well_formed(argument))
-        waiting, answer = answering.judged(scope.state, argument)
+        scope = self._scope or await self._await_scope()
+        if hold_validation.is_for_a_child(scope, argument):
+            return await hold_validation.forward(scope, hold_validation.parse_answer(argument))
+        waiting, answer = hold_validation.validate_answer(scope.state, argument)
         holds.close(scope, waiting, answer)
         return answer
 
     @answer.validator
     def _refuse_early(self, argument: Any) -> None:
         """An answer that is refused here leaves nothing in the history."""
-        if self._scope is not None and not answering.is_for_a_child(self._scope, argument):
-            answering.judged(self._scope.state, argument)
+        if self._scope is not None and not hold_validation.is_for_a_child(self._scope, argument):
+            hold_validation.validate_answer(self._scope.state, argument)
 
     @workflow.update(unfinished_policy=_ABANDON)
     async def say(self, argument: Any) -> Response:
-        return await conversation.respond(self._scope or await self._restored(), argument)
+        return await conversation.respond(self._scope or await self._await_scope(), argument)
 
     @say.validator
     def _refuse_a_message_early(self, argument: Any) -> None:
         if self._scope is not None:
-            conversation.heard(self._scope.state, argument)
+            conversation.validate_message(self._scope.state, argument)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def end(self) -> None:
-        if (talk := (self._scope or await self._restored()).state.talk) is not None:
+        if (talk := (self._scope or await self._await_scope()).state.talk) is not None:
             talk.is_ending = True
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def late_outcome(self, late: LateOutcome) -> None:
-        take_late_outcome(self._scope or await self._restored(), late)
+        take_late_outcome(self._scope or await self._await_scope(), late)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def message(self, message: Message) -> None:
-        await heed(self._scope or await self._restored(), message)
+        await apply_cancel_on(self._scope or await self._await_scope(), message)
 
     @workflow.signal
     def nudge(self) -> None:
@@ -156,46 +156,47 @@ class Task:
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def allowance(self, allowance: Allowance) -> None:
-        take_allowance(self._scope or await self._restored(), allowance)
+        take_allowance(self._scope or await self._await_scope(), allowance)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def recall(self) -> None:
         """The parent has no use for the result any more."""
-        (self._scope or await self._restored()).state.recalled = True
+        (self._scope or await self._await_scope()).state.recalled = True
 
-    async def _restored(self) -> Scope:
+    async def _await_scope(self) -> Scope:
         await wait_until(lambda: self._scope is not None)
         assert self._scope is not None
         return self._scope
 
-    async def _live(self, arguments: Sequence[RawValue]) -> Envelope:
+    async def _run_to_end(self, arguments: Sequence[RawValue]) -> Envelope:
         scope = await self._start(arguments)
         run, state = scope.run, scope.state
-        courier, liaison = Courier(state.chain, run.dispatcher), state.terms and Liaison(scope)
-        working = asyncio.create_task(work(scope))
-        deadline = asyncio.create_task(keep_deadline(scope))
-        beside = [give_back_at_rest(scope, working.done), *([liaison.work(working.done)] if liaison else [])]
+        outbox, parent_link = EventOutbox(state.chain, run.scheduler), state.terms and ParentLink(scope)
+        working = asyncio.create_task(run_task(scope))
+        deadline = asyncio.create_task(enforce_deadline(scope))
+        beside = [
+            give_back_at_rest(scope, working.done),
+            *([parent_link.work(working.done)] if parent_link else []),
+        ]
         chores = asyncio.gather(*beside)
         while not working.done():
-            await courier.work(
-                until=lambda: working.done() or (run.draining and not run.dispatcher.in_flight)
-            )
+            await outbox.work(until=lambda: working.done() or (run.draining and not run.scheduler.in_flight))
             if state.talk is not None:
                 # The next message would come during a delivery, and put this off again. So the next run delivers.
                 state.chain.put_back()
             elif not working.done():
-                await courier.flush()
+                await outbox.flush()
             if not working.done():
                 await ending.continue_as_new(scope)
         deadline.cancel()
         await chores
         envelope, data = await ending.end(scope)
         self._chain_is_closed = True
-        await courier.flush()
-        if liaison:
-            await liaison.tell(ending.for_parent(state, envelope))
+        await outbox.flush()
+        if parent_link:
+            await parent_link.report(ending.for_parent(state, envelope))
         if envelope.status == "cancelled" and self._halt is None:
-            await run.dispatcher.execute(CancelSelf(), type(None), seconds=30)
+            await run.scheduler.execute(CancelSelf(), type(None), seconds=30)
             await wait_until(lambda: self._halt is not None)
         self._ended = True
         return envelope.model_copy(update={"data": data})
@@ -204,9 +205,9 @@ class Task:
         # Only Temporal can continue a run, so no client can pass a state of its own making.
         info = workflow.info()
         if info.continued_run_id and len(arguments) == 2:
-            return self._enter(await resumed_state(arguments[1]))
+            return self._enter(await restore_state(arguments[1]))
         if info.parent and len(arguments) == 2:
-            scope = self._enter(await commissioned_state(arguments[1]))
+            scope = self._enter(await create_child_state(arguments[1]))
             facts = {
                 "team_version": scope.state.version,
                 "workflow_id": info.workflow_id,
@@ -215,7 +216,7 @@ class Task:
             scope.learn_from("input", scope.state.track.previous)
             scope.record("team_started", facts, {"input": scope.state.track.previous.shown})
             return scope
-        state, task_input, refusal = await fresh_state(arguments)
+        state, task_input, refusal = await create_state(arguments)
         scope = self._enter(state)
         await _begin(scope, task_input, refusal)
         return scope
@@ -223,7 +224,7 @@ class Task:
     def _enter(self, state: TaskState) -> Scope:
         run = Run(
             state,
-            Dispatcher(urgent=state.priority == "urgent"),
+            Scheduler(urgent=state.priority == "urgent"),
             perform,
             restored_bytes=workflow.info().get_current_history_size(),
             halt=self._halt,
@@ -267,7 +268,7 @@ async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None
         {"input": task_input},
     )
     try:
-        state.names["input"] = state.track.previous = await carried(scope, task_input)
+        state.names["input"] = state.track.previous = await make_value(scope, task_input)
         if refusal is not None:
             raise refusal
     except (Failure, Stopped) as reason:

@@ -24,16 +24,16 @@ class Refusal(Exception):
     """The answer does not count. The message is for the model, and says why."""
 
 
-def answer_in(reply: str, schema: JsonSchema | None) -> Any:
+def parse_output(reply: str, schema: JsonSchema | None) -> Any:
     """The text of the answer or, given a schema, its data. It is not yet checked against the schema."""
-    text = spoken(reply, is_prose=schema is None).strip()
+    text = visible_text(reply, is_prose=schema is None).strip()
     if not text:
         raise Refusal("the reply holds no answer")
     if schema is None:
         return text
     if schema.get("type") == "string":
-        return quoted if isinstance(quoted := _parsed(text), str) else text
-    if (data := _parsed(text)) is not _NOT_JSON:
+        return quoted if isinstance(quoted := _parse_json(text), str) else text
+    if (data := _parse_json(text)) is not _NOT_JSON:
         return data
     wanted = list if schema.get("type") == "array" else dict
     found = [data for data in json_within(text) if isinstance(data, wanted)]
@@ -46,12 +46,12 @@ def answer_in(reply: str, schema: JsonSchema | None) -> Any:
     return text
 
 
-def spoken(reply: str, *, is_prose: bool = True) -> str:
+def visible_text(reply: str, *, is_prose: bool = True) -> str:
     """The reply without its thoughts. One that has none is given back unchanged."""
     if not (_THOUGHT_BEGINS.search(reply) or _THOUGHT_ENDS.search(reply)):
         return reply
     # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
-    is_whole = _parsed(reply) is not _NOT_JSON or (is_prose and _only_mentions_tags(reply))
+    is_whole = _parse_json(reply) is not _NOT_JSON or (is_prose and _only_mentions_tags(reply))
     return reply if is_whole else without_thoughts(reply)
 
 
@@ -80,7 +80,7 @@ def without_thoughts(reply: str) -> str:
     return _THOUGHT_BEGINS.split(_THOUGHT_ENDS.split(reply)[-1])[0].strip()
 
 
-def _parsed(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     fenced = _FENCED.fullmatch(text.strip())
     try:
         return orjson.loads(fenced[1] if fenced else text)
@@ -100,4 +100,4 @@ def json_within(text: str) -> Iterator[Any]:
         except (RecursionError, ValueError):
             return
         else:
-            yield _parsed(text[start.start() : position])
+            yield _parse_json(text[start.start() : position])

@@ -17,7 +17,7 @@ _CALLS_PER_LEASE = 4
 _AMPLE_CALLS = 100
 
 
-class Account(Mutable):
+class PeriodAccount(Mutable):
     """One budget, in one day, month or batch."""
 
     spent: Amount = Amount()
@@ -32,17 +32,17 @@ class Account(Mutable):
         return (self.spent + more).over(self.topped_up(budget))
 
 
-class Holding(Mutable):
+class HeldLease(Mutable):
     workflow_id: str
     number: int
     held: Amount
     accounts: list[str]
 
 
-class Accounts(Mutable):
+class TeamBudgets(Mutable):
     today: date | None = None
-    accounts: dict[str, Account] = Field(default_factory=dict)
-    holdings: dict[str, Holding] = Field(default_factory=dict)
+    accounts: dict[str, PeriodAccount] = Field(default_factory=dict)
+    holdings: dict[str, HeldLease] = Field(default_factory=dict)
 
     def lease(self, asked: Lease, today: date) -> Leased:
         """Asking twice changes nothing. Spend counts for the day on which it was leased."""
@@ -58,7 +58,7 @@ class Accounts(Mutable):
         if len(self.accounts) >= MOST_ACCOUNTS and not all(name in self.accounts for name in names.values()):
             message = f"the team keeps {MOST_ACCOUNTS:,} daily and monthly budgets, which is the limit"
             return Leased(held=Amount(), day=today, shortfall=Shortfall(message=message, top_up={}))
-        accounts = {period: self.accounts.setdefault(name, Account()) for period, name in names.items()}
+        accounts = {period: self.accounts.setdefault(name, PeriodAccount()) for period, name in names.items()}
 
         if _BATCH in accounts:
             accounts[_BATCH].kept_until = today + _BATCH_KEPT
@@ -72,7 +72,7 @@ class Accounts(Mutable):
         ]
         held = asked.in_flight + asked.need * (_CALLS_PER_LEASE if fits(_AMPLE_CALLS) else int(fits(1)))
         if held:
-            self.holdings[asked.holder] = Holding(
+            self.holdings[asked.holder] = HeldLease(
                 workflow_id=asked.workflow_id, number=asked.number, held=held, accounts=list(names.values())
             )
             for account in accounts.values():
@@ -108,7 +108,7 @@ def _name(period: str, budget: Budget, tenant: str, today: date) -> str:
     return f"{when} {tenant if budget.per == 'tenant' else ''}"
 
 
-def _shortfall(period: str, budget: Budget, account: Account, asked: Lease) -> Shortfall | None:
+def _shortfall(period: str, budget: Budget, account: PeriodAccount, asked: Lease) -> Shortfall | None:
     """Why the call would not fit even if every lease came back unspent. A top-up goes where it is needed."""
     if asked.need and account.excess(budget, asked.need):
         account.top_ups |= asked.top_ups
