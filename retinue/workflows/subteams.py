@@ -1,7 +1,7 @@
-"""A parent's side of a child workflow: it lends from its budget, and takes the result.
+"""Runs a sub-team or a repair as a child workflow, lends it budget, and collects its result.
 
-Temporal would cancel the child if its parent continued as new, so a running child counts as in flight,
-and nothing about it has to be in the task's state.
+Temporal would cancel the child if its parent continued as new, so a running child counts as in flight, and
+nothing about it has to be in the task's state.
 """
 
 import asyncio
@@ -150,7 +150,10 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
 
 
 def _for_repair(definition: Definition, rework: Rework) -> Definition:
-    """The author alone. The flow has moved on, so a person approves each new call that changes something."""
+    """Define a team of only the author of the work to repair.
+
+    The flow has moved on, so a person approves each new call that changes something.
+    """
     author: Agent = definition.agents[rework.agent]
     grants = [
         grant.model_copy(update={"approval": "{{ true }}"}) if definition.tools[grant.tool].acts else grant
@@ -184,7 +187,7 @@ async def _check_input(scope: Scope, team: Team, args: Value) -> None:
 
 
 async def _lend(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle[None, None]) -> None:
-    """Answers each request as if the call were this task's own: it may wait, hold or be refused."""
+    """Answer the child's requests for budget. Like this task's own calls, each may wait, hold or be refused."""
     answered = 0
     while True:
         await wait_until(lambda: handle.done() or child.last.asked > answered)  # noqa: B023
@@ -217,7 +220,10 @@ def _calls_to_lend(scope: Scope, child: Child, need: Spend) -> int:
 
 
 async def _relay_stop(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle[None, None]) -> None:
-    """A cancellation reaches the child's calls in flight. A sibling's failure lets them finish."""
+    """Pass a stop on to the child.
+
+    A cancellation also cancels the child's calls in flight. After a sibling's failure, they may finish.
+    """
     run = scope.run
 
     def is_over() -> bool:

@@ -149,9 +149,9 @@ class _Loop:
     context: Context
     schema: JsonSchema | None
     asked_for: JsonSchema | None
-    """The schema of its answer, or of its answer and the form that it may use instead."""
+    """The schema sent to the model: that of the answer, or of the answer and the form allowed in its place."""
     question: Question | None
-    """Set if the cache may have the answer."""
+    """The cache lookup for this turn. None if the turn cannot use the cache."""
 
     @property
     def input(self) -> Value:
@@ -214,7 +214,7 @@ class _Loop:
         self.context.begin_round(reply)
 
     async def _judge(self, reply: ModelReply) -> Value | None:
-        """The step's result, or None if the answer is refused."""
+        """Validate the model's answer. Returns the step's result, or None if the answer is refused."""
         scope, turn = self.scope, self.turn
         await scope.run.scheduler.make_room(len(reply.text) * _LOAD_PER_BYTE_JUDGED)
         try:
@@ -300,7 +300,7 @@ class _Loop:
         return result
 
     def _take_as_answer(self, declined: ModelReply) -> None:
-        """A decline in words is an answer, unless the step needs data."""
+        """Let a declined reply stand as the answer if it has text and the step needs no data, or raise."""
         said, is_text = without_thoughts(declined.text), self.schema in (None, {"type": "string"})
         if not (said and is_text) or self.scope.state.revision == 1:
             raise Refusal(f"the model declined ({declined.text[:300] or 'it gave no reason'})")

@@ -13,7 +13,7 @@ from retinue.workflows.state.values import join_values
 async def ask_judge(
     scope: Scope, judge: str, work: dict[str, Value], track: Track, **facts: str | int
 ) -> str | None:
-    """Why the work does not pass, if it does not. `scope.agent` is its author."""
+    """Have `judge` assess the work of `scope.agent`. Returns its objection, or None if the work passes."""
     brief = track.previous if track.frame else await join_values(scope, Join(fields=work))
     step_id = f"({judge} #{facts['attempt']})" if "attempt" in facts else f"({judge})"
     verdict = await assign(

@@ -1,4 +1,4 @@
-"""What follows once an agent's attempts have run out: another try, a question, a fallback, or a hold."""
+"""Handles an agent whose attempts have run out: another try, a question, a fallback model, or a hold."""
 
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.fields import JsonSchema

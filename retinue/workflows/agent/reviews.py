@@ -21,7 +21,7 @@ from retinue.workflows.state.values import evaluate, store_value
 from retinue.workflows.subteams import Delegation
 
 MOST_SAMPLES = 32
-"""With this many unsettled, a step that may add another waits."""
+"""With this many reviews unfinished, a step that may add another waits."""
 
 _LISTED_BYTES = 8 * KIB
 

@@ -1,4 +1,4 @@
-"""Holds an agent to its role: who may instruct it, what it may do in its state, and what it may cite."""
+"""Enforces an agent's role: who may instruct it, what it may do in its state, and what it may cite."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ async def sign_for_step(step: AgentStep, scope: Scope, args: Value, previous: Va
 
 
 async def admit(step: AgentStep, scope: Scope, frame: Frame, turn: Turn, visible: dict[str, Value]) -> None:
-    """Before any request: the instruction has to be one that the agent takes, for an action that it has now."""
+    """Check, before any model call, that the agent accepts the sender and may take the action now."""
     state, agent = scope.state, scope.definition.agents[step.agent]
     assert frame.dispatch is not None
     if state.talk and state.talk.must_fail:
@@ -61,7 +61,7 @@ def state_of(scope: Scope, agent: Agent) -> str:
 
 
 async def _resolve_action(scope: Scope, agent: Agent, request: str) -> str:
-    """Asks, for as long as the request names no action that the agent may take."""
+    """Choose the agent's action, asking a person for as long as the request names none that is allowed."""
     while True:
         if scope.hold is not None:
             request = as_text((await holds.await_decision(scope)).data)
@@ -148,7 +148,7 @@ async def guard(scope: Scope, agent: Agent, turn: Turn, dispatch: Dispatch, outp
 
 
 async def guard_words(scope: Scope, agent: Agent, turn: Turn, dispatch: Dispatch, output: Any) -> None:
-    """The part of the contract that binds whatever the agent says, also a handoff or a plan."""
+    """Check the rules that apply to everything the agent says, including a handoff or a plan."""
     if pattern := forbidden_by(agent.forbid, output):
         raise Refusal(f"it holds text that the pattern `{pattern}` forbids")
     for rule in agent.rules:
@@ -172,7 +172,7 @@ def _citable(turn: Turn) -> str:
 
 
 def apply_answer(step: AgentStep, scope: Scope, result: Value) -> None:
-    """An agent's answer has been accepted, or is reused: note its event, and move the agent's state."""
+    """Apply an accepted or reused answer: add its anchor, and move the agent to its new state."""
     state, agent = scope.state, scope.definition.agents[step.agent]
     if agent.name not in state.have_answered:
         state.have_answered.append(agent.name)

@@ -1,4 +1,7 @@
-"""The tools of one agent. A call runs only if it is granted, and bound arguments are never the model's."""
+"""Runs the tool calls in a model's reply.
+
+A call runs only if the agent is granted the tool, and the model cannot override a bound argument.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +68,7 @@ class ToolRound:
         return self._turn_down(requested, "denied", f"you are not granted this tool. Your tools: {granted}")
 
     async def _read_again(self, requested: RequestedCall) -> ToolFeedback:
-        """It needs no grant, since it gives only what the agent has been given before."""
+        """Read a shortened result again. That needs no grant, since the agent was given the result before."""
         if (arguments := _arguments_of(requested)) is None:
             return self._turn_down(requested, "error", "the arguments are not a JSON object")
         signature = digest(requested.name, arguments)[:24]
@@ -128,7 +131,7 @@ class ToolRound:
         return told
 
     def _add_anchor(self, spec: ToolSpec, reply: ToolReply, excerpt: str) -> str:
-        """The result's anchor. What a call gives, the agent may cite and pass on."""
+        """Note a result's anchor and images, which the agent may then cite and pass on. Returns its label."""
         turn = self.turn
         if self.agent.deals_in_images:
             turn.images = list(dict.fromkeys([*turn.images, *images_in(excerpt)]))
@@ -140,7 +143,11 @@ class ToolRound:
         return f"[{anchor.id}] "
 
     def _repeats_approved(self, signature: str, occurrence: int) -> bool:
-        """An approval step showed the person one such call: not two in a row, nor one for each subtask."""
+        """Whether this write repeats one that an `approval` step covered.
+
+        The person was shown one such call, so the approval covers neither two in a row nor one for each
+        subtask.
+        """
         scope = self.scope
         is_claimed = scope.claims is not None and scope.claims.setdefault(signature, scope.path) != scope.path
         return bool(scope.approval) and (
@@ -148,7 +155,7 @@ class ToolRound:
         )
 
     async def _needs_approval(self, grant: Grant, call: Value) -> bool:
-        """A condition that cannot be worked out asks a person."""
+        """Whether the grant's `approval` condition holds. One that cannot be evaluated counts as true."""
         try:
             return bool(
                 grant.approval

@@ -1,4 +1,4 @@
-"""Finds the money for one call: in the agent's purse, the task's, its parent's, and the team's budgets."""
+"""Reserves the cost of one call in the budgets of the agent, the task, its parent and the team."""
 
 from datetime import datetime, timedelta
 
@@ -20,7 +20,7 @@ _TEAM = "the team"
 
 
 async def reserve(scope: Scope, purses: list[BudgetAccount], need: Spend, load: int) -> None:
-    """Returns with `need` reserved in each purse, at a moment when the call may start."""
+    """Wait until the call may start, and reserve `need` in each of the accounts."""
     since = workflow.now()
     while True:
         if (waiting := scope.hold) is not None and waiting.subject == _TEAM:
@@ -44,7 +44,11 @@ async def reserve(scope: Scope, purses: list[BudgetAccount], need: Spend, load: 
 
 
 def _is_decided(scope: Scope, purses: list[BudgetAccount], need: Spend) -> bool:
-    """A call that does not fit waits for those in flight, and for a hold that another branch has opened."""
+    """Whether `reserve` can act now.
+
+    A call that does not fit first waits for the calls in flight, and for a budget hold that another branch
+    has opened.
+    """
     held = {waiting.subject for waiting in scope.state.holds.values()}
     if short := [purse for purse in purses if purse.shortfall(need)]:
         return any(not it.reserved for it in short) and not any(it.owner in held for it in short)
@@ -63,7 +67,7 @@ async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
 
 
 async def _wait_for_the_team(scope: Scope, need: Spend) -> None:
-    """The hold lapses when a new day, or a top-up through another task, makes room."""
+    """Wait in a hold on the team's budget. It lapses if a new day, or another task's top-up, makes room."""
     while (waiting := scope.hold) is not None:
         moment = next_poll_time(waiting.hold.opened_at, workflow.now(), 300, workflow.random().random())
         answer = await holds.await_answer_before(scope, moment + timedelta(seconds=2))

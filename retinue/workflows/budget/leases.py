@@ -1,4 +1,4 @@
-"""What a task holds of budgets that are not its own: the team's daily and monthly ones, and its parent's."""
+"""A task's share of outside budgets: a lease on the team's budgets, and a loan from its parent."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,10 @@ def lease_covers(scope: Scope, need: Spend) -> bool:
 
 
 async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Leased:
-    """Only one renewal may be under way, so the caller first sees that `run.leasing` is false."""
+    """Report the spend so far and take a new lease.
+
+    Only one renewal may be under way, so the caller first checks that `run.leasing` is false.
+    """
     state, lease = scope.state, scope.state.lease
     spent = Amount.of(state.purse.spent)
     lease.number += 1
@@ -65,7 +68,10 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Lease
 
 
 async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
-    """Runs beside the flow. A task may wait for a person for days."""
+    """Return the spare lease whenever the task only waits for people, which may last days.
+
+    This runs beside the flow.
+    """
     run, lease, purse = scope.run, scope.state.lease, scope.state.purse
 
     def has_spare() -> bool:
@@ -82,7 +88,7 @@ async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
 
 
 async def give_back(scope: Scope) -> None:
-    """A task that waits or ends keeps nothing that others could use."""
+    """Return the unused loan and lease, so that others can use them while this task waits or after it ends."""
     if scope.state.terms is not None and not scope.run.borrowing:
         scope.state.loan.give_back(scope.state.purse)
     if scope.state.lease.held and not scope.run.leasing:

@@ -1,4 +1,4 @@
-"""A child's side: it borrows from its parent's budget, and keeps the parent informed."""
+"""A child task's link to its parent: it borrows budget, and reports its spend, holds and result."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ _HOLDS_SHOWN = 20
 
 
 async def borrow(scope: Scope, need: Spend) -> None:
-    """Ask for enough for one call. The parent may give more."""
+    """Ask the parent for enough budget for one call, and wait. The parent may lend more."""
     loan = scope.state.loan
     loan.asked, loan.need, loan.refusal = loan.asked + 1, need, None
     scope.run.borrowing = True
@@ -80,12 +80,12 @@ class ParentLink:
             loan.need, loan.refusal = None, Error(code="budget_exceeded", message="its parent has ended")
 
     def _keeps_nothing(self) -> bool:
-        """While it waits for money or for a person, others may have a use for what it does not need."""
+        """Whether to return the unused loan: others may need it while the child waits for budget or a person."""
         run = self._scope.run
         return self._scope.state.loan.need is not None or (run.is_at_rest and not run.borrowing)
 
     def _reportable_state(self) -> Any:
-        """Changes whenever the parent has to be told."""
+        """A value that changes whenever the parent needs a new report."""
         state, loan = self._scope.state, self._scope.state.loan
         holds = [(hold.hold_id, hold.deadline) for hold in self._scope.run.open_holds[:_HOLDS_SHOWN]]
         unsettled = self._keeps_nothing() and not loan.is_settled(state.purse)

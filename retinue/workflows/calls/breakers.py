@@ -1,4 +1,4 @@
-"""A task's side of the breakers: it reports what it sees, and waits for an agent that is paused."""
+"""Reports the health of model calls to an agent's circuit breaker, and waits while the agent is paused."""
 
 from datetime import timedelta
 
@@ -29,7 +29,7 @@ def caller_of(scope: Scope) -> str:
 
 
 async def observe(scope: Scope, turn: Turn, reply: ModelReply) -> None:
-    """The steward hears of a success only if there is a count for it to clear."""
+    """Report a reply to the agent's breaker. A success is reported only if it has a count to clear."""
     if turn.model_index > 0:
         return
     if (fault := reply.fault) is not None:
@@ -67,7 +67,7 @@ async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
 
 
 async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
-    """Set the time of the next try, or raise if the work is not to wait."""
+    """Schedule the next attempt for a paused agent, or raise if the work should not wait for it."""
     if not breaker.frozen and len(scope.definition.models[scope.agent]) > 1:
         raise Paused("agent_paused", _describe(breaker))
     if not scope.may_hold or scope.state.manner.trial:

@@ -36,11 +36,11 @@ class Prompt:
     record: Callable[[ModelReply, dict[str, Any]], None]
     """Records one attempt, given its reply and its facts."""
     adapt: Callable[[Fault], bool] = lambda _: False
-    """Whether the fault is one that a shorter request would not meet. That uses up no attempt."""
+    """Adapts to a fault that a shorter request would avoid, and says whether it did. That uses no attempt."""
 
 
 async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | None:
-    """None if the caller is to make the request anew, having adapted to a fault."""
+    """Call the model, with retries. Returns None if `prompt.adapt` took a fault and needs a new request."""
     request, since = prompt.request, workflow.now()
     retries = scope.definition.agents[request.agent].retries
     while True:

@@ -95,7 +95,7 @@ class PromptTexts:
 
 
 def _learn_secrets(scope: Scope, reply: ModelReply) -> None:
-    """A reply is recorded before it is read, so this is the last moment to find its secrets."""
+    """Collect the secrets in a reply. It is recorded before it is parsed, so this is the last chance."""
     secrets = scope.state.chain.secrets
     for call in (call for call in reply.calls if is_sensitive(scope, call)):
         secrets.learn(list(json_within(call.arguments)))

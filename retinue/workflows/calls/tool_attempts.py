@@ -1,4 +1,4 @@
-"""One attempt of a tool and its row in the ledger, whether its outcome comes on time or late."""
+"""Makes one attempt at a tool call and records its outcome, whether that comes on time or late."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,7 @@ def call_facts(spec: ToolSpec, arguments: Value) -> dict[str, Any]:
 
 
 async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest) -> tuple[ToolReply, str]:
-    """The reply, and the id under which a write's late outcome would come."""
+    """Make one attempt. Returns the reply, and the id under which a write's late outcome would arrive."""
     await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
     state = scope.state
     call.attempts.made += 1
@@ -87,7 +87,7 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
 
 
 def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply) -> str:
-    """Returns the name of the event, if that holds a result."""
+    """Record an attempt's `tool_call` event. Returns the event's name if it holds a result, or else ""."""
     facts = (
         facts | {"latency_ms": reply.latency_ms} | reply.model_dump(include={"saw"}, exclude_defaults=True)
     )
@@ -114,5 +114,5 @@ def in_doubt(spec: ToolSpec, fault: Fault) -> bool:
 
 
 def fault_message(spec: ToolSpec, fault: Fault) -> str:
-    """What the ledger may say of a fault. A tool's own message may quote its arguments."""
+    """A fault's message for the ledger. A sensitive tool's own is masked, as it may quote the arguments."""
     return MASKED if spec.sensitive and fault.kind in ("permanent", "transient") else fault.message

@@ -1,4 +1,4 @@
-"""Makes one tool call: once it is approved, retried only as far as its effect allows, and held if need be."""
+"""Makes one tool call: gets its approval, retries it as far as its effect allows, and opens its holds."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -50,10 +50,10 @@ class ToolCall:
     spec: ToolSpec
     arguments: Value
     position: tuple[str, int] | None = None
-    """An agent's call's signature and occurrence. They stay the same over retries."""
+    """For an agent's call, its signature and occurrence. They stay the same over retries."""
     needs_approval: bool = False
     is_required: bool = False
-    """Its step cannot succeed without it, so a refusal ends the task as that of a `tool` step does."""
+    """True if the step `requires` the tool. A refused approval then ends the task, as for a `tool` step."""
 
     async def make(self) -> ToolReply:
         scope, call, spec = self.scope, self.call, self.spec
@@ -108,7 +108,7 @@ class ToolCall:
 
     @property
     def _in_a_fork(self) -> str:
-        """Why a fork has to ask before this call."""
+        """Why a fork needs an approval for this call, or "" if it needs none."""
         if (manner := self.scope.state.manner).skips(self.spec):
             return ""
         if self.spec.acts and self.spec.name in manner.acted:
@@ -128,7 +128,7 @@ class ToolCall:
             )
 
     def _take(self, reply: ToolReply, attempt_id: str) -> ToolReply | None:
-        """The reply if it is the call's result. None if a retry or a hold comes next."""
+        """Handle an attempt's reply. Returns it if it is the result, or None if a retry or a hold comes next."""
         scope, spec, attempts = self.scope, self.spec, self.call.attempts
         if (fault := reply.fault) is None:
             return reply
@@ -270,7 +270,7 @@ def signature_of(spec: ToolSpec, meant: Value) -> str:
 
 
 def _normalise_numbers(data: Any) -> Any:
-    """A parameter with no type gets a number as the model wrote it: 5, 5.0 or "5"."""
+    """Give numbers one spelling, since an untyped parameter gets whatever the model wrote: 5, 5.0 or "5"."""
     if isinstance(data, dict):
         return {key: _normalise_numbers(part) for key, part in data.items()}
     if isinstance(data, list):

@@ -31,7 +31,10 @@ _REFERABLE = 200
 
 
 def is_given_the_message(scope: Scope, step: Assignment, frame: Frame) -> bool:
-    """The whole of it. Any part that a step leaves out might be in the earlier messages too."""
+    """Whether the step is given the user's whole message.
+
+    A part is not enough, since whatever the step leaves out might be in the earlier messages too.
+    """
     is_quoted = scope.names["input"].is_message and quotes_whole(step.input, "input")
     return is_quoted or step.visible.get("args", frame.args).is_message
 
@@ -57,7 +60,7 @@ def begin_transcript(scope: Scope, step: Assignment, frame: Frame, turn: Turn) -
 
 
 def end_turn(scope: Scope, turn: Turn, result: Value | None) -> None:
-    """`result` is None for a turn that has failed."""
+    """Add a finished turn to the round's history. `result` is None if the turn has failed."""
     history, transcript = scope.state.history, turn.transcript
     if history is None or not turn.has_history:
         return
@@ -80,7 +83,10 @@ def end_turn(scope: Scope, turn: Turn, result: Value | None) -> None:
 
 
 def _close_unanswered(own: Log, turn: Turn) -> None:
-    """Providers refuse a call without a result, and some refuse two user messages in a row."""
+    """Complete a failed turn's messages with the missing results and a last assistant message.
+
+    Providers refuse a call without a result, and some refuse two user messages in a row.
+    """
     unanswered = turn.round.calls[len(turn.round.results) :] if turn.round else []
     for index, call in enumerate(unanswered):
         has_begun = index == 0 and turn.call is not None and turn.call.attempts.made > 0
@@ -105,7 +111,7 @@ def add_turns(history: History, finished: dict[str, RoundTurns]) -> None:
 
 
 async def spill_turns(scope: Scope) -> None:
-    """In a `repeat`, one agent may have many turns in a round."""
+    """Store the round's turns if they have grown large. In a `repeat`, one agent may have many."""
     for turns in list(scope.state.history.turns.values()) if scope.state.history else ():
         await spill(scope, turns.history.transcript.own, INLINE_BYTES)
 
@@ -116,7 +122,7 @@ async def spill_dialogue(scope: Scope) -> None:
 
 
 def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> None:
-    """`kind` and `data` are those of the round's response."""
+    """Merge the round's turns into the agents' histories. `kind` and `data` come from its response."""
     if (history := scope.state.history) is None:
         return
     said, answered = wording.round_message(kind, message), wording.round_answer(kind, data)
@@ -154,7 +160,7 @@ def _key(scope: Scope) -> str:
 
 
 def _keys(top: Definition) -> set[str]:
-    """Of the agents that can have a history."""
+    """The history keys of the agents that can have a history, in a team and its sub-teams."""
     return {
         f"{it.team.name}/{name}"
         for it in top.family()

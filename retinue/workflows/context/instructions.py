@@ -11,7 +11,7 @@ from retinue.schemas.value import as_text
 class Paragraph:
     text: str
     varies: bool = False
-    """It may differ in the agent's next turn. In a system prompt, it would void the cache of a conversation."""
+    """True if the text may differ next turn. In a system prompt, it would void a conversation's cache."""
 
 
 def paragraphs_for(

@@ -1,4 +1,4 @@
-"""Makes a model request of a transcript, after compacting the transcript if it does not fit."""
+"""Builds a model request from a transcript, compacting the transcript first if it does not fit."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +36,7 @@ class ModelRequester:
     tools: list[ToolOffer]
 
     async def ask(self, call: ModelCall) -> ModelReply | None:
-        """Does one thing: plans a compaction, has its summary written, or asks for the agent's reply."""
+        """Plan a compaction, have its summary written, or ask the agent. Only the last returns a reply."""
         transcript, window = self.transcript, self._window(call.model)
         head = self._head()
         for log in transcript.logs().values():
@@ -70,7 +70,7 @@ class ModelRequester:
         return Window(model, state.smallest_budget(self.scope.agent), limits, self.transcript)
 
     def _head(self) -> Head:
-        """Also brings the transcript's record of its head up to date."""
+        """Build the prompt's head (instructions, tools and summary), and update the transcript's record of it."""
         transcript, view, tools = self.transcript, self.transcript.view, self.tools
         if transcript.has_results and (view.shortened or view.cut):
             tools = list({it.name: it for it in [wording.READ_RESULT, *tools]}.values())
@@ -90,7 +90,10 @@ class ModelRequester:
         return head
 
     def _limit_images(self) -> None:
-        """The older half goes at once, since each edit of the prompt loses the provider's cache."""
+        """Hide the oldest images once there are too many.
+
+        They go down to half the limit at once, since each edit of the prompt loses the provider's cache.
+        """
         transcript = self.transcript
         shown = transcript.extent.images - transcript.hidden_images
         if shown > IMAGES_PER_REQUEST and self.scope.definition.agents[self.scope.agent].vision:
@@ -136,7 +139,10 @@ class ModelRequester:
         return reply
 
     def _worth_storing(self) -> list[Any]:
-        """Most turns make one or two requests, and never need ClickHouse."""
+        """Name the parts of the prompt that the worker should store.
+
+        Nothing is stored for the first two requests, so most turns never need ClickHouse.
+        """
         transcript = self.transcript
         if transcript.requests < 2:
             return []

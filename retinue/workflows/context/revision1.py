@@ -34,7 +34,7 @@ _RESULT_BYTES_PER_ROUND = 128 * KIB
 
 
 def apply_defaults(definition: Definition) -> Definition:
-    """A pinned definition leaves out each value that was the default, and two defaults have changed."""
+    """Fill in revision 1's defaults. A pinned definition omits default values, and two have since changed."""
     agents = [
         agent.model_copy(
             update={
@@ -49,7 +49,7 @@ def apply_defaults(definition: Definition) -> Definition:
 
 
 def history_of(state: TaskState, talk: ConversationState) -> History:
-    """For a conversation that moves up. All that it has of its rounds so far is their newest anchors."""
+    """Build a history for a conversation that leaves revision 1, which kept only its newest anchors."""
     answers = {it.anchor for it in talk.responses.values()}
     said = [it.text for it in state.anchors.recent if it.id.startswith("EVENT-USER-") or it.id in answers]
     prelude = "\n".join(["The last messages of this conversation, shortened:", *said]) if said else ""
@@ -130,7 +130,7 @@ def _most_input_tokens(request: ShortRequest) -> int:
 
 
 def _record_call(scope: Scope, request: ShortRequest, reply: ModelReply, facts: dict[str, Any]) -> None:
-    """Its prompt is a list of roles, each with the names of its texts."""
+    """Record a `model_call` in revision 1's format: a list of roles, each with the names of its texts."""
     texts = prompt_log.PromptTexts(scope, reply)
     parts = [
         ("system", [request.instructions]),

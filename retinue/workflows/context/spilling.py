@@ -1,7 +1,7 @@
-"""Keeps the messages that a task carries within a payload.
+"""Moves messages from a task's state to the store, so that the rest fit in a payload.
 
-A worker stores most messages during a model call, and the task does not wait for that. This is for those
-that pile up all the same: in an outage of ClickHouse, or in a round of many large results.
+A worker stores most messages during a model call, and the task does not wait for that. This module handles
+those that still pile up: in an outage of ClickHouse, or in a round of many large results.
 """
 
 from retinue.schemas.computations import StoreMessages
@@ -14,7 +14,7 @@ _CARRIED_BYTES = 256 * KIB
 
 
 async def spill(scope: Scope, log: Log, limit_bytes: int = _CARRIED_BYTES) -> None:
-    """Others may append to the log meanwhile."""
+    """Store the log's oldest messages until it is within the limit. Others may append to it meanwhile."""
     spilling = scope.run.spilling
     if log.carried_bytes <= limit_bytes or id(log) in spilling:
         return

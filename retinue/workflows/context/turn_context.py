@@ -30,23 +30,23 @@ class ToolFeedback:
     """What an agent is told of one call."""
 
     text: str
-    """Of a large result, only the start."""
+    """The text for the agent. For a large result, it is only the start."""
     result: Value | None = None
     """The tool's whole result, if the call has just been made."""
     label: str = ""
     event: str = ""
-    """The `tool_call` that holds that result."""
+    """The name of the `tool_call` event that holds `result`."""
     did_nothing: bool = False
     in_ledger: str | None = None
     """What the ledger is to show in place of `text`."""
 
 
 class Context(Protocol):
-    """Each engine revision has one."""
+    """The agent loop's interface to its transcript. Each engine revision has an implementation."""
 
     @property
     def remembers(self) -> bool:
-        """The agent is shown earlier rounds of a conversation."""
+        """Whether the agent is shown earlier rounds of a conversation."""
 
     def tell(self, text: str) -> None:
         """Add what a person has said."""
@@ -68,7 +68,10 @@ class Context(Protocol):
 
 
 class WholeContext:
-    """The transcript only grows, so each request begins with the one before, which providers cache."""
+    """The context from revision 2 on, in which the transcript is only appended to.
+
+    Each request therefore begins with the previous one, which lets providers cache the prefix.
+    """
 
     def __init__(
         self,
@@ -161,12 +164,15 @@ class WholeContext:
 
     @property
     def _anchors(self) -> str:
-        """They quote others, and go into a brief, from which the worker strikes no signature."""
+        """The turn's anchors, with signatures removed if the agent takes only signed instructions.
+
+        Anchors quote other parties and go into a brief, from which the worker removes no signature.
+        """
         is_signed = self._agent.accepts_from and self._scope.state.manner.is_guarded
         return unsigned(self._turn.anchors) if is_signed else self._turn.anchors
 
     def _repeat_anchors(self) -> None:
-        """A model attends least to the middle of a long prompt."""
+        """Repeat the anchors in a long transcript, since a model attends least to the middle of a prompt."""
         transcript, anchors = self._transcript, self._turn.anchors
         since_bytes = transcript.own.extent.size_bytes - transcript.anchors_at_bytes
         if anchors and since_bytes > max(LONG_PROMPT_BYTES, 4 * len(anchors.encode())):
@@ -177,7 +183,7 @@ class WholeContext:
         self._transcript.own.append(Message(role=role, text=text))
 
     def _append_result(self, call: RequestedCall, told: ToolFeedback) -> str:
-        """Returns the result's id."""
+        """Append a tool's result to the transcript, and return the result's id."""
         scope, turn, own, result = self._scope, self._turn, self._transcript.own, told.result
         is_stored = result is not None and result.ref is not None
         text = told.text if result is None or is_stored else as_text(result.data)
@@ -205,7 +211,7 @@ class WholeContext:
 
 
 def _has_reasoning(reply: ModelReply) -> bool:
-    """Or anything else that its text and its calls would not give back, such as a signature."""
+    """Whether the reply has parts that its text and calls cannot rebuild, such as reasoning or a signature."""
     parts = reply.message.get("parts", ())
     is_plain = all(
         it["part_kind"] in ("text", "tool-call") and not it.get("provider_details") for it in parts

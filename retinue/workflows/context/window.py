@@ -18,7 +18,7 @@ _SMALLEST_TOKENS = 512
 class Window:
     model: Model
     budget: Budget
-    """The smallest that a call counts against."""
+    """The smallest budget that a call counts against."""
     limits: ServerLimits
     transcript: Transcript
 
@@ -34,7 +34,7 @@ class Window:
 
     @property
     def room_tokens(self) -> int:
-        """For the prompt."""
+        """The tokens of the window that are left for the prompt."""
         return max(self.tokens - self.max_tokens, self.tokens // 4)
 
     @property
@@ -56,7 +56,7 @@ class Window:
 
     @property
     def room_bytes(self) -> int | None:
-        """What the prompt has to be compacted to fit. None if it fits as it is."""
+        """The size to which the prompt has to be compacted, or None if it fits as it is."""
         rooms = [self.room_tokens * self.bytes_per_token] if self.likely_tokens > self.room_tokens else []
         # No thrift would pay for such a result, so a part of it serves the task better than a hold.
         affordable = self.model.tokens_within(self.budget, "input") - self.max_tokens
@@ -65,7 +65,7 @@ class Window:
         return int(min(rooms)) if rooms else None
 
     def learn_from(self, fault: Fault) -> bool:
-        """Take in a server's refusal. False if another request would be no different."""
+        """Adjust the limits after a server's refusal. Returns False if another request would be no different."""
         transcript, cap = self.transcript, self.max_tokens
         if fault.refused == "tokens":
             # Servers word this in too many ways to read, but all take the shorter cap.

@@ -1,4 +1,4 @@
-"""Whether an answer to a hold counts. The first that does wins."""
+"""Validates a person's answer to a hold. The first valid answer closes the hold."""
 
 from typing import Any
 

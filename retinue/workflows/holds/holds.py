@@ -1,6 +1,6 @@
-"""Waits for a person.
+"""Opens, escalates and closes holds, in which a step waits for a person.
 
-A step opens a hold, which puts it in the task's state, and then awaits `decision`. So a coroutine that
+A step opens a hold, which puts it in the task's state, and then calls `await_decision`. So a coroutine that
 is rebuilt after continue-as-new finds `scope.hold`, and goes straight back to waiting.
 """
 
@@ -28,7 +28,7 @@ from retinue.workflows.state.scope import Rejected, Scope, Stopped
 from retinue.workflows.state.task_state import HoldState
 
 ENGINE = "retinue"
-"""Who closed a hold that no person answered."""
+"""The `by` of an answer with which the engine itself closes a hold."""
 
 ANY_ANSWER = {"type": ["string", "number", "boolean", "array", "object"]}
 
@@ -54,7 +54,7 @@ def open_hold(
     is_secret: bool = False,
     **details: Any,
 ) -> None:
-    """`settings` override the team's. `details` are further fields of the `Hold`."""
+    """Add a hold for this step. `settings` override the team's, and `details` are fields of the `Hold`."""
     state, chain = scope.state, scope.state.chain
     state.holds_opened += 1
     hold = Hold(
@@ -79,7 +79,7 @@ def open_hold(
 
 
 async def await_decision(scope: Scope) -> Answer:
-    """Wait for the answer to this step's hold. Silence and `reject` end the task."""
+    """Wait for the answer to this step's hold. A timeout or `reject` ends the task."""
     return raise_if_rejected(scope, await await_answer(scope))
 
 
@@ -92,7 +92,7 @@ def raise_if_rejected(scope: Scope, given: Answer) -> Answer:
 
 
 async def await_answer(scope: Scope) -> Answer:
-    """Wait for the answer, whatever it is. That of a hold that timed out has the decision `timeout`."""
+    """Wait for any answer, even a rejection. A hold that times out gives the decision `timeout`."""
     given = await await_answer_before(scope, None)
     assert given is not None
     return given
@@ -136,7 +136,7 @@ async def _wait(scope: Scope, waiting: HoldState, moment: datetime | None) -> No
 
 
 def close(scope: Scope, waiting: HoldState, given: Answer) -> None:
-    """Give a hold its one answer. `scope` may be any of the task's."""
+    """Close a hold with its answer, and record that. `scope` may be any scope of the task."""
     if waiting.tier is None:
         _record_opening(scope, waiting)
     waiting.answer = given
@@ -160,7 +160,7 @@ def withdraw(scope: Scope, why: str = "cancelled") -> None:
 
 
 def update_hold(waiting: HoldState, **changes: Any) -> None:
-    """Change a hold, and show it to those who list holds."""
+    """Change a hold's fields, and update the memo from which holds are listed."""
     waiting.hold = waiting.hold.model_copy(update=changes)
     if waiting.is_open:
         workflow.upsert_memo({_memo_key(waiting.hold): waiting.listed})
@@ -172,7 +172,10 @@ def memos_of(holds: dict[str, HoldState]) -> dict[str, Any]:
 
 @asynccontextmanager
 async def _run_summarizer(scope: Scope, waiting: HoldState) -> AsyncIterator[None]:
-    """The hold waits a moment for its summarizer, and then opens without. Prose that is late is added."""
+    """Run the hold's summarizer beside the wait.
+
+    The hold opens without the prose if that takes more than a few seconds, and gets it when it is ready.
+    """
     if waiting.settings.summarizer is None or waiting.answer is not None:
         yield
         return

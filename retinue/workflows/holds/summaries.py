@@ -1,4 +1,4 @@
-"""What a person is told about a hold. It is made of recorded facts, and each line is the engine's own."""
+"""Writes the summary that a person reads about a hold, from recorded facts and in the engine's own layout."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +39,7 @@ def summary_of(scope: Scope, headline: str, sections: dict[str, list[str]]) -> s
 
 
 def one_line(text: str, limit_bytes: int = 500) -> str:
-    """So that nothing a model or a ticket says can pose as another line of a summary."""
+    """Flatten and clip text, so that nothing a model or a ticket says can pose as another line of a summary."""
     return clip(" ".join(clip(text, 4 * limit_bytes).split()), limit_bytes)
 
 
@@ -53,12 +53,12 @@ def facts_in(name: str, data: Any) -> Iterator[str]:
 
 
 def handles_secrets(scope: Scope) -> bool:
-    """A sensitive tool's result may have been passed on to any step."""
+    """Whether a sensitive tool's result may have been passed on to any of the task's steps."""
     return scope.definition.has_sensitive_tools or is_secretive(scope)
 
 
 def is_secretive(scope: Scope) -> bool:
-    """It works for a team that handles secrets."""
+    """Whether the task is a child of a team that handles secrets."""
     return scope.state.terms is not None and scope.state.terms.secretive
 
 
@@ -69,7 +69,7 @@ def describe_input(scope: Scope, args: Value) -> list[str]:
 
 
 def describe_call(scope: Scope, spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:
-    """The exact call, and its reach."""
+    """The sections of a summary that show a call's exact arguments and what the tool can affect."""
     if spec.sensitive:
         lines = [f"{MASKED}; `retinue holds HOLD` shows them"]
     else:

@@ -1,4 +1,4 @@
-"""A task's side of memory: it says whose shelf each call reaches, and as of when."""
+"""Decides which shelf of memory a call may reach, and which version of knowledge it sees."""
 
 from retinue.schemas.definition import ToolSpec, served_name
 from retinue.schemas.memory import Access, Shelf
@@ -8,7 +8,7 @@ from retinue.workflows.state.scope import Scope
 
 
 async def pin_knowledge_version(scope: Scope) -> None:
-    """From here on, the task and its sub-teams see no knowledge that others add."""
+    """Pin the knowledge bases' versions, so the task and its sub-teams do not see what others add later."""
     bases = sorted({it.knowledge_base for it in scope.definition.family() if it.reads_knowledge})
     if bases and not scope.state.as_of:
         scope.state.as_of = await scope.compute(
@@ -17,7 +17,7 @@ async def pin_knowledge_version(scope: Scope) -> None:
 
 
 def case_access(scope: Scope) -> Access:
-    """The engine's own."""
+    """The engine's own access to the task's case memory."""
     chain = scope.state.chain
     shelf = Shelf(layer="case", owner=scope.state.manner.case or chain.task_id)
     return Access(

@@ -1,7 +1,7 @@
-"""Gives each event, datum and state an id, and chooses those that an agent is shown.
+"""Anchors: citable ids for a task's events, data and state changes, and which ones an agent is shown.
 
-An anchor is an entry of case memory. The newest are also in the task's state, so most turns read nothing,
-and a task stores them in batches.
+An anchor is an entry of case memory. The newest are also in the task's state, so most turns read nothing
+from memory, and a task stores them in batches.
 """
 
 from collections.abc import Iterable
@@ -51,7 +51,7 @@ async def store(scope: Scope, *, if_many: bool = False) -> None:
 
 
 async def look_up(scope: Scope, ids: list[str]) -> list[Anchor]:
-    """Those that exist."""
+    """The anchors for the first `MOST_SHOWN` ids. An id that does not exist is left out."""
     book = scope.state.anchors
     known = {it.key: Anchor(id=it.key, text=it.text) for it in book.pending} | {
         it.id: it for it in book.recent
@@ -65,7 +65,11 @@ async def look_up(scope: Scope, ids: list[str]) -> list[Anchor]:
 async def select_for_turn(
     scope: Scope, args: Value, read: Iterable[Value], *, with_answers: bool
 ) -> list[Anchor]:
-    """What the request refers to, what its input was made from, and perhaps a conversation's last answers."""
+    """Choose the anchors to show in a turn.
+
+    They are those that the request refers to, those that its input was made from and, if `with_answers` is
+    set, the conversation's last answers.
+    """
     state = scope.state
     asked = state.talk.refers_to if state.talk else []
     named = await look_up(scope, list(dict.fromkeys([*asked, *anchors_in(as_text(args.shown))])))
@@ -82,7 +86,7 @@ def stands_for(anchor: Anchor, value: Value) -> bool:
 
 
 def format_for_prompt(scope: Scope, anchors: list[Anchor]) -> str:
-    """A line for each, so that no text can pose as another."""
+    """Format anchors one to a line, so that the text of one cannot pose as another anchor."""
     asked = scope.state.talk.refers_to if scope.state.talk else []
     lines = [
         f"[{it.id}]{' (the request refers to this)' * (it.id in asked)} {one_line(it.text, _SHOWN_BYTES)}"

@@ -21,7 +21,7 @@ _SECONDS = 10
 
 
 def question_for(scope: Scope, agent: Agent, step: AgentStep, prompt: str, args: Value) -> Question | None:
-    """None if the turn has nothing to do with the cache."""
+    """The cache lookup for this turn, or None if the turn may not use the cache."""
     if (settings := agent.cache) is None or step.review or scope.state.manner != Manner():
         return None
     if scope.definition.has_secrets or scope.state.chain.secrets:
@@ -64,7 +64,7 @@ async def look_up_answer(scope: Scope, question: Question) -> CachedAnswer | Non
 
 
 async def record_answer(scope: Scope, turn: Turn, question: Question | None, text: str) -> None:
-    """The answer has been accepted: record the hit, or keep it for the next."""
+    """After an answer is accepted, record the cache hit, or store the answer if it may be reused."""
     if (hit := turn.recalled) is not None:
         match = (
             {"match": "exact"}

@@ -1,4 +1,4 @@
-"""Reads from a request which of its actions an agent is to take."""
+"""Chooses which of an agent's declared actions a request asks for."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from retinue.schemas.contract import Action, is_triggered
 class UnclearRequest:
     question: str
     is_vague: bool
-    """False if the request is plain, but the agent's state does not allow it."""
+    """False if the request is clear, but the agent's current state does not allow that action."""
 
 
 def choose_action(agent: Agent, state: str, request: str, clarification: str) -> str | UnclearRequest:

@@ -1,4 +1,4 @@
-"""Rules that say why something failed, which decides what can heal it."""
+"""Classifies the cause of a failure, which decides the remedy."""
 
 import re
 
@@ -20,12 +20,12 @@ _ASKS = re.compile(
 
 
 def is_refusal(text: str) -> bool:
-    """Only if the refusal is the whole reply. "Sorry, I can't find that order" is an answer."""
+    """Whether the whole reply is a refusal. "Sorry, I can't find that order" is an answer."""
     return len(text) < 200 and bool(_REFUSES.fullmatch(text.strip().lower().replace("’", "'")))
 
 
 def asks_for_information(text: str) -> bool:
-    """For a reply that is no acceptable answer."""
+    """Whether a reply that was refused as an answer is asking for more information."""
     return len(text) < 2000 and "{" not in text and bool(_ASKS.search(text.lower()))
 
 

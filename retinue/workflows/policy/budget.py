@@ -1,4 +1,4 @@
-"""Reserve, call, settle."""
+"""Budget arithmetic: a call reserves its highest possible cost, and then settles at its real cost."""
 
 from pydantic import Field
 
@@ -20,7 +20,7 @@ class BudgetAccount(Mutable):
     reserved: list[Spend] = Field(default_factory=list)
 
     def shortfall(self, need: Spend) -> Shortfall | None:
-        """Why a call does not fit beside what is spent and reserved, if it does not."""
+        """Why `need` does not fit beside what is spent and reserved, or None if it fits."""
         if not (excess := Amount.of(self.spent, *self.reserved, need).over(self.budget)):
             return None
         return Shortfall.of(self.owner, "its", self.budget, Amount.of(self.spent), Amount.of(need), excess)

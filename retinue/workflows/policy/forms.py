@@ -1,4 +1,4 @@
-"""Replies that are meant for the engine: a plan, or a handoff."""
+"""Parses forms: replies that instruct the engine, such as a supervisor's plan or a handoff."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,22 +14,25 @@ from retinue.workflows.policy.output_parsing import Refusal, parse_output
 
 @dataclass
 class Form:
-    """An agent gives it in place of its answer."""
+    """A structured reply that an agent may give in place of its answer."""
 
     key: str
-    """The field by which it is known."""
+    """The field that marks a reply as this form."""
     schema: JsonSchema
     objection: Callable[[Any], str | None]
-    """Why a reply that fits the schema will not do."""
+    """Gives the reason to refuse a reply that fits the schema, or None."""
     required: bool = False
     offered: bool = True
-    """If not, it is only recognised, so that it is not taken for an answer."""
+    """If False, the model is not offered the form. It is still recognised, so as not to pass for an answer."""
     used: bool = False
-    """Set just before the step ends, so its caller reads this before it next awaits."""
+    """Whether the agent replied with the form.
+
+    It is set just before the step ends, so the caller has to read it before it next awaits.
+    """
 
 
 def parse_form(reply: str, form: Form, answer_schema: JsonSchema | None) -> Any:
-    """The form as the reply fills it in. None if the reply is meant as an answer."""
+    """The form's data from the reply, or None if the reply is an ordinary answer."""
     try:
         data = parse_output(reply, form.schema)
     except Refusal:

@@ -1,4 +1,4 @@
-"""Finds the answer in a model's reply. What the model only thought is never taken for it."""
+"""Extracts the answer from a model's reply, ignoring the reasoning in its `<think>` tags."""
 
 import json
 import re
@@ -21,11 +21,11 @@ _NOT_JSON: Any = object()
 
 
 class Refusal(Exception):
-    """The answer does not count. The message is for the model, and says why."""
+    """The model's answer is refused. The message tells the model why."""
 
 
 def parse_output(reply: str, schema: JsonSchema | None) -> Any:
-    """The text of the answer or, given a schema, its data. It is not yet checked against the schema."""
+    """The answer's text or, given a schema, its data. The caller checks the data against the schema."""
     text = visible_text(reply, is_prose=schema is None).strip()
     if not text:
         raise Refusal("the reply holds no answer")
@@ -47,7 +47,7 @@ def parse_output(reply: str, schema: JsonSchema | None) -> Any:
 
 
 def visible_text(reply: str, *, is_prose: bool = True) -> str:
-    """The reply without its thoughts. One that has none is given back unchanged."""
+    """The reply without its `<think>` sections. A reply that has none is returned unchanged."""
     if not (_THOUGHT_BEGINS.search(reply) or _THOUGHT_ENDS.search(reply)):
         return reply
     # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
@@ -70,13 +70,19 @@ def texts_in(data: Any) -> Iterator[str]:
 
 
 def _only_mentions_tags(reply: str) -> bool:
-    """A thought comes before the answer. A tag that first opens in the middle of a text is part of it."""
+    """Whether the reply only mentions a `<think>` tag.
+
+    Reasoning comes before the answer, so a tag that first opens in the middle of the text is part of it.
+    """
     before, *after = _THOUGHT_BEGINS.split(reply, maxsplit=1)
     return bool(after and before.strip()) and not _THOUGHT_ENDS.search(before)
 
 
 def without_thoughts(reply: str) -> str:
-    """Some servers drop the opening tag, and a reply that is cut short lacks the closing one."""
+    """Strip the reasoning from a reply, even if one of its tags is missing.
+
+    Some servers drop the opening tag, and a reply that is cut short lacks the closing one.
+    """
     return _THOUGHT_BEGINS.split(_THOUGHT_ENDS.split(reply)[-1])[0].strip()
 
 
@@ -89,7 +95,7 @@ def _parse_json(text: str) -> Any:
 
 
 def json_within(text: str) -> Iterator[Any]:
-    """The outermost objects and lists among prose."""
+    """Yield the outermost JSON objects and lists that are embedded in prose."""
     position = false_starts = 0
     while false_starts < _FALSE_STARTS and (start := _JSON_BEGINS.search(text, position)):
         try:

@@ -1,4 +1,4 @@
-"""What makes a supervisor's plan fit to run."""
+"""Validates a supervisor's plan, and orders its subtasks."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -19,7 +19,7 @@ class Subtask(Frozen):
     after: list[str]
 
     def given(self, results: Any) -> Any:
-        """Its input, with the results that it waited for."""
+        """The subtask's input, with the results of the subtasks that it waited for."""
         if not self.after:
             return self.input
         return (self.input if isinstance(self.input, dict) else {"input": self.input}) | {"after": results}
@@ -28,7 +28,7 @@ class Subtask(Frozen):
 @dataclass(frozen=True)
 class PlanRules:
     workers: Mapping[str, JsonSchema | None]
-    """Each with the schema of its input, if it has one."""
+    """The input schema of each worker, by name. None for a worker that has none."""
     most: int
     earlier: Collection[str]
     """The ids of the subtasks of earlier plans."""
@@ -52,7 +52,7 @@ class PlanRules:
         }
 
     def objection(self, plan: Any) -> str | None:
-        """For a plan that fits the schema."""
+        """Why a plan that fits the schema cannot run, or None if it can."""
         subtasks = _read(plan)
         ids = [it.id for it in subtasks]
         for index, it in enumerate(subtasks):
@@ -73,7 +73,7 @@ class PlanRules:
 
 
 def sort_subtasks(plan: Any) -> list[Subtask]:
-    """Each subtask comes after those that it waits for."""
+    """The plan's subtasks, sorted so that each comes after those that it waits for."""
     by_id = {it.id: it for it in _read(plan)}
     order = TopologicalSorter({it.id: it.after for it in by_id.values()}).static_order()
     return [by_id[name] for name in order if name in by_id]

@@ -1,4 +1,4 @@
-"""Shares one server's caps among workers."""
+"""Shares one server's caps on rate and concurrency among workers."""
 
 from pydantic import Field
 
@@ -17,7 +17,7 @@ class WorkerUsage(Mutable):
 
 
 class RateLimiter(Mutable):
-    """Times are seconds since the epoch."""
+    """The recent starts and the running calls of one server. Times are seconds since the epoch."""
 
     starts: list[tuple[float, int]] = Field(default_factory=list)
     workers: dict[str, WorkerUsage] = Field(default_factory=dict)

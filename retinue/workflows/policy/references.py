@@ -19,7 +19,7 @@ _ORDINALS = [("1", "first", "一"), ("2", "second", "二"), ("3", "third", "三"
 
 
 def candidates(message: str, events: list[Anchor]) -> list[Anchor] | None:
-    """The events that it may mean, the newest first. None if it refers to nothing."""
+    """The events that the message may refer to, newest first. None if it refers to nothing."""
     if not (reference := _REFERENCE.search(plain(message)[:4000])):
         return None
     # One Chinese character in common is chance.

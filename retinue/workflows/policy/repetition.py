@@ -1,4 +1,4 @@
-"""Notices an agent that is going round in circles."""
+"""Detects an agent that repeats the same tool call without making progress."""
 
 from pydantic import Field
 
@@ -29,7 +29,7 @@ class Repetition(Mutable):
         return self.counts.get(signature, 0) >= limit
 
     def note(self, signature: str, learnt: str | None) -> None:
-        """`learnt` is None for a call that changed something."""
+        """Count a call. `learnt` identifies its result, and is None for a call that changed something."""
         results = self.seen.setdefault(signature, [])
         if learnt not in results:
             results.append(learnt)

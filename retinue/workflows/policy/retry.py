@@ -1,4 +1,4 @@
-"""Whether to try again, and when."""
+"""Decides whether a failed call is retried, and after what delay."""
 
 from datetime import datetime, timedelta
 
@@ -17,7 +17,11 @@ _LONGEST_BACKOFF_SECONDS = 30
 
 
 class Attempts(Mutable):
-    """Errors in a row and refused answers share one allowance. A lost worker is no fault of the call."""
+    """Counts the attempts of one call or turn.
+
+    Consecutive errors and refused answers share one allowance. Lost workers have a separate one, since they
+    are not the call's fault.
+    """
 
     made: int = 0
     errors: int = 0
@@ -31,7 +35,7 @@ class Attempts(Mutable):
         self.log = [*self.log[1 - _LOGGED :], f"#{self.made} {clip(error, 300)}"]
 
     def succeeded(self) -> None:
-        """A reply moved the work on, so the errors before it no longer count."""
+        """Clear the count of errors, after a reply that moved the work on."""
         self.errors = self.lost = 0
 
     def retry_after_fault(self, fault: Fault, retries: int, now: datetime, jitter: float) -> bool:
@@ -53,11 +57,11 @@ class Attempts(Mutable):
         return self.errors + self.refusals <= retries
 
     def renewed(self) -> "Attempts":
-        """A fresh allowance. The numbering goes on."""
+        """A copy with a fresh allowance of retries. The numbering of attempts continues."""
         return Attempts(made=self.made, log=self.log)
 
 
 def next_poll_time(since: datetime, now: datetime, longest_seconds: float, jitter: float) -> datetime:
-    """When to look again for something that gives no word: the longer the wait so far, the later."""
+    """When to poll next for something that sends no signal. The interval grows with the wait so far."""
     pause = min(max((now - since).total_seconds() / 4, 0.5), longest_seconds)
     return now + timedelta(seconds=pause * (1 - jitter / 4))

@@ -1,4 +1,4 @@
-"""A team's daily and monthly budgets. Tasks lease from them, so that most calls need not ask."""
+"""A team's daily, monthly and batch budgets. Tasks lease from them, so most calls need no request."""
 
 from datetime import date, timedelta
 
@@ -18,7 +18,7 @@ _AMPLE_CALLS = 100
 
 
 class PeriodAccount(Mutable):
-    """One budget, in one day, month or batch."""
+    """What is spent and leased of one budget, in one day, month or batch."""
 
     spent: Amount = Amount()
     held: Amount = Amount()
@@ -45,7 +45,10 @@ class TeamBudgets(Mutable):
     holdings: dict[str, HeldLease] = Field(default_factory=dict)
 
     def lease(self, asked: Lease, today: date) -> Leased:
-        """Asking twice changes nothing. Spend counts for the day on which it was leased."""
+        """Replace a task's lease. A repeated request changes nothing.
+
+        Spend counts for the day on which it was leased.
+        """
         if (old := self.holdings.get(asked.holder)) is not None:
             if asked.number < old.number:
                 return Leased(held=Amount(), day=today)
@@ -80,7 +83,7 @@ class TeamBudgets(Mutable):
         return Leased(held=held, day=today, shortfall=next(filter(None, shortfalls), None))
 
     def forfeit(self, holder: str) -> None:
-        """Nobody knows what a task that has vanished spent, so it is charged all that it held."""
+        """Charge a vanished task its whole lease, since nobody knows what it spent."""
         if holder in self.holdings:
             self._close(holder, self.holdings[holder].held)
 
@@ -109,7 +112,10 @@ def _name(period: str, budget: Budget, tenant: str, today: date) -> str:
 
 
 def _shortfall(period: str, budget: Budget, account: PeriodAccount, asked: Lease) -> Shortfall | None:
-    """Why the call would not fit even if every lease came back unspent. A top-up goes where it is needed."""
+    """Why the call would not fit this budget even if every lease came back unspent, or None.
+
+    The request's top-ups are applied only to a budget that needs them.
+    """
     if asked.need and account.excess(budget, asked.need):
         account.top_ups |= asked.top_ups
     if not (asked.need and (excess := account.excess(budget, asked.need))):

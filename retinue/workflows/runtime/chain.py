@@ -27,9 +27,12 @@ class Chain(Mutable):
     seq: int = 0
     head: str = ""
     outbox: list[Event] = Field(default_factory=list)
-    """The events that are neither in the ledger nor on their way."""
+    """The events that have not been sent to a worker yet, or have to be sent again."""
     rides: dict[str, list[Event]] = Field(default_factory=dict)
-    """Events that a worker had when its call ended, and had not inserted yet. By the hash of the last."""
+    """Unconfirmed batches: events that a worker had not yet inserted when its call ended.
+
+    The key is the hash of a batch's last event.
+    """
 
     def append(
         self,
@@ -66,7 +69,7 @@ class Chain(Mutable):
         return event
 
     def branch(self, chain_id: str, at: datetime) -> None:
-        """Go on in a new chain after a reset. The old one may have gone further, and stays as it is."""
+        """Start a new chain after a reset. The old chain may have gone further, and is left unchanged."""
         origin = {"from_chain_id": self.chain_id, "from_seq": self.seq}
         self.chain_id, self.seq = chain_id, 0
         self.append("task_reset", at, origin)
@@ -77,7 +80,7 @@ class Chain(Mutable):
         return Chain(**ids, chain_id="", secret=digest(self.secret, name), secrets=self.secrets)
 
     def take(self, limit_bytes: int) -> list[Event]:
-        """Remove the oldest events that fit."""
+        """Remove and return the oldest events of the outbox that fit in `limit_bytes`."""
         count = 0
         for event in self.outbox:
             limit_bytes -= event.carried_bytes
@@ -96,6 +99,6 @@ class Chain(Mutable):
         self.put_back(keep=_UNCONFIRMED_BATCHES)
 
     def put_back(self, keep: int = 0) -> None:
-        """Stop waiting to hear of the oldest rides. Their events go again."""
+        """Move all but the newest `keep` unconfirmed batches back to the outbox, to be sent again."""
         names = list(self.rides)[: max(len(self.rides) - keep, 0)]
         self.outbox[:0] = [event for name in names for event in self.rides.pop(name)]

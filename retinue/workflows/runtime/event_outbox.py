@@ -1,7 +1,7 @@
-"""Gets a task's events into the ledger without ever making the task wait for ClickHouse.
+"""Delivers a task's events to the ledger without making the task wait for ClickHouse.
 
-Most events ride on the task's next model or tool call. The courier takes those that find no ride
-within a second. What it cannot deliver it hands to a `Delivery` workflow, which outlives the task.
+Most events are attached to the task's next model or tool call. `EventOutbox` sends those that no call has
+taken within a second. What it cannot deliver goes to a `Delivery` workflow, which outlives the task.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _TIMEOUT_SECONDS = 4
 
 @workflow.defn(name="Delivery", sandboxed=False)
 class Delivery:
-    """Keeps trying, for as long as ClickHouse is away."""
+    """Inserts one batch of events, retrying for as long as ClickHouse is unavailable."""
 
     @workflow.run
     async def run(self, batch: Deliver) -> None:
@@ -57,7 +57,10 @@ class EventOutbox:
                 await self.flush()
 
     def _count_undelivered(self) -> int:
-        """A call in flight will bring word of the rides before it."""
+        """Count the events in the outbox or, if it is empty, the unconfirmed batches.
+
+        Batches do not count while a call is in flight, because the call's reply can confirm them.
+        """
         return len(self._chain.outbox) or (0 if self._scheduler.in_flight else len(self._chain.rides))
 
     async def flush(self) -> None:

@@ -1,4 +1,4 @@
-"""The one door through which a task starts activities and other workflows."""
+"""Starts activities and detached workflows, and keeps each workflow task within Temporal's limits."""
 
 import asyncio
 from collections.abc import Callable
@@ -67,7 +67,7 @@ class Scheduler:
         cancel_when: Callable[[], bool] | None = None,
         urgent: bool = False,
     ) -> Result:
-        """Run an activity. One that can be cancelled heartbeats, which also reveals a lost worker."""
+        """Run an activity. With `cancel_when` it must heartbeat, which also reveals a lost worker."""
         load = self._load
         handle: Any = workflow.start_activity(
             request.activity,

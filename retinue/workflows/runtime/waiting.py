@@ -1,4 +1,4 @@
-"""Waiting that the cancellation of a workflow does not break off, since a task winds itself down."""
+"""A wait that survives the workflow's cancellation, since a cancelled task still has to wind itself down."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from temporalio import workflow
 async def wait_until(
     condition: Callable[[], bool], *, timeout: timedelta | float | None = None, summary: str | None = None
 ) -> None:
-    """As `workflow.wait_condition`.
+    """Like `workflow.wait_condition`, but the workflow's cancellation does not raise here.
 
-    Under the flag that `Runner` sets, that ends every wait which has spanned the workflow's cancellation
-    with `CancelledError`, whichever coroutine was cancelled.
+    Under the flag that `Runner` sets, `wait_condition` ends every wait that has spanned the workflow's
+    cancellation with `CancelledError`, whichever coroutine was cancelled.
     """
     coroutine, was_met = asyncio.current_task(), False
     assert coroutine is not None

@@ -35,14 +35,18 @@ _CHANGES_PER_RUN = 20
 class BroadcastInput(Frozen):
     message: Message
     chain: Chain
-    """A chain of its own, under the id of the task that published it."""
+    """A separate event chain, under the id of the task that published the message."""
     step: str = ""
     path: str = ""
 
 
 @workflow.defn(name=BROADCAST_TYPE, sandboxed=False)
 class Broadcast:
-    """Its id is the message's, and a subscriber's id is its team's and the message's. So each starts once."""
+    """Delivers one message to its subscribers.
+
+    Its workflow id comes from the message's id, and a subscriber's from its team and the message's id.
+    Temporal refuses a duplicate id, so each starts once.
+    """
 
     @workflow.run
     async def run(self, broadcast: BroadcastInput) -> list[Receipt]:
@@ -90,7 +94,7 @@ def delivery_facts(header: Header, receipt: Receipt) -> dict[str, Any]:
 
 @workflow.defn(name=ROUTES_TYPE, sandboxed=False)
 class Routes:
-    """The table is in its memo, so reading it needs no worker and is never out of date."""
+    """Keeps the routing table in its memo, so a read needs no worker and is never out of date."""
 
     @workflow.init
     def __init__(self, table: RouteTable) -> None:

@@ -1,7 +1,7 @@
-"""The `Registrar` workflow: puts the writes to one shelf of memory in order, and says which one wins.
+"""Orders the writes to one shelf of memory, and resolves their conflicts. Its workflow type is `Registrar`.
 
-It keeps nothing, since ClickHouse has every version. Temporal runs one workflow of an id at a time, and
-that is the lock. So it ends when it is idle, and the next write starts another.
+The workflow keeps no state, since ClickHouse has every version. Temporal runs one workflow of an id at a
+time, and that is the lock. So it ends when it is idle, and the next write starts another.
 """
 
 import asyncio
@@ -80,7 +80,7 @@ async def _execute_with_retries(request: Request, result_type: type[Result]) -> 
 
 
 def decide_drafts(standings: list[Standing]) -> tuple[dict[str, list[Registered]], list[Addition]]:
-    """What becomes of each draft, by batch, and the versions that this adds."""
+    """Decide the outcome of each draft. Returns the outcomes by batch, and the versions to add."""
     heads: dict[str, Head] = {}
     outcomes, additions = defaultdict(list), []
     for draft in standings:

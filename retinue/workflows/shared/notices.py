@@ -1,4 +1,4 @@
-"""Tells people. Each notice is a workflow of its own, which may outlive its task and never holds it up."""
+"""Sends notices to people. Each is a workflow of its own, which may outlive its task and never blocks it."""
 
 from datetime import timedelta
 from typing import Any
@@ -23,7 +23,7 @@ _LONGEST_QUEUE = timedelta(hours=24)
 class NoticeInput(Frozen):
     request: Notify
     chain: Chain
-    """A chain of its own, under the task's id."""
+    """A separate event chain, under the task's id."""
     step: str
     path: str
 
@@ -56,7 +56,7 @@ class NoticeSender:
 
 
 async def _send(scheduler: Scheduler, request: Notify) -> Sent:
-    """Waiting for a turn under the service's rate limit is not an attempt."""
+    """Make one attempt to send a notice. Waiting under the service's rate limit does not count as one."""
     queued_at = workflow.now()
     while True:
         try:
@@ -74,7 +74,10 @@ async def _send(scheduler: Scheduler, request: Notify) -> Sent:
 
 
 async def notify_of_loop(scope: Scope, message: str) -> None:
-    """Once, however many steps it ends, and even if something then takes the work over."""
+    """Notify people that a loop was stopped.
+
+    Each loop is reported once, however many steps it ends, and even if something then takes the work over.
+    """
     told, chain = scope.state.loops_told, scope.state.chain
     if message not in told and len(told) < _LOOPS_TOLD:
         told.append(message)
@@ -83,7 +86,7 @@ async def notify_of_loop(scope: Scope, message: str) -> None:
 
 
 async def notify(scope: Scope, channels: list[Channel] | None = None, **content: Any) -> None:
-    """`content` is a `Notice`'s own fields. By default it goes to the team's `holds.notify`."""
+    """Send a notice, by default to the team's `holds.notify`. `content` holds the fields of the `Notice`."""
     chain, scheduler = scope.state.chain, scope.run.scheduler
     if scope.state.manner.trial:
         return

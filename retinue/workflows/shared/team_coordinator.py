@@ -1,4 +1,7 @@
-"""The `Steward` workflow: one for each team, for ever. It keeps breakers, budgets, caps and queues."""
+"""Keeps what a team's tasks share: breakers, budgets, provider caps and queues.
+
+Each team has one such workflow, which never ends. Its workflow type is `Steward`.
+"""
 
 import asyncio
 import base64
@@ -55,7 +58,7 @@ class CoordinatorState(Mutable):
 
 @workflow.defn(name=STEWARD_TYPE, sandboxed=False)
 class TeamCoordinator:
-    """No handler awaits, so each matter is settled whole, in the order of its arrival."""
+    """Serves a team's tasks and workers. No handler awaits, so requests are atomic and handled in order."""
 
     @workflow.init
     def __init__(self, packed: str) -> None:
@@ -173,7 +176,7 @@ class TeamCoordinator:
             self._save_breaker(Breaker(agent=least.agent, tenant=least.tenant))
 
     async def _sweep(self) -> None:
-        """A task that is terminated never returns its lease, nor leaves its queue."""
+        """Clear the leases and queue places of ended tasks, since a terminated task cannot do that itself."""
         self._needs_sweep = False
         holders = {holder: holding.workflow_id for holder, holding in self._state.accounts.holdings.items()}
         heads = [(key, it) for key, queue in self._state.queues.items() for it in queue[:10]]

@@ -19,16 +19,16 @@ from retinue.workflows.state.values import load_data, make_value
 
 class Assignment(AgentStep):
     duty: str = ""
-    """Follows the agent's instructions."""
+    """Text that is appended to the agent's instructions."""
     duty_varies: bool = False
-    """The agent's next assignment may have another duty."""
+    """True if the agent's next assignment may have a different `duty`."""
     note: str = ""
-    """Follows its input."""
+    """Text that the agent is shown after its input."""
     form: InstanceOf[Form] | None = None
     visible: dict[str, Value] = Field(default_factory=dict)
-    """What the agent's expressions read, where that is not what it is shown."""
+    """The values that the agent's expressions read, where they differ from the input that it is shown."""
     writes: list[Write] = Field(default_factory=list)
-    """Made already for this same work. If it asks for one again, it gets that result."""
+    """Writes already made for this work. If the agent asks for one again, it gets the earlier result."""
     receiver: str = ""
 
     is_consultation: bool = False
@@ -38,7 +38,10 @@ class Assignment(AgentStep):
 
 
 async def assign(scope: Scope, assignment: Assignment, brief: Any, track: Track) -> Any:
-    """The agent's answer, as data. It is budgeted and recorded like any step. `track` keeps its progress."""
+    """Run an assignment and return the agent's answer as data.
+
+    It is budgeted and recorded like any step. `track` keeps its progress.
+    """
     if track.index == 0 and track.frame is None:
         track.previous = brief if isinstance(brief, Value) else await make_value(scope, brief)
     answer = await scope.run.perform(assignment, scope, track)
@@ -46,12 +49,12 @@ async def assign(scope: Scope, assignment: Assignment, brief: Any, track: Track)
 
 
 async def ask_aside(scope: Scope, agent: str, brief: Any, track: Track) -> Any:
-    """An opinion that the task can do without, so it never holds."""
+    """Ask an agent for an answer that the task can do without. Trouble there never opens a hold."""
     return await assign(replace(scope, is_aside=True), Assignment(id=f"({agent})", agent=agent), brief, track)
 
 
 def describe_writes(writes: Sequence[Write]) -> str:
-    """For an agent that takes work over."""
+    """List the writes already made, in a note for an agent that takes the work over."""
     if len(writes) > REMEMBERED_WRITES:
         message = (
             f"the work cannot be handed on after more than {REMEMBERED_WRITES} writes, which is the limit"

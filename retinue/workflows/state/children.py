@@ -1,4 +1,7 @@
-"""A parent's books on one running child. What it has lent and not heard back about is reserved."""
+"""A parent's record of the budget lent to one running child.
+
+Whatever is lent, and not yet reported as spent or returned, stays reserved in the parent's accounts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,7 +23,7 @@ class Child:
     _reserved: Spend | None = None
 
     def grant(self, need: Spend, calls: int) -> None:
-        """`need` has just been reserved, and becomes part of the loan."""
+        """Lend the child `calls` times `need`. The caller's reservation of `need` becomes part of the loan."""
         for purse in self.purses:
             purse.settle(need, Spend())
         self.granted += Amount.of(need) * calls
@@ -31,7 +34,7 @@ class Child:
         self._book(charge, self._outstanding)
 
     def close(self) -> Amount:
-        """A child that has vanished is charged all that it held, which is returned."""
+        """End the loan. A child that sent no final report is charged all that it held; returns that amount."""
         forfeited = Amount() if self.last.ending else self._outstanding
         self._book(forfeited.as_spend(), Amount())
         return forfeited

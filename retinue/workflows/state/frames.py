@@ -1,4 +1,4 @@
-"""How far each kind of step has come. Frames nest as the flow does."""
+"""The saved progress of each kind of step. Frames nest in the same way as the flow's steps."""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -38,7 +38,7 @@ class Call(Mutable):
     kind: Literal["call"] = "call"
     attempts: Attempts = Field(default_factory=Attempts)
     is_repeat: bool = False
-    """The same write has been made for this work, so a person is asked."""
+    """True if the same write has already been made for this work, so a person has to approve it."""
     signature: str = ""
     """Set if the call is to be noted as a write."""
     hold_id: str = ""
@@ -46,7 +46,7 @@ class Call(Mutable):
     cleared_in: str = ""
     """The chain in which a person found that the call has not acted. A later reset voids that."""
     result_event: str = ""
-    """The `tool_call` that holds its result."""
+    """The name of the `tool_call` event that holds the call's result."""
 
 
 class PendingFailure(Mutable):
@@ -62,7 +62,7 @@ class PendingFailure(Mutable):
 
 
 class Turn(Mutable):
-    """An agent's work on one step."""
+    """The progress of one agent step."""
 
     kind: Literal["turn"] = "turn"
     model_index: int = 0
@@ -78,18 +78,18 @@ class Turn(Mutable):
     repetition: Repetition = Field(default_factory=Repetition)
     ran: list[str] = Field(default_factory=list)
     record: dict[str, list[str]] = Field(default_factory=dict)
-    """The results of the calls that changed something, by signature, in order."""
+    """The results of the calls that changed something, by signature, in order. It prevents repeated writes."""
     occurrences: dict[str, int] = Field(default_factory=dict)
-    """How far into each list of the record the agent is, since an answer was last refused."""
+    """For each signature, how many entries of `record` the agent has used since an answer was last refused."""
     declined: dict[str, str] = Field(default_factory=dict)
     """What the agent was told of each call that was not approved, by signature. Nobody is asked twice."""
     judgement: Track = Field(default_factory=new_track)
-    """The validator's work on `answer`."""
+    """The progress of the validator that is judging `answer`."""
     writes: list[Write] = Field(default_factory=list)
-    """Kept only for a review."""
+    """The turn's writes. They are collected only if the step has a `review`."""
     setback: PendingFailure | None = None
     second_chance: bool = False
-    """`triage` has once renewed its attempts."""
+    """True once `triage` has renewed the turn's attempts, which it may do only once."""
     troubled: bool = False
     barred_since: datetime | None = None
     spend: Spend = Field(default_factory=Spend)
@@ -99,27 +99,27 @@ class Turn(Mutable):
     from_state: str = ""
     anchors: str = ""
     shown: list[str] = Field(default_factory=list)
-    """The anchors that it may cite."""
+    """The ids of the anchors that the agent may cite."""
     images: list[str] = Field(default_factory=list)
-    """Those that it has been given."""
+    """The images that the agent has been given."""
     recalled: CachedAnswer | None = None
-    """Set while `answer` is the cache's."""
+    """The cache entry, while `answer` comes from the cache."""
     has_history: bool = False
-    """It is part of a conversation, and the agent will remember it."""
+    """True if the turn is part of a conversation, and joins the agent's history."""
     saw_message: bool = False
     follows_others: bool = False
-    """The message before its input is about others' turns."""
+    """True if the message before the turn's input is a note about other agents' turns."""
     earlier_images: list[str] = Field(default_factory=list)
     earlier_anchors: list[str] = Field(default_factory=list)
-    """Shown in earlier rounds, as with `earlier_images`."""
+    """The anchors shown in earlier rounds. `earlier_images` is the same for images."""
 
     @property
     def was_told_more(self) -> bool:
-        """Than its input, by a person or by the engine."""
+        """Whether a person or the engine has told the agent anything beyond its input."""
         return bool(self.transcript and self.transcript.from_people)
 
     def begin_again(self) -> None:
-        """For each new try at the answer: a write that it asks for again is answered from the record."""
+        """Reset for a new try at the answer. A write that is asked for again is answered from `record`."""
         self.answer, self.occurrences, self.repetition = None, {}, Repetition()
         self.judgement = new_track()
 
@@ -130,7 +130,7 @@ class Branch(Mutable):
 
 
 class FanOut(Mutable):
-    """A `parallel` or a `for_each`."""
+    """The progress of a `parallel`, a `for_each`, or the subtasks of a plan."""
 
     kind: Literal["fan_out"] = "fan_out"
     tolerate: int
@@ -157,7 +157,7 @@ class BlockProgress(Mutable):
 
 
 class HandoffProgress(Mutable):
-    """A `handoff`."""
+    """The progress of a `handoff` step."""
 
     kind: Literal["exchange"] = "exchange"
     track: Track
@@ -166,7 +166,7 @@ class HandoffProgress(Mutable):
 
 
 class Job(Mutable):
-    """A subtask, and what has come of it."""
+    """One subtask of a supervisor's plan, with its progress and its outcome."""
 
     subtask: Subtask
     inherited: list[Write]

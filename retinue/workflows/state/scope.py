@@ -1,4 +1,4 @@
-"""Where in a task a coroutine is, and all that it may do from there."""
+"""`Scope` gives a step its path, its variables and the task's state. `Run` is what all scopes share."""
 
 import asyncio
 from collections import ChainMap
@@ -46,7 +46,7 @@ class Stopped(Exception):
 
 
 class Rejected(Stopped):
-    """A person, or the silence of all of them, has refused to let the task go on."""
+    """A person has rejected a hold, or nobody answered it in time, so the task may not go on."""
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Run:
     state: TaskState
     scheduler: Scheduler
     perform: Callable[[Step, "Scope", Track], Awaitable[Value]]
-    """The interpreter, for the parts of it that run a step of their own."""
+    """`flow.perform`, passed in so that the modules below the interpreter can run a step of their own."""
     restored_bytes: int = 0
     """The size of this run's history once its state was restored."""
     halt: Exception | None = None
@@ -70,16 +70,19 @@ class Run:
     spilling: set[int] = field(default_factory=set)
     """The `id` of each log of messages that is being stored."""
     working: dict[str, None] = field(default_factory=dict)
-    """The paths of the steps under way that have none inside them."""
+    """The paths of the running steps that contain no other steps."""
 
     @property
     def interrupted(self) -> bool:
-        """A halt stops the flow, and leaves `finally` to run."""
+        """Whether a halt is stopping the flow. It does not stop `finally`."""
         return self.halt is not None and self.state.outcome is None
 
     @property
     def draining(self) -> bool:
-        """Time to continue as new. A halt would not pass to the next run, so the task ends in this one."""
+        """Whether it is time to continue as new.
+
+        A halt would not pass to the next run, so a halted task ends in this one.
+        """
         info = workflow.info()
         return (
             info.is_continue_as_new_suggested()
@@ -105,7 +108,7 @@ class Run:
 
     @property
     def is_busy(self) -> bool:
-        """A child that waits for a person, or for a top-up here, is not working."""
+        """Whether any work is in flight. A child that waits for a person, or for a top-up here, is idle."""
         topping_up = any(it.is_open and it.hold.kind == "budget" for it in self.state.holds.values())
         idle = [it for it in self.children.values() if it.last.holds or (topping_up and it.last.need)]
         return self.scheduler.in_flight > len(idle)
@@ -128,17 +131,20 @@ class Scope:
     approval: str = ""
     is_aside: bool = False
     is_item: bool = False
-    """It works on an item of a `for_each`, or on a subtask, and so has no part in a conversation's history."""
+    """True inside an item of a `for_each` or a subtask, which take no part in a conversation's history."""
     logs: tuple[list[Write], ...] = ()
-    """Where writes are noted, for whoever may take the work over."""
+    """The lists to which each write is added, for an agent that may take the work over."""
     claims: dict[str, str] | None = None
     """Under a supervisor: for each write's signature, the path of the subtask that first asked for it."""
     is_moot: Callable[[], bool] | None = None
-    """Set while finding money for a child. That goes on until the child ends, whatever the task does."""
+    """Replaces the usual stop condition while budget is reserved for a child.
+
+    Lending goes on until the child ends, even if this task is stopping.
+    """
 
     @property
     def args(self) -> Value:
-        """Until a step has its own input, `args` is that of the step around it, or the task's."""
+        """The current step's input. Until it has one, this is the enclosing step's input, or the task's."""
         return self.frames[-1].args if self.frames else self.names["input"]
 
     @property
@@ -171,7 +177,7 @@ class Scope:
 
     @property
     def may_hold(self) -> bool:
-        """Whether trouble here waits for a person. In `finally`, nothing is left to save."""
+        """Whether a failure or a spent budget may open a hold. Not in `finally`, where the outcome is fixed."""
         unattended = self.is_aside or self.state.outcome is not None or (self.is_moot and self._is_ending)
         return self.definition.team.on_failure == "hold" and not unattended
 
@@ -186,7 +192,7 @@ class Scope:
         return replace(self, logs=(*self.logs, log))
 
     def note(self, write: Write) -> None:
-        """A log grows to one past the limit, which shows that it is not whole."""
+        """Add a write to each log. A log grows to one past the limit, which marks it as incomplete."""
         for log in self.logs:
             if len(log) <= REMEMBERED_WRITES:
                 log.append(write)
@@ -202,11 +208,11 @@ class Scope:
         )
 
     def masked(self, text: str) -> str:
-        """For text that leaves the task by another way than its events."""
+        """Mask the secrets in text that leaves the task other than in its events."""
         return self.state.chain.secrets.text(text)
 
     def learn_from(self, name: str, value: Value, *, is_secret: bool = False) -> None:
-        """`value` is the task's input or a step's result, and `name` says which."""
+        """Collect the secrets in the task's input or a step's result. `name` says which of them `value` is."""
         secrets, is_whole = (
             self.state.chain.secrets,
             True if is_secret else self.definition.secret_names.get(name),
@@ -221,7 +227,7 @@ class Scope:
         self.record("attribution", {"cause": cause, "action": action, "by": by}, {"reason": reason})
 
     def warn(self, message: str) -> None:
-        """Say something in the ledger and in the task's envelope."""
+        """Record a warning in the ledger and in the task's envelope."""
         message = clip(message, 1000)
         self.record("warning", {"message": message})
         self.state.list_warning(message)
@@ -254,7 +260,7 @@ class Scope:
     async def attempt(
         self, request: Attempt, reply_type: type[AnyReply], summary: str, **more: str
     ) -> AnyReply:
-        """Make one model or tool attempt, with the newest events riding along. Follows a checkpoint."""
+        """Make one model or tool attempt, with undelivered events attached. Call `checkpoint` first."""
         scheduler, chain = self.run.scheduler, self.state.chain
         attached, awaited = chain.take(ATTACHED_EVENTS_BYTES), list(chain.rides)
         scheduler.add_load(sum(event.carried_bytes for event in attached))
@@ -278,7 +284,7 @@ class Scope:
         return reply
 
     async def consult(self, matter: Matter, summary: str) -> Ruling:
-        """Ask the team's steward. A cancellation waits for the answer, so that no lease is lost."""
+        """Ask the team's coordinator. A cancellation waits for the reply, so that no lease is lost."""
         return await self.run.scheduler.execute(
             Consult(matter=matter),
             Ruling,
@@ -313,7 +319,10 @@ def load_of(request: Frozen, described: str) -> int:
 
 
 def _fault_of(error: ActivityError) -> Fault:
-    """An activity returns its faults. So one that fails was cancelled, or went down with its worker."""
+    """Turn an activity's failure into a fault.
+
+    An activity returns its own faults as data, so one that fails was cancelled or lost with its worker.
+    """
     if isinstance(error.cause, CancelledError):
         return Fault(kind="cancelled", message="it was cancelled", may_have_acted=True)
     silent = isinstance(error.cause, ActivityTimeout) and error.cause.type == TimeoutType.HEARTBEAT

@@ -46,11 +46,11 @@ class HoldState(Mutable):
     agent: str
     aside: Track = Field(default_factory=new_track)
     tier: int | None = None
-    """None until it is shown to people."""
+    """The index of the tier of approvers being asked. None until the hold is shown to people."""
     answer: Answer | None = None
     late: ToolReply | None = None
     is_secret: bool = False
-    """Its answer's `data` stands for a sensitive tool's result."""
+    """True if the answer's `data` stands for a sensitive tool's result."""
 
     @property
     def is_open(self) -> bool:
@@ -58,7 +58,7 @@ class HoldState(Mutable):
 
     @property
     def listed(self) -> Hold:
-        """Without what may be large or sensitive."""
+        """The hold as it is listed, without the fields that may be large or sensitive."""
         return self.hold.model_copy(update={"arguments": None, "data_schema": None})
 
 
@@ -76,13 +76,13 @@ class UnconfirmedWrite(PendingCall):
 
     tool: str
     recorded: bool = False
-    """The ledger has it as `in_doubt`."""
+    """True once the attempt has returned and is recorded in the ledger as `in_doubt`."""
     retried: bool = False
     outcome: ToolReply | None = None
 
 
 class TeamLease(Mutable):
-    """The task may spend `held`, on top of what it has `booked` with the steward."""
+    """A task's lease on the team's budgets. It may spend `held`, beyond what it has reported as `booked`."""
 
     holder: str = ""
     number: int = 0
@@ -92,15 +92,15 @@ class TeamLease(Mutable):
 
 
 class Loan(Mutable):
-    """A child may spend what its parent has `granted`, less what it has `returned`."""
+    """A child's loan. It may spend what its parent has `granted`, less what it has `returned`."""
 
     granted: Amount = Amount()
     returned: Amount = Amount()
     settled_tokens: int = 0
-    """Its spend when it last returned what it did not need."""
+    """The tokens that the child had spent when it last returned the unused part."""
     asked: int = 0
     need: Spend | None = None
-    """Of the request that awaits an answer."""
+    """The amount that the child has asked for, until its parent answers."""
     refusal: Error | None = None
 
     def unused(self, purse: BudgetAccount) -> Amount:
@@ -121,17 +121,17 @@ class ReviewSample(Mutable):
     author: str
     risk: str
     names: dict[str, Value]
-    """What its author's and its reviewers' expressions read, as it was then."""
+    """The values that the author's and the reviewers' expressions read, as they were when it was drawn."""
     output: Value
     writes: list[Write]
     tracks: dict[str, Track]
-    """Of the reviewers that have not finished."""
+    """The progress of each reviewer that has not finished."""
     objections: list[str] = Field(default_factory=list)
     repair: Track
 
 
 class QueuePlace(Mutable):
-    """In the queue for a value of `exclusive`."""
+    """A task's place in the queue for one value of `exclusive`."""
 
     key: str
     value: str
@@ -150,11 +150,11 @@ class AnchorBook(Mutable):
     counts: dict[str, int] = Field(default_factory=dict)
     recent: list[Anchor] = Field(default_factory=list)
     pending: list[Draft] = Field(default_factory=list)
-    """Not yet in case memory."""
+    """The anchors that are not yet stored in case memory."""
 
 
 class ConversationState(Mutable):
-    """A conversation. Nothing in it grows with the number of rounds."""
+    """The state of a conversation. Nothing in it grows with the number of rounds."""
 
     inbox: list[Utterance] = Field(default_factory=list)
     responses: dict[str, Response] = Field(default_factory=dict)
@@ -163,7 +163,7 @@ class ConversationState(Mutable):
     since: datetime | None = None
     """When the last round began, or ended."""
     events: list[Anchor] = Field(default_factory=list)
-    """The last answers."""
+    """The anchors of the last few answers."""
     failed_in: int = 0
     is_ending: bool = False
     asked_about: Value = NONE
@@ -189,20 +189,20 @@ class ConversationState(Mutable):
 class TaskState(Mutable):
     format: Literal[1] = 1
     revision: int = 1
-    """Of the engine, as pinned when the task began. Release 0.1.0 did not say."""
+    """The engine revision, pinned when the task began. Release 0.1.0 stored none, hence the default."""
     definition: Definition
     version: str
     priority: Priority
     created_at: datetime
     started_at: datetime
-    """When a worker first saw it."""
+    """When a worker first ran the task."""
     header: Header | None = None
     chain: Chain
     purse: BudgetAccount
     agent_purses: dict[str, BudgetAccount]
     names: dict[str, Value] = Field(default_factory=dict)
     track: Track
-    """The flow, then the fallback, then `finally`."""
+    """The position in the flow, later in the fallback, and last in `finally`."""
     failure: Error | None = None
     flow_has_ended: bool = False
     outcome: Envelope | None = None
@@ -211,7 +211,7 @@ class TaskState(Mutable):
     warnings: list[str] = Field(default_factory=list)
     was_reset: bool = False
     holds: dict[str, HoldState] = Field(default_factory=dict)
-    """By the path of the step that waits."""
+    """The task's holds, by the path of the step that waits."""
     holds_opened: int = 0
     closed_holds: dict[str, Answer] = Field(default_factory=dict)
     rejection: Answer | None = None
@@ -221,13 +221,13 @@ class TaskState(Mutable):
     deadline_is_near: bool = False
     place: QueuePlace | None = None
     writes: list[Write] = Field(default_factory=list)
-    """Kept only for a fallback or a parent."""
+    """The task's writes. They are collected only if it has a fallback or a parent."""
     effects: Effects = Field(default_factory=Effects)
     samples: dict[str, ReviewSample] = Field(default_factory=dict)
     repairs: list[Repair] = Field(default_factory=list)
     loops_told: list[str] = Field(default_factory=list)
     as_of: dict[str, int] = Field(default_factory=dict)
-    """The last commit that it sees of each knowledge base."""
+    """The last commit of each knowledge base that the task may see."""
     tool_use: list[ToolUse] = Field(default_factory=list)
     recorded_texts: dict[str, bool] = Field(default_factory=dict)
     """The names of the parts of prompts that the ledger has, the least recently used first."""
@@ -237,19 +237,19 @@ class TaskState(Mutable):
     have_answered: list[str] = Field(default_factory=list)
     talk: ConversationState | None = None
     history: History | None = None
-    """Set in a conversation, and in its sub-teams."""
+    """The agents' histories. Set only in a conversation and in its sub-teams."""
     server_limits: dict[str, ServerLimits] = Field(default_factory=dict)
     manner: Manner = Manner()
     reuse: dict[str, Reuse] = Field(default_factory=dict)
     batch: BatchBudget | None = None
     terms: Terms | None = None
-    """Set in a child, as are the next two."""
+    """What the parent has passed down. This field, `loan` and `recalled` are used only in a child."""
     loan: Loan = Field(default_factory=Loan)
     recalled: bool = False
 
     @property
     def seconds_allowed(self) -> float | None:
-        """By the team's deadline, or by that of the message that started it."""
+        """The task's time limit: the team's deadline or that of the message that started it, if sooner."""
         due = self.header.deadline if self.header and not self.terms else None
         limits = [self.definition.team.deadline, (due - self.started_at).total_seconds() if due else None]
         return min((limit for limit in limits if limit is not None), default=None)
@@ -281,7 +281,7 @@ class TaskState(Mutable):
         return self.terms.under[0] if self.terms and self.terms.under else self.chain.team
 
     def smallest_budget(self, agent: str = "") -> Budget:
-        """Of all that a call counts against."""
+        """The smallest of all the budgets that a call counts against."""
         own = self.agent_purses[agent].budget if agent else None
         above = self.terms.smallest_budget if self.terms else None
         periods = self.definition.team.budget.periods.values()
@@ -290,7 +290,7 @@ class TaskState(Mutable):
         )
 
     def all_effects(self) -> Effects:
-        """With what is out of its sight: a retried attempt that still runs, and the run before a reset."""
+        """The task's effects, including possible ones: a retried attempt still running, or a run before a reset."""
         effects = self.effects.model_copy(deep=True)
         for doubt in self.doubts.values():
             if doubt.retried:

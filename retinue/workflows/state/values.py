@@ -1,4 +1,4 @@
-"""Expressions and joins. Small ones are worked out in the workflow, and the rest in activities."""
+"""Evaluates expressions and joins values: small ones in the workflow, and the rest in activities."""
 
 from contextlib import suppress
 from typing import Any
@@ -71,7 +71,7 @@ async def _compute_expression(scope: Scope, request: Evaluate) -> Value:
 
 
 async def load_data(scope: Scope, value: Value, described: str) -> Any:
-    """The data itself, for the few things that the workflow has to look into."""
+    """A value's data, fetched if it is stored. For the few values that the workflow has to look into."""
     if value.ref is None:
         return value.data
     if value.size_bytes > PAYLOAD_BYTES:
@@ -82,7 +82,7 @@ async def load_data(scope: Scope, value: Value, described: str) -> Any:
 
 
 async def make_value(scope: Scope, data: Any) -> Value:
-    """Data as a value, stored if it is large."""
+    """Wrap data in a `Value`, storing it first if it is large."""
     value = Value.of(data)
     return await store_value(scope, data) if value.needs_storing else value
 

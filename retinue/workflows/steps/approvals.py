@@ -33,7 +33,7 @@ async def seek_approval(step: ApprovalStep, scope: Scope, frame: Frame, previous
 
 
 def _describe_grounds(step: ApprovalStep, scope: Scope, frame: Frame) -> list[str]:
-    """The results that the step reads, and its input."""
+    """Lines for the approver that show the results that the step reads, and its input."""
     definition, masked = scope.definition, scope.state.chain.secrets.masked
     steps = [other for _, other in definition.team.steps()]
     secret = {it.id for it in steps if isinstance(it, ToolStep) and definition.tools[it.tool].sensitive}
@@ -54,7 +54,10 @@ def _describe_grounds(step: ApprovalStep, scope: Scope, frame: Frame) -> list[st
 async def _describe_consequences(
     step: ApprovalStep, scope: Scope, previous: Value
 ) -> tuple[list[str], dict[str, Any]]:
-    """Each tool that can change something before the next approval, and the arguments of the next step's."""
+    """Describe each tool that can change something before the next approval.
+
+    Also returns the arguments of the next step's calls, by tool, where they are known already.
+    """
     team = scope.definition.team
     rests = _steps_after(step, team.flow) or _steps_after(step, team.finally_ or ())
     later = takewhile(lambda it: not isinstance(it, ApprovalStep) or it.when, chain(*rests))

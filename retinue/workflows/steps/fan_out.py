@@ -19,11 +19,11 @@ class Branches:
     open: Callable[[int], Awaitable[Branch]]
     run: Callable[[Scope, int, Branch], Awaitable[None]]
     name: Callable[[int, Branch], str]
-    """What to call a branch that has failed."""
+    """Gives the name under which a failed branch is reported."""
 
 
 async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
-    """Returns or raises only when every branch has come to rest, so that no call goes unrecorded."""
+    """Run the branches. Returns or raises only after all have stopped, so that no call goes unrecorded."""
     run = scope.run
     inner = replace(scope, fan_outs=(*scope.fan_outs, fan))
     running: set[asyncio.Task[None]] = set()

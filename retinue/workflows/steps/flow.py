@@ -1,4 +1,4 @@
-"""The interpreter: runs a list of steps from wherever its track stands. Each kind has one handler."""
+"""The interpreter: runs a list of steps from the position in its `Track`, with a handler for each kind."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -97,13 +97,16 @@ def _step_scope(step: Step, scope: Scope, track: Track) -> Scope:
 
 
 def _forget(scope: Scope, step_ids: Iterable[str]) -> None:
-    """Inside a `repeat`, a step that does not run would otherwise keep its result of the round before."""
+    """Drop the results of these steps.
+
+    Inside a `repeat`, a step that does not run would otherwise keep its result from the previous round.
+    """
     for step_id in step_ids:
         scope.names.pop(step_id, None)
 
 
 async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
-    """The step's result, or None if it is skipped."""
+    """Run one step and record its start and end. Returns its result, or None if it is skipped."""
     previous = track.previous
     if track.frame is None:
         reviewed = isinstance(step, Judged) and step.review is not None

@@ -1,4 +1,4 @@
-"""A task's side of the bus: the `publish` step, and `cancel_on`."""
+"""How a task uses the bus: the `publish` step sends a message, and `cancel_on` reacts to one."""
 
 from datetime import timedelta
 

@@ -80,7 +80,7 @@ def end(
 
 
 def reuse_result(step: Step, scope: Scope, frame: Frame, reuse: Reuse) -> Value:
-    """A fork takes the step's result from its original."""
+    """End a step of a fork with the result that it had in the original task."""
     state = scope.state
     state.note_use("live")
     scope.names.update(reuse.names)

@@ -155,7 +155,10 @@ class _Supervisor:
         return await self._validate(scope, job, step.validator, result) if step.validator else result
 
     async def _validate(self, scope: Scope, job: Job, validator: str, result: Value) -> Value:
-        """A team cannot resubmit, so a refusal goes straight to a person, or else to the supervisor."""
+        """Have the validator judge a sub-team's result.
+
+        A team cannot resubmit, so a refusal goes straight to a person, or else to the supervisor.
+        """
         subtask = job.subtask
         author = replace(scope, step=subtask.id, path=f"{scope.path}/{subtask.id}", agent=subtask.worker)
         if author.hold is None:

@@ -38,7 +38,7 @@ _MESSAGE_BYTES = INLINE_BYTES // 2
 
 
 def validate_message(state: TaskState, argument: Any) -> Utterance:
-    """Refuses what the conversation cannot take."""
+    """Parse a message, and raise `Refused` if the conversation cannot take it."""
     try:
         message = Utterance.model_validate(argument)
         if len(encode(message.input, NESTING_LEVELS)) > _MESSAGE_BYTES:
@@ -78,7 +78,7 @@ async def respond(scope: Scope, argument: Any) -> Response:
 
 
 async def converse(scope: Scope, talk: ConversationState) -> Value:
-    """Returns the last answer, once the conversation is ended or has been idle for long."""
+    """Run a round for each message until the conversation is ended or idle. Returns the last answer."""
     state = scope.state
     while talk.message is not None or await _begin_next_round(scope, talk):
         inner = replace(scope, path=f"round[{talk.rounds}]").with_write_log(talk.writes)
@@ -126,7 +126,7 @@ async def _begin_next_round(scope: Scope, talk: ConversationState) -> bool:
 
 
 def _upgrade_revision(scope: Scope, talk: ConversationState) -> None:
-    """A conversation takes up the current engine revision with the first round that is not a replay."""
+    """Move a conversation to the current engine revision, in its first round that is not a replay."""
     state = scope.state
     # The SDK remembers its first answer for a patch's id, so each round asks under an id of its own.
     if state.revision < REVISION and workflow.patched(f"revision-{REVISION}-from-round-{talk.rounds + 1}"):
@@ -135,7 +135,10 @@ def _upgrade_revision(scope: Scope, talk: ConversationState) -> None:
 
 
 def _renew_default_budget(state: TaskState) -> None:
-    """The default only guards against a round that runs away, and a conversation may be long."""
+    """Give each round a fresh default token budget.
+
+    The default only guards against a runaway round, and a conversation may have many rounds.
+    """
     if state.revision > 1 and state.definition.team.budget.tokens is None:
         tokens = state.purse.spent.tokens + DEFAULT_ROUND_TOKENS
         state.purse.budget = state.purse.budget.model_copy(update={"tokens": tokens})
@@ -197,7 +200,7 @@ async def _run_round(scope: Scope, talk: ConversationState) -> Response:
 
 
 async def _resolve_references(scope: Scope, talk: ConversationState) -> str | None:
-    """Settles what the message refers to, or gives the question to ask back."""
+    """Work out which anchors the message refers to. Returns a question for the user if that is unclear."""
     state = scope.state
     if not state.has_anchors:
         talk.asked_about, talk.options, talk.stage = NONE, [], "understood"

@@ -1,4 +1,4 @@
-"""Bounds a whole task in time, waits included."""
+"""Enforces the deadline of a whole task, which includes the time that it spends waiting."""
 
 from datetime import timedelta
 
@@ -12,7 +12,10 @@ _NOTICE_AT = 0.8
 
 
 async def enforce_deadline(scope: Scope) -> None:
-    """Runs beside the flow. Once the flow has ended, the deadline still closes the holds of `finally`."""
+    """Send a notice as the deadline nears, and halt the task when it passes.
+
+    This runs beside the flow. After the flow has ended, the deadline still closes the holds of `finally`.
+    """
     state = scope.state
     if (seconds := state.seconds_allowed) is None:
         return

@@ -20,7 +20,7 @@ from retinue.workflows.task.start import pack_state
 
 
 async def continue_as_new(scope: Scope) -> None:
-    """Returns only if something happened while the state was being stored."""
+    """Continue as new, or return if the task moved on or was halted while its state was being stored."""
     run = scope.run
     snapshot = scope.state.model_dump_json().encode()
     try:
@@ -37,7 +37,10 @@ async def continue_as_new(scope: Scope) -> None:
 
 
 async def end(scope: Scope) -> tuple[Envelope, Any]:
-    """The envelope as the ledger has it, and the data that the caller gets."""
+    """Release what the task holds and record its last event.
+
+    Returns the envelope as the ledger has it, and the data for the caller.
+    """
     state = scope.state
     assert state.outcome is not None
     await give_back(scope)

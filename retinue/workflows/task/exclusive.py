@@ -1,4 +1,4 @@
-"""Keeps a team to one task at a time for each value of `exclusive`. The steward keeps the queues."""
+"""Runs one task at a time for each value of `exclusive`. The team's coordinator keeps the queues."""
 
 from contextlib import suppress
 

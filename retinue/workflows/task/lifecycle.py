@@ -1,4 +1,4 @@
-"""The course of a task: its turn, its flow, the fallback, the reviews, and `finally`."""
+"""The stages of a task: the queue for `exclusive`, the flow, the fallback, the reviews, and `finally`."""
 
 from retinue.schemas.computations import Join
 from retinue.schemas.envelope import Envelope, Error, Status
@@ -48,7 +48,7 @@ async def run_task(scope: Scope) -> None:
 
 
 def conclude(state: TaskState, ending: Value | Exception) -> None:
-    """Fix the task's status, and turn its track to `finally`."""
+    """Set the task's outcome, and reset its track so that `finally` can run."""
     status: Status = "success"
     error = None
     if isinstance(ending, Stopped):
@@ -62,7 +62,7 @@ def conclude(state: TaskState, ending: Value | Exception) -> None:
 
 
 async def _run_flow_or_fallback(scope: Scope) -> None:
-    """Leaves `state.result`, or else `state.failure`."""
+    """Run the flow, and the fallback if the flow fails. Sets `state.result` or `state.failure`."""
     state, team = scope.state, scope.definition.team
     if state.failure is None:
         try:

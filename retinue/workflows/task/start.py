@@ -87,7 +87,7 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
 
 
 async def create_child_state(argument: RawValue) -> TaskState:
-    """A child's. Its parent has pinned its definition and checked its input."""
+    """A child task's state. Its parent has already pinned its definition and checked its input."""
     given = Commission.model_validate_json(argument.payload.data)
     definition, rework = given.definition, given.terms.rework
     ids = given.model_dump(include={"trace_id", "task_id", "tenant", "secret"})
@@ -161,13 +161,13 @@ async def pack_state(scope: Scope, snapshot: bytes) -> Resume:
 
 @lru_cache(maxsize=32)
 def _parse_definition(definition: str, revision: int) -> Definition:
-    """It is immutable, so a worker's tasks share one."""
+    """Parse a pinned definition. The result is immutable, so a worker's tasks share one."""
     parsed = Definition.model_validate_json(definition)
     return revision1.apply_defaults(parsed) if revision == 1 else parsed
 
 
 def _is_rerun(run_id: str) -> bool:
-    """The run was reset to its very start, or a client's retry policy has started it again."""
+    """Whether the run was reset to its very start, or started again by a client's retry policy."""
     info = workflow.info()
     return run_id != info.original_execution_run_id or info.attempt > 1
 

@@ -117,7 +117,7 @@ class Task:
 
     @answer.validator
     def _refuse_early(self, argument: Any) -> None:
-        """An answer that is refused here leaves nothing in the history."""
+        """Validate an answer before Temporal accepts it, so that a refused one leaves nothing in the history."""
         if self._scope is not None and not hold_validation.is_for_a_child(self._scope, argument):
             hold_validation.validate_answer(self._scope.state, argument)
 
@@ -160,7 +160,7 @@ class Task:
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def recall(self) -> None:
-        """The parent has no use for the result any more."""
+        """Stop this child, because its parent no longer needs the result."""
         (self._scope or await self._await_scope()).state.recalled = True
 
     async def _await_scope(self) -> Scope:
