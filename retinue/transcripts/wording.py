@@ -25,6 +25,10 @@ NO_REPLY = "[No reply.]"
 NOW_THE_MESSAGE = "The user now says:"
 NOT_RUN = "Not run."
 OUTCOME_UNKNOWN = "The turn ended before this call gave a result. It may or may not have acted."
+ALREADY_MADE = (
+    "\n[You have already made this very call, and that was its result. It has not been made again. "
+    "Repeat it only if you mean it to act one more time.]"
+)
 NO_ANSWER = "[This turn ended without an answer.]"
 
 _UNANSWERED = ("failed", "rejected", "blocked")

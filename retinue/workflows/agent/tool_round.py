@@ -19,6 +19,7 @@ from retinue.schemas.limits import EXCERPT_BYTES, KIB, NESTING_LEVELS, in_units
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.transcript import RequestedCall, ToolOffer
 from retinue.schemas.value import Value, as_text, digest, encode
+from retinue.transcripts import wording
 from retinue.workflows.calls.tool_attempts import call_facts
 from retinue.workflows.calls.tool_calls import (
     Declined,
@@ -97,6 +98,10 @@ class ToolRound:
         self._refuse_a_loop(spec.name, signature, changes_things=changes_things)
 
         occurrence = turn.occurrences.get(signature, 0)
+        if changes_things and self._note_summary_since(signature) and occurrence:
+            # A summary may have left the write out, so the agent may not know that it is repeating one.
+            scope.record("tool_reused", call_facts(spec, arguments))
+            return ToolFeedback(turn.record[signature][occurrence - 1] + wording.ALREADY_MADE)
         if occurrence < len(turn.record.get(signature, ())):
             scope.record("tool_reused", call_facts(spec, arguments))
             told = ToolFeedback(turn.record[signature][occurrence])
@@ -105,7 +110,9 @@ class ToolRound:
             return ToolFeedback(turn.declined[signature], did_nothing=True)
         else:
             turn.call = turn.call or Call()
-            gated = await self._needs_approval(grant, meant)
+            if (gated := turn.call.needs_approval) is None:
+                gated = await self._needs_approval(grant, meant)
+                turn.call.needs_approval = gated if scope.state.revision > 1 else None
             turn.call.is_repeat |= spec.effect == "write" and self._repeats_approved(signature, occurrence)
             try:
                 is_required = spec.name in self.required and spec.name not in turn.ran
@@ -129,6 +136,13 @@ class ToolRound:
             turn.occurrences[signature] = occurrence + 1
         turn.repetition.note(signature, None if changes_things else digest(told.text)[:12])
         return told
+
+    def _note_summary_since(self, signature: str) -> bool:
+        """Whether a summary has been written since the agent last asked for this write."""
+        summarised, noted = self.context.summarised, self.turn.summarised_when_asked
+        if is_new := summarised != noted.get(signature, 0):
+            noted[signature] = summarised
+        return is_new
 
     def _add_anchor(self, spec: ToolSpec, reply: ToolReply, excerpt: str) -> str:
         """Note a result's anchor and images, which the agent may then cite and pass on. Returns its label."""

@@ -12,7 +12,7 @@ from retinue.schemas.calls import ModelCall, ModelReply, Round
 from retinue.schemas.definition import Definition
 from retinue.schemas.errors import clip
 from retinue.schemas.history import History
-from retinue.schemas.limits import EXCERPT_BYTES, KIB
+from retinue.schemas.limits import EXCERPT_BYTES, KIB, MIB
 from retinue.schemas.revision1 import ShortRequest, ShortTranscript
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.transcript import IMAGE_TOKENS, MESSAGE_TOKENS, RequestedCall, ToolOffer
@@ -26,6 +26,8 @@ from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Frame, Turn
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.task_state import ConversationState, TaskState
+
+STATE_BYTES = 12 * MIB
 
 _MAX_TURNS = 10
 _REFUSALS = 2
@@ -65,6 +67,7 @@ class ShortContext:
     paragraphs: list[Paragraph]
     tools: list[ToolOffer]
     remembers = False
+    summarised = 0
 
     def __post_init__(self) -> None:
         if self.turn.transcript is None:

@@ -48,6 +48,10 @@ class Context(Protocol):
     def remembers(self) -> bool:
         """Whether the agent is shown earlier rounds of a conversation."""
 
+    @property
+    def summarised(self) -> int:
+        """How many messages a summary stands for."""
+
     def tell(self, text: str) -> None:
         """Add what a person has said."""
 
@@ -98,6 +102,10 @@ class WholeContext:
     @property
     def remembers(self) -> bool:
         return self._transcript.earlier.extent.count > 0
+
+    @property
+    def summarised(self) -> int:
+        return self._transcript.view.summarised
 
     def tell(self, text: str) -> None:
         self._transcript.from_people = True

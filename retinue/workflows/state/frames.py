@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from retinue.schemas.base import Mutable
+from retinue.schemas.base import Mutable, omitted
 from retinue.schemas.calls import ModelReply, Round
 from retinue.schemas.commission import Write
 from retinue.schemas.contract import Dispatch
@@ -39,6 +39,8 @@ class Call(Mutable):
     attempts: Attempts = Field(default_factory=Attempts)
     is_repeat: bool = False
     """True if the same write has already been made for this work, so a person has to approve it."""
+    needs_approval: bool | None = omitted(None)
+    """What the grant's condition gave, so that a continued run does not decide and record it again."""
     signature: str = ""
     """Set if the call is to be noted as a write."""
     hold_id: str = ""
@@ -81,6 +83,8 @@ class Turn(Mutable):
     """The results of the calls that changed something, by signature, in order. It prevents repeated writes."""
     occurrences: dict[str, int] = Field(default_factory=dict)
     """For each signature, how many entries of `record` the agent has used since an answer was last refused."""
+    summarised_when_asked: dict[str, int] = omitted({})
+    """For each signature, how many messages were summarised when the agent last asked for that write."""
     declined: dict[str, str] = Field(default_factory=dict)
     """What the agent was told of each call that was not approved, by signature. Nobody is asked twice."""
     judgement: Track = Field(default_factory=new_track)

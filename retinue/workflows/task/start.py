@@ -36,7 +36,7 @@ from retinue.workflows.state.values import store_value
 Result = TypeVar("Result")
 
 _PART_BYTES = 768 * KIB
-_STATE_BYTES = 12 * MIB
+_STATE_BYTES = 32 * MIB
 _USAGE = 'start a task with one argument, {"input": ...}'
 
 
@@ -153,8 +153,9 @@ async def pack_state(scope: Scope, snapshot: bytes) -> Resume:
     """The argument for the next run, given the state as JSON."""
     if len(snapshot) <= MIB:
         return Resume(state=scope.state)
-    if len(snapshot) > _STATE_BYTES:
-        raise Failure("too_large", f"the task's state is over {in_units(_STATE_BYTES)}, which is the limit")
+    limit = revision1.STATE_BYTES if scope.state.revision == 1 else _STATE_BYTES
+    if len(snapshot) > limit:
+        raise Failure("too_large", f"the task's state is over {in_units(limit)}, which is the limit")
     pieces = (snapshot[start : start + _PART_BYTES] for start in range(0, len(snapshot), _PART_BYTES))
     return Resume(parts=[await store_value(scope, base64.b64encode(piece).decode()) for piece in pieces])
 
