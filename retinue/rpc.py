@@ -15,6 +15,7 @@ from temporalio.client import (
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
+from retinue import sdk
 from retinue.schemas.errors import Conflict, Unavailable
 
 AWAY = (
@@ -59,8 +60,7 @@ async def update_with_start(
     operation = WithStartWorkflowOperation[None, None](
         *start, id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING, **options
     )
-    # The SDK puts a failed start's error in this future too, and asyncio would log that nobody read it.
-    operation._workflow_handle.add_done_callback(lambda start: start.cancelled() or start.exception())
+    sdk.ignore_failed_start(operation)
     try:
         return await client.execute_update_with_start_workflow(
             update, argument, start_workflow_operation=operation, result_type=result_type

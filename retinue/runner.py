@@ -12,13 +12,11 @@ answered just after a worker has died. So a workflow that was replayed for a que
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker, WorkflowInstance, WorkflowInstanceDetails
 
-# The SDK keeps its name private: PROCESS_WORKFLOW_ACTIVATION_JOBS_AS_SINGLE_BATCH.
-_ALL_JOBS_AT_ONCE: Any = 2
+from retinue import sdk
 
 
 class Runner(UnsandboxedWorkflowRunner):
@@ -26,8 +24,7 @@ class Runner(UnsandboxedWorkflowRunner):
         self._worker = worker
 
     def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
-        flags = det.default_workflow_logic_flags | {_ALL_JOBS_AT_ONCE}
-        instance = super().create_instance(replace(det, default_workflow_logic_flags=flags))
+        instance = super().create_instance(sdk.with_all_jobs_at_once(det))
         activate, has_replayed = instance.activate, False
 
         def watched(act: Any) -> Any:
@@ -35,7 +32,7 @@ class Runner(UnsandboxedWorkflowRunner):
             if not any(job.HasField("query_workflow") for job in act.jobs):
                 has_replayed = act.is_replaying
             elif has_replayed:
-                self._worker()._bridge_worker.request_workflow_eviction(act.run_id)
+                sdk.evict(self._worker(), act.run_id)
             return activate(act)
 
         instance.activate = watched  # type: ignore[method-assign]

@@ -3,19 +3,24 @@
 import asyncio
 import gc
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from functools import cache
+from typing import Any
 
+from temporalio.client import Client
 from temporalio.worker import Worker
 
+from retinue import sdk
 from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, signal_running
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
 from retinue.activities.models.call import Models
 from retinue.activities.models.endpoints import Endpoint
+from retinue.activities.models.providers import Providers, ServeLocally
 from retinue.activities.notices import Notices, address_of
 from retinue.activities.patience import keep_trying
 from retinue.activities.registry import Registry
@@ -23,6 +28,7 @@ from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
 from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Throttle
+from retinue.activities.tool_threads import InThread, Running
 from retinue.activities.tools import Tools
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
@@ -60,9 +66,48 @@ _LATE_WRITES_SECONDS = 10
 log = logging.getLogger("retinue")
 
 
+class Platform:
+    """What a worker process runs on. The simulator has another."""
+
+    audits = True
+    """Whether workers hold the ledger up against Temporal's histories."""
+
+    def worker(
+        self,
+        client: Client,
+        queue: str,
+        workflows: Sequence[type],
+        activities: Sequence[Callable[..., Any]],
+        grace: timedelta,
+        **options: Any,
+    ) -> AbstractAsyncContextManager[Any]:
+        if Task in workflows:
+            options["unsandboxed_workflow_runner"] = Runner(lambda: worker)
+            _freeze_the_heap()
+        worker: Worker = Worker(
+            client,
+            task_queue=queue,
+            workflows=workflows,
+            activities=activities,
+            graceful_shutdown_timeout=grace,
+            **options,
+        )
+        sdk.check_private_parts(worker)
+        return worker
+
+    def providers(self, serve_locally: ServeLocally) -> Providers:
+        return Providers(serve_locally)
+
+    def start_tool(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> Running:
+        return InThread(call, then)
+
+    def new_secret(self) -> str:
+        return secrets.token_hex(16)
+
+
 @asynccontextmanager
 async def serving(
-    team: LoadedTeam, name: str, services: Services, *, has_secrets: bool
+    team: LoadedTeam, name: str, services: Services, platform: Platform, *, has_secrets: bool
 ) -> AsyncIterator[None]:
     """Serve a team for the length of a block. On leaving it, the calls in flight are allowed to finish."""
 
@@ -83,28 +128,29 @@ async def serving(
     throttle = Throttle(steward, chores)
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, steward.is_frozen)
-    tools = Tools(team, ledger, values, memory, writes, has_secrets=has_secrets)
+    tools = Tools(
+        team, ledger, values, memory, writes, has_secrets=has_secrets, start_tool=platform.start_tool
+    )
+    providers = platform.providers(serve_locally)
     transcripts = Transcripts(values)
-    models = Models(serve_locally, ledger, values, transcripts, steward, throttle)
+    models = Models(providers, ledger, values, transcripts, steward, throttle)
     async with AsyncExitStack() as stack:
         stack.callback(telemetry.close)
         stack.push_async_callback(committer.close)
         stack.push_async_callback(chores.close)
         stack.push_async_callback(writer.close)
-        stack.push_async_callback(models.close)
+        stack.push_async_callback(providers.close)
         for tool in team.tools.values():
             stack.push_async_callback(tool.close)
         stack.push_async_callback(writes.close, _LATE_WRITES_SECONDS)
         for model in models_in_use:
-            await models.prepare(model)
-        _freeze_the_heap()
-        worker: Worker = Worker(
+            await providers.prepare(model)
+        worker = platform.worker(
             client,
-            task_queue=task_queue(name),
-            unsandboxed_workflow_runner=Runner(lambda: worker),
+            task_queue(name),
             workflows=_TEAM_WORKFLOWS,
             activities=[
-                *(Start(team.definition).pin, identify, breathe, ledger.deliver),
+                *(Start(team.definition, platform.new_secret).pin, identify, breathe, ledger.deliver),
                 *(models.call_model, tools.call_tool, tools.understand),
                 *(steward.consult, steward.find_ended, Notices(throttle, Links(services.settings)).notify),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
@@ -118,7 +164,7 @@ async def serving(
             # How long a task waits for a worker that has died before another takes it over.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=3),
             max_heartbeat_throttle_interval=timedelta(seconds=1),
-            graceful_shutdown_timeout=timedelta(minutes=5),
+            grace=timedelta(minutes=5),
         )
         if name == team.name:
             memory.importing = chores.start(memory.import_for(team))
@@ -126,7 +172,8 @@ async def serving(
             keep_trying(lambda: definitions.record(database, team.definition, team.file), waiting_to=None)
         )
         await stack.enter_async_context(worker)
-        chores.start(keep_sweeping(client, database, writer, task_queue(name)))
+        if platform.audits:
+            chores.start(keep_sweeping(client, database, writer, task_queue(name)))
         if name == team.name:
             await announce(client, team.definition.team)
             # Clients find the team by its name there. But a worker has to start without ClickHouse, too.
@@ -135,14 +182,14 @@ async def serving(
 
 
 @asynccontextmanager
-async def serving_bus(services: Services) -> AsyncIterator[None]:
+async def serving_bus(services: Services, platform: Platform) -> AsyncIterator[None]:
     database = await services.database()
     client, _ = await asyncio.gather(services.temporal(), _migrate(database))
     writer = Writer(database, services.settings.ledger_keys)
     registry, chores = Registry(database), Background()
-    worker = Worker(
+    worker = platform.worker(
         client,
-        task_queue=BUS_QUEUE,
+        BUS_QUEUE,
         workflows=_BUS_WORKFLOWS,
         activities=[
             address,
@@ -154,11 +201,12 @@ async def serving_bus(services: Services) -> AsyncIterator[None]:
         ],
         # Its histories are short, so none need wait for a worker that has gone.
         max_cached_workflows=0,
-        graceful_shutdown_timeout=timedelta(seconds=10),
+        grace=timedelta(seconds=10),
     )
     try:
         async with worker:
-            chores.start(keep_sweeping(client, database, writer, BUS_QUEUE))
+            if platform.audits:
+                chores.start(keep_sweeping(client, database, writer, BUS_QUEUE))
             if retention := services.settings.retention:
                 chores.start(keep_expiring(database, services.settings.ledger_keys, retention))
             yield

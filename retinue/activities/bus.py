@@ -1,12 +1,13 @@
 """Reads the routes, and works out who gets a message."""
 
 import asyncio
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from temporalio import activity
 from temporalio.client import Client
 
+from retinue import clock
 from retinue.activities.patience import heartbeating
 from retinue.rpc import describe, running, unless_missing, update_with_start
 from retinue.schemas.bus import (
@@ -62,7 +63,7 @@ async def announce(client: Client, team: Team) -> None:
 @activity.defn
 async def address(request: Address) -> list[Receipt]:
     table = await route_table(activity.client())
-    return await asyncio.to_thread(receipts_for, request.message, table, datetime.now(UTC))
+    return await asyncio.to_thread(receipts_for, request.message, table, clock.now())
 
 
 @activity.defn

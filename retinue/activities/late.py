@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from retinue import clock
 from retinue.rpc import AWAY
 from retinue.schemas.calls import LateOutcome, ToolReply, ToolRequest
 
@@ -21,11 +21,11 @@ async def report_if_late(
     client: Client, workflow_id: str, request: ToolRequest, outcome: Awaitable[ToolReply]
 ) -> None:
     """A worker is not told when Temporal refuses a result, so it goes by the clock."""
-    started = time.monotonic()
+    started = clock.monotonic()
     reply = await outcome
-    latency_ms = round((time.monotonic() - started) * 1000)
+    latency_ms = round((clock.monotonic() - started) * 1000)
     await _reaching_temporal(client.service_client.check_health)
-    if time.monotonic() - started < min(_IN_TIME_SECONDS, 0.9 * request.timeout):
+    if clock.monotonic() - started < min(_IN_TIME_SECONDS, 0.9 * request.timeout):
         return
     late = LateOutcome(
         attempt_id=request.attempt_id, reply=reply.model_copy(update={"latency_ms": latency_ms})

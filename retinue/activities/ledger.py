@@ -1,13 +1,13 @@
 """Takes events to the ledger: on their own, or riding along with a model or tool call."""
 
 import asyncio
-import time
 from collections.abc import Awaitable
 from typing import TypeVar
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from retinue import clock
 from retinue.activities.patience import heartbeating, keep_trying
 from retinue.analytics.writer import Writer
 from retinue.schemas.calls import Attempt, Deliver, Reply
@@ -32,13 +32,13 @@ class Ledger:
         riding = asyncio.create_task(
             keep_trying(lambda: self._writer.write(request.events, at_once=False), waiting_to=None)
         )
-        started = time.monotonic()
+        started = clock.monotonic()
         try:
             async with heartbeating():
                 reply = await call
         finally:
             riding.cancel()
-        latency_ms = reply.latency_ms or round((time.monotonic() - started) * 1000)
+        latency_ms = reply.latency_ms or round((clock.monotonic() - started) * 1000)
         rides = [*request.awaited, *(event.hash for event in request.events[-1:])]
         delivered = [index for index, ride in enumerate(rides) if self._writer.has_written(ride)]
         return reply.model_copy(update={"latency_ms": latency_ms, "delivered": delivered})

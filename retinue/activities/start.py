@@ -1,7 +1,7 @@
 """What a task asks of the worker before its first step."""
 
 import asyncio
-import secrets
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 from temporalio import activity
@@ -16,7 +16,8 @@ from retinue.teams.validation import input_refusal
 
 
 class Start:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, new_secret: Callable[[], str]) -> None:
+        self._new_secret = new_secret
         self._written = lru_cache(maxsize=16)(partial(_written, definition))
         self._team = definition.team
 
@@ -33,7 +34,7 @@ class Start:
             definition=definition,
             version=version,
             run_id=await identify(Identify()),
-            secret=secrets.token_hex(16),
+            secret=self._new_secret(),
             revision=REVISION,
             input_error=Error(code="invalid_input", message=refusal) if refusal else None,
         )

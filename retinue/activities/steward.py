@@ -1,9 +1,8 @@
 """A worker's line to its team's steward."""
 
 import asyncio
-import time
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 from temporalio import activity
 from temporalio.client import (
@@ -12,6 +11,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError
 
+from retinue import clock
 from retinue.activities.background import Background
 from retinue.activities.patience import heartbeating, keep_trying
 from retinue.rpc import describe, update_with_start
@@ -76,14 +76,14 @@ class StewardLine:
         if self._rolled is not None:
             await asyncio.shield(self._rolled)
         await self._copy_breakers(0 if request.troubled else COPY_SECONDS)
-        if time.monotonic() - self._copied_at > COPY_SECONDS / 4:
+        if clock.monotonic() - self._copied_at > COPY_SECONDS / 4:
             # Ahead of need, so that the next call does not wait for it.
             self._background.start(self._copy_breakers(COPY_SECONDS / 4))
         for tenant in (None, request.tenant):
             breaker = self._breakers.get(breaker_key(request.agent, tenant))
             if breaker is None or (request.is_fallback and not breaker.frozen):
                 continue
-            if breaker.probe_is_due(request.caller, datetime.now(UTC)):
+            if breaker.probe_is_due(request.caller, clock.now()):
                 seconds = request.timeout + _TRIAL_GRACE_SECONDS
                 probe = Probe(
                     agent=request.agent, tenant=request.tenant, caller=request.caller, seconds=seconds
@@ -104,13 +104,13 @@ class StewardLine:
         return breaker_key(request.agent, request.tenant) in self._breakers
 
     async def _copy_breakers(self, older_than: float) -> None:
-        asked_at = time.monotonic()
+        asked_at = clock.monotonic()
         if asked_at - self._copied_at <= older_than:
             return
         async with self._copying:
             if asked_at - self._copied_at <= older_than:
                 return
-            began, rulings = time.monotonic(), self._rulings
+            began, rulings = clock.monotonic(), self._rulings
             with suppress(RPCError):
                 steward = self._client.get_workflow_handle(steward_id(self._team))
                 memos = await (await steward.describe(rpc_timeout=timedelta(seconds=2))).memo()

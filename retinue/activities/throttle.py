@@ -1,12 +1,12 @@
 """Keeps a worker's calls within the caps that the steward shares out."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
+from retinue import clock
 from retinue.activities.background import Background
 from retinue.activities.steward import StewardLine
 from retinue.schemas.steward import Caps, Claim
@@ -43,7 +43,7 @@ class Throttle:
             self._lanes[name] = _Lane(caps)
             self._background.start(self._serve(name))
         lane, admitted = self._lanes[name], asyncio.Event()
-        lane.caps, lane.waiting[admitted] = caps, time.monotonic()
+        lane.caps, lane.waiting[admitted] = caps, clock.monotonic()
         lane.changed.set()
         try:
             try:
@@ -60,7 +60,7 @@ class Throttle:
         lane = self._lanes[name]
         while True:
             lane.changed.clear()
-            now = time.monotonic()
+            now = clock.monotonic()
             claim = Claim(
                 name=name,
                 caps=lane.caps,

@@ -1,10 +1,10 @@
 """Keeps the results of the `read` tools that ask for it, for a short time, in one worker's memory."""
 
-import time
 from typing import Any
 
 from cachetools import LRUCache
 
+from retinue import clock
 from retinue.schemas.calls import ToolReply, ToolRequest
 from retinue.schemas.limits import MIB
 from retinue.schemas.value import digest
@@ -23,7 +23,7 @@ class ToolCache:
 
     def get(self, key: str, seconds: float) -> ToolReply | None:
         began, reply = self._results.get(key, (float("-inf"), None))
-        return reply if time.monotonic() - began < seconds else None
+        return reply if clock.monotonic() - began < seconds else None
 
     def put(self, key: str, began: float, reply: ToolReply) -> None:
         """A reading is as old as the start of its call."""

@@ -6,12 +6,24 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 from retinue.teams.tool_loop import tool_loop
 
 
-class Running:
+class Running(Protocol):
+    """One call of a tool. `result` fails with a `Crash`."""
+
+    result: asyncio.Future[Any]
+
+    def abandon(self) -> None: ...
+
+
+StartTool = Callable[[Callable[[], Any], Callable[[Any], Any]], Running]
+"""Takes the call, and what is to be done with what it returns."""
+
+
+class InThread:
     """One call, sync or async, in a daemon thread: a tool that hangs cannot keep a worker alive."""
 
     def __init__(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> None:

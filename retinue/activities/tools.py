@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +11,14 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 from temporalio import activity
 
+from retinue import clock
 from retinue.activities.background import Background
 from retinue.activities.late import report_if_late
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
 from retinue.activities.patience import heartbeating
 from retinue.activities.tool_cache import ToolCache
-from retinue.activities.tool_threads import Crash, Running
+from retinue.activities.tool_threads import Crash, Running, StartTool
 from retinue.activities.values import Values
 from retinue.schemas.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.computations import Understand
@@ -43,7 +43,9 @@ class Tools:
         writes: Background,
         *,
         has_secrets: bool,
+        start_tool: StartTool,
     ) -> None:
+        self._start_tool = start_tool
         self._memory = memory
         self._cache = ToolCache()
         self._writes = writes
@@ -100,7 +102,7 @@ class Tools:
             return reply if reply.fault else await self._carrying(reply, _as_json(result, ()))
         if request.cache is None:
             return await self._run(request, tool, keywords)
-        key, began = ToolCache.key(request, arguments), time.monotonic()
+        key, began = ToolCache.key(request, arguments), clock.monotonic()
         if cached := self._cache.get(key, request.cache):
             return cached
         if (reply := await self._run(request, tool, keywords)).fault is None:
@@ -108,7 +110,9 @@ class Tools:
         return reply
 
     async def _run(self, request: ToolRequest, tool: Tool, keywords: dict[str, Any]) -> ToolReply:
-        running = Running(lambda: tool.function(**keywords), then=lambda it: _as_json(it, self._credentials))
+        running = self._start_tool(
+            lambda: tool.function(**keywords), lambda it: _as_json(it, self._credentials)
+        )
         outcome = asyncio.create_task(self._reply(tool, running))
         if request.effect == "write":
             self._writes.start(

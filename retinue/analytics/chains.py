@@ -1,7 +1,7 @@
 """Finds what is wrong with a task's chains, from the ledger alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
@@ -52,6 +52,15 @@ class Row:
 
 
 Chains = dict[str, list[Row]]
+
+
+def chains_of(events: Iterable[Event]) -> Chains:
+    """For one trace's events that are at hand, with their payloads."""
+    chains: Chains = defaultdict(list)
+    for event in sorted(events, key=lambda it: it.seq):
+        is_whole = event.hashed().payload_hash == event.payload_hash
+        chains[event.chain_id].append(Row(event, is_whole, is_erased=False, spend_is_true=True, signature=""))
+    return chains
 
 
 async def read_chains(database: Database, trace_ids: Sequence[str]) -> dict[str, Chains]:

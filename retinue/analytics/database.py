@@ -16,8 +16,12 @@ from retinue.analytics.migrate import migrate
 from retinue.schemas.errors import RetinueError, Unavailable, clip
 
 # Acknowledged means on disk, whatever the server's defaults are.
-_INSERT = {"async_insert": 0, "date_time_input_format": "best_effort", "input_format_parallel_parsing": 0}
-_READ = {"database": "retinue", "output_format_json_quote_64bit_integers": 0}
+INSERT_SETTINGS = {
+    "async_insert": 0,
+    "date_time_input_format": "best_effort",
+    "input_format_parallel_parsing": 0,
+}
+READ_SETTINGS = {"database": "retinue", "output_format_json_quote_64bit_integers": 0}
 _OWN_FORMAT = re.compile(r"\sFORMAT\s+(CSV|TSV|TabSep|JSON|Pretty|Vertical)\w*[\s;]*$", re.IGNORECASE)
 
 
@@ -51,7 +55,7 @@ class Database:
         block = b"\n".join(map(orjson.dumps, rows))
         async with self._connection() as client:
             await client.raw_insert(
-                f"retinue.{table}", insert_block=block, settings=_INSERT, fmt="JSONEachRow"
+                f"retinue.{table}", insert_block=block, settings=INSERT_SETTINGS, fmt="JSONEachRow"
             )
 
     async def change(self, statement: str, parameters: dict[str, Any]) -> None:
@@ -64,7 +68,7 @@ class Database:
         async with self._connection() as client:
             # A user that is read-only already may not change the setting, not even from 2 to 1.
             is_writer = client.server_settings["readonly"].value == "0"
-            settings = _READ | {"readonly": 1} if is_writer else _READ
+            settings = READ_SETTINGS | {"readonly": 1} if is_writer else READ_SETTINGS
             return await client.raw_query(query, parameters, settings=settings, fmt=output_format)
 
     async def rows(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
@@ -75,7 +79,7 @@ class Database:
         try:
             return [orjson.loads(line) for line in answer.decode(errors="replace").split("\n") if line]
         except orjson.JSONDecodeError:
-            raise RetinueError(_reason(answer[-2000:].decode(errors="replace"))) from None
+            raise RetinueError(reason_in(answer[-2000:].decode(errors="replace"))) from None
 
     @asynccontextmanager
     async def _connection(self) -> AsyncIterator[AsyncClient]:
@@ -88,7 +92,7 @@ class Database:
                 f"ClickHouse at {self.address} does not answer; see `retinue status`"
             ) from error
         except ClickHouseError as error:
-            raise RetinueError(_reason(str(error))) from error
+            raise RetinueError(reason_in(str(error))) from error
 
     async def _connect(self) -> AsyncClient:
         client = await clickhouse_connect.get_async_client(
@@ -102,7 +106,7 @@ class Database:
         return client
 
 
-def _reason(error: str) -> str:
+def reason_in(error: str) -> str:
     """ClickHouse's own words, without the driver's wrapping."""
     if re.search("NOT_ENOUGH_SPACE|No space left on device", error):
         return "ClickHouse's disk is full; free some space"

@@ -4,6 +4,7 @@ ClickHouse has no lock to take, so each statement must be safe to run twice and 
 that start together, or one that is killed half-way, all arrive at the same tables.
 """
 
+from collections.abc import Iterator
 from importlib.resources import files
 
 from clickhouse_connect.driver.asyncclient import AsyncClient
@@ -22,8 +23,14 @@ async def migrate(client: AsyncClient) -> None:
     else:
         await client.command("CREATE DATABASE IF NOT EXISTS retinue")
         await client.command(_LIST)
-    for script in sorted((files(__package__) / "migrations").iterdir(), key=lambda script: script.name):
-        if script.name not in applied:
-            for statement in script.read_text(encoding="utf-8").rstrip().removesuffix(";").split(";\n"):
+    for name, statements in scripts():
+        if name not in applied:
+            for statement in statements:
                 await client.command(statement)
-            await client.raw_insert("retinue.migrations", ["name"], script.name, fmt="TSV")
+            await client.raw_insert("retinue.migrations", ["name"], name, fmt="TSV")
+
+
+def scripts() -> Iterator[tuple[str, list[str]]]:
+    """Each file's name and statements, in order."""
+    for script in sorted((files(__package__) / "migrations").iterdir(), key=lambda script: script.name):
+        yield script.name, script.read_text(encoding="utf-8").rstrip().removesuffix(";").split(";\n")

@@ -10,7 +10,7 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.image import Image
 from retinue.schemas.value import Value, encode
 
-_FIND = """
+FIND = """
 SELECT data FROM stored_values WHERE hash = {hash:String} AND lower(hex(SHA256(data))) = hash LIMIT 1
 """
 
@@ -24,7 +24,7 @@ async def put(database: Database, encoded: bytes, *, seal: bool) -> Value:
 
 
 async def get(database: Database, ref: str, key: str | None) -> bytes:
-    if stored := await database.read(_FIND, {"hash": ref}, "RawBLOB"):
+    if stored := await database.read(FIND, {"hash": ref}, "RawBLOB"):
         return stored if key is None else unsealed(stored, key)
     raise Failure("flow_failed", f"the value {ref} has expired from `retinue.stored_values`, or was altered")
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from cachetools import FIFOCache
 
+from retinue import clock
 from retinue.analytics.database import Database
 from retinue.analytics.signing import signature
 from retinue.schemas.event import Event
@@ -87,9 +87,9 @@ class Writer:
         with suppress(TimeoutError):
             await asyncio.wait_for(batch.awaited.wait(), _LINGER_SECONDS)
         async with self._inserting:
-            while (wait := self._last_insert + self._spacing(batch) - time.monotonic()) > 0:  # noqa: ASYNC110
+            while (wait := self._last_insert + self._spacing(batch) - clock.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(wait)
-            self._open, self._last_insert = None, time.monotonic()
+            self._open, self._last_insert = None, clock.monotonic()
             fresh = [event for event in batch.events.values() if event.hash not in self._written]
             try:
                 if fresh:

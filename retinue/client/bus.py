@@ -5,12 +5,13 @@ import secrets
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from retinue import clock
 from retinue.activities.bus import change_routes, route_table
 from retinue.client.core import WORKER_WAIT_SECONDS, Core, task_request
 from retinue.client.errors import explaining, validating
@@ -56,7 +57,7 @@ class Bus(Core):
         id = uuid.uuid4().hex[:16] if id is None else id
         request = task_request(message, tenant, "normal")
         with validating():
-            due = None if deadline is None else datetime.now(UTC) + timedelta(seconds=seconds(deadline))
+            due = None if deadline is None else clock.now() + timedelta(seconds=seconds(deadline))
             header = Header(
                 id=id,
                 topic=topic,

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 import uuid
 from contextlib import suppress
 from datetime import timedelta
@@ -19,6 +18,7 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
+from retinue import clock
 from retinue.analytics import overviews
 from retinue.client.core import WORKER_WAIT_SECONDS, Core
 from retinue.client.errors import explaining, validating
@@ -132,10 +132,10 @@ class HoldHandle:
 
     async def _from_worker(self, seconds: float) -> Hold | None:
         """None if no worker answers in time."""
-        give_up_at = time.monotonic() + seconds
+        give_up_at = clock.monotonic() + seconds
         waiting = asyncio.get_running_loop().call_later(5, log.info, "Waiting for a worker of the team.")
         try:
-            while (left := give_up_at - time.monotonic()) > 0:
+            while (left := give_up_at - clock.monotonic()) > 0:
                 with suppress(RPCError, WorkflowQueryFailedError):
                     found = await self._task.query("hold", self._id, rpc_timeout=timedelta(seconds=left + 1))
                     if isinstance(found, str):

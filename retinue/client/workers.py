@@ -6,12 +6,16 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.definition import served_name, task_queue
 from retinue.schemas.errors import RetinueError
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
+
+if TYPE_CHECKING:
+    from retinue.worker import Platform
 
 
 @dataclass
@@ -22,7 +26,8 @@ class _Running:
 
 
 class Workers:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, platform: "Platform | None" = None) -> None:
+        self._platform = platform
         self._services = services
         self._running: dict[str, _Running] = {}
         self._changing = asyncio.Lock()
@@ -35,17 +40,23 @@ class Workers:
         """The teams, their sub-teams, and the bus."""
         from retinue import worker
 
+        platform = self._platform or worker.Platform()
         family = [(top, team) for top in teams for team in top.family()]
         for _, team in family:
             await worker.check_ready(team, self._services)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(
-                self._shared(BUS_QUEUE, None, partial(worker.serving_bus, self._services))
+                self._shared(BUS_QUEUE, None, partial(worker.serving_bus, self._services, platform))
             )
             for top, team in reversed(family):
                 name = served_name(top.name, team.name)
                 start = partial(
-                    worker.serving, team, name, self._services, has_secrets=top.definition.has_secrets
+                    worker.serving,
+                    team,
+                    name,
+                    self._services,
+                    platform,
+                    has_secrets=top.definition.has_secrets,
                 )
                 await stack.enter_async_context(self._shared(task_queue(name), team.file, start))
             yield
