@@ -1,7 +1,7 @@
 """Pytest finds these by itself once Retinue is installed. Nothing starts until a test asks for one."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ import pytest
 from retinue.testing.scripted_model import ScriptedModel
 
 if TYPE_CHECKING:
+    from retinue.client import TaskHandle
     from retinue.schemas.envelope import Envelope
     from retinue.schemas.hold import Hold
     from retinue.settings import Settings
@@ -41,39 +42,59 @@ def scripted_model() -> Iterator[ScriptedModel]:
 def run_team(retinue_settings: "Settings", scripted_model: ScriptedModel) -> Callable[..., "Envelope"]:
     """`run_team(path, input, on_hold=..., **options)` runs one task. The options are those of `Client.start`.
 
-    `on_hold` is given each `Hold`, and returns a decision, or the arguments of `Client.answer` as a dict.
+    `on_hold` is given each `Hold`. It returns a decision, the arguments of `Client.answer` as a dict, or None to
+    leave the hold unanswered. With `in_memory=True`, no service starts, and waits take no time.
     """
     from retinue.client import Client
+    from retinue.simulator import Simulation, run_virtually
 
-    async def once(
+    async def attended(
+        client: Client,
+        wait: "Callable[[TaskHandle, set[str]], Awaitable[Envelope | list[Hold]]]",
         path: str | Path,
         input: Any = None,
         *,
         model: str | None = None,
-        on_hold: "Callable[[Hold], str | dict[str, Any]]" = _unexpected,
+        on_hold: "Callable[[Hold], str | dict[str, Any] | None]" = _unexpected,
         **options: Any,
     ) -> "Envelope":
-        async with Client(retinue_settings) as client:
-            team = scripted_model.serving(client.load(path, model=model))
-            async with client.worker(team):
-                task = await client.start(team, input, **options)
-                try:
-                    while isinstance(outcome := await task.result_or_holds(), list):
-                        hold = await client.hold(outcome[0].hold_id)
-                        given = on_hold(hold)
-                        answer: Any = {"decision": given} if isinstance(given, str) else given
-                        await client.answer(hold.hold_id, **{"by": [*hold.approvers, "test"][0]} | answer)
-                except Exception:
-                    await task.cancel()
-                    await task.result()
-                    raise
-                return outcome
+        team = scripted_model.serving(client.load(path, model=model))
+        async with client.worker(team):
+            task, unanswered = await client.start(team, input, **options), set[str]()
+            try:
+                while isinstance(outcome := await wait(task, unanswered), list):
+                    hold = await client.hold(outcome[0].hold_id)
+                    if (given := on_hold(hold)) is None:
+                        unanswered.add(hold.hold_id)
+                        continue
+                    answer: Any = {"decision": given} if isinstance(given, str) else given
+                    await client.answer(hold.hold_id, **{"by": [*hold.approvers, "test"][0]} | answer)
+            except Exception:
+                await task.cancel()
+                await task.result()
+                raise
+            return outcome
 
-    def run(*arguments: Any, **options: Any) -> "Envelope":
+    async def on_services(*arguments: Any, **options: Any) -> "Envelope":
+        async with Client(retinue_settings) as client:
+            return await attended(
+                client, lambda task, known: task.result_or_holds(known), *arguments, **options
+            )
+
+    async def simulated(*arguments: Any, **options: Any) -> "Envelope":
+        async with Simulation(settings=retinue_settings) as simulation, simulation.failing_on_a_stall():
+            return await attended(simulation.client, simulation.result_or_holds, *arguments, **options)
+
+    def run(*arguments: Any, in_memory: bool = False, **options: Any) -> "Envelope":
+        def task() -> "Envelope":
+            if in_memory:
+                return run_virtually(simulated(*arguments, **options))
+            return asyncio.run(on_services(*arguments, **options))
+
         # In a thread, so that an async test can call it too.
         thread = ThreadPoolExecutor(1)
         try:
-            return thread.submit(asyncio.run, once(*arguments, **options)).result()
+            return thread.submit(task).result()
         finally:
             thread.shutdown(wait=False)
 

@@ -207,7 +207,7 @@ def test_a_team_in_python(page, model, run_team):
 
 @follows("testing.md")
 def test_testing(page):
-    assert "1 passed" in page.shell("pytest -q")
+    assert "2 passed" in page.shell("pytest -q")
 
 
 MCP_SERVER = """

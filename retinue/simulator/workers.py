@@ -1,0 +1,197 @@
+"""Workers, and the activities that they run: with Temporal's retries, timeouts, heartbeats and cancellation."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self
+
+from temporalio.activity import ActivityCancellationDetails
+from temporalio.api.enums.v1 import TimeoutType
+from temporalio.api.failure.v1 import ActivityFailureInfo, CanceledFailureInfo, Failure, TimeoutFailureInfo
+from temporalio.bridge.proto import activity_result
+from temporalio.bridge.proto.activity_result import ActivityResolution
+from temporalio.bridge.proto.workflow_commands import ScheduleActivity, ScheduleLocalActivity
+from temporalio.testing import ActivityEnvironment
+
+from retinue import sdk
+from retinue.simulator.loop import PROCESS
+
+if TYPE_CHECKING:
+    from retinue.simulator.server import Server
+
+_INFO = ActivityEnvironment.default_info()
+
+
+class Worker:
+    """Takes the place of Temporal's, for the process in whose context it is made."""
+
+    def __init__(
+        self,
+        server: "Server",
+        task_queue: str,
+        workflows: Sequence[type],
+        activities: Sequence[Callable[..., Any]],
+        grace: timedelta,
+    ) -> None:
+        self.queue = task_queue
+        self.workflows = {sdk.workflow_type_of(it): it for it in workflows}
+        self.activities = {(found := sdk.signature_of(it))[0]: (it, found[1]) for it in activities}
+        self.context = copy_context()
+        self.running: set[asyncio.Task[None]] = set()
+        self._server, self._grace = server, grace
+
+    @property
+    def is_frozen(self) -> bool:
+        return (process := self.context.get(PROCESS)) is not None and process.is_frozen
+
+    async def __aenter__(self) -> Self:
+        self._server.add_worker(self)
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        self._server.remove_worker(self)
+        if self.running:
+            await asyncio.wait(self.running, timeout=self._grace.total_seconds())
+        for task in self.running:
+            task.cancel()
+        await asyncio.gather(*self.running, return_exceptions=True)
+
+
+@dataclass
+class _Attempt:
+    environment: ActivityEnvironment
+    started_at: float
+    heard_at: float
+    watchdog: asyncio.TimerHandle | None = None
+
+
+class Activity:
+    """One scheduled activity, over all its attempts."""
+
+    def __init__(
+        self,
+        server: "Server",
+        command: ScheduleActivity | ScheduleLocalActivity,
+        place: tuple[str, str, str],
+        on_end: Callable[[ActivityResolution], None],
+    ) -> None:
+        """`place` is its task queue, its workflow's id and its run's."""
+        self._server, self._command, self._place, self._on_end = server, command, place, on_end
+        self._heartbeat_seconds = (
+            command.heartbeat_timeout.ToNanoseconds() / 1e9 if isinstance(command, ScheduleActivity) else 0
+        )
+        self._attempts, self._is_cancelled, self._has_ended = 0, False, False
+        self._current: _Attempt | None = None
+
+    def schedule(self, delay: float = 0) -> None:
+        self._server.later(self._dispatch, delay)
+
+    def cancel(self) -> None:
+        """An attempt under way hears of it with its next heartbeat."""
+        self._is_cancelled = True
+        if self._current is None:
+            self._end_cancelled()
+
+    def forget(self) -> None:
+        """Its workflow has closed."""
+        self._has_ended = True
+        self._give_up_attempt()
+
+    def run_on(self, worker: Worker) -> None:
+        self._attempts += 1
+        loop, (queue, workflow_id, run_id) = self._server.loop, self._place
+        environment = ActivityEnvironment(self._server.client)
+        environment.info = replace(
+            _INFO,
+            activity_type=self._command.activity_type,
+            attempt=self._attempts,
+            task_queue=queue,
+            workflow_id=workflow_id,
+            workflow_run_id=run_id,
+        )
+        attempt = self._current = _Attempt(environment, loop.time(), loop.time())
+        environment.on_heartbeat = lambda *_: self._hear_from(attempt)
+        # A local activity is part of its workflow task, which the simulator never breaks off.
+        is_local = isinstance(self._command, ScheduleLocalActivity)
+        context = (self._server.context if is_local else worker.context).copy()
+        worker.running.add(task := loop.create_task(self._execute(worker, attempt), context=context))
+        task.add_done_callback(worker.running.discard)
+        self._watch(attempt)
+
+    def _dispatch(self) -> None:
+        # A frozen worker may have a poll open, and so be given an activity.
+        if not self._has_ended and (worker := self._server.worker_for(self._place[0], self._dispatch)):
+            self.run_on(worker)
+
+    async def _execute(self, worker: Worker, attempt: _Attempt) -> None:
+        converter, failure = self._server.converter, Failure()
+        try:
+            function, types = worker.activities[self._command.activity_type]
+            arguments = converter.payload_converter.from_payloads(self._command.arguments, types)
+            with self._server.loop.real_time():
+                result = await attempt.environment.run(function, *arguments)
+            [payload] = converter.payload_converter.to_payloads([result])
+        except asyncio.CancelledError:
+            failure.message = "the worker has stopped"
+            failure.application_failure_info.type = "WorkerShutdown"
+            if attempt is self._current and self._is_cancelled:
+                self._end_cancelled()
+        except Exception as error:
+            converter.failure_converter.to_failure(error, converter.payload_converter, failure)
+        else:
+            if attempt is self._current:
+                self._end(ActivityResolution(completed=activity_result.Success(result=payload)))
+        if attempt is self._current:
+            self._fail(failure)
+
+    def _hear_from(self, attempt: _Attempt) -> None:
+        attempt.heard_at = self._server.loop.time()
+        if attempt is not self._current:
+            attempt.environment.cancel(ActivityCancellationDetails(not_found=True))
+        elif self._is_cancelled:
+            attempt.environment.cancel(ActivityCancellationDetails(cancel_requested=True))
+
+    def _watch(self, attempt: _Attempt) -> None:
+        loop, timeout = self._server.loop, self._command.start_to_close_timeout.ToNanoseconds() / 1e9
+        deadlines = {TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE: attempt.started_at + timeout}
+        if self._heartbeat_seconds:
+            deadlines[TimeoutType.TIMEOUT_TYPE_HEARTBEAT] = attempt.heard_at + self._heartbeat_seconds
+        kind, deadline = min(deadlines.items(), key=lambda it: it[1])
+        if deadline > loop.time() + 1e-5:
+            attempt.watchdog = loop.call_at(deadline, self._watch, attempt, context=self._server.context)
+        else:
+            self._fail(
+                Failure(message="timed out", timeout_failure_info=TimeoutFailureInfo(timeout_type=kind))
+            )
+
+    def _fail(self, cause: Failure) -> None:
+        self._give_up_attempt()
+        policy = self._command.retry_policy
+        is_last = (
+            0 < policy.maximum_attempts <= self._attempts or cause.application_failure_info.non_retryable
+        )
+        if is_last or self._is_cancelled:
+            self._end(ActivityResolution(failed=activity_result.Failure(failure=self._wrapped(cause))))
+        else:
+            self.schedule(min(2 ** min(self._attempts - 1, 8), policy.maximum_interval.ToSeconds() or 100))
+
+    def _end_cancelled(self) -> None:
+        cause = Failure(message="cancelled", canceled_failure_info=CanceledFailureInfo())
+        self._end(ActivityResolution(cancelled=activity_result.Cancellation(failure=self._wrapped(cause))))
+
+    def _end(self, resolution: ActivityResolution) -> None:
+        if not self._has_ended:
+            self.forget()
+            self._on_end(resolution)
+
+    def _give_up_attempt(self) -> None:
+        if self._current is not None and self._current.watchdog is not None:
+            self._current.watchdog.cancel()
+        self._current = None
+
+    def _wrapped(self, cause: Failure) -> Failure:
+        info = ActivityFailureInfo(activity_id=self._command.activity_id)
+        info.activity_type.name = self._command.activity_type
+        return Failure(message="the activity failed", cause=cause, activity_failure_info=info)
