@@ -5,7 +5,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test lint chaos bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
+.PHONY: demo test test-fast lint chaos simulate bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -17,6 +17,9 @@ demo: install
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
+test-fast: install
+	$(BIN)/pytest -n 2 --dist worksteal -m "not services" $(ARGS)
+
 lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -25,6 +28,9 @@ lint: install
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+simulate: install
+	$(BIN)/python -m benchmarks.simulate $(ARGS)
 
 bench: install-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

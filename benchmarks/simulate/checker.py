@@ -1,0 +1,105 @@
+"""Holds the results and the ledger up against the logs of the model, the tools and the person."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import orjson
+
+from benchmarks.simulate.model import ModelLog
+from benchmarks.simulate.person import TOP_UP_TOKENS, Person
+from benchmarks.simulate.teams import Shape
+from benchmarks.simulate.tools import Tools
+from retinue import Envelope
+from retinue.analytics.chains import chains_of, findings_in
+from retinue.schemas.event import Event
+
+Violation = tuple[str, str]
+"""A promise, and what breaks it."""
+
+_WRITES = ("pay", "refund")
+
+
+@dataclass
+class Record:
+    shape: Shape
+    tools: Tools
+    model: ModelLog
+    person: Person
+    tasks: list[str]
+    endings: dict[str, Envelope] = field(default_factory=dict)
+    messages: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """Those that each conversation has taken."""
+    unapproved: list[str] = field(default_factory=list)
+    reset_tasks: set[str] = field(default_factory=set)
+    """An abandoned run's last events reach the ledger through the sweeper, which needs real histories."""
+    events: list[Event] = field(default_factory=list)
+
+
+def violations(record: Record) -> Iterator[Violation]:
+    events = defaultdict(list)
+    for event in record.events:
+        events[event.trace_id].append(event)
+    yield from _of_tools(record)
+    yield from _of_budgets(record)
+    for task in record.tasks:
+        if (ending := record.endings.get(task)) is None:
+            yield "a task survives", f"{task} has not ended"
+            continue
+        said = [it.facts for it in events[task] if it.kind in ("step_ended", "task_ended", "warning")]
+        if faulty := [it for it in [*said, str(ending.error)] if "a fault in Retinue itself" in it]:
+            yield "a task survives", f"{task}: {faulty[0]}"
+        if len(record.model.editions[task]) > 1 and task not in record.reset_tasks:
+            yield "a task keeps its definition", task
+        yield from (("the ledger is complete", f"{task}: {it}") for it in _gaps(record, task, events[task]))
+
+
+def _of_tools(record: Record) -> Iterator[Violation]:
+    tools, person = record.tools, record.person
+    by_agents = {ref for _, ref in record.model.asked}
+    for subject, starts in tools.started.items():
+        if subject[0] in _WRITES and starts > 1 + tools.refused[subject] + person.repeats_allowed[subject]:
+            yield "no write is repeated silently", f"{subject} began {starts} times"
+        if subject[1] in by_agents and subject not in record.model.offered:
+            yield "no tool runs without a grant", str(subject)
+    yield from (("no write runs unapproved", it) for it in record.unapproved)
+
+
+def _of_budgets(record: Record) -> Iterator[Violation]:
+    """A reset forgets what the abandoned run has spent."""
+    shape, person = record.shape, record.person
+    billed = {task: tokens for task, tokens in record.model.billed.items() if task not in record.reset_tasks}
+    for task, tokens in billed.items():
+        if shape.task_tokens and tokens > shape.task_tokens + person.task_top_ups[task] * TOP_UP_TOKENS:
+            yield "no budget is passed", f"{task} was billed {tokens} tokens"
+    if (
+        shape.monthly_tokens
+        and sum(billed.values()) > shape.monthly_tokens + person.team_top_ups * TOP_UP_TOKENS
+    ):
+        yield "no budget is passed", f"the team was billed {sum(billed.values())} tokens"
+
+
+def _gaps(record: Record, task: str, events: list[Event]) -> Iterator[str]:
+    was_reset = task in record.reset_tasks
+    yield from (it.detail for it in findings_in(chains_of(events), (), None, unfinished=was_reset))
+    if was_reset:
+        return
+    calls = [orjson.loads(it.facts) for it in events if it.kind == "model_call"]
+    recorded = Counter(it["request_id"] for it in calls)
+    for (whose, request), times in record.model.requests.items():
+        if whose == task and (times, recorded[request]) != (1, 1):
+            yield f"the request {request} was made {times} times, and recorded {recorded[request]} times"
+    tokens = sum(it["input_tokens"] + it["output_tokens"] for it in calls)
+    if not record.model.billed[task] <= tokens == record.endings[task].meta.tokens:
+        yield f"billed {record.model.billed[task]}, recorded {tokens}, reported {record.endings[task].meta.tokens}"
+    begun = [orjson.loads(it.facts) for it in events if it.kind == "tool_started"]
+    noted = Counter((it["tool"], it["arguments"]["ref"]) for it in begun)
+    for subject, starts in record.tools.started.items():
+        if (
+            subject[0] in _WRITES
+            and subject[1].split("/")[0].partition("-m")[0] == task
+            and starts > noted[subject]
+        ):
+            yield f"{subject} began {starts} times, and is recorded {noted[subject]} times"
+    rounds = Counter(orjson.loads(it.payload)["input"] for it in events if it.kind == "round_started")
+    yield from (f"{it} made {rounds[it]} rounds" for it in record.messages[task] if rounds[it] != 1)

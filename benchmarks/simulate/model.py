@@ -1,0 +1,89 @@
+"""A model inside the simulation: it fails one request in eight, and keeps its own log and bill."""
+
+import asyncio
+import random
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_ai.exceptions import ModelHTTPError
+
+from benchmarks.simulate.agents import REF, Sight, reply_to
+from retinue.activities.models.endpoints import Endpoint
+from retinue.activities.models.prompts import FullPrompt
+from retinue.activities.models.providers import Providers
+from retinue.schemas.calls import ModelCall, ModelReply, Usage
+from retinue.schemas.definition import Model
+from retinue.schemas.transcript import RequestedCall
+from retinue.testing import Reply, replies
+
+_ENDPOINT = Endpoint("simulated", "openai", "http://simulator", "m")
+_NO_REQUEST = replies.Request("", {}, {})
+
+
+@dataclass
+class ModelLog:
+    requests: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By task and the request's id."""
+    billed: Counter[str] = field(default_factory=Counter)
+    """Tokens, by task."""
+    editions: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """Those of the instructions that each task was run with."""
+    asked: set[tuple[str, str]] = field(default_factory=set)
+    """The calls that agents have asked for, by tool and reference."""
+    offered: set[tuple[str, str]] = field(default_factory=set)
+    """Those of them whose tool was on offer."""
+
+
+class SimulatedModel(Providers):
+    def __init__(self, seed: str, log: ModelLog, dice: random.Random) -> None:
+        self._seed, self._log, self._dice = seed, log, dice
+
+    async def prepare(self, model: Model) -> Endpoint:
+        return _ENDPOINT
+
+    async def close(self) -> None:
+        pass
+
+    def note_failure(self, model: Model) -> None:
+        pass
+
+    async def ask(self, endpoint: Endpoint, request: ModelCall, prompt: FullPrompt) -> ModelReply:
+        sight, log, dice = _sight_of(request, prompt), self._log, self._dice
+        [task] = re.findall(r"task-\d+", sight.input)[:1]
+        log.requests[task, request.request_id] += 1
+        log.editions[task].update(re.findall(r"Edition (\d+)", sight.instructions))
+        fault = dice.choices(["", "429", "500", "hang", "cut"], [87, 4, 4, 2, 3])[0]
+        if fault in ("429", "500"):
+            raise ModelHTTPError(int(fault), "m", {"message": "not now"})
+        usage = Usage(
+            input_tokens=prompt.text_bytes // 3, output_tokens=dice.randint(5, request.model.max_tokens or 5)
+        )
+        log.billed[task] += usage.input_tokens + usage.output_tokens
+        await asyncio.sleep(3600 if fault == "hang" else dice.random() * 0.9)
+        if fault == "cut":
+            raise ConnectionError("the connection broke")
+        reply: Any = replies.reply_to(_NO_REQUEST, reply_to(self._seed, sight))
+        assert isinstance(reply, Reply)
+        calls = [
+            RequestedCall(id=f"c{n}", name=it.tool, arguments=it.arguments)
+            for n, it in enumerate(reply.calls)
+        ]
+        asked = {(it.name, ref) for it in calls for ref in REF.findall(it.arguments)}
+        log.asked |= asked
+        log.offered |= {it for it in asked if any(tool.name == it[0] for tool in prompt.head.tools)}
+        return ModelReply(message={"parts": []}, text=reply.text, calls=calls, usage=usage)
+
+
+def _sight_of(request: ModelCall, prompt: FullPrompt) -> Sight:
+    replies_before, given, after = prompt.earlier_replies, [], list[str]()
+    for message in prompt.messages:
+        if replies_before:
+            replies_before -= message.role == "assistant"
+        elif after or message.role == "assistant":
+            after.append(message.role if message.role in ("assistant", "tool") else "user")
+        else:
+            given.append(message.text)
+    is_summary = getattr(request, "compaction", None) is not None
+    return Sight(request.agent, prompt.head.instructions, "\n\n".join(given), after, is_summary)

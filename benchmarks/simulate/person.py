@@ -1,0 +1,82 @@
+"""Answers holds as a careful person would, though sometimes late, twice or never, and keeps a record."""
+
+import asyncio
+import random
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.simulate.agents import REF
+from benchmarks.simulate.tools import Tools
+from retinue import Client, Hold, RetinueError
+
+TOP_UP_TOKENS = 3000
+
+_RETRIES_PER_STEP = 3
+
+
+@dataclass
+class Person:
+    client: Client
+    seed: str
+    tools: Tools
+    longest_seconds: float
+    """Before an answer. With 0, the person always answers."""
+    holds: Counter[str] = field(default_factory=Counter)
+    approved: set[tuple[str, str]] = field(default_factory=set)
+    """By tool and reference, as is the next."""
+    repeats_allowed: Counter[tuple[str, str]] = field(default_factory=Counter)
+    task_top_ups: Counter[str] = field(default_factory=Counter)
+    team_top_ups: int = 0
+    _seen: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+
+    async def attend(self, listed: Hold) -> None:
+        place = listed.trace_id, listed.step, listed.kind
+        self._seen[place] += 1
+        self.holds[listed.kind] += 1
+        dice = random.Random(f"{self.seed} {place} {self._seen[place]}")
+        habit = dice.choices(["prompt", "late", "twice", "silent"], [76, 10, 10, 4])[0]
+        if habit == "silent" and self.longest_seconds:
+            return
+        await asyncio.sleep(
+            dice.random() * (self.longest_seconds if habit == "late" else min(self.longest_seconds, 3))
+        )
+        with suppress(RetinueError):
+            hold = await self.client.hold(listed.hold_id)
+            # With no worker to ask, the hold comes without its arguments.
+            while hold.kind == "in_doubt" and hold.arguments is None:
+                hold = await self.client.hold(listed.hold_id)
+            decision, details = self._decide(hold, dice, is_tired=self._seen[place] > _RETRIES_PER_STEP)
+            answers = [
+                self.client.answer(hold.hold_id, decision, by="ann", **details)
+                for _ in range(1 + (habit == "twice"))
+            ]
+            await asyncio.gather(*answers, return_exceptions=True)
+
+    def _decide(self, hold: Hold, dice: random.Random, *, is_tired: bool) -> tuple[Any, dict[str, Any]]:
+        """A decision is noted before it is sent, since it may take effect before the sender hears so."""
+        if is_tired or (hold.kind in ("approval", "budget") and dice.random() < 0.15):
+            return "reject", {}
+        subjects = _subjects_of(hold)
+        if hold.kind == "approval":
+            self.approved |= subjects
+            self.repeats_allowed.update(subjects if "AGAIN" in hold.summary else ())
+            return "approve", {}
+        if hold.kind == "budget":
+            self.team_top_ups += "monthly" in hold.summary
+            self.task_top_ups[hold.trace_id] += "monthly" not in hold.summary
+            return "approve", {"tokens": TOP_UP_TOKENS}
+        if hold.kind == "question" or (
+            hold.kind == "in_doubt" and any(self.tools.acted[it] for it in subjects)
+        ):
+            return "resolve", {"data": "done"}
+        self.repeats_allowed.update(subjects if hold.kind == "in_doubt" else ())
+        return "retry", {}
+
+
+def _subjects_of(hold: Hold) -> set[tuple[str, str]]:
+    """The calls that a hold is about, as its summary shows them."""
+    lines = [it for it in hold.summary.splitlines() if "ref = " in it or "refund(ref=" in it]
+    names = [it for it in ("pay", "refund", "ship") if f"Arguments of {it}" in hold.summary] or ["refund"]
+    return {(names[0], ref) for line in lines for ref in REF.findall(line)}

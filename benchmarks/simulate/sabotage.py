@@ -1,0 +1,107 @@
+"""Removes one safeguard at a time, to show that the simulation's checks can fail."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import Any
+from unittest.mock import patch
+
+from temporalio import workflow
+
+from retinue import sdk
+from retinue.schemas.agent import Grant
+from retinue.simulator.database import MemoryDatabase
+from retinue.workflows.agent.tool_round import ToolRound
+from retinue.workflows.calls import tool_attempts, tool_calls
+from retinue.workflows.holds import holds
+from retinue.workflows.policy.budget import BudgetAccount
+from retinue.workflows.policy.team_budgets import PeriodAccount
+from retinue.workflows.state.frames import Turn
+from retinue.workflows.task import conversation
+
+Patch = AbstractContextManager[Any]
+
+
+def retry_doubtful_writes() -> Patch:
+    return patch.object(tool_calls, "in_doubt", lambda *_: False)
+
+
+def forget_earlier_writes() -> Patch:
+    begin_again = Turn.begin_again
+
+    def forgetful(turn: Turn) -> None:
+        begin_again(turn)
+        turn.record = {}
+
+    return patch.object(Turn, "begin_again", forgetful)
+
+
+def ignore_resets() -> Patch:
+    attempt = tool_attempts.attempt
+
+    async def unaware(scope: Any, *rest: Any) -> Any:
+        scope.state.was_reset = False
+        return await attempt(scope, *rest)
+
+    return patch.object(tool_calls, "attempt", unaware)
+
+
+def act_on_updates_first() -> Patch:
+    return patch.object(sdk, "with_all_jobs_at_once", lambda details: details)
+
+
+def ignore_rejections() -> Patch:
+    return patch.object(holds, "raise_if_rejected", lambda _scope, answer: answer)
+
+
+def grant_every_tool() -> Patch:
+    call = ToolRound._call
+
+    async def generous(it: ToolRound, requested: Any) -> Any:
+        if requested.name == "pay" and "pay" in it.scope.definition.tools:
+            return await it._call_granted(Grant(tool="pay"), it.scope.definition.tools["pay"], requested)
+        return await call(it, requested)
+
+    return patch.object(ToolRound, "_call", generous)
+
+
+def ignore_task_budgets() -> Patch:
+    return patch.object(BudgetAccount, "shortfall", lambda *_: None)
+
+
+def ignore_team_budgets() -> Patch:
+    return patch.object(PeriodAccount, "excess", lambda *_: {})
+
+
+def trust_failed_inserts() -> Patch:
+    insert, numbers = MemoryDatabase.insert, count(1)
+
+    async def careless(database: MemoryDatabase, table: str, rows: Any) -> None:
+        if table != "event_log" or next(numbers) % 10:
+            await insert(database, table, rows)
+
+    return patch.object(MemoryDatabase, "insert", careless)
+
+
+def ignore_message_ids() -> Patch:
+    validate = conversation.validate_message
+
+    def known_only_to_this_run(*given: Any) -> Any:
+        message = validate(*given)
+        return message.model_copy(update={"id": f"{message.id} {workflow.info().run_id}"})
+
+    return patch.object(conversation, "validate_message", known_only_to_this_run)
+
+
+SABOTAGE: dict[str, Callable[[], Patch]] = {
+    "in_doubt": retry_doubtful_writes,
+    "reuse": forget_earlier_writes,
+    "resets": ignore_resets,
+    "job_order": act_on_updates_first,
+    "approvals": ignore_rejections,
+    "grants": grant_every_tool,
+    "task_budgets": ignore_task_budgets,
+    "team_budgets": ignore_team_budgets,
+    "inserts": trust_failed_inserts,
+    "message_ids": ignore_message_ids,
+}

@@ -1,0 +1,190 @@
+"""One seed's scenario: a team, its tasks and the faults."""
+
+import asyncio
+import hashlib
+import random
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from benchmarks.simulate.checker import Record, Violation, violations
+from benchmarks.simulate.faults import Faults
+from benchmarks.simulate.model import ModelLog, SimulatedModel
+from benchmarks.simulate.person import Person
+from benchmarks.simulate.teams import Shape, TeamDrawer
+from benchmarks.simulate.tools import Tools
+from retinue import Client, Hold, RetinueError, load_team
+from retinue.activities.models.providers import Providers, ServeLocally
+from retinue.activities.tool_threads import Crash, Running
+from retinue.schemas.hold import HOLD_MEMO
+from retinue.simulator import Simulation, run_virtually
+from retinue.simulator.runs import Run
+from retinue.simulator.server import Conditions, Server
+from retinue.simulator.simulation import SimulatedPlatform
+from retinue.teams.load import LoadedTeam
+
+TASKS_PER_SEED = 40
+
+_TEAM = "simulated"
+_ARRIVAL_SECONDS = 40
+_PATIENCE_SECONDS = 25 * 86400
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seed: int
+    violations: list[Violation]
+    figures: Counter[str]
+    digest: str
+    """Of every event's hash. It is the same whenever the seed is."""
+
+
+def simulate(seed: int, tasks: int = TASKS_PER_SEED) -> Outcome:
+    return run_virtually(_Scenario(seed, tasks).play(), is_sealed=True)
+
+
+async def carry_out(client: Client, team: str, shape: Shape, task: str, taken: list[str]) -> None:
+    """Start a task, or hold a conversation in which one message is sent again. `taken` gets the messages."""
+    if not shape.is_conversation:
+        await client.start(team, task, id=task)
+        return
+    chat, messages = await client.converse(team, id=task), [f"{task}-m{n}" for n in range(2)]
+    with suppress(RetinueError):
+        for message in [*messages, messages[0]]:
+            await chat.say(message, id=message)
+            taken.append(message)
+    with suppress(RetinueError):
+        await chat.end()
+
+
+class _Scenario:
+    def __init__(self, seed: int, tasks: int) -> None:
+        self._seed, self._dice = seed, random.Random(f"{seed} scenario")
+        self._tasks = [f"task-{n}" for n in range(tasks)]
+        self._tools, self._log = Tools(str(seed)), ModelLog()
+        self._attending: list[asyncio.Task[None]] = []
+        self._holds_seen: set[tuple[str, str]] = set()
+        self._edition = cache(self._draw)
+
+    async def play(self) -> Outcome:
+        dice, found = self._dice, list[Violation]()
+        conditions = Conditions(
+            latency_seconds=dice.choice([0.002, 0.02, 0.2]),
+            eviction_rate=dice.choice([0, 0.01, 0.05]),
+            repeat_rate=0.2,
+            long_events=dice.choice([20, 60, 4096, 4096]),
+        )
+        async with Simulation(self._seed, conditions, platform=self._platform) as simulation:
+            self._simulation, shape = simulation, self._edition(1)[1]
+            person = Person(
+                simulation.client, str(self._seed), self._tools, 3 * 86400 if shape.is_patient else 240
+            )
+            record = self._record = Record(shape, self._tools, self._log, person, self._tasks)
+            faults = Faults(simulation, dice, lambda number: self._edition(number)[0])
+            simulation.server.on_memo.append(self._notice_hold)
+            self._tools.on_start = self._notice_call
+            try:
+                async with simulation.failing_on_a_stall(), asyncio.timeout(_PATIENCE_SECONDS):
+                    await faults.start()
+                    await asyncio.gather(
+                        faults.strike(_ARRIVAL_SECONDS), *(self._run(it, faults) for it in self._tasks)
+                    )
+                    await self._come_to_rest()
+            except (RetinueError, TimeoutError) as error:
+                found.append(("a task survives", str(error) or "some workflow never ended"))
+            for attending in self._attending:
+                attending.cancel()
+            record.events, record.reset_tasks = simulation.events(), faults.reset_tasks
+            digest = hashlib.sha256("".join(sorted(it.hash for it in record.events)).encode()).hexdigest()
+            return Outcome(self._seed, [*found, *violations(record)], self._figures(faults), digest)
+
+    def _draw(self, edition: int) -> tuple[LoadedTeam, Shape]:
+        team, shape = TeamDrawer(str(self._seed), self._tools, _TEAM, "http://simulator", edition).draw()
+        return load_team(team), shape
+
+    def _platform(self, server: Server) -> SimulatedPlatform:
+        return _Platform(server, SimulatedModel(str(self._seed), self._log, self._dice))
+
+    async def _run(self, task: str, faults: Faults) -> None:
+        record, client = self._record, self._simulation.client
+        await asyncio.sleep(self._dice.uniform(0, _ARRIVAL_SECONDS))
+        await asyncio.gather(
+            carry_out(client, _TEAM, record.shape, task, record.messages[task]), faults.disturb(task)
+        )
+        if record.shape.is_conversation and task in faults.reset_tasks:
+            await (await client.converse(_TEAM, id=task)).end()
+        record.endings[task] = await (await client.task(task)).result()
+
+    async def _come_to_rest(self) -> None:
+        """Deliveries and abandoned children may outlast their tasks, and a write its workflow."""
+        runs = self._simulation.server.runs
+        while running := [
+            it for it in runs.values() if it.is_running and it.start.workflow_type != "Steward"
+        ]:
+            await running[0].has_closed.wait()
+        await asyncio.sleep(60)
+
+    def _notice_hold(self, run: Run, key: str) -> None:
+        if key.startswith(HOLD_MEMO) and (run.run_id, key) not in self._holds_seen:
+            self._holds_seen.add((run.run_id, key))
+            hold = Hold.model_validate_json(run.memo[key].data)
+            self._attending.append(self._simulation.loop.create_task(self._record.person.attend(hold)))
+
+    def _notice_call(self, tool: str, ref: str) -> None:
+        if tool == "refund" and (tool, ref) not in self._record.person.approved:
+            self._record.unapproved.append(ref)
+
+    def _figures(self, faults: Faults) -> Counter[str]:
+        record, runs = self._record, self._simulation.server.runs.values()
+        kinds = Counter(it.kind for it in record.events)
+        return Counter(
+            {
+                "tasks": len(self._tasks),
+                **{
+                    f"tasks: {it}": n
+                    for it, n in Counter(it.status for it in record.endings.values()).items()
+                },
+                **{f"faults: {it}": n for it, n in faults.counts.items()},
+                **{f"holds: {it}": n for it, n in record.person.holds.items()},
+                "model requests": self._log.requests.total(),
+                "writes begun": sum(
+                    n for (tool, _), n in self._tools.started.items() if tool in ("pay", "refund")
+                ),
+                "children": kinds["team_started"],
+                "compactions": kinds["compaction"],
+                "continued runs": sum(bool(it.start.continued_from_execution_run_id) for it in runs),
+                "events": len(record.events),
+            }
+        )
+
+
+class _Platform(SimulatedPlatform):
+    """The model and the tools run on the simulation's own loop, so they stop with their worker."""
+
+    def __init__(self, server: Server, model: SimulatedModel) -> None:
+        super().__init__(server)
+        self._model = model
+
+    def providers(self, serve_locally: ServeLocally) -> Providers:
+        return self._model
+
+    def start_tool(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> Running:
+        return _OnTheLoop(call(), then)
+
+
+class _OnTheLoop:
+    def __init__(self, call: Coroutine[Any, Any, Any], then: Callable[[Any], Any]) -> None:
+        async def work() -> Any:
+            try:
+                return then(await call)
+            except Exception as error:
+                raise Crash(error) from None
+
+        self.result: asyncio.Future[Any] = asyncio.create_task(work())
+        self.result.add_done_callback(lambda it: it.cancelled() or it.exception())
+
+    def abandon(self) -> None:
+        self.result.cancel()
