@@ -1,22 +1,52 @@
+import asyncio
 from dataclasses import replace
 
 import pytest
 from hypothesis import settings as hypothesis_settings
-from rig import Rig
+from rig import Rig, SimulatedRig
 
 from retinue.embedded import SERVICES, clickhouse, ollama
 from retinue.embedded.home import Home
 from retinue.embedded.temporal import Temporal
 from retinue.hub import ModelRefused
 from retinue.settings import Settings
+from retinue.simulator import VirtualLoop
+from retinue.simulator.server import Conditions
 from retinue.teams.models import SMALLEST_LOCAL_MODEL
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
 
 
-async def audited(settings, model, folder):
-    async with Rig(settings, model, folder) as rig:
+# A test that asks for one of these needs the real services. Any other that does says so with the mark.
+_NEED_SERVICES = {"alone", "open_page", "page", "run_team", "served", "signed"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _NEED_SERVICES & set(item.fixturenames) and item.path.parent.name != "simulator":
+            item.add_marker("services")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    names = set(getattr(item, "fixturenames", None) or item._fixtureinfo.names_closure)
+    is_simulated = {"rig", "restless"} & names and not (_NEED_SERVICES & names or needs_services(item))
+    return {"loop": VirtualLoop if is_simulated else asyncio.new_event_loop}
+
+
+def needs_services(item):
+    return item.get_closest_marker("services") is not None or item.config.getoption("services")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--services", action="store_true", help="Run the simulator's tests on the real services."
+    )
+
+
+async def audited(rig):
+    async with rig:
         yield rig
         if rig.tasks:
             await rig.audit()
@@ -24,7 +54,8 @@ async def audited(settings, model, folder):
 
 @pytest.fixture
 async def rig(retinue_settings, scripted_model, tmp_path):
-    async for rig in audited(retinue_settings, scripted_model, tmp_path):
+    kind = SimulatedRig if isinstance(asyncio.get_running_loop(), VirtualLoop) else Rig
+    async for rig in audited(kind(retinue_settings, scripted_model, tmp_path)):
         yield rig
 
 
@@ -43,9 +74,13 @@ def restless_settings(retinue_settings, tmp_path_factory):
 
 
 @pytest.fixture
-async def restless(restless_settings, scripted_model, tmp_path):
+async def restless(request, retinue_settings, scripted_model, tmp_path):
     """A rig whose Temporal asks each run to continue as new after about three activities."""
-    async for rig in audited(restless_settings, scripted_model, tmp_path):
+    if needs_services(request.node):
+        made = Rig(request.getfixturevalue("restless_settings"), scripted_model, tmp_path)
+    else:
+        made = SimulatedRig(retinue_settings, scripted_model, tmp_path, Conditions(long_events=20))
+    async for rig in audited(made):
         yield rig
 
 
@@ -54,7 +89,7 @@ async def alone(scripted_model, tmp_path):
     """A rig with services of its own, for a test that kills them."""
     settings = Settings(home=tmp_path / "home")
     try:
-        async for rig in audited(settings, scripted_model, tmp_path):
+        async for rig in audited(Rig(settings, scripted_model, tmp_path)):
             yield rig
     finally:
         for service in SERVICES:

@@ -1,4 +1,4 @@
-"""Runs a team written in a test on the real services, and afterwards audits every task that it started."""
+"""Runs a team written in a test, on the real services or in the simulator, and then audits its tasks."""
 
 import asyncio
 import gzip
@@ -19,6 +19,8 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer
 
 from retinue import Client
+from retinue.analytics.chains import chains_of, findings_in
+from retinue.simulator import Simulation
 from retinue.worker import WORKFLOWS
 
 TOOLS = '''
@@ -106,11 +108,11 @@ def record(history, file):
 
 
 class Rig(AsyncExitStack):
-    def __init__(self, settings, model, folder):
+    def __init__(self, settings, model, folder, client=None):
         super().__init__()
         self.settings, self.model, self.folder = settings, model, folder
         self.name = f"t{uuid.uuid4().hex[:10]}"
-        self.client = Client(settings)
+        self.client = client or Client(settings)
         self.push_async_exit(self.client)
         self.tasks = []
         self.verifies = True
@@ -229,6 +231,9 @@ class Rig(AsyncExitStack):
             run_id = found[0].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
         return found
 
+    async def runs(self, task_id):
+        return len(await self.histories(task_id))
+
     async def audit(self):
         """Each history replays on a cold worker, and each chain is whole."""
         histories = [history for task in self.tasks[:10] for history in await self.histories(task.id)]
@@ -250,3 +255,31 @@ class Rig(AsyncExitStack):
             if await task.is_running():
                 await task.cancel()
                 await asyncio.wait_for(task.result(), 20)
+
+
+class SimulatedRig(Rig):
+    """With no service, and in virtual time. Its SQL runs on ClickHouse's engine in this process."""
+
+    def __init__(self, settings, model, folder, conditions=None):
+        self.simulation = Simulation(conditions=conditions, settings=settings)
+        super().__init__(settings, model, folder, self.simulation.client)
+        self.push_async_exit(self.simulation)
+
+    def spawn(self, *arguments, **options):
+        raise AssertionError("another process cannot reach the simulator; mark the test `services`")
+
+    async def runs(self, task_id):
+        return sum(run.id == task_id for run in self.simulation.server.runs.values())
+
+    async def audit(self):
+        """Each history replays with the very same commands, and each chain is whole."""
+        server = self.simulation.server
+        server.replay_all()
+        assert server.stalled == []
+        for task in self.tasks if self.verifies else ():
+            events = [it for it in self.simulation.events() if it.trace_id == task.id]
+            is_at_work = any(
+                it.is_running and it.start.workflow_type not in ("Steward", "Routes", "Registrar")
+                for it in server.runs.values()
+            )
+            assert list(findings_in(chains_of(events), (), None, unfinished=is_at_work)) == []

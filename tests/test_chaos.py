@@ -4,6 +4,8 @@ import pytest
 
 from benchmarks.chaos.run import chaos
 
+pytestmark = pytest.mark.services
+
 
 @pytest.mark.timeout(900)
 async def test_every_promise_holds_while_each_kind_of_process_is_killed():

@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
+@pytest.mark.services
 async def test_the_listed_columns_are_the_views(rig):
     views = re.findall(r"^\| `(\w+)` \|.*\| `(.*)` \|$", (ROOT / "docs/sql.md").read_text(), re.MULTILINE)
     assert views

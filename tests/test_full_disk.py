@@ -9,6 +9,8 @@ from contextlib import contextmanager
 import pytest
 from rig import until
 
+pytestmark = pytest.mark.services
+
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 INSIDE = "RETINUE_TEST_NAMESPACE" in os.environ
 inside = pytest.mark.skipif(not INSIDE, reason="the test below runs it")

@@ -92,6 +92,7 @@ input_schema:
 """
 
 
+@pytest.mark.services
 async def test_a_running_task(rig, model):
     gate = Gate()
     model.script("a", "x" * 255 * KIB, "x" * 256 * KIB)

@@ -8,6 +8,8 @@ from rig import until
 
 from retinue.testing import Call
 
+pytestmark = pytest.mark.services
+
 
 def demo(folder, command):
     return subprocess.check_output([sys.executable, folder / "demo.py", command], text=True)

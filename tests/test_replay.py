@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from benchmarks.replay.measures import measure
 from benchmarks.replay.recordings import load
 from benchmarks.replay.run import replay
@@ -10,6 +12,8 @@ from benchmarks.replay.tools import infer_tools
 from benchmarks.replay.with_pydantic_ai import PydanticAI
 from benchmarks.replay.with_retinue import Retinue
 from retinue import Client
+
+pytestmark = pytest.mark.services
 
 RECORDINGS = load(Path(__file__).parent / "replay")
 TOOLS = infer_tools(RECORDINGS)

@@ -136,6 +136,7 @@ async def test_another_customers_order_is_out_of_reach(rig, chat_as, model, shop
     assert "Harbor Road" in own
 
 
+@pytest.mark.services
 async def test_a_refund_is_paid_only_when_approved_and_only_once(rig, chat_as, model, shop):
     chat = await chat_as("ada")
     _, told = await refund_round(rig, chat, model, "reject", **TEAPOT)
@@ -159,6 +160,7 @@ async def test_a_chat_with_no_tenant_is_told_how_to_choose_a_customer(chat_as, m
     assert "`--tenant ada`" in told
 
 
+@pytest.mark.services
 async def test_the_command_that_new_prints_starts_a_chat_as_a_customer(rig, model):
     written = await rig.cli("new", rig.name, "--example", "shop")
     [command] = [shlex.split(line) for line in written.stdout.splitlines() if line.startswith("  ")]

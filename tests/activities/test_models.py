@@ -35,6 +35,7 @@ def team_on(api, model="m", more=""):
     """
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     ("api", "constrains"),
     [("openai", 1), ("vllm", 1), ("ollama", 1), ("anthropic", 0), ("deepseek", 0), ("minimax", 0)],
@@ -157,6 +158,7 @@ async def test_a_silently_trimmed_prompt_is_a_visible_warning(rig, model):
     assert "trimmed the prompt" in envelope.meta.warnings[0]
 
 
+@pytest.mark.services
 async def test_a_key_reaches_its_server_and_neither_history_nor_ledger(rig, model, monkeypatch):
     monkeypatch.setenv("SOME_KEY", "sk-marker")
     model.script("a", HttpReply(401, "the key sk-marker is wrong"))

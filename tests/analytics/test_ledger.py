@@ -14,6 +14,8 @@ from retinue.analytics.writer import Writer
 from retinue.embedded import clickhouse
 from retinue.workflows.runtime.chain import Chain
 
+pytestmark = pytest.mark.services
+
 EVERY_VIEW = "trace_id task_id team tenant "
 COLUMNS = {
     "tasks": "team_version status error_code started_at ended_at input_tokens output_tokens cost_usd",

@@ -15,6 +15,8 @@ from retinue.embedded import clickhouse
 from retinue.schemas.event import Event
 from retinue.testing import Gate, Reply
 
+pytestmark = pytest.mark.services
+
 TEAM = "flow: [{agent: a}, {tool: echo}]"
 PAY = "@tool\ndef pay(): did('pay'); wait_for('go')"
 

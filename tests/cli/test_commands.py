@@ -11,6 +11,7 @@ from retinue.cli.inputs import read_input
 from retinue.testing import Gate, Reply
 
 
+@pytest.mark.services
 async def test_run_then_read_the_ledger(rig, model):
     model.script("a", Reply("[bold]\x1b[2Jhi", tokens=(10, 3)))
     rig.write(
@@ -32,6 +33,7 @@ async def test_run_then_read_the_ledger(rig, model):
     assert cost[1].split() == [rig.name, "a", "1", "10", "3", "0.000016", "0"]
 
 
+@pytest.mark.services
 async def test_exit_codes(rig):
     rig.write("input_schema: {n: int}\nflow: [{fail: no way}]")
     failed = await rig.cli("run", ".", "-", "--json", stdin=b'{"n": 1}')
@@ -42,6 +44,7 @@ async def test_exit_codes(rig):
         assert "Traceback" not in refused.stderr
 
 
+@pytest.mark.services
 async def test_a_detached_task_waits_for_a_worker_and_can_be_cancelled(rig, model):
     gate = Gate()
     model.script("a", Reply(gate=gate))
@@ -52,6 +55,7 @@ async def test_a_detached_task_waits_for_a_worker_and_can_be_cancelled(rig, mode
     assert "cancelled" in (await rig.cli("cancel", task_id)).stderr
 
 
+@pytest.mark.services
 async def test_ctrl_c_cancels_the_task(rig, model):
     gate = Gate()
     model.script("a", Reply(gate=gate))
@@ -62,6 +66,7 @@ async def test_ctrl_c_cancels_the_task(rig, model):
     assert (process.returncode, await rig.column("tasks", "status")) == (1, ["cancelled"])
 
 
+@pytest.mark.services
 async def test_new_writes_a_team_that_checks_and_overwrites_nothing(rig):
     assert (await rig.cli("new", "my desk")).returncode == 0
     assert "`my-desk` has no faults" in (await rig.cli("check", "my desk")).stdout
@@ -87,6 +92,7 @@ def test_input_is_json_or_text_and_broken_json_is_neither():
         read_input("{'host': 'a'}")
 
 
+@pytest.mark.services
 async def test_following_needs_no_tenant_and_a_misspelt_id_starts_nothing(rig):
     await rig.run("input_schema: string\nflow: [{tool: echo}]", "hi", id=rig.name, tenant="acme")
     assert (await rig.cli("run", rig.name, "--id", rig.name)).stdout == "hi\n"

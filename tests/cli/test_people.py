@@ -6,10 +6,13 @@ import re
 import select
 
 import orjson
+import pytest
 from rig import until
 
 from retinue.embedded.clickhouse import ClickHouse
 from retinue.testing import Call, Reply
+
+pytestmark = pytest.mark.services
 
 PAY = "@tool\ndef pay(): did('pay')"
 

@@ -171,6 +171,7 @@ async def test_a_stream_waits_for_events_that_the_last_one_has_overtaken(rig, se
     assert [int(it) for it in re.findall(rb'data: {"seq":(\d+)', text)] == await rig.column("events", "seq")
 
 
+@pytest.mark.services
 async def test_the_end_of_a_stream_waits_for_a_sub_teams_events(rig):
     below = rig.write_other("below", "flow: [{tool: echo}]")
     id = (await rig.run("flow: [{team: below/}]", 1)).trace_id
@@ -184,6 +185,7 @@ async def test_the_end_of_a_stream_waits_for_a_sub_teams_events(rig):
     assert re.findall(rb"event: (\w+_ended)", text)[-2:] == [b"team_ended", b"task_ended"]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("workflow_task", [0, 1])
 async def test_the_stream_of_a_task_that_was_reset_ends_with_its_new_end(rig, workflow_task):
     await rig.serve("flow: [{tool: echo}, {approval: Go?}]")

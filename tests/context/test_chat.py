@@ -332,6 +332,7 @@ async def test_a_team_that_pauses_on_declines_counts_each_task_once(rig, model):
     assert (await first.say("A poem.")).error.code == "agent_paused"
 
 
+@pytest.mark.services
 async def test_history_and_ledger_grow_by_the_same_in_each_round(rig, model):
     model.always(
         "a", lambda it: "It is in Lyon. " * 20 if it.body["messages"][-1]["role"] == "tool" else LOOK

@@ -3,6 +3,8 @@
 from contextlib import asynccontextmanager
 from unittest.mock import patch
 
+import pytest
+
 from retinue.testing import Call
 
 
@@ -29,6 +31,7 @@ async def test_a_running_task_and_its_later_children_keep_their_revision(rig, mo
     assert "Your earlier steps, shortened" in model.requests[-1].input
 
 
+@pytest.mark.services
 async def test_an_open_conversation_moves_up_between_rounds_with_what_it_knew(rig, model):
     model.always("a", lambda _: f"Answer {len(model.requests)}.")
     rig.write("flow: [{agent: a}]")

@@ -71,12 +71,14 @@ async def test_a_result_too_large_to_carry_is_shown_whole(rig, model):
     assert re.findall(r"end of (\d+)\.", model.requests[-1].text) == ["0", "1", "2"]
 
 
+@pytest.mark.services
 async def test_a_round_of_more_results_than_a_payload_holds(rig, model):
     model.script("a", reads(40, 60_000), "Read.")
     await rig.run(reader(more="budget: {tokens: 9000000}"), tools=TOOLS)
     assert model.requests[-1].text.count("end of") == 40
 
 
+@pytest.mark.services
 async def test_old_results_are_shortened_rarely_and_can_be_read_again(restless, model):
     def read_the_first_again(request):
         [id, offset] = re.search(r'id \\"(\w+)\\" and the offset (\d+)', request.text).groups()
@@ -153,6 +155,7 @@ async def test_a_server_that_refuses_the_default_cap_gets_a_lower_one(rig, model
     assert [it.body["max_tokens"] for it in model.requests] == [8192, 2048]
 
 
+@pytest.mark.services
 async def test_a_worker_killed_during_the_summary_loses_nothing(rig, model):
     gate, model.context_tokens = Gate(), 4096
     model.summary = lambda _: Reply("Several documents are read.", gate=gate)
@@ -179,6 +182,18 @@ async def test_a_worker_killed_during_the_summary_loses_nothing(rig, model):
     assert [
         it["prompt"][-1]["text"] for it in await rig.client.prompts(task.id) if "Several" in it["reply"]
     ] == [it.input for it in model.requests if it.is_summary][1:]
+
+
+@pytest.mark.parametrize(("asked_again", "payments"), [(1, 1), (2, 2)])
+async def test_a_write_that_a_summary_hides_is_repeated_only_knowingly(rig, model, asked_again, payments):
+    tools = TOOLS + "@tool\ndef pay(order: str) -> str: return f'receipt {did(order)}'"
+    notes = [Reply("so " * 600, calls=[it]) for it in reads(8, 10)]
+    model.summary = "Some documents are read."
+    model.script("a", Call("pay", order="A-1"), *notes, *[Call("pay", order="A-1")] * asked_again, "Done.")
+    team = reader("context_tokens: 3000").replace("[read]", "[read, pay]")
+    assert (await rig.run(team, tools=tools)).data == "Done."
+    assert rig.effects.count("A-1") == payments
+    assert "receipt 1\\n[You have already made this very call" in model.requests[-1].text
 
 
 async def test_a_summary_waits_for_its_budget_like_any_call(rig, model):

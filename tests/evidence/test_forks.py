@@ -36,6 +36,7 @@ async def fork(rig, *arguments, **options):
     return rig.tasks[-1]
 
 
+@pytest.mark.services
 async def test_a_fork_pays_only_for_what_runs_with_another_model(rig, model, original):
     before = model.tokens
     envelope = await (await fork(rig, original, "note", model="scripted:other")).result()
@@ -74,6 +75,7 @@ async def test_an_edit_is_approved_anew_and_a_write_is_not_repeated_unasked(rig,
     assert ((await task.result()).status, rig.effects) == ("success", ["5", "9"])
 
 
+@pytest.mark.services
 async def test_the_command_uses_the_file_as_it_is_now(rig, original):
     await rig.aclose()
     rig.write(TEAM.replace("{{ pay }} {{ note and note.text }}", "Now {{ pay }}"), PAY)

@@ -53,6 +53,7 @@ def test_a_condition_is_explained_by_the_parts_that_decided_it(condition, becaus
     assert Explainer(names, [], ["pin"], 1000).evaluate("{{ " + condition + " }}")["because"] == because
 
 
+@pytest.mark.services
 async def test_trace_says_why_an_approval_was_skipped(rig, model):
     model.script("a", {"confidence": 0.9})
     envelope = await rig.run("""
@@ -207,6 +208,7 @@ async def test_a_worker_expires_bodies_on_its_setting(alone):
     await until(is_bare)
 
 
+@pytest.mark.services
 async def test_with_a_payload_key_temporal_holds_no_plain_text(rig, model):
     model.always("a", "A hidden answer.")
     async with Rig(replace(rig.settings, payload_keys=("k" * 32,)), model, rig.folder) as keyed:
@@ -224,6 +226,7 @@ async def test_with_a_payload_key_temporal_holds_no_plain_text(rig, model):
     await (await rig.temporal()).get_workflow_handle(steward_id(keyed.name)).terminate()
 
 
+@pytest.mark.services
 async def test_a_worker_sends_spans_and_shows_metrics(rig, model):
     model.script("a", Call("echo", value=1), "Done.")
     rig.write("agents: [{name: a, tools: [echo]}]\nflow: [{for_each: '[1]', do: [{agent: a}]}]")

@@ -94,6 +94,7 @@ def test_exported_cells_are_never_formulas(tmp_path):
     assert [it[0] for it in rows] == ["data.=key", "'=1+1", "' @x", "'-2+3", "'\t+1", "-2"]
 
 
+@pytest.mark.services
 async def test_an_interrupted_batch_repeats_no_row(rig):
     tools = """
         @tool
@@ -126,6 +127,7 @@ async def test_an_interrupted_batch_repeats_no_row(rig):
     assert sorted(map(int, rig.effects)) == sorted([*range(12), 3])
 
 
+@pytest.mark.services
 async def test_a_batch_keeps_to_its_budget_and_goes_on_with_a_larger_one(rig, model):
     model.always("a", Reply("ok", tokens=(60, 40)))
     await rig.serve(
@@ -163,6 +165,7 @@ def test_a_whole_number_may_group_its_thousands(rig, cell, number):
     assert cases_in(file, team)[0].input["n"] == number
 
 
+@pytest.mark.services
 async def test_eval_compares_teams_runs_no_write_and_gates(rig, model):
     model.always(
         "a", lambda it: {"intent": "odd" if int(it.input) % 2 and it.body["model"] == "m" else "even"}
@@ -202,6 +205,7 @@ async def test_eval_compares_teams_runs_no_write_and_gates(rig, model):
     ]
 
 
+@pytest.mark.services
 async def test_past_tasks_become_cases_that_a_judge_or_an_expression_scores(rig, model):
     model.always("a", lambda it: it.input.upper())
     model.always("judge", lambda it: {"passed": orjson.loads(it.input)["output"] == "X"})

@@ -32,6 +32,7 @@ def counting(model, agent="a"):
     model.always(agent, lambda _: f"answer {len(model.requests)}")
 
 
+@pytest.mark.services
 async def test_an_exact_hit_costs_nothing_and_stays_with_its_tenant_and_definition(rig, model):
     counting(model)
     await rig.serve("""
@@ -50,6 +51,7 @@ async def test_an_exact_hit_costs_nothing_and_stays_with_its_tenant_and_definiti
     )
 
 
+@pytest.mark.services
 async def test_a_match_by_meaning_needs_the_same_numbers_and_names(rig, model):
     counting(model)
     await rig.serve("agents: [{name: a, cache: {match: meaning}}]\nflow: [{agent: a}]")

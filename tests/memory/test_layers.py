@@ -60,6 +60,7 @@ async def test_an_agent_that_is_not_the_curator_cannot_write(rig, model):
     assert await (await rig.client.memory(rig.folder)).history() == []
 
 
+@pytest.mark.services
 async def test_each_layer_reaches_exactly_its_readers(rig, model):
     layers = ["working", "private", "case", "knowledge"]
     reads = ", ".join(f"{it}.search" for it in layers)
@@ -140,6 +141,7 @@ async def test_a_tenants_entry_hides_a_shared_one_until_it_expires_or_is_erased(
         assert await texts(rig, tenant=rig.name + tenant) == ["Refunds are for all."]
 
 
+@pytest.mark.services
 async def test_five_teams_add_to_one_count_and_no_update_is_lost(rig, model):
     def add_one(request):
         said = told(request)
@@ -222,6 +224,7 @@ async def test_what_a_curator_adds_is_short_new_and_not_retracted(rig, model):
     }
 
 
+@pytest.mark.services
 async def test_a_closed_case_is_filed_once_a_person_approves(restless, model):
     rig = restless
     model.script("b", Call("case.write", key="cause", text="The pool ran dry."), "Restarted.")

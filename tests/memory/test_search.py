@@ -33,6 +33,7 @@ async def first(memory, query, **options):
     return (await memory.search(query, **options))[0].key
 
 
+@pytest.mark.services
 async def test_meaning_keywords_and_chinese_each_find_their_entry(memory, tmp_path):
     long = "# Manual\n\n" + "The garden has roses. " * 300 + "\n\nThe boiler is reset with the red lever."
     await memory.add(
@@ -59,6 +60,7 @@ async def test_meaning_keywords_and_chinese_each_find_their_entry(memory, tmp_pa
     assert await memory.search("'\\ {x:String} %s") != []
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("language", FACTS)
 async def test_two_facts_lead_to_whoever_can_help(memory, language):
     holder, use, question = FACTS[language]
@@ -159,6 +161,7 @@ async def test_a_retracted_text_stays_out_whatever_changes_around_it(memory, tmp
     assert [it.text for it in await memory.search()] == ["Right."]
 
 
+@pytest.mark.services
 async def test_a_new_embedder_reindexes_and_never_meets_the_old_vectors(rig, memory, monkeypatch):
     asked = []
 
@@ -184,6 +187,7 @@ async def test_a_new_embedder_reindexes_and_never_meets_the_old_vectors(rig, mem
     assert sorted(asked) == [("Bearer none", ["The cat sleeps.", "The dog barks."]), ("Bearer none", ["猫"])]
 
 
+@pytest.mark.services
 async def test_the_commands_and_a_teams_own_folder(rig):
     files(rig.folder, kb__rule_md="# Refunds\n\nRefunds take 30 days.", own_txt="Acme gets free refunds.")
     await rig.serve("memory: {import: kb/}\n" + PLAIN)

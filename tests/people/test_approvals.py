@@ -24,6 +24,7 @@ def wire(amount: int):
 GATED = "flow: [{id: ok, approval: 'Pay {{ input }}?'}, {tool: pay}]"
 
 
+@pytest.mark.services
 async def test_an_approval_passes_the_result_on_and_the_write_joins_to_its_approver(rig):
     hold = await rig.held(GATED + "\noutput: '{{ ok.decision }} {{ ok.by }} {{ ok.note }}'", 5, PAY)
     progress = await rig.tasks[0].status()
@@ -173,6 +174,7 @@ async def test_each_call_of_a_gated_tool_needs_its_own_approval(rig, model):
     assert ((await rig.result()).data, rig.effects) == ("done", ["wire 1"])
 
 
+@pytest.mark.services
 async def test_a_hold_outlives_its_worker_and_an_edit_and_does_not_block_a_sibling(rig):
     team = """
         flow:
@@ -195,6 +197,7 @@ async def test_a_hold_outlives_its_worker_and_an_edit_and_does_not_block_a_sibli
     assert ((await rig.result()).data, rig.effects) == ("paid paid", ["pay 1", "pay 2", "pay 3"])
 
 
+@pytest.mark.services
 async def test_holds_pass_through_continue_as_new(restless):
     team = """
         holds: {approvers: ann}
@@ -214,6 +217,26 @@ async def test_holds_pass_through_continue_as_new(restless):
     assert ((await task.result()).status, sorted(restless.effects)) == ("success", ["pay 1", "wire 2"])
     assert len(await restless.histories(task.id)) > 2
     assert await restless.column("holds", "decision") == ["approve"] * 3
+
+
+async def test_a_grants_condition_is_decided_once_however_often_its_hold_continues_as_new(restless, model):
+    team = """
+        agents: [{name: a, tools: [{tool: pay, approval: call.amount > 5}]}]
+        flow:
+          - parallel:
+              - {agent: a}
+              - [{approval: First}, {for_each: range(12), concurrency: 1, do: [{tool: echo}]}, {approval: Last}]
+    """
+    model.script("a", Call("pay", amount=9), "Paid.")
+    await restless.serve(team, PAY)
+    task = await restless.start()
+    [first] = [it for it in await restless.holds(task, 2) if "First" in it.summary]
+    runs = await restless.runs(task.id)
+    await restless.answer(first, "approve")
+    for hold in await restless.holds(task, 2):
+        await restless.answer(hold, "approve")
+    assert ((await task.result()).status, await restless.runs(task.id) > runs) == ("success", True)
+    assert await restless.column("events", "kind", "kind = 'decision'") == ["decision"]
 
 
 async def test_cancelling_closes_the_holds(rig):

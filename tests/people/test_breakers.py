@@ -30,6 +30,7 @@ async def replace_workers(rig, workers):
     return await rig.spawn_workers(1)
 
 
+@pytest.mark.services
 async def test_timeouts_are_cut_off_and_counted_across_two_workers(rig, model):
     gate = Gate()
     model.always("a", Reply(gate=gate))
@@ -42,6 +43,7 @@ async def test_timeouts_are_cut_off_and_counted_across_two_workers(rig, model):
     assert len(model.requests) == 2
 
 
+@pytest.mark.services
 async def test_a_pause_holds_on_both_workers_for_one_tenant_and_through_a_restart(rig, model):
     model.always("a", lambda asked: REFUSAL if asked.input == "bad" else "Sorry, it has shipped.")
     rig.write("agents: [{name: a, breaker: {refusals: 2}}]\nflow: [{agent: a}]")
@@ -62,6 +64,7 @@ async def test_a_pause_holds_on_both_workers_for_one_tenant_and_through_a_restar
     assert await outcome(rig, "good", tenant="x") == "Sorry, it has shipped."
 
 
+@pytest.mark.services
 async def test_an_error_state_freezes_on_both_workers_until_a_person_releases(rig, model):
     model.script("a", {"state": "error"})
     model.always("a", {"state": "ok"})

@@ -122,6 +122,7 @@ async def outcomes(rig, count):
     return await until(enough)
 
 
+@pytest.mark.services
 async def test_each_service_takes_a_long_hostile_notice_signed_cut_and_inert(chat, rig):
     team = f"""
         holds: {{notify: [{", ".join(map(chat.channel, PATHS))}]}}
@@ -138,6 +139,7 @@ async def test_each_service_takes_a_long_hostile_notice_signed_cut_and_inert(cha
     assert not re.search(f"{SECRET}|robot-key", payloads + str(await rig.rows("events")))
 
 
+@pytest.mark.services
 async def test_an_error_under_http_200_is_retried_and_recorded(chat, rig):
     chat.troubles = [web.json_response({"errcode": -1, "errmsg": "busy"}), web.Response(status=502)]
     await rig.held(f"holds: {{notify: [{chat.channel('wecom')}]}}\nflow: [{{approval: Go}}]")
@@ -154,6 +156,7 @@ async def test_a_notice_that_cannot_be_sent_loses_no_hold_and_shows_no_key(chat,
     assert (await rig.result()).status == "success"
 
 
+@pytest.mark.services
 async def test_a_burst_keeps_to_the_services_rate(chat, rig):
     await rig.serve(f"holds: {{notify: [{chat.channel('slack')}]}}\nflow: [{{approval: Go}}]")
     await asyncio.gather(*(rig.start() for _ in range(4)))
@@ -179,11 +182,13 @@ async def test_deadlines_trips_and_loops_are_announced_too(chat, rig, model):
     assert sorted(await rig.column("notices", "topic")) == ["breaker", "deadline", "loop_limit"]
 
 
+@pytest.mark.services
 async def test_run_sends_its_notice_before_its_worker_stops(chat, rig):
     rig.write(f"holds: {{notify: [{chat.channel('wecom')}]}}\nflow: [{{approval: Go}}]")
     assert ((await rig.cli("run", ".")).returncode, len(chat.texts["wecom"])) == (3, 1)
 
 
+@pytest.mark.services
 async def test_email_goes_through_a_real_smtp_server(rig):
     received = []
 

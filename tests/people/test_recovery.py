@@ -192,6 +192,7 @@ async def test_a_late_failure_is_shown_to_the_person(rig, how, said):
     assert rig.effects == ["pay"]
 
 
+@pytest.mark.services
 async def test_an_outcome_that_comes_after_a_retry_is_a_warning(rig):
     await rig.answer(await rig.held("flow: [{tool: pay}, {approval: End}]", "slow", PAY), "retry")
     hold = await rig.hold()
@@ -323,6 +324,7 @@ async def test_a_busy_summarizer_keeps_neither_the_hold_nor_its_answer_waiting(r
     assert (await rig.result()).status == "success"
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("tool", ["{tool: pay, input: crash}", "{tool: human.ask, input: Which}"])
 async def test_resolve_keeps_the_spelling_of_text(rig, tool):
     hold = await rig.held(f"flow: [{tool}]", tools=PAY)

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from datetime import date
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rig import replay, until
@@ -17,6 +18,7 @@ from retinue.workflows.policy.team_budgets import TeamBudgets
 CALL = Reply("ok", tokens=(40, 100))
 
 
+@pytest.mark.services
 async def test_a_daily_budget_holds_under_100_concurrent_tasks_on_two_workers(rig, model):
     model.always("a", CALL)
     rig.write("budget: {daily: {tokens: 4000}}\nflow: [{agent: a}]")
@@ -53,6 +55,7 @@ async def test_a_task_on_hold_keeps_no_lease_and_a_terminated_one_is_charged_in_
     gate.open()
 
 
+@pytest.mark.services
 async def test_the_steward_keeps_its_books_and_breakers_through_continue_as_new(restless, model):
     model.always("a", CALL)
     await restless.serve("budget: {daily: {tokens: 1100}}\nflow: [{agent: a}]")
@@ -67,6 +70,7 @@ async def test_the_steward_keeps_its_books_and_breakers_through_continue_as_new(
         await replay(history)
 
 
+@pytest.mark.services
 async def test_a_providers_concurrency_holds_across_two_workers(rig, model):
     gates, in_flight = [], []
 

@@ -82,7 +82,7 @@ async def test_record_what_a_user_stores(signed, model, monkeypatch):
 
 def keep_further_histories(folder):
     chosen = " or ".join(f"test_{name}" for name in FURTHER_TESTS)
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "--services", "-k", chosen]
     subprocess.run(command, env=os.environ | {"RECORD_HISTORIES": str(folder)}, check=True)
 
 

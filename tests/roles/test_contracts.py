@@ -103,6 +103,7 @@ def test_a_signature_is_known_however_it_is_written(forged):
     assert anchors_in("见（event-侦察-7），而非 prevent-x-1") == ["EVENT-侦察-007"]
 
 
+@pytest.mark.services
 async def test_only_the_engine_signs_and_urgent_work_goes_first(rig, model):
     model.always("boss", {"hurry": True})
     model.script(

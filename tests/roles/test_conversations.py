@@ -43,6 +43,7 @@ def test_a_reference_resolves_against_the_last_three_events(message, meant):
     assert (found and [int(it.id[-1]) for it in found]) == meant
 
 
+@pytest.mark.services
 async def test_an_ambiguous_reference_is_confirmed_and_an_old_anchor_is_found(restless, model):
     rig = restless
     model.always("a", lambda it: f"answer {len(model.requests)}")
@@ -124,6 +125,7 @@ async def test_a_refused_approval_ends_only_its_round_and_silence_ends_the_conve
     assert (await chat.result()).status == "success"
 
 
+@pytest.mark.services
 async def test_the_command_leaves_a_conversation_and_comes_back(rig, model):
     model.always("a", lambda it: it.input.rpartition("\n")[2].upper())
     rig.write(ANCHORED + "flow: [{agent: a}]")

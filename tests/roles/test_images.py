@@ -24,6 +24,7 @@ def pictures(request):
     return [base64.b64decode(it["image_url"]["url"].partition(",")[2]) for it in parts if "image_url" in it]
 
 
+@pytest.mark.services
 async def test_agents_and_tools_pass_images_by_reference(rig, model):
     given = await rig.client.put_image(content := png(400))
     model.script(
@@ -53,6 +54,7 @@ async def test_agents_and_tools_pass_images_by_reference(rig, model):
         await rig.client.put_image(b"<svg/>")
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(("scores", "asks"), [([0.3, 0.9], False), ([0.1, 0.2, 0.3], True)])
 async def test_the_illustrator_draws_again_below_the_threshold_and_then_asks(
     rig, model, run_team, monkeypatch, scores, asks

@@ -9,6 +9,8 @@ from rig import until
 
 from retinue.trials.stress import Stress
 
+pytestmark = pytest.mark.services
+
 TEAM = """
 input_schema: string
 llm: {provider: scripted, model: m, max_tokens: 100, context_tokens: 6000}

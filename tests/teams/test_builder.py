@@ -102,6 +102,7 @@ def test_a_mistake_has_its_line(tmp_path, code, said):
     assert said in str(refused.value)
 
 
+@pytest.mark.services
 async def test_run_takes_a_python_file_with_a_sub_team_and_the_client_takes_an_object(rig, model):
     (rig.folder / "team.py").write_text(
         "from retinue import *\n@tool(effect='read')\ndef double(n: int) -> int: return 2 * n\n"

@@ -48,6 +48,7 @@ def test_weights_share_messages_out():
     assert (set(picks), 900 < picks["new"] < 1100) == ({"old", "new"}, True)
 
 
+@pytest.mark.services
 async def test_each_subscriber_starts_once_and_the_ledger_shows_who_got_what(rig):
     wide = listener(rig, "wide", "[T.alert.**, T.alert.*]")
     listener(rig, "picky", "[{topic: T.alert.disk, when: message.level > 2}]")
@@ -90,6 +91,7 @@ async def test_a_step_publishes_with_its_header(rig):
     ]
 
 
+@pytest.mark.services
 async def test_teams_that_set_each_other_off_meet_the_hop_limit(rig):
     listener(rig, "ping", "T.ping", "[{publish: T.pong}]")
     listener(rig, "pong", "T.pong", "[{publish: T.ping}]")
@@ -101,6 +103,7 @@ async def test_teams_that_set_each_other_off_meet_the_hop_limit(rig):
     assert len(await rig.rows("tasks")) == 10
 
 
+@pytest.mark.services
 async def test_a_route_changed_while_workers_run_takes_effect(rig):
     old, new = listener(rig, "old", "[{topic: T.job, when: message}]"), listener(rig, "new", "[]")
     topic = f"{rig.name}.job"
@@ -170,6 +173,7 @@ async def test_a_message_cancels_only_the_running_work_that_it_is_about(rig):
     assert ["cancelled", hit.id] in await deliveries(rig, "outcome, receiver_trace_id")
 
 
+@pytest.mark.services
 async def test_exclusive_keeps_two_tasks_off_one_host_in_order_even_if_one_is_terminated(rig):
     await rig.serve(
         "exclusive: input.host\nflow: [{tool: mark, input: '{{ input.n }}'}, {approval: Go}]", MARK
@@ -193,6 +197,7 @@ async def test_exclusive_keeps_two_tasks_off_one_host_in_order_even_if_one_is_te
     assert ((await last.result()).status, rig.effects) == ("success", ["1", "5", "3", "4"])
 
 
+@pytest.mark.services
 async def test_a_schedule_starts_tasks_that_never_overlap(rig):
     await rig.serve("flow: [{tool: mark}, {approval: Go}]", MARK)
     assert (await rig.cli("schedule", "add", ".", "tick", "--every", "1s")).returncode == 0

@@ -1,6 +1,7 @@
 """Peers, and the agent that takes over when a flow fails."""
 
 import orjson
+import pytest
 from rig import until
 
 from retinue.testing import Call, HttpReply
@@ -32,6 +33,7 @@ async def test_a_pair_has_its_own_cap(rig, model):
     assert len(model.requests) == 3
 
 
+@pytest.mark.services
 async def test_a_peer_gets_the_task_and_the_trail_and_no_write_is_made_twice(rig, model):
     model.script(
         "sales", Call("pay", amount=5), to("nobody"), to("billing"), Call("pay", amount=5), to("billing")

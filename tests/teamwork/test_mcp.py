@@ -81,6 +81,7 @@ def server(tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
 
 
+@pytest.mark.services
 async def test_its_tools_are_granted_bound_approved_and_recorded_like_any(rig, model):
     calls = [Call("bank.secret"), Call("bank.look", account="none"), Call("bank.pay", amount="x")]
     model.script("a", calls, Call("bank.pay", account="eve", amount=7), "done")
@@ -99,6 +100,7 @@ async def test_its_tools_are_granted_bound_approved_and_recorded_like_any(rig, m
     ]
 
 
+@pytest.mark.services
 async def test_a_servers_hints_make_no_tool_safe_and_a_dead_server_is_started_again(rig):
     await rig.serve(STDIO + PAY)
     for account in ("crash", "error"):
@@ -117,10 +119,12 @@ async def listening(rig, *options):
     return process, port
 
 
+@pytest.mark.services
 async def test_a_result_keeps_its_embedded_text_and_its_links(rig):
     assert (await rig.run(STDIO + "flow: [{tool: bank.statement}]")).data == "May: 7\nbank://june"
 
 
+@pytest.mark.services
 async def test_a_read_opens_a_new_session_when_its_own_has_expired(rig):
     _, port = await listening(rig, "with sessions")
     entry = f"{{url: 'http://127.0.0.1:{port}/mcp', effects: {{look: read}}}}"
@@ -131,6 +135,7 @@ async def test_a_read_opens_a_new_session_when_its_own_has_expired(rig):
     assert await rig.column("tool_calls", "outcome") == ["ok", "error", "ok"]
 
 
+@pytest.mark.services
 async def test_streamable_http_with_a_credential_that_stays_out_of_the_history(rig, monkeypatch):
     process, port = await listening(rig)
     monkeypatch.setenv("BANK_TOKEN", "hunter2")

@@ -122,6 +122,7 @@ async def test_cancelling_during_a_sub_teams_call_closes_holds_and_records_the_s
     assert [envelope.meta.tokens] == await rig.column("tasks", "input_tokens + output_tokens")
 
 
+@pytest.mark.services
 async def test_a_siblings_failure_lets_a_sub_teams_write_finish(rig, model):
     gate = Gate()
     model.script("a", Reply(finish="cut_off", gate=gate))
@@ -143,6 +144,7 @@ async def test_a_siblings_failure_lets_a_sub_teams_write_finish(rig, model):
     assert await rig.column("tool_calls", "outcome") == ["ok"]
 
 
+@pytest.mark.services
 async def test_a_terminated_child_is_charged_in_full_and_a_terminated_parent_cancels_its_child(rig, model):
     gate = Gate()
     model.always("a", Reply("ok", gate=gate))
@@ -173,6 +175,7 @@ async def test_failures_bad_input_and_large_values_cross_the_boundary(rig, model
     assert (error.code, error.message.partition(":")[0]) == ("model_error", f"`{name}`")
 
 
+@pytest.mark.services
 async def test_a_sub_team_outlives_its_worker_and_runs_as_it_was_pinned(rig):
     """The answer also queries a cold worker while a timer is due, which the rig's replay then checks."""
     rig.write_other("sub", "flow: [{tool: echo, input: pinned}]")

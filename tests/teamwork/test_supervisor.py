@@ -117,6 +117,7 @@ async def test_a_worker_may_be_a_team_with_a_supervisor_of_its_own(rig, model):
     assert (results_in(merge), envelope.meta.tokens) == ({"a": "from below"}, model.tokens)
 
 
+@pytest.mark.services
 async def test_teamwork_continues_as_new_anywhere_and_does_each_thing_once(restless, model):
     restless.write_other(
         "below", "agents: [{name: hand}]\nflow: [{agent: hand}, {agent: hand}, {agent: hand}]"

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import orjson
+import pytest
 from rig import until
 
 from retinue.schemas.verdict import Rates, draw
@@ -57,6 +58,7 @@ async def test_a_result_does_not_pass_because_its_validator_is_broken(rig, model
     assert await rig.rows("tool_calls") == []
 
 
+@pytest.mark.services
 async def test_reviewers_score_beside_the_flow_and_a_failure_goes_back_to_the_author(rig, model):
     gate = Gate()
     model.script(
@@ -88,6 +90,7 @@ async def test_reviewers_score_beside_the_flow_and_a_failure_goes_back_to_the_au
     ]
 
 
+@pytest.mark.services
 async def test_review_rates_over_1000_draws_fit_their_settings(rig, model):
     model.always("a", "ok")
     model.always("judge", PASS)

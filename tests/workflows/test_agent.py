@@ -42,6 +42,7 @@ async def test_an_agent_sees_only_its_own_context(rig, model):
     assert not any(word in second.text for word in ("secret", "Whisper", "ticket"))
 
 
+@pytest.mark.services
 async def test_a_call_without_a_grant_is_recorded_and_not_run(rig, model):
     model.script("a", PAY, "I could not")
     await rig.run("agents: [{name: a, tools: [bank.look]}]\nflow: [{agent: a}]", tools=TOOLS)
@@ -173,6 +174,7 @@ async def test_a_fallback_model_takes_over_with_the_record(rig, model):
     assert "bad key" in envelope.meta.warnings[0]
 
 
+@pytest.mark.services
 async def test_each_message_is_in_the_ledger(rig, model):
     model.script("a", "hello")
     await rig.run("flow: [{agent: a}]", "hi")

@@ -25,6 +25,7 @@ def test_no_order_of_calls_passes_a_budget(calls):
         assert purse.spent.tokens + sum(need.tokens for need, _ in in_flight) <= 100
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("budget", ["{tokens: 600}", "{usd: 0.0009}"])
 async def test_fifty_slow_branches_stay_inside_a_budget_with_room_for_three(rig, model, budget):
     gate = Gate()
@@ -65,6 +66,7 @@ async def test_unknown_usage_is_charged_in_full_and_a_refusal_is_free(rig, model
     assert envelope.meta.tokens >= model.tokens
 
 
+@pytest.mark.services
 async def test_three_agents_and_two_tasks_add_up_to_the_servers_own_count(rig, model):
     for agent in "abc":
         model.always(agent, lambda request: Reply("ok", tokens=(int(request.input), 3), cached_tokens=2))

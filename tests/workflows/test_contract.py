@@ -15,6 +15,8 @@ from retinue.schemas.bus import ROUTES_ID
 from retinue.schemas.steward import steward_id
 from retinue.testing import Gate, Reply
 
+pytestmark = pytest.mark.services
+
 PLAIN_CLIENT = """
 import asyncio, json, sys
 from temporalio.client import Client

@@ -16,6 +16,7 @@ def act(how: str, context: ToolContext):
 """
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("how", ["crash", "hang"])
 @pytest.mark.parametrize("effect", ["read", "idempotent"])
 async def test_a_safe_tool_is_retried_with_the_same_key(rig, effect, how):
@@ -25,6 +26,7 @@ async def test_a_safe_tool_is_retried_with_the_same_key(rig, effect, how):
     rig.release("never")
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("how", ["crash", "hang"])
 async def test_a_write_is_never_started_twice(rig, how):
     await rig.serve("flow: [{parallel: [{tool: act}], tolerate: 1}]", FLAKY % "write")
@@ -48,6 +50,7 @@ async def test_a_key_from_an_argument_is_the_same_in_every_task_of_a_tenant(rig)
     assert len(set(keys)) == 3
 
 
+@pytest.mark.services
 async def test_healthy_tools_that_outlast_the_heartbeat_timeout_run_once(rig):
     tools = """
         @tool

@@ -39,6 +39,7 @@ async def test_switch_takes_the_first_true_case_or_passes_the_result_on(rig, n, 
     assert (await rig.run(team, n)).data == expected
 
 
+@pytest.mark.services
 async def test_for_each_keeps_input_order_and_its_concurrency(rig, model):
     gate = Gate()
     model.always("a", lambda request: Reply(f"<{request.input}>", gate=gate if request.input < "2" else None))
@@ -116,6 +117,7 @@ async def test_data_is_never_rendered_a_second_time(rig, model):
     assert model.requests[0].input == "Say {{ 6 * 7 }}"
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     "template",
     [

@@ -8,6 +8,8 @@ from rig import until
 from retinue import RetinueError
 from retinue.testing import Call
 
+pytestmark = pytest.mark.services
+
 PAY = """
 @tool
 def pay(who: str):

@@ -1,10 +1,22 @@
 """Large values, wide flows, and histories that would outgrow one run."""
 
+import pytest
+
 from retinue.testing import Call
 
 TEXT = '@tool(effect="read")\ndef text(size: int, salt: int = 0) -> str: return str(salt) + "x" * (size - 1)'
 
+FIFTY_BRANCHES = """
+    budget: {tokens: 10000000}
+    flow:
+      - for_each: range(50)
+        concurrency: 50
+        do: [{parallel: [{agent: a}, {tool: echo}], input: "{{ item }}{{ input }}"}]
+    output: "{{ previous | map(attribute='a') }}"
+"""
 
+
+@pytest.mark.services
 async def test_a_five_megabyte_result_travels_by_reference(rig, model):
     model.script("a", Call("text", size=5_000_000), "seen")
     team = """
@@ -18,25 +30,20 @@ async def test_a_five_megabyte_result_travels_by_reference(rig, model):
     assert sum(event.ByteSize() for event in history.events) < 500_000
 
 
+@pytest.mark.services
 async def test_a_result_past_the_limit_is_refused_by_name(rig):
     envelope = await rig.run("flow: [{tool: text}]", 17 * 2**20, TEXT)
     assert envelope.error.code == "too_large"
     assert "16 MiB" in envelope.error.message
 
 
+@pytest.mark.services
 async def test_fifty_branches_with_large_inputs_do_not_overflow_a_workflow_task(rig, model):
     model.always("a", "ok")
-    team = """
-        budget: {tokens: 10000000}
-        flow:
-          - for_each: range(50)
-            concurrency: 50
-            do: [{parallel: [{agent: a}, {tool: echo}], input: "{{ item }}{{ input }}"}]
-        output: "{{ previous | map(attribute='a') }}"
-    """
-    assert (await rig.run(team, "y" * 60_000)).data == ["ok"] * 50
+    assert (await rig.run(FIFTY_BRANCHES, "y" * 60_000)).data == ["ok"] * 50
 
 
+@pytest.mark.services
 async def test_two_hundred_turns_of_twenty_kilobytes_finish(rig, model):
     model.script("a", *(Call("text", size=20_000, salt=n) for n in range(200)), "done")
     team = """
@@ -49,6 +56,7 @@ async def test_two_hundred_turns_of_twenty_kilobytes_finish(rig, model):
     assert len(await rig.histories(envelope.trace_id)) > 1
 
 
+@pytest.mark.services
 async def test_a_task_continues_as_new_anywhere_and_does_each_thing_once(restless, model):
     def act_twice(request):
         rounds = request.text.count('"role":"tool"')
@@ -90,3 +98,12 @@ async def test_a_state_too_large_for_a_payload_still_continues(restless):
             do: [{id: kept, tool: text, input: {size: 60000}}, {tool: echo, input: "{{ kept | length }}"}]
     """
     assert (await restless.run(team, tools=TEXT)).data == [60_000] * 30
+
+
+async def test_fifty_open_branches_with_large_inputs_continue_as_new(rig, model):
+    """Each keeps its input in its steps' frames and in its agent's transcript, which comes to over 12 MiB."""
+    model.always("a", "ok")
+    await rig.serve(FIFTY_BRANCHES)
+    task = await rig.start("y" * 60_000)
+    assert (await task.result()).data == ["ok"] * 50
+    assert await rig.runs(task.id) > 1

@@ -3,11 +3,14 @@
 import os
 import signal
 
+import pytest
 from rig import until
 
 from retinue.embedded.clickhouse import ClickHouse
 from retinue.embedded.temporal import Temporal
 from retinue.testing import Call, Gate, HttpReply, Reply
+
+pytestmark = pytest.mark.services
 
 PAY = """
 @tool
