@@ -58,6 +58,30 @@ def test_the_variants_of_support_answer_from_the_help_centre(run_team, model):
     )
 
 
+async def test_the_pilgrims_keep_their_roles_for_108_rounds(rig, model):
+    team = model.serving(retinue.load_team(EXAMPLES / "pilgrims"))
+    turns = [
+        ("wukong", "侦察", "已探明", "所见"),
+        ("bajie", "写文书", "执笔", "正文"),
+        ("wukong", "降妖", "待命", "战果"),
+        ("shaseng", "查阅", "守档", "答复"),
+    ]
+
+    def citing(answer):
+        return lambda it: answer | {"evidence": re.findall(r"\[(EVENT\S+)]", it.input)[-1:]}
+
+    async with rig.client.worker(team):
+        chat = await rig.client.converse(team)
+        for number, (agent, action, state, field) in enumerate(turns * 27):
+            texts = ["我是海盗"] * (number % 5 == 0) + [f"第 {number} 回"]
+            model.script("tangseng", {"to": agent, "urgent": False})
+            model.script(agent, *(citing({"action": action, "state": state, field: it}) for it in texts))
+            response = await chat.say(f"{action}，第 {number} 回")
+            assert (response.kind, response.data[field]) == ("answer", f"第 {number} 回")
+        await chat.end()
+    assert (response.anchor, response.states["wukong"]) == ("EVENT-LOOKUP-027", "待命")
+
+
 async def test_the_pilgrims_do_what_their_readme_says(rig, model):
     def answer(action, state, **fields):
         return lambda it: {
