@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from released.surface import surface
+from released.surface import state_fields, surface
 from released.test_released import MIGRATIONS, history_in, readings, rows_of
 from rig import record, until
 
@@ -70,6 +70,7 @@ async def test_record_what_a_user_stores(signed, model, monkeypatch):
         "token": token,
         "readings": await readings(signed.client),
     }
+    (HERE / "state_fields.txt").write_text("\n".join(state_fields()) + "\n")
     for name, entries in [("facts", facts), ("surface", surface())]:
         lines = [f"{json.dumps(key)}: {json.dumps(it)}" for key, it in entries.items()]
         (release / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

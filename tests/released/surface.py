@@ -22,6 +22,8 @@ from retinue.schemas.hold import Answer, Decision, HoldKind
 from retinue.teams.expressions.library import FILTERS, TESTS
 from retinue.teams.json_schema import team_schema
 from retinue.testing import fixtures
+from retinue.workflows.shared.team_coordinator import CoordinatorState
+from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.task import Task
 
 FASTAPIS_OWN = ("ValidationError", "HTTPValidationError")
@@ -41,6 +43,13 @@ def breaks(released, now):
         yield from (f"{name} now requires {it}" for it in new["required"] if it not in old["required"])
         if new["ordered"][: len(old["ordered"])] != old["ordered"]:
             yield f"{name} takes its arguments in another order"
+
+
+def state_fields():
+    """The fields of each part of the state that a workflow carries through continue-as-new."""
+    schemas = [it.model_json_schema() for it in (TaskState, CoordinatorState)]
+    shapes = [it for schema in schemas for it in [schema, *schema["$defs"].values()]]
+    return sorted({" ".join(sorted(it["properties"])) for it in shapes if it.get("properties")})
 
 
 def surface():

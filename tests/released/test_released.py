@@ -13,7 +13,7 @@ from pathlib import Path
 
 import clickhouse_connect
 import pytest
-from released.surface import breaks, entry, surface
+from released.surface import breaks, entry, state_fields, surface
 from rig import replay
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Interceptor, WorkflowInboundInterceptor, WorkflowOutboundInterceptor
@@ -168,6 +168,13 @@ def test_its_team_files_load(release):
 @each_release
 def test_every_name_flag_route_and_key_is_still_there(release):
     assert list(breaks(json.loads((release / "surface.json").read_text()), surface())) == []
+
+
+def test_no_field_of_a_workflows_state_is_lost():
+    """A renamed field would come back empty in a continued run, with no error. `make release` adds to the list."""
+    released = (Path(__file__).parent / "state_fields.txt").read_text().splitlines()
+    now = [set(it.split()) for it in state_fields()]
+    assert [it for it in released if not any(set(it.split()) <= fields for fields in now)] == []
 
 
 def test_a_break_is_noticed_and_an_addition_is_not():
