@@ -203,7 +203,8 @@ async def test_a_worker_expires_bodies_on_its_setting(alone):
     await (await alone.start("Hello.")).result()
 
     async def is_bare():
-        return not await alone.rows("events", where="payload != ''")
+        rows = await alone.rows("events", "kind, payload")
+        return "task_ended" in [it["kind"] for it in rows] and not any(it["payload"] for it in rows)
 
     await until(is_bare)
 

@@ -79,6 +79,7 @@ async def test_a_sensitive_tools_error_stays_out_of_the_ledger(rig):
     tools = '@tool(sensitive=True)\ndef card(): raise ToolError("4111 declined")'
     assert (await rig.run("flow: [{tool: card}]", tools=tools)).error.code == "tool_error"
     assert "4111 declined" not in str(await rig.rows("events", "facts, payload"))
+    assert await rig.column("tool_calls", "outcome") == ["error"]
 
 
 async def test_a_key_is_the_same_however_its_argument_is_spelt(rig):

@@ -80,7 +80,7 @@ async def test_a_worker_that_is_told_to_stop_finishes_its_write(rig):
     rig.release("go")
     await until(lambda: worker.poll() == 0)
     rig.spawn_worker()
-    assert (await task.result()).status == "success"
+    assert ((await task.result()).status, rig.effects) == ("success", ["pay"])
 
 
 async def test_a_tool_whose_effect_has_changed_is_refused(rig, model):
