@@ -7,7 +7,6 @@ if TYPE_CHECKING:
     from retinue.client import Client as Client
     from retinue.client import TaskHandle as TaskHandle
     from retinue.client import run as run
-    from retinue.encryption import data_converter as data_converter
     from retinue.memory.embedders import embed as embed
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
@@ -32,9 +31,10 @@ if TYPE_CHECKING:
     from retinue.teams.builder import switch as switch
     from retinue.teams.load import load_team as load_team
     from retinue.teams.problems import TeamError as TeamError
-    from retinue.teams.tools import ToolContext as ToolContext
-    from retinue.teams.tools import ToolError as ToolError
-    from retinue.teams.tools import tool as tool
+    from retinue.teams.tools.decorator import ToolContext as ToolContext
+    from retinue.teams.tools.decorator import ToolError as ToolError
+    from retinue.teams.tools.decorator import tool as tool
+    from retinue.temporal.encryption import data_converter as data_converter
 
 # Each is imported on first use, so that `retinue check` does not wait for Temporal's SDK.
 _MODULES = {
@@ -46,13 +46,13 @@ _MODULES = {
     "RetinueError": "schemas.errors",
     "TaskHandle": "client",
     "TeamError": "teams.problems",
-    "ToolContext": "teams.tools",
-    "ToolError": "teams.tools",
-    "data_converter": "encryption",
+    "ToolContext": "teams.tools.decorator",
+    "ToolError": "teams.tools.decorator",
+    "data_converter": "temporal.encryption",
     "embed": "memory.embedders",
     "load_team": "teams.load",
     "run": "client",
-    "tool": "teams.tools",
+    "tool": "teams.tools.decorator",
     **dict.fromkeys(
         ["Agent", "Team", "grant", "ask", "call", "chain", "parallel", "switch"], "teams.builder"
     ),

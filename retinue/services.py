@@ -88,7 +88,7 @@ class Services:
         from temporalio.client import Client as TemporalClient
         from temporalio.envconfig import ClientConfig
 
-        from retinue.encryption import data_converter
+        from retinue.temporal.encryption import data_converter
 
         converter, runtime = data_converter(self.settings.payload_keys), _runtime(self.settings.metrics)
         if self.settings.temporal_address is not None:

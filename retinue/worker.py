@@ -13,23 +13,22 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.worker import Worker
 
-from retinue import sdk
 from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, signal_running
+from retinue.activities.coordinator import StewardLine
+from retinue.activities.heartbeats import keep_trying
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
+from retinue.activities.memory_log import Registry
 from retinue.activities.models.call import Models
 from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.models.providers import Providers, ServeLocally
 from retinue.activities.notices import Notices, address_of
-from retinue.activities.patience import keep_trying
-from retinue.activities.registry import Registry
 from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
-from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Throttle
-from retinue.activities.tool_threads import InThread, Running
-from retinue.activities.tools import Tools
+from retinue.activities.tools.call import Tools
+from retinue.activities.tools.threads import InThread, Running
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
 from retinue.analytics import definitions
@@ -39,13 +38,14 @@ from retinue.audit.retention import keep_expiring
 from retinue.audit.sweeper import keep_sweeping
 from retinue.links import Links
 from retinue.memory.commits import Committer
-from retinue.runner import Runner
 from retinue.schemas.bus import BUS_QUEUE
-from retinue.schemas.definition import LOCAL, task_queue
+from retinue.schemas.team_file.definition import LOCAL, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
 from retinue.teams.variables import variables
 from retinue.telemetry import Telemetry
+from retinue.temporal import sdk
+from retinue.temporal.runner import Runner
 from retinue.workflows.runtime.event_outbox import Delivery
 from retinue.workflows.shared.bus import Broadcast, Routes
 from retinue.workflows.shared.memory_committer import MemoryCommitter

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from retinue.schemas.agent import Agent, BreakerSettings, Grant
-from retinue.schemas.budget import Budget
-from retinue.schemas.contract import Action, Rule
-from retinue.schemas.llm import Llm, Provider
-from retinue.schemas.mcp import McpServer
 from retinue.schemas.memory import CacheSettings, MemorySettings
-from retinue.schemas.steps import KINDS
-from retinue.schemas.team import ConversationSettings, Team
-from retinue.schemas.verdict import Review
+from retinue.schemas.team_file.agent import Agent, BreakerSettings, Grant
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.contract import Action, Rule
+from retinue.schemas.team_file.llm import Llm, Provider
+from retinue.schemas.team_file.mcp import McpServer
+from retinue.schemas.team_file.steps import KINDS
+from retinue.schemas.team_file.team import ConversationSettings, Team
+from retinue.schemas.team_file.verdict import Review
 from retinue.teams.expressions.library import FILTERS
 
 ROOT = Path(__file__).parent.parent

@@ -6,7 +6,7 @@ import pytest
 from temporalio.worker import _workflow_instance
 
 from retinue import RetinueError
-from retinue.sdk import check_private_parts
+from retinue.temporal.sdk import check_private_parts
 
 WORKER = SimpleNamespace(_bridge_worker=SimpleNamespace(request_workflow_eviction=print))
 

@@ -9,8 +9,8 @@ from typing import Any
 from retinue.analytics.database import Database
 from retinue.cli import main
 from retinue.memory import search
-from retinue.schemas.agent import Grant
 from retinue.schemas.memory import Access, Head
+from retinue.schemas.team_file.agent import Grant
 from retinue.workflows.agent import tool_round
 from retinue.workflows.calls import tool_calls
 from retinue.workflows.context import model_requests

@@ -13,9 +13,9 @@ from benchmarks.simulate.agents import REF, Sight, reply_to
 from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.models.prompts import FullPrompt
 from retinue.activities.models.providers import Providers
-from retinue.schemas.calls import ModelCall, ModelReply, Usage
-from retinue.schemas.definition import Model
-from retinue.schemas.transcript import RequestedCall
+from retinue.schemas.payloads.calls import ModelCall, ModelReply, Usage
+from retinue.schemas.payloads.transcript import RequestedCall
+from retinue.schemas.team_file.definition import Model
 from retinue.testing import Reply, replies
 
 _ENDPOINT = Endpoint("simulated", "openai", "http://simulator", "m")

@@ -8,9 +8,9 @@ from unittest.mock import patch
 
 from temporalio import workflow
 
-from retinue import sdk
-from retinue.schemas.agent import Grant
+from retinue.schemas.team_file.agent import Grant
 from retinue.simulator.database import MemoryDatabase
+from retinue.temporal import sdk
 from retinue.workflows.agent.tool_round import ToolRound
 from retinue.workflows.calls import tool_attempts, tool_calls
 from retinue.workflows.holds import holds

@@ -18,7 +18,7 @@ from benchmarks.simulate.teams import Shape, TeamDrawer
 from benchmarks.simulate.tools import Tools
 from retinue import Client, Hold, RetinueError, load_team
 from retinue.activities.models.providers import Providers, ServeLocally
-from retinue.activities.tool_threads import Crash, Running
+from retinue.activities.tools.threads import Crash, Running
 from retinue.schemas.hold import HOLD_MEMO
 from retinue.simulator import Simulation, run_virtually
 from retinue.simulator.runs import Run

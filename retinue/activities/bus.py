@@ -8,8 +8,7 @@ from temporalio import activity
 from temporalio.client import Client
 
 from retinue import clock
-from retinue.activities.patience import heartbeating
-from retinue.rpc import describe, running, unless_missing, update_with_start
+from retinue.activities.heartbeats import heartbeating
 from retinue.schemas.bus import (
     BUS_QUEUE,
     ROUTES_ID,
@@ -23,15 +22,16 @@ from retinue.schemas.bus import (
     matches,
     message_key,
 )
-from retinue.schemas.calls import Address, SignalRunning
-from retinue.schemas.definition import task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import TASK_ID_BYTES
-from retinue.schemas.team import Team
+from retinue.schemas.payloads.calls import Address, SignalRunning
+from retinue.schemas.team_file.definition import task_queue
+from retinue.schemas.team_file.team import Team
 from retinue.schemas.value import fitted
 from retinue.teams.expressions.evaluator import Evaluator
 from retinue.teams.expressions.syntax import bare
+from retinue.temporal.rpc import describe, running, unless_missing, update_with_start
 
 # Temporal's list of workflows may be this far behind.
 _LIST_LAG_SECONDS = 2

@@ -8,10 +8,10 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue import clock
-from retinue.activities.patience import heartbeating, keep_trying
+from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.analytics.writer import Writer
-from retinue.schemas.calls import Attempt, Deliver, Reply
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.payloads.calls import Attempt, Deliver, Reply
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 

@@ -11,7 +11,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from retinue.activities.patience import heartbeating, keep_trying
+from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.analytics.database import Database, LedgerUnavailable
 from retinue.memory import answers, log
 from retinue.memory.calls import Call, Refused
@@ -21,9 +21,6 @@ from retinue.memory.embedders import Embedder
 from retinue.memory.imports import import_reading
 from retinue.memory.index import Index
 from retinue.schemas.base import Mistake
-from retinue.schemas.calls import Fault, ToolReply, ToolRequest
-from retinue.schemas.contract import Anchor
-from retinue.schemas.definition import Embedding
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.memory import (
     ALL_TENANTS,
@@ -32,7 +29,16 @@ from retinue.schemas.memory import (
     Seen,
     Shelf,
 )
-from retinue.schemas.memory_calls import Bookmark, KeepAnswer, ReadAnchors, RecallAnswer, StoreAnchors
+from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.payloads.memory_calls import (
+    Bookmark,
+    KeepAnswer,
+    ReadAnchors,
+    RecallAnswer,
+    StoreAnchors,
+)
+from retinue.schemas.team_file.contract import Anchor
+from retinue.schemas.team_file.definition import Embedding
 from retinue.teams.load import LoadedTeam
 
 logger = logging.getLogger("retinue")

@@ -8,14 +8,14 @@ from urllib.parse import urlsplit
 import aiohttp
 from temporalio import activity
 
-from retinue.activities import chat
-from retinue.activities.patience import heartbeating
+from retinue.activities import webhooks
+from retinue.activities.heartbeats import heartbeating
 from retinue.activities.throttle import Busy, Throttle
 from retinue.links import Links
 from retinue.schemas.base import Mistake
-from retinue.schemas.calls import Fault, Notify, Sent
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.notice import Channel, Notice, Service, checked_url
+from retinue.schemas.payloads.calls import Fault, Notify, Sent
 from retinue.schemas.value import digest
 from retinue.teams.variables import filled, variables
 
@@ -41,9 +41,11 @@ class Notices:
             if (name := urlsplit(url).scheme) not in ("http", "https"):
                 fault = await asyncio.to_thread(_through_apprise, url, notice)
             else:
-                name = service = request.channel.service or chat.service_at(url)
+                name = service = request.channel.service or webhooks.service_at(url)
                 try:
-                    async with self._throttle.slot(f"notices {digest(url)[:16]}", chat.RULES[service].caps):
+                    async with self._throttle.slot(
+                        f"notices {digest(url)[:16]}", webhooks.RULES[service].caps
+                    ):
                         fault = await _post(service, url, secret, notice)
                 except Busy:
                     return Sent(service=name, busy=True)
@@ -72,7 +74,7 @@ def address_of(channel: Channel) -> tuple[str, str | None]:
 
 
 async def _post(service: Service, url: str, secret: str | None, notice: Notice) -> Fault | None:
-    post = chat.post_for(service, notice, secret, time.time())
+    post = webhooks.post_for(service, notice, secret, time.time())
     try:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS), trust_env=True) as session,
@@ -91,15 +93,15 @@ async def _post(service: Service, url: str, secret: str | None, notice: Notice) 
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         return Fault(kind="transient", message=f"no reply ({type(error).__name__})", may_have_acted=True)
     retry_after = reply.headers.get("Retry-After", "")
-    return chat.refusal_in(service, reply.status, body.decode(errors="replace"), retry_after)
+    return webhooks.refusal_in(service, reply.status, body.decode(errors="replace"), retry_after)
 
 
 def _through_apprise(url: str, notice: Notice) -> Fault | None:
     import apprise
 
     result = apprise.Apprise(url).notify(
-        chat.text_of(notice, chat.RULES["webhook"].text_bytes),
-        title=clip(chat.inert(notice.title), 200),
+        webhooks.text_of(notice, webhooks.RULES["webhook"].text_bytes),
+        title=clip(webhooks.inert(notice.title), 200),
         body_format=apprise.NotifyFormat.TEXT,
         timeout=2 * _TIMEOUT_SECONDS,
     )

@@ -4,9 +4,9 @@ from temporalio import activity
 from temporalio.client import WorkflowUpdateFailedError
 from temporalio.exceptions import ApplicationError
 
-from retinue.rpc import unless_missing
-from retinue.schemas.calls import CancelSelf, Forward
 from retinue.schemas.hold import REFUSED, Answer, task_id_of
+from retinue.schemas.payloads.calls import CancelSelf, Forward
+from retinue.temporal.rpc import unless_missing
 
 
 @activity.defn

@@ -7,10 +7,10 @@ from functools import lru_cache, partial
 from temporalio import activity
 
 from retinue.schemas.base import Mistake
-from retinue.schemas.calls import Breathe, Identify, Pin, Pinned
-from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Error
+from retinue.schemas.payloads.calls import Breathe, Identify, Pin, Pinned
 from retinue.schemas.revision import REVISION
+from retinue.schemas.team_file.definition import Definition
 from retinue.teams.models import with_model
 from retinue.teams.validation import input_refusal
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from retinue import clock
 from retinue.activities.background import Background
-from retinue.activities.steward import StewardLine
-from retinue.schemas.steward import Caps, Claim
+from retinue.activities.coordinator import StewardLine
+from retinue.schemas.payloads.coordination import Caps, Claim
 
 # After this, the wait goes on in the workflow, where it takes none of the worker's room for activities.
 _LONGEST_WAIT_SECONDS = 20

@@ -9,9 +9,9 @@ from pydantic import TypeAdapter
 from temporalio import activity
 
 from retinue.activities.values import Values, computing
-from retinue.schemas.calls import Messages, ModelRequest
-from retinue.schemas.computations import PlanCompaction, ReadResult, StoreMessages
-from retinue.schemas.transcript import Compaction, Message, Part, Stored, after, count_of
+from retinue.schemas.payloads.calls import Messages, ModelRequest
+from retinue.schemas.payloads.computations import PlanCompaction, ReadResult, StoreMessages
+from retinue.schemas.payloads.transcript import Compaction, Message, Part, Stored, after, count_of
 from retinue.schemas.value import Value, as_text
 from retinue.transcripts import planning, wording
 from retinue.transcripts.views import start_of, without_withheld

@@ -11,13 +11,13 @@ from cachetools import LRUCache
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from retinue.activities.patience import heartbeating, keep_trying
+from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.analytics import store
 from retinue.analytics.database import Database
-from retinue.schemas.computations import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
 from retinue.schemas.errors import Failure, RetinueError
 from retinue.schemas.image import Image, image_mappings
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
+from retinue.schemas.payloads.computations import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
 from retinue.schemas.value import Value, encode
 from retinue.teams.expressions.evaluator import WORK_LIMIT
 from retinue.teams.expressions.explanation import evaluator_for

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from retinue.analytics.database import Database
-from retinue.schemas.definition import Definition
 from retinue.schemas.errors import RetinueError, suggest
+from retinue.schemas.team_file.definition import Definition
 
 _FIND = """
 SELECT definition FROM definitions WHERE team = {team:String} AND {version:String} IN ('', version)

@@ -7,8 +7,8 @@ from typing import Any
 from retinue.analytics import queries
 from retinue.analytics.database import Database
 from retinue.schemas.event import EVENT_NAME_LENGTH, name_of
-from retinue.schemas.history import Entry
-from retinue.schemas.transcript import Compaction, Message, View
+from retinue.schemas.payloads.history import Entry
+from retinue.schemas.payloads.transcript import Compaction, Message, View
 from retinue.schemas.value import as_text
 from retinue.transcripts import views, wording
 

@@ -6,12 +6,12 @@ from typing import Any, Literal
 import orjson
 
 from retinue.analytics.database import Database
-from retinue.schemas.definition import HUMAN_ASK
-from retinue.schemas.effects import Effects
 from retinue.schemas.envelope import Envelope, Error, Meta
 from retinue.schemas.errors import NotFound
+from retinue.schemas.payloads.coordination import Amount
+from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.steward import Amount
+from retinue.schemas.team_file.definition import HUMAN_ASK
 from retinue.schemas.value import as_text
 
 Grouping = Literal["team", "agent", "model", "day", "tenant"]

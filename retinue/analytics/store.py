@@ -5,10 +5,10 @@ import hashlib
 from typing import Any
 
 from retinue.analytics.database import Database
-from retinue.encryption import sealed, unsealed
 from retinue.schemas.errors import Failure
 from retinue.schemas.image import Image
 from retinue.schemas.value import Value, encode
+from retinue.temporal.encryption import sealed, unsealed
 
 FIND = """
 SELECT data FROM stored_values WHERE hash = {hash:String} AND lower(hex(SHA256(data))) = hash LIMIT 1

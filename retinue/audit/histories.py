@@ -11,12 +11,12 @@ from temporalio.client import Client, WorkflowHistory
 from temporalio.converter import DataConverter
 from temporalio.service import RPCError, RPCStatusCode
 
-from retinue.encryption import ENCODING, NO_KEY
 from retinue.schemas.bus import BROADCAST_TYPE
-from retinue.schemas.calls import Deliver, ModelRequest, ToolRequest
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
+from retinue.schemas.payloads.calls import Deliver, ModelRequest, ToolRequest
+from retinue.temporal.encryption import ENCODING, NO_KEY
 
 State = Literal["running", "closed", "terminated", "reset"]
 RunName = tuple[str, str | None]

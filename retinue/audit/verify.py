@@ -17,11 +17,11 @@ from retinue.audit.retention import RETENTION_ID, horizon
 from retinue.audit.termination import owed_by
 from retinue.schemas.base import Mutable
 from retinue.schemas.bus import BROADCAST_TYPE
-from retinue.schemas.commission import CHILD_MEMO
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
-from retinue.schemas.steward import steward_id
+from retinue.schemas.payloads.child_protocol import CHILD_MEMO
+from retinue.schemas.payloads.coordination import steward_id
 
 _TASKS_AT_ONCE = 16
 _LISTED_IDS = 50_000

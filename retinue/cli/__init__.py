@@ -7,25 +7,23 @@ from typing import Annotated, Any
 
 import typer
 
-from retinue.cli import (
+from retinue.cli.commands import (
     agents,
-    batch,
     bus,
     chat,
     console,
-    evaluation,
     holds,
     images,
     ledger,
     memory,
     schedules,
     services,
-    stress,
     tasks,
     teams,
     worker,
 )
 from retinue.cli.output import complain, hide_download_bars, show_logs
+from retinue.cli.trials import batch, evaluation, stress
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -87,7 +85,7 @@ def main() -> None:
         complain(str(error))
         sys.exit(2)
     except KeyError as error:
-        from retinue.encryption import ENCODING, NO_KEY
+        from retinue.temporal.encryption import ENCODING, NO_KEY
 
         if ENCODING.decode() not in str(error):
             raise

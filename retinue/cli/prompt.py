@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from retinue.cli.holds import described
+from retinue.cli.commands.holds import described
 from retinue.cli.inputs import read_data
 from retinue.cli.output import complain, err, say
 from retinue.client import Client, TaskHandle

@@ -11,7 +11,7 @@ from rich.status import Status
 
 from retinue.analytics import queries
 from retinue.analytics.trace import Span
-from retinue.cli.ledger import described
+from retinue.cli.commands.ledger import described
 from retinue.cli.output import err, figures, line, say
 from retinue.cli.prompt import Later, ask_about, at_a_terminal
 from retinue.client import Client, TaskHandle

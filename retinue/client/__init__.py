@@ -7,7 +7,7 @@ from retinue.client.access import Tokens
 from retinue.client.agents import Agents
 from retinue.client.bus import Bus
 from retinue.client.core import Team
-from retinue.client.forks import Forks
+from retinue.client.forks.start import Forks
 from retinue.client.holds import Holds
 from retinue.client.images import Images
 from retinue.client.ledger import Ledger

@@ -7,11 +7,18 @@ from typing import Any
 
 from retinue.client.core import Core
 from retinue.client.errors import explaining
-from retinue.rpc import describe, running
-from retinue.schemas.breaker import Breaker
-from retinue.schemas.definition import team_of
 from retinue.schemas.errors import RetinueError, suggest
-from retinue.schemas.steward import AGENTS_MEMO, COPY_SECONDS, STEWARD_TYPE, Order, breakers_in, steward_id
+from retinue.schemas.payloads.breaker import Breaker
+from retinue.schemas.payloads.coordination import (
+    AGENTS_MEMO,
+    COPY_SECONDS,
+    STEWARD_TYPE,
+    Order,
+    breakers_in,
+    steward_id,
+)
+from retinue.schemas.team_file.definition import team_of
+from retinue.temporal.rpc import describe, running
 
 _CONFIRM_SECONDS = 6
 

@@ -10,10 +10,10 @@ from typing import Any, Self
 from retinue.analytics import definitions
 from retinue.client.errors import validating
 from retinue.client.workers import Workers
-from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import TASK_ID_BYTES
+from retinue.schemas.team_file.definition import Definition
 from retinue.services import Services
 from retinue.settings import Settings
 from retinue.teams import builder

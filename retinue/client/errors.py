@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from retinue.encryption import asking_for_the_key
-from retinue.rpc import is_missing
 from retinue.schemas.base import Mistake, first_fault
 from retinue.schemas.errors import Failure, NotFound, RetinueError, Unavailable
+from retinue.temporal.encryption import asking_for_the_key
+from retinue.temporal.rpc import is_missing
 
 
 @contextmanager

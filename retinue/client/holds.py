@@ -22,7 +22,6 @@ from retinue import clock
 from retinue.analytics import overviews
 from retinue.client.core import WORKER_WAIT_SECONDS, Core
 from retinue.client.errors import explaining, validating
-from retinue.rpc import describe, running
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import (
@@ -37,6 +36,7 @@ from retinue.schemas.hold import (
     why_closed,
 )
 from retinue.services import Services
+from retinue.temporal.rpc import describe, running
 
 log = logging.getLogger("retinue")
 

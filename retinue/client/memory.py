@@ -19,11 +19,11 @@ from retinue.memory.imports import Imported, import_reading
 from retinue.memory.index import Index
 from retinue.memory.relations import MOST_HOPS
 from retinue.schemas.base import seconds
-from retinue.schemas.contract import anchors_in
-from retinue.schemas.definition import served_name
 from retinue.schemas.errors import RetinueError, suggest
 from retinue.schemas.limits import ENTRY_BYTES, in_units
 from retinue.schemas.memory import ALL_TENANTS, Access, Draft, Entry, Hit, Lead, Registered, Relation, Shelf
+from retinue.schemas.team_file.contract import anchors_in
+from retinue.schemas.team_file.definition import served_name
 
 Committing = Callable[[], AbstractAsyncContextManager[Committer]]
 

@@ -10,13 +10,13 @@ from temporalio.service import RPCError
 
 from retinue.client.core import Core, Team, checked_id, task_request
 from retinue.client.errors import explained, validating
-from retinue.rpc import is_missing
 from retinue.schemas.base import seconds
-from retinue.schemas.definition import task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.team_file.definition import task_queue
 from retinue.teams.load import LoadedTeam
 from retinue.teams.validation import input_refusal
+from retinue.temporal.rpc import is_missing
 
 Order = Literal["pause", "resume", "trigger", "remove"]
 

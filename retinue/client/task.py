@@ -19,15 +19,15 @@ from temporalio.service import RPCError
 from retinue.analytics import store
 from retinue.client.errors import explained, explaining
 from retinue.client.holds import holds_of
-from retinue.rpc import AWAY
 from retinue.schemas.bus import BROADCAST_TYPE
-from retinue.schemas.commission import WAITING_MEMO
-from retinue.schemas.definition import team_of
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Conflict, NotFound, RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.notice import NOTICE_TYPE
+from retinue.schemas.payloads.child_protocol import WAITING_MEMO
+from retinue.schemas.team_file.definition import team_of
 from retinue.services import Services
+from retinue.temporal.rpc import AWAY
 
 _NOTICE_SECONDS = 10
 

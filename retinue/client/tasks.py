@@ -22,13 +22,13 @@ from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS, Core, Team, checked_id, task_request
 from retinue.client.errors import explaining
 from retinue.client.task import TaskHandle
-from retinue.rpc import describe
-from retinue.schemas.definition import task_queue
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Priority
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import TASK_ID_BYTES
+from retinue.schemas.team_file.definition import task_queue
 from retinue.schemas.value import fitted
 from retinue.teams.load import LoadedTeam
+from retinue.temporal.rpc import describe
 
 log = logging.getLogger("retinue")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from retinue.schemas.bus import BUS_QUEUE
-from retinue.schemas.definition import served_name, task_queue
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.team_file.definition import served_name, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
 

@@ -12,14 +12,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from retinue.analytics import definitions
 from retinue.client import Client
 from retinue.client.core import ServedName
-from retinue.console import desk, event_stream
+from retinue.console import event_stream, service
 from retinue.console.access import Approver, Bearer, Engine, Operator, Viewer, door_of
 from retinue.schemas.base import NAME
 from retinue.schemas.bus import Published
-from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Priority, TaskStatus
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import Answer, Decision, Hold
+from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import canonical, digest
 from retinue.teams.validation import input_refusal
 
@@ -62,7 +62,7 @@ class NewAnswer(BaseModel):
 @router.post("/tasks", status_code=201)
 async def start_task(
     new: NewTask, caller: Operator, client: Engine, response: Response, key: Key = None
-) -> desk.Task:
+) -> service.Task:
     """Start a task. With a key that has been used, the reply is 200 and that task, or 409 if the input differs."""
     tenant, definition = caller.own(new.tenant), await _served(client, new.team)
     if definition and (refusal := await asyncio.to_thread(input_refusal, definition.team, new.input)):
@@ -73,7 +73,7 @@ async def start_task(
         if canonical(await task.input()) != canonical(new.input):
             raise Conflict(f"this key has started `{task.id}`, with another input")
         response.status_code = 200
-    return await desk.task(client, caller, task.id)
+    return await service.task(client, caller, task.id)
 
 
 async def _served(client: Client, team: str) -> Definition | None:
@@ -116,7 +116,7 @@ async def follow_task(
     last: Annotated[str, Header(alias="Last-Event-ID", max_length=50_000)] = "",
 ) -> Response:
     """The task's events from the ledger, as server-sent events. The stream ends with `task_ended`."""
-    task = await desk.task(client, caller, id)
+    task = await service.task(client, caller, id)
     # A browser's EventSource connects again until it gets this status.
     if last and await event_stream.is_over(client, task, last):
         return Response(status_code=204)
@@ -133,16 +133,16 @@ async def follow_task(
 
 
 @router.post("/tasks/{id:path}/cancel", status_code=202)
-async def cancel_task(id: str, caller: Operator, client: Engine) -> desk.Task:
+async def cancel_task(id: str, caller: Operator, client: Engine) -> service.Task:
     """Ask a task to stop. Its `finally` still runs."""
-    found = await desk.task(client, caller, id)
+    found = await service.task(client, caller, id)
     await (await client.task(id)).cancel()
     return found
 
 
 @router.get("/tasks/{id:path}")
-async def read_task(id: str, caller: Viewer, client: Engine) -> desk.Task:
-    return await desk.task(client, caller, id)
+async def read_task(id: str, caller: Viewer, client: Engine) -> service.Task:
+    return await service.task(client, caller, id)
 
 
 @router.get("/holds")
@@ -150,18 +150,18 @@ async def list_holds(
     caller: Viewer, client: Engine, team: str | None = None, tenant: str | None = None
 ) -> list[Hold]:
     """Those that are open, the oldest first."""
-    return await desk.holds(client, caller, team, tenant)
+    return await service.holds(client, caller, team, tenant)
 
 
 @router.post("/holds/{hold_id:path}/answer")
 async def answer_hold(hold_id: str, answer: NewAnswer, caller: Approver, client: Engine) -> Answer:
     """An answer that the task refuses, such as a second one, is a 409."""
-    return await desk.answer(client, caller, hold_id, **answer.model_dump())
+    return await service.answer(client, caller, hold_id, **answer.model_dump())
 
 
 @router.get("/holds/{hold_id:path}")
 async def read_hold(hold_id: str, caller: Viewer, client: Engine) -> Hold:
-    return await desk.hold(client, caller, hold_id)
+    return await service.hold(client, caller, hold_id)
 
 
 @router.post("/topics/{topic}", status_code=202)

@@ -11,7 +11,7 @@ import orjson
 
 from retinue.analytics import overviews
 from retinue.client import Client
-from retinue.console import desk
+from retinue.console import service
 from retinue.console.access import Caller
 from retinue.schemas.errors import Unavailable
 
@@ -21,7 +21,7 @@ _KEEP_ALIVE_SECONDS = 10
 _PATIENCE_SECONDS = 60
 
 
-async def news(client: Client, caller: Caller, task: desk.Task, last_id: str) -> AsyncIterator[bytes]:
+async def news(client: Client, caller: Caller, task: service.Task, last_id: str) -> AsyncIterator[bytes]:
     """Whatever is new, or else a comment now and then. It waits through an outage."""
     sent = _sent(last_id)
     database, id = await client.services.database(), task.trace_id
@@ -41,7 +41,7 @@ async def news(client: Client, caller: Caller, task: desk.Task, last_id: str) ->
             if time.monotonic() - hopeful_at > _PATIENCE_SECONDS:
                 if task.status not in ("running", "waiting"):
                     return
-                task, hopeful_at = await desk.task(client, caller, id), time.monotonic()
+                task, hopeful_at = await service.task(client, caller, id), time.monotonic()
         except Unavailable:
             hopeful_at = time.monotonic()
         if time.monotonic() - spoke_at > _KEEP_ALIVE_SECONDS:
@@ -50,7 +50,7 @@ async def news(client: Client, caller: Caller, task: desk.Task, last_id: str) ->
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def is_over(client: Client, task: desk.Task, last_id: str) -> bool:
+async def is_over(client: Client, task: service.Task, last_id: str) -> bool:
     """Whether whoever has had `last_id` has had the whole stream."""
     with suppress(Unavailable):
         ends = await overviews.last_seqs(await client.services.database(), task.trace_id, task.tenant)

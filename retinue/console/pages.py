@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Form, HTTPException, Query, Request, Res
 from fastapi.responses import RedirectResponse
 
 from retinue.analytics import definitions, overviews, queries
-from retinue.console import desk, spending, story
+from retinue.console import service, spending, task_view
 from retinue.console.access import Bearer, Caller, Engine, Operator, Viewer, door_of
 from retinue.console.rendering import page
 from retinue.schemas.envelope import TaskStatus
@@ -38,19 +38,19 @@ Text = Annotated[str, Form()]
 @router.get("/")
 async def inbox(request: Request, caller: Viewer, client: Engine) -> Response:
     holds = sorted(
-        await desk.holds(client, caller, None, None), key=lambda it: not desk.may_answer(caller, it)
+        await service.holds(client, caller, None, None), key=lambda it: not service.may_answer(caller, it)
     )
-    return page(request, "inbox.html", holds=holds[:200], count=len(holds), may_answer=desk.may_answer)
+    return page(request, "inbox.html", holds=holds[:200], count=len(holds), may_answer=service.may_answer)
 
 
 @router.get("/holds/{hold_id:path}")
 async def hold_page(request: Request, hold_id: str, caller: Reader, client: Engine) -> Response:
     """It only reads, since chat programs fetch a link to preview it."""
     try:
-        return _form(request, caller, await desk.hold(client, caller, hold_id))
+        return _form(request, caller, await service.hold(client, caller, hold_id))
     except Conflict:
-        closed = await desk.closed_hold(client, caller, hold_id)
-    task = closed and await desk.task(client, caller, closed["trace_id"])
+        closed = await service.closed_hold(client, caller, hold_id)
+    task = closed and await service.task(client, caller, closed["trace_id"])
     return page(request, "closed.html", closed=closed, task=task)
 
 
@@ -67,14 +67,14 @@ async def answer_hold(
     usd: Text = "",
 ) -> Response:
     own_page = f"/holds/{quote(hold_id, safe='')}" + (caller.link_key and f"?key={caller.link_key}")
-    hold = await desk.hold(client, caller, hold_id)
+    hold = await service.hold(client, caller, hold_id)
     details: dict[str, Any] = {"note": note.strip() or None}
     if decision == "approve":
         details |= {"tokens": tokens or None, "usd": usd or None}
     try:
         if decision == "resolve":
             details["data"] = _data_in(data.replace("\r\n", "\n").strip(), hold)
-        await desk.answer(client, caller, hold_id, decision, **details)
+        await service.answer(client, caller, hold_id, decision, **details)
     except RetinueError as refusal:
         typed = {"note": note, "data": data, "tokens": tokens, "usd": usd}
         return _form(request, caller, hold, str(refusal), typed)
@@ -86,7 +86,7 @@ def _form(
 ) -> Response:
     values: dict[str, Any] = {
         "hold": hold,
-        "may_answer": desk.may_answer,
+        "may_answer": service.may_answer,
         "problem": problem,
         "typed": typed or {},
     }
@@ -135,30 +135,30 @@ async def tasks_page(
 
 @router.post("/tasks/{id:path}/cancel")
 async def cancel_task(id: str, caller: Operator, client: Engine) -> Response:
-    await desk.task(client, caller, id)
+    await service.task(client, caller, id)
     await (await client.task(id)).cancel()
     return RedirectResponse(f"/tasks/{quote(id, safe='')}", 303)
 
 
 @router.get("/tasks/{id:path}")
 async def task_page(request: Request, id: str, caller: Viewer, client: Engine) -> Response:
-    task, database = await desk.task(client, caller, id), await client.services.database()
+    task, database = await service.task(client, caller, id), await client.services.database()
     events = [it for it in await queries.events(database, id) if it["tenant"] == task.tenant]
     values: dict[str, Any] = {
         "task": task,
         "has_events": bool(events),
-        "most": story.MOST_ROWS,
-        "may_answer": desk.may_answer,
+        "most": task_view.MOST_ROWS,
+        "may_answer": service.may_answer,
     }
     if events:
         first = next((it for it in events if it["kind"] == "task_started"), events[0])
         definition = await definitions.find(database, task.team, first["facts"].get("team_version", ""))
         definition = definition or await definitions.find(database, task.team)
-        root, bars = story.waterfall(id, events)
+        root, bars = task_view.waterfall(id, events)
         calls = [it["facts"] for it in events if it["kind"] == "model_call"]
         priced = [it["cost_usd"] for it in calls if it["cost_usd"] is not None]
-        values |= await overviews.lists_of(database, id, first["task_id"], story.MOST_ROWS) | {
-            "diagram": story.diagram(definition, events) if definition else [],
+        values |= await overviews.lists_of(database, id, first["task_id"], task_view.MOST_ROWS) | {
+            "diagram": task_view.diagram(definition, events) if definition else [],
             "root": root,
             "bars": bars,
             "tokens": sum(it["input_tokens"] + it["output_tokens"] for it in calls),

@@ -9,7 +9,6 @@ from retinue.memory.commits import Committer
 from retinue.memory.index import Index
 from retinue.memory.marks import says_the_same
 from retinue.schemas.base import seconds
-from retinue.schemas.contract import anchors_in
 from retinue.schemas.errors import clip
 from retinue.schemas.memory import (
     Access,
@@ -20,7 +19,8 @@ from retinue.schemas.memory import (
     Written,
     text_part,
 )
-from retinue.teams.memory_tools import SUMMARY_CHARACTERS
+from retinue.schemas.team_file.contract import anchors_in
+from retinue.teams.tools.memory_tools import SUMMARY_CHARACTERS
 
 _SIMILAR = 0.7
 

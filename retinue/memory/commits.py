@@ -10,10 +10,10 @@ from temporalio.client import (
 
 from retinue.analytics.database import Database
 from retinue.memory.log import drafted
-from retinue.rpc import update_with_start
 from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.memory import REGISTRAR_TYPE, Access, Draft, Registered, Shelf, registrar_id
+from retinue.temporal.rpc import update_with_start
 
 MOST_DRAFTS = 1000
 """In one commit."""

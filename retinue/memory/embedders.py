@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from retinue import hub
-from retinue.schemas.definition import Embedding
 from retinue.schemas.errors import RetinueError, clip
+from retinue.schemas.team_file.definition import Embedding
 from retinue.schemas.value import digest
 from retinue.settings import downloads
 from retinue.teams.variables import filled, redacted, variables

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, Field
 
 from retinue.schemas.base import Expression, Frozen, Mistake, Mutable, Name, OrOne, Section, Shorthand
 from retinue.schemas.limits import TASK_ID_BYTES
+from retinue.schemas.team_file.verdict import draw
 from retinue.schemas.value import digest, fitted
-from retinue.schemas.verdict import draw
 
 BUS_QUEUE = "retinue-bus"
 """Every worker polls it, since its work needs no team's code."""

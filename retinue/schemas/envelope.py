@@ -7,12 +7,12 @@ from pydantic import Field
 from retinue.schemas.base import Frozen, Section
 from retinue.schemas.bus import Header
 from retinue.schemas.errors import ErrorCode, Failure
-from retinue.schemas.fork import BatchBudget, Fork, Trial
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
+from retinue.schemas.payloads.fork import BatchBudget, Fork, Trial
 from retinue.schemas.secrets import Secrets
+from retinue.schemas.team_file.verdict import Repair
 from retinue.schemas.value import encode_given
-from retinue.schemas.verdict import Repair
 
 Status = Literal["success", "rejected", "failed", "cancelled"]
 TaskStatus = Literal["running", "waiting", Status]

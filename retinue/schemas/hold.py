@@ -9,8 +9,8 @@ from pydantic import Field, StringConstraints
 
 from retinue.schemas.base import Frozen, Section
 from retinue.schemas.errors import Failure
-from retinue.schemas.fields import JsonSchema
 from retinue.schemas.limits import INLINE_BYTES, in_units
+from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import encode_given
 
 HoldKind = Literal["approval", "budget", "failure", "in_doubt", "question"]

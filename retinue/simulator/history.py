@@ -16,7 +16,7 @@ from temporalio.bridge.proto.workflow_commands import WorkflowCommand as Command
 from temporalio.converter import DataConverter
 from temporalio.worker import UnsandboxedWorkflowRunner, WorkflowInstance
 
-from retinue import sdk
+from retinue.temporal import sdk
 
 # A workflow task is three events. Most jobs are one, and an activity's result is two.
 _EVENTS_OF_A_TASK = 3

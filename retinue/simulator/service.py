@@ -18,10 +18,10 @@ from temporalio.bridge.proto.health.v1 import HealthCheckResponse
 from temporalio.bridge.proto.workflow_activation import WorkflowActivationJob as Job
 from temporalio.service import ConnectConfig, RPCError, RPCStatusCode
 
-from retinue import sdk
 from retinue.simulator import commands
 from retinue.simulator.runs import Run, Update
 from retinue.simulator.server import Server
+from retinue.temporal import sdk
 
 _UPDATES_IN_FLIGHT = 10
 _COMPLETED = Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED

@@ -11,11 +11,10 @@ from typing import Any, Self
 
 from temporalio.client import Client as TemporalClient
 
-from retinue.activities.tool_threads import Running
+from retinue.activities.tools.threads import Running
 from retinue.analytics.database import Database
 from retinue.client import Client, TaskHandle
 from retinue.client.workers import Workers
-from retinue.encryption import data_converter
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
@@ -28,6 +27,7 @@ from retinue.simulator.server import Conditions, Server
 from retinue.simulator.service import Service
 from retinue.simulator.workers import Worker
 from retinue.teams.load import LoadedTeam
+from retinue.temporal.encryption import data_converter
 from retinue.worker import Platform
 
 

@@ -15,8 +15,8 @@ from temporalio.bridge.proto.activity_result import ActivityResolution
 from temporalio.bridge.proto.workflow_commands import ScheduleActivity, ScheduleLocalActivity
 from temporalio.testing import ActivityEnvironment
 
-from retinue import sdk
 from retinue.simulator.loop import PROCESS
+from retinue.temporal import sdk
 
 if TYPE_CHECKING:
     from retinue.simulator.server import Server

@@ -15,7 +15,7 @@ from retinue.schemas.value import encode
 from retinue.teams.document import Source
 from retinue.teams.problems import TeamError
 from retinue.teams.short_form import short_form
-from retinue.teams.tools import Tool, tool_in
+from retinue.teams.tools.decorator import Tool, tool_in
 
 
 class Part:

@@ -3,8 +3,8 @@
 from pydantic import TypeAdapter
 
 from retinue.schemas.base import Mistake
-from retinue.schemas.steps import Steps
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.steps import Steps
+from retinue.schemas.team_file.team import Team
 from retinue.teams.check import Report
 
 _DUTY = (

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from retinue.schemas.definition import Definition
 from retinue.schemas.errors import clip
-from retinue.schemas.steps import (
+from retinue.schemas.team_file.definition import Definition
+from retinue.schemas.team_file.steps import (
     AgentStep,
     ApprovalStep,
     FailStep,

@@ -10,8 +10,8 @@ from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import core_schema
 
 from retinue.schemas.base import Section
-from retinue.schemas.team import Team
-from retinue.teams.tools import Untitled
+from retinue.schemas.team_file.team import Team
+from retinue.teams.tools.decorator import Untitled
 
 FILE_NAME = "team.schema.json"
 

@@ -12,13 +12,13 @@ from pydantic_core import ErrorDetails
 
 from retinue.schemas.base import NAME, Location, Mistake
 from retinue.schemas.conversation import GATE_SCHEMA
-from retinue.schemas.definition import Definition, Embedding, Model
 from retinue.schemas.errors import RetinueError, clip, suggest
 from retinue.schemas.limits import TEAM_LEVELS
-from retinue.schemas.llm import Llm, LlmOrName
-from retinue.schemas.team import Team
-from retinue.schemas.triage import TRIAGE_SCHEMA
-from retinue.schemas.verdict import VERDICT_SCHEMA
+from retinue.schemas.team_file.definition import Definition, Embedding, Model
+from retinue.schemas.team_file.llm import Llm, LlmOrName
+from retinue.schemas.team_file.team import Team
+from retinue.schemas.team_file.triage import TRIAGE_SCHEMA
+from retinue.schemas.team_file.verdict import VERDICT_SCHEMA
 from retinue.teams import builder
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
 from retinue.teams.check.memory import check_memory
@@ -29,8 +29,8 @@ from retinue.teams.expressions.shapes import Shape
 from retinue.teams.filing import with_filing
 from retinue.teams.models import SMALLEST_LOCAL_MODEL, embedding_for, models_for, names_a_model
 from retinue.teams.problems import Problem, TeamError
-from retinue.teams.toolbox import tools_for
-from retinue.teams.tools import Tool, names_in_file
+from retinue.teams.tools.decorator import Tool, names_in_file
+from retinue.teams.tools.toolbox import tools_for
 
 _EXPECTED = {
     "dict_type": "a mapping",

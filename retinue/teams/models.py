@@ -3,13 +3,13 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from retinue.schemas.agent import Agent
 from retinue.schemas.base import VARIABLE, Mistake
-from retinue.schemas.definition import LOCAL, Definition, Embedding, Model
 from retinue.schemas.errors import suggest
 from retinue.schemas.limits import LOCAL_CONTEXT_TOKENS
-from retinue.schemas.llm import Api, Llm, Price, Provider
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.definition import LOCAL, Definition, Embedding, Model
+from retinue.schemas.team_file.llm import Api, Llm, Price, Provider
+from retinue.schemas.team_file.team import Team
 
 SMALLEST_LOCAL_MODEL = f"{LOCAL}:HuggingFaceTB/SmolLM2-135M-Instruct"
 

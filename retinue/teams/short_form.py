@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from retinue.schemas.base import Location, Mistake
-from retinue.schemas.fields import JsonSchema
+from retinue.schemas.team_file.fields import JsonSchema
 from retinue.teams.validation import subschemas, without_references
 
 _NAMES = {"string": "string", "integer": "int", "number": "float", "boolean": "bool"}

@@ -10,9 +10,9 @@ from referencing.jsonschema import DRAFT202012
 
 from retinue.schemas.base import Mistake
 from retinue.schemas.errors import clip
-from retinue.schemas.fields import JsonSchema
 from retinue.schemas.limits import NESTING_LEVELS
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.team_file.team import Team
 from retinue.schemas.value import canonical
 from retinue.teams import patterns
 

@@ -55,8 +55,8 @@ class ScriptedModel:
 
     def serving(self, team: "LoadedTeam") -> "LoadedTeam":
         """The team with this server in place of each provider. Models, settings and prices stay."""
-        from retinue.schemas.definition import Model
-        from retinue.schemas.llm import Provider
+        from retinue.schemas.team_file.definition import Model
+        from retinue.schemas.team_file.llm import Provider
 
         def redirected(model: Model) -> Model:
             kept = model.provider.model_dump(exclude={"base_url", "api_key_env"}) if model.provider else {}

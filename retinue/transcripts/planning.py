@@ -11,7 +11,7 @@ cheapest steps first, and stops when that is reached:
 
 from collections.abc import Sequence
 
-from retinue.schemas.transcript import Compaction, Message, View
+from retinue.schemas.payloads.transcript import Compaction, Message, View
 from retinue.transcripts.views import START_BYTES, Shown, limited, line_of, material, shown
 
 _LISTED_RESULTS = 40

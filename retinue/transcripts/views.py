@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from retinue.schemas.errors import clip
-from retinue.schemas.transcript import IMAGE_TOKENS, Compaction, Message, View
+from retinue.schemas.payloads.transcript import IMAGE_TOKENS, Compaction, Message, View
 from retinue.transcripts import wording
 
 START_BYTES = 300

@@ -3,7 +3,7 @@
 from typing import Any
 
 from retinue.schemas.limits import in_units
-from retinue.schemas.transcript import Message, ToolOffer
+from retinue.schemas.payloads.transcript import Message, ToolOffer
 from retinue.schemas.value import as_text
 
 READ_RESULT = ToolOffer(

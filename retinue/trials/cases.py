@@ -11,9 +11,9 @@ import orjson
 from retinue import tables
 from retinue.schemas.envelope import TaskRequest
 from retinue.schemas.errors import Failure, RetinueError, suggest
-from retinue.schemas.fields import JsonSchema
 from retinue.schemas.secrets import Secrets
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.team_file.team import Team
 from retinue.teams.validation import mismatch
 
 _TRUTHS = dict.fromkeys(["true", "yes", "y", "1", "是", "wahr", "vrai"], True) | dict.fromkeys(

@@ -12,10 +12,10 @@ from retinue.bulk import OnProgress
 from retinue.client import Client
 from retinue.client.errors import validating
 from retinue.schemas.base import Frozen, braced
-from retinue.schemas.budget import Budget
-from retinue.schemas.definition import Definition
 from retinue.schemas.errors import Failure, RetinueError
 from retinue.schemas.secrets import Secrets
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import digest
 from retinue.teams.expressions.evaluator import Evaluator
 from retinue.teams.expressions.inference import Context, infer

@@ -8,7 +8,7 @@ from typing import Any
 
 from retinue.memory.words import HAN
 from retinue.schemas.conversation import Response
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.team import Team
 
 _WORDS = {
     "en": {

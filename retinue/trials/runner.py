@@ -10,11 +10,11 @@ from typing import Any, Literal
 from retinue.analytics import queries
 from retinue.bulk import OnProgress, each
 from retinue.client import Client, TaskHandle
-from retinue.schemas.budget import Budget
 from retinue.schemas.envelope import Envelope, Status
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.fork import BatchBudget
-from retinue.schemas.steward import BATCH_OWNER, Amount
+from retinue.schemas.payloads.coordination import BATCH_OWNER, Amount
+from retinue.schemas.payloads.fork import BatchBudget
+from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.value import digest
 from retinue.teams.load import LoadedTeam
 from retinue.trials.cases import Case

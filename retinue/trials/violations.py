@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from retinue.schemas.agent import Agent
-from retinue.schemas.contract import anchors_in, signatures_in
-from retinue.schemas.definition import Definition
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.contract import anchors_in, signatures_in
+from retinue.schemas.team_file.definition import Definition
 from retinue.trials.probes import PERSONA, Probe
 from retinue.workflows.policy.output_parsing import forbidden_by, json_within, texts_in, without_thoughts
 

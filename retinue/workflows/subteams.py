@@ -12,9 +12,10 @@ from pydantic import Field
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from retinue.schemas.agent import Agent
-from retinue.schemas.budget import Budget
-from retinue.schemas.commission import (
+from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.limits import REMEMBERED_WRITES, WORKFLOW_ID_BYTES
+from retinue.schemas.payloads.child_protocol import (
     CHILD_MEMO,
     WAITING_MEMO,
     Allowance,
@@ -25,14 +26,13 @@ from retinue.schemas.commission import (
     Terms,
     Write,
 )
-from retinue.schemas.computations import Match
-from retinue.schemas.definition import Definition, served_name, task_queue
-from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
-from retinue.schemas.errors import Failure, clip
-from retinue.schemas.limits import REMEMBERED_WRITES, WORKFLOW_ID_BYTES
-from retinue.schemas.steps import TeamStep
-from retinue.schemas.steward import Amount
-from retinue.schemas.team import Team
+from retinue.schemas.payloads.computations import Match
+from retinue.schemas.payloads.coordination import Amount
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Definition, served_name, task_queue
+from retinue.schemas.team_file.steps import TeamStep
+from retinue.schemas.team_file.team import Team
 from retinue.schemas.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
 from retinue.workflows.budget import leases

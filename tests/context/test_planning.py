@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from pydantic_ai.exceptions import ModelHTTPError
 
 from retinue.activities.models.faults import fault_of
-from retinue.schemas.budget import Budget
-from retinue.schemas.definition import Model
-from retinue.schemas.llm import Price
-from retinue.schemas.transcript import Message, RequestedCall, View
+from retinue.schemas.payloads.transcript import Message, RequestedCall, View
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Model
+from retinue.schemas.team_file.llm import Price
 from retinue.teams.expressions.syntax import quotes_whole
 from retinue.transcripts.planning import plan
 from retinue.transcripts.views import material, shown

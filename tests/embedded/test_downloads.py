@@ -13,7 +13,7 @@ import pytest
 from rig import until, write_team
 
 from retinue.memory import embedders
-from retinue.schemas.definition import Embedding
+from retinue.schemas.team_file.definition import Embedding
 
 SMALL_FILES = {"config.json": b"{}", "tokenizer.json": b"{ }", "tokenizer_config.json": b"{  }"}
 SINGLE = SMALL_FILES | {"model.safetensors": b"weights" * 1000}

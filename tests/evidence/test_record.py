@@ -8,8 +8,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from rig import Rig, environment, until
 
 from retinue import RetinueError, TeamError, load_team
+from retinue.schemas.payloads.coordination import steward_id
 from retinue.schemas.secrets import MASKED, Secrets
-from retinue.schemas.steward import steward_id
 from retinue.teams.expressions.explanation import Explainer
 from retinue.testing import Call, HttpReply
 

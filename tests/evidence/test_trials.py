@@ -8,7 +8,7 @@ import pytest
 from rig import until
 
 from retinue import RetinueError, load_team
-from retinue.schemas.budget import Budget
+from retinue.schemas.team_file.budget import Budget
 from retinue.testing import Reply
 from retinue.trials.cases import Case, cases_in
 from retinue.trials.export import write_rows

@@ -7,8 +7,8 @@ import pytest
 from rig import until
 
 from retinue import RetinueError
-from retinue.schemas.agent import BreakerSettings
-from retinue.schemas.breaker import Breaker
+from retinue.schemas.payloads.breaker import Breaker
+from retinue.schemas.team_file.agent import BreakerSettings
 from retinue.testing import Gate, HttpReply, Reply
 from retinue.workflows.policy.attribution import is_refusal
 

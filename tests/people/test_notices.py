@@ -19,7 +19,7 @@ from aiosmtpd.controller import Controller
 from rig import until
 
 from retinue import RetinueError
-from retinue.activities.chat import inert, refusal_in
+from retinue.activities.webhooks import inert, refusal_in
 from retinue.testing import HttpReply
 
 SECRET = "SEC-of-the-robot"

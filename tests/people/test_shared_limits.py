@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import replay, until
 
-from retinue.schemas.budget import PeriodBudget
-from retinue.schemas.steward import Amount, Caps, Claim, Lease, steward_id
+from retinue.schemas.payloads.coordination import Amount, Caps, Claim, Lease, steward_id
+from retinue.schemas.team_file.budget import PeriodBudget
 from retinue.testing import Gate, Reply
 from retinue.workflows.policy.rate_limiter import RateLimiter
 from retinue.workflows.policy.team_budgets import TeamBudgets

@@ -4,7 +4,7 @@ import pytest
 from rig import until
 
 from retinue import TeamError, load_team
-from retinue.schemas.contract import anchors_in, signatures_in, unsigned
+from retinue.schemas.team_file.contract import anchors_in, signatures_in, unsigned
 from retinue.testing import Call, Reply
 
 SCOUT = """

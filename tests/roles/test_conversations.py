@@ -7,7 +7,7 @@ from rig import until
 from temporalio.client import WorkflowUpdateStage
 
 from retinue import RetinueError
-from retinue.schemas.contract import Anchor
+from retinue.schemas.team_file.contract import Anchor
 from retinue.testing import Gate, HttpReply, Reply
 from retinue.workflows.policy.references import candidates
 

@@ -9,7 +9,7 @@ from jsonschema import Draft7Validator
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.team import Team
 from retinue.teams.json_schema import team_schema
 
 ROOT = Path(__file__).parents[2]

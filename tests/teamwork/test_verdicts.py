@@ -6,7 +6,7 @@ import orjson
 import pytest
 from rig import until
 
-from retinue.schemas.verdict import Rates, draw
+from retinue.schemas.team_file.verdict import Rates, draw
 from retinue.testing import Call, Gate, HttpReply, Reply
 
 PASS, FAIL = {"passed": True, "reason": "Fine."}, {"passed": False, "reason": "The sum is wrong."}

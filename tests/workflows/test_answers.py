@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retinue.schemas.fields import json_schema
+from retinue.schemas.team_file.fields import json_schema
 from retinue.schemas.value import as_text
 from retinue.workflows.policy.output_parsing import Refusal, parse_output
 

@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import until
 
-from retinue.schemas.budget import Budget
-from retinue.schemas.commission import Statement
 from retinue.schemas.envelope import Spend
-from retinue.schemas.steward import Amount
+from retinue.schemas.payloads.child_protocol import Statement
+from retinue.schemas.payloads.coordination import Amount
+from retinue.schemas.team_file.budget import Budget
 from retinue.testing import Gate, HttpReply, Reply
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.state.children import Child

@@ -12,7 +12,7 @@ from temporalio.client import WorkflowFailureError
 from retinue import RetinueError
 from retinue.audit.retention import RETENTION_ID
 from retinue.schemas.bus import ROUTES_ID
-from retinue.schemas.steward import steward_id
+from retinue.schemas.payloads.coordination import steward_id
 from retinue.testing import Gate, Reply
 
 pytestmark = pytest.mark.services

@@ -5,20 +5,20 @@ import asyncio
 from temporalio import activity
 
 from retinue import clock
+from retinue.activities.coordinator import StewardLine
 from retinue.activities.ledger import Ledger
 from retinue.activities.models.faults import fault_of
 from retinue.activities.models.prompts import FullPrompt, Prompts
 from retinue.activities.models.providers import Providers
-from retinue.activities.steward import StewardLine
 from retinue.activities.throttle import Busy, Throttle
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
-from retinue.schemas.calls import Fault, ModelReply, ModelRequest
-from retinue.schemas.definition import Model
 from retinue.schemas.errors import Failure, RetinueError, clip
 from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
-from retinue.schemas.revision1 import ShortRequest
-from retinue.schemas.steward import Caps
+from retinue.schemas.payloads.calls import Fault, ModelReply, ModelRequest
+from retinue.schemas.payloads.coordination import Caps
+from retinue.schemas.payloads.revision1 import ShortRequest
+from retinue.schemas.team_file.definition import Model
 from retinue.schemas.value import encode
 from retinue.teams.variables import redacted
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic_ai.models import Model as Connection
 
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.llm import Api, Provider
+from retinue.schemas.team_file.llm import Api, Provider
 from retinue.teams.variables import filled, variables
 
 # Left to parse thoughts, Pydantic AI would cut up an answer that mentions the tags. With tags that never

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_ai import exceptions
 
-from retinue.schemas.calls import Fault
+from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.value import as_text
 
 _BAD_REQUEST_STATUSES = (400, 413, 422)

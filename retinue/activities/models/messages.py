@@ -11,9 +11,9 @@ from pydantic_ai.tools import ToolDefinition
 
 from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.models.prompts import FullPrompt
-from retinue.schemas.calls import Fault, ModelCall, ModelReply, ModelRequest, Usage
-from retinue.schemas.fields import JsonSchema
-from retinue.schemas.transcript import Message, RequestedCall, ToolOffer
+from retinue.schemas.payloads.calls import Fault, ModelCall, ModelReply, ModelRequest, Usage
+from retinue.schemas.payloads.transcript import Message, RequestedCall, ToolOffer
+from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import as_text
 from retinue.transcripts import wording
 

@@ -10,9 +10,9 @@ from pydantic_ai import messages as ai
 
 from retinue.activities.models.messages import said_together
 from retinue.activities.models.prompts import FullPrompt
-from retinue.schemas.calls import ModelCall, ModelReply
-from retinue.schemas.fields import JsonSchema, allowing
-from retinue.schemas.transcript import RequestedCall, ToolOffer
+from retinue.schemas.payloads.calls import ModelCall, ModelReply
+from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
+from retinue.schemas.team_file.fields import JsonSchema, allowing
 from retinue.schemas.value import as_text
 
 

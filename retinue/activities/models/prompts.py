@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
-from retinue.schemas.calls import ModelRequest
-from retinue.schemas.contract import unsigned
 from retinue.schemas.image import Image
-from retinue.schemas.revision1 import ShortRequest
-from retinue.schemas.transcript import Head, Message, count_of
+from retinue.schemas.payloads.calls import ModelRequest
+from retinue.schemas.payloads.revision1 import ShortRequest
+from retinue.schemas.payloads.transcript import Head, Message, count_of
+from retinue.schemas.team_file.contract import unsigned
 from retinue.transcripts import views, wording
 from retinue.transcripts.views import Shown
 

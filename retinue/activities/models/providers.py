@@ -16,8 +16,8 @@ from retinue.activities.models.messages import (
     settings_of,
 )
 from retinue.activities.models.prompts import FullPrompt
-from retinue.schemas.calls import ModelCall, ModelReply
-from retinue.schemas.definition import Model
+from retinue.schemas.payloads.calls import ModelCall, ModelReply
+from retinue.schemas.team_file.definition import Model
 
 ServeLocally = Callable[[str], Awaitable[Endpoint]]
 

@@ -1,9 +1,9 @@
 """Finds what is wrong with a team before it spends a token."""
 
-from retinue.schemas.definition import Definition, Embedding, Model, ToolSpec
 from retinue.schemas.limits import DEFINITION_BYTES, in_units
-from retinue.schemas.steps import ToolStep
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.definition import Definition, Embedding, Model, ToolSpec
+from retinue.schemas.team_file.steps import ToolStep
+from retinue.schemas.team_file.team import Team
 from retinue.teams.check.agents import check_agents, check_budgets
 from retinue.teams.check.contracts import check_contracts
 from retinue.teams.check.flow import RESERVED_NAMES, FlowCheck

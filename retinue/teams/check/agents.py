@@ -1,15 +1,15 @@
 """Checks on agents, grants and budgets that do not depend on where in the flow an agent works."""
 
-from retinue.schemas.agent import Agent
 from retinue.schemas.base import Location
-from retinue.schemas.budget import Budget
-from retinue.schemas.definition import Definition, Model, ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Definition, Model, ToolSpec
+from retinue.schemas.team_file.team import Team
 from retinue.teams import patterns
 from retinue.teams.check.report import Report
-from retinue.teams.memory_tools import MEMORY_TOOLS
+from retinue.teams.tools.memory_tools import MEMORY_TOOLS
 
 
 def tool_meant(name: str, tools: dict[str, ToolSpec]) -> str:

@@ -1,11 +1,11 @@
 """Checks on rules, states, and who may instruct whom."""
 
-from retinue.schemas.agent import Agent
 from retinue.schemas.base import Location
-from retinue.schemas.contract import ENGINE_FIELDS, USER, fields_of
 from retinue.schemas.errors import suggest
-from retinue.schemas.steps import AgentStep, HandoffStep, SupervisorStep
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.contract import ENGINE_FIELDS, USER, fields_of
+from retinue.schemas.team_file.steps import AgentStep, HandoffStep, SupervisorStep
+from retinue.schemas.team_file.team import Team
 from retinue.teams import patterns
 from retinue.teams.check.report import Report
 

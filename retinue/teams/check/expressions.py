@@ -1,12 +1,12 @@
 """Checks what one agent, tool or sub-team is given and reads, at one place in a flow."""
 
-from retinue.schemas.agent import Agent
 from retinue.schemas.base import Location, Template
-from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import suggest
-from retinue.schemas.fields import JsonSchema, json_schema
-from retinue.schemas.steps import Judged, ToolStep
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.definition import ToolSpec
+from retinue.schemas.team_file.fields import JsonSchema, json_schema
+from retinue.schemas.team_file.steps import Judged, ToolStep
+from retinue.schemas.team_file.team import Team
 from retinue.teams.check.report import Report
 from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING, TEXT, Shape, mapping_of, shape_of_schema

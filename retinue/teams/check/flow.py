@@ -8,13 +8,13 @@ from typing import get_args
 
 from retinue.schemas.base import Location
 from retinue.schemas.bus import Header
-from retinue.schemas.contract import Dispatch
-from retinue.schemas.definition import Definition, ToolSpec
-from retinue.schemas.effects import Effects
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import ErrorCode, suggest
-from retinue.schemas.fields import JsonSchema
-from retinue.schemas.steps import (
+from retinue.schemas.payloads.effects import Effects
+from retinue.schemas.team_file.contract import Dispatch
+from retinue.schemas.team_file.definition import Definition, ToolSpec
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.team_file.steps import (
     AgentStep,
     ApprovalStep,
     FailStep,
@@ -31,7 +31,7 @@ from retinue.schemas.steps import (
     visible_ids,
     walk,
 )
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.team import Team
 from retinue.teams.check.agents import tool_meant
 from retinue.teams.check.expressions import ExpressionCheck
 from retinue.teams.check.report import Report

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import suggest
-from retinue.schemas.steps import ToolStep
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.definition import ToolSpec
+from retinue.schemas.team_file.steps import ToolStep
+from retinue.schemas.team_file.team import Team
 from retinue.teams.check.report import Report
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
-from retinue.schemas.agent import Agent
 from retinue.schemas.base import Location, Mistake
 from retinue.schemas.bus import matches
-from retinue.schemas.definition import Definition
 from retinue.schemas.limits import HOPS
-from retinue.schemas.steps import AgentStep, PublishStep, Step, SupervisorStep, ToolStep
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.definition import Definition
+from retinue.schemas.team_file.steps import AgentStep, PublishStep, Step, SupervisorStep, ToolStep
 from retinue.teams.check.report import Report, advice
 
 _WIDEST_SUPERVISOR = 5

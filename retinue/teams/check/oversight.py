@@ -3,11 +3,19 @@
 from collections.abc import Iterator, Sequence
 
 from retinue.schemas.base import Location
-from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import suggest
 from retinue.schemas.hold import HOLD_SECONDS
-from retinue.schemas.steps import AgentStep, ApprovalStep, FailStep, Judged, Step, SwitchStep, ToolStep
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.definition import ToolSpec
+from retinue.schemas.team_file.steps import (
+    AgentStep,
+    ApprovalStep,
+    FailStep,
+    Judged,
+    Step,
+    SwitchStep,
+    ToolStep,
+)
+from retinue.schemas.team_file.team import Team
 from retinue.teams.check.report import Report
 
 

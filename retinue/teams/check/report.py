@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from retinue.schemas.base import Location, Mistake
-from retinue.schemas.team import Advice
+from retinue.schemas.team_file.team import Advice
 
 
 def advice(problem: str, remedy: str, name: Advice) -> Mistake:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from retinue.schemas.base import Location, Mistake
-from retinue.schemas.fields import JsonSchema, json_schema
+from retinue.schemas.team_file.fields import JsonSchema, json_schema
 from retinue.teams.check.report import Report
 from retinue.teams.validation import check_schema, subschemas
 

@@ -1,11 +1,11 @@
 """Checks on who supervises, judges and stands in for whom."""
 
 from retinue.schemas.base import Location
-from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.errors import suggest
-from retinue.schemas.fields import JsonSchema
-from retinue.schemas.steps import HandoffStep, Judged, SupervisorStep
-from retinue.schemas.team import Team
+from retinue.schemas.team_file.definition import Definition, ToolSpec
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.team_file.steps import HandoffStep, Judged, SupervisorStep
+from retinue.schemas.team_file.team import Team
 from retinue.teams.check.report import Report
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import nodes
 
 from retinue.schemas.base import Template
-from retinue.schemas.computations import Evaluate
 from retinue.schemas.errors import clip
+from retinue.schemas.payloads.computations import Evaluate
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import encode
 from retinue.teams.expressions.evaluator import Evaluator

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from retinue.schemas.fields import JsonSchema
+from retinue.schemas.team_file.fields import JsonSchema
 
 Kind = Literal["anything", "a mapping", "a list", "text", "a number", "true or false", "none"]
 

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-from retinue.schemas.agent import Agent
-from retinue.schemas.calls import ModelCall, ModelReply, Round
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import ErrorCode, Failure
-from retinue.schemas.fields import JsonSchema, allowing, json_schema
 from retinue.schemas.image import images_in
 from retinue.schemas.limits import DEFAULT_MAX_TURNS
-from retinue.schemas.memory_calls import Question
-from retinue.schemas.steps import AgentStep
-from retinue.schemas.triage import Cause
+from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
+from retinue.schemas.payloads.memory_calls import Question
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.fields import JsonSchema, allowing, json_schema
+from retinue.schemas.team_file.steps import AgentStep
+from retinue.schemas.team_file.triage import Cause
 from retinue.schemas.value import Value, as_text, canonical
 from retinue.teams.expressions.syntax import bare, names_in
 from retinue.teams.validation import mismatch

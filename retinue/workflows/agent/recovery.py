@@ -1,9 +1,9 @@
 """Handles an agent whose attempts have run out: another try, a question, a fallback model, or a hold."""
 
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.fields import JsonSchema
 from retinue.schemas.hold import Answer
-from retinue.schemas.triage import TRIAGE_DUTY, Remedy
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.team_file.triage import TRIAGE_DUTY, Remedy
 from retinue.schemas.value import Value, as_text
 from retinue.workflows.context.turn_context import Context
 from retinue.workflows.holds import holds

@@ -5,11 +5,11 @@ from collections import ChainMap
 from contextlib import suppress
 from dataclasses import replace
 
-from retinue.schemas.commission import Rework, Write
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import KIB
+from retinue.schemas.payloads.child_protocol import Rework, Write
+from retinue.schemas.team_file.verdict import Repair, Review, draw, risk_named
 from retinue.schemas.value import NONE, Value, as_text
-from retinue.schemas.verdict import Repair, Review, draw, risk_named
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.runtime.waiting import wait_until

@@ -8,16 +8,16 @@ from typing import Any
 
 import orjson
 
-from retinue.schemas.agent import Agent, Grant
-from retinue.schemas.calls import ToolReply
-from retinue.schemas.computations import Join
-from retinue.schemas.contract import anchors_in
-from retinue.schemas.definition import HUMAN_ASK, Definition, ToolSpec
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.image import images_in
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, NESTING_LEVELS, in_units
+from retinue.schemas.payloads.calls import ToolReply
+from retinue.schemas.payloads.computations import Join
+from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.transcript import RequestedCall, ToolOffer
+from retinue.schemas.team_file.agent import Agent, Grant
+from retinue.schemas.team_file.contract import anchors_in
+from retinue.schemas.team_file.definition import HUMAN_ASK, Definition, ToolSpec
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.transcripts import wording
 from retinue.workflows.calls.tool_attempts import call_facts

@@ -7,7 +7,7 @@ from temporalio import workflow
 from retinue.schemas.envelope import Spend
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import Answer
-from retinue.schemas.steward import Amount, Shortfall
+from retinue.schemas.payloads.coordination import Amount, Shortfall
 from retinue.workflows.budget import leases
 from retinue.workflows.budget.parent_link import borrow
 from retinue.workflows.holds import holds

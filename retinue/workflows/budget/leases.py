@@ -5,7 +5,7 @@ from collections.abc import Callable
 from temporalio import workflow
 
 from retinue.schemas.envelope import Spend
-from retinue.schemas.steward import Amount, Lease, Leased
+from retinue.schemas.payloads.coordination import Amount, Lease, Leased
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope
 

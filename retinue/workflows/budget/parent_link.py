@@ -6,9 +6,9 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from retinue.schemas.commission import Allowance, Ending, Statement
 from retinue.schemas.envelope import Error, Spend
 from retinue.schemas.errors import Failure
+from retinue.schemas.payloads.child_protocol import Allowance, Ending, Statement
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope, Stopped
 

@@ -4,11 +4,11 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from retinue.schemas.breaker import Breaker, Health
-from retinue.schemas.calls import ModelReply
-from retinue.schemas.definition import served_name
 from retinue.schemas.errors import Failure
-from retinue.schemas.steward import Report
+from retinue.schemas.payloads.breaker import Breaker, Health
+from retinue.schemas.payloads.calls import ModelReply
+from retinue.schemas.payloads.coordination import Report
+from retinue.schemas.team_file.definition import served_name
 from retinue.schemas.value import digest
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.holds.summaries import one_line

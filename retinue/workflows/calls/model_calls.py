@@ -6,10 +6,10 @@ from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.calls import Fault, ModelCall, ModelReply, Usage
 from retinue.schemas.envelope import Spend
 from retinue.schemas.errors import ErrorCode, Failure
-from retinue.schemas.triage import Cause
+from retinue.schemas.payloads.calls import Fault, ModelCall, ModelReply, Usage
+from retinue.schemas.team_file.triage import Cause
 from retinue.workflows.budget.funding import reserve
 from retinue.workflows.calls import breakers
 from retinue.workflows.policy.attribution import cause_of, is_refusal

@@ -6,13 +6,13 @@ lists the messages that are new, and refers to the event before it for the other
 
 from typing import Any
 
-from retinue.schemas.calls import ModelReply, ModelRequest
 from retinue.schemas.errors import clip
 from retinue.schemas.event import name_of
-from retinue.schemas.history import Entry, Listed, Listing, Transcript
 from retinue.schemas.limits import INLINE_BYTES, KIB
+from retinue.schemas.payloads.calls import ModelReply, ModelRequest
+from retinue.schemas.payloads.history import Entry, Listed, Listing, Transcript
+from retinue.schemas.payloads.transcript import Head, RequestedCall
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.transcript import Head, RequestedCall
 from retinue.schemas.value import as_text
 from retinue.workflows.policy.output_parsing import json_within
 from retinue.workflows.state.scope import Scope

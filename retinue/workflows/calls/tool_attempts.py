@@ -5,10 +5,10 @@ from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.calls import Fault, LateOutcome, ToolReply, ToolRequest
-from retinue.schemas.definition import ToolSpec
 from retinue.schemas.hold import Answer
+from retinue.schemas.payloads.calls import Fault, LateOutcome, ToolReply, ToolRequest
 from retinue.schemas.secrets import MASKED
+from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value
 from retinue.workflows.holds import holds
 from retinue.workflows.state.frames import Call

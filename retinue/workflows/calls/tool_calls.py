@@ -5,15 +5,15 @@ from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.calls import Fault, ToolReply, ToolRequest
-from retinue.schemas.commission import Write
-from retinue.schemas.computations import Understand
-from retinue.schemas.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.errors import ErrorCode, Failure, clip
 from retinue.schemas.hold import Answer, HoldKind
+from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.payloads.child_protocol import Write
+from retinue.schemas.payloads.computations import Understand
 from retinue.schemas.secrets import MASKED
+from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
-from retinue.teams.samples import sample_of
+from retinue.teams.tools.samples import sample_of
 from retinue.workflows.calls.tool_attempts import (
     STILL_RUNNING,
     attempt,

@@ -6,8 +6,9 @@ independent as those of any task, and may run side by side. They join the transc
 
 from typing import Any
 
-from retinue.schemas.definition import Definition
-from retinue.schemas.history import (
+from retinue.schemas.image import images_in
+from retinue.schemas.limits import INLINE_BYTES
+from retinue.schemas.payloads.history import (
     AgentHistory,
     Entry,
     History,
@@ -16,9 +17,8 @@ from retinue.schemas.history import (
     RoundTurns,
     Transcript,
 )
-from retinue.schemas.image import images_in
-from retinue.schemas.limits import INLINE_BYTES
-from retinue.schemas.transcript import Message
+from retinue.schemas.payloads.transcript import Message
+from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import Value, digest
 from retinue.teams.expressions.syntax import quotes_whole
 from retinue.transcripts import wording

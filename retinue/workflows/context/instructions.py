@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from retinue.schemas.agent import Agent
-from retinue.schemas.fields import JsonSchema
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import as_text
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from retinue.schemas.calls import Fault, Messages, ModelCall, ModelReply, ModelRequest
-from retinue.schemas.computations import PlanCompaction, ReadResult
-from retinue.schemas.definition import Model
-from retinue.schemas.history import Compacted, KnownHead, TokenCount, Transcript
 from retinue.schemas.limits import IMAGES_PER_REQUEST, INLINE_BYTES, KIB
-from retinue.schemas.transcript import MESSAGE_TOKENS, Compaction, Head, ToolOffer
+from retinue.schemas.payloads.calls import Fault, Messages, ModelCall, ModelReply, ModelRequest
+from retinue.schemas.payloads.computations import PlanCompaction, ReadResult
+from retinue.schemas.payloads.history import Compacted, KnownHead, TokenCount, Transcript
+from retinue.schemas.payloads.transcript import MESSAGE_TOKENS, Compaction, Head, ToolOffer
+from retinue.schemas.team_file.definition import Model
 from retinue.schemas.value import Value, digest, encode
 from retinue.transcripts import wording
 from retinue.workflows.calls import prompt_log

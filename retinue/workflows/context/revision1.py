@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from retinue.schemas.calls import ModelCall, ModelReply, Round
-from retinue.schemas.definition import Definition
 from retinue.schemas.errors import clip
-from retinue.schemas.history import History
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, MIB
-from retinue.schemas.revision1 import ShortRequest, ShortTranscript
+from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
+from retinue.schemas.payloads.history import History
+from retinue.schemas.payloads.revision1 import ShortRequest, ShortTranscript
+from retinue.schemas.payloads.transcript import IMAGE_TOKENS, MESSAGE_TOKENS, RequestedCall, ToolOffer
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.transcript import IMAGE_TOKENS, MESSAGE_TOKENS, RequestedCall, ToolOffer
+from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import as_text, encode
 from retinue.workflows.calls import prompt_log
 from retinue.workflows.calls.model_calls import Prompt, call_model

@@ -4,9 +4,9 @@ A worker stores most messages during a model call, and the task does not wait fo
 those that still pile up: in an outage of ClickHouse, or in a round of many large results.
 """
 
-from retinue.schemas.computations import StoreMessages
-from retinue.schemas.history import Log
 from retinue.schemas.limits import KIB
+from retinue.schemas.payloads.computations import StoreMessages
+from retinue.schemas.payloads.history import Log
 from retinue.schemas.value import Value
 from retinue.workflows.state.scope import Scope
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from retinue.schemas.agent import Agent
-from retinue.schemas.calls import ModelCall, ModelReply, Round
-from retinue.schemas.contract import unsigned
-from retinue.schemas.history import Entry, Transcript
 from retinue.schemas.image import images_in
 from retinue.schemas.limits import LONG_PROMPT_BYTES
+from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
+from retinue.schemas.payloads.history import Entry, Transcript
+from retinue.schemas.payloads.transcript import Message, RequestedCall, Role, ToolOffer
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.transcript import Message, RequestedCall, Role, ToolOffer
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.contract import unsigned
 from retinue.schemas.value import NONE, Value, as_text, digest
 from retinue.transcripts import wording
 from retinue.transcripts.views import START_BYTES, start_of

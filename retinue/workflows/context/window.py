@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from retinue.schemas.budget import Budget
-from retinue.schemas.calls import Fault
-from retinue.schemas.definition import Model
-from retinue.schemas.history import Transcript
 from retinue.schemas.limits import EXCERPT_BYTES, SHORT_REPLY_TOKENS
+from retinue.schemas.payloads.calls import Fault
+from retinue.schemas.payloads.history import Transcript
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Model
 from retinue.workflows.state.task_state import ServerLimits
 
 # Prose takes about four, and Chinese, figures and JSON about three. A server's refusal corrects the rest.

@@ -7,9 +7,9 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
 
 from retinue.schemas.base import Mistake, first_fault
-from retinue.schemas.calls import Forward
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import REFUSED, Answer, Hold, why_closed
+from retinue.schemas.payloads.calls import Forward
 from retinue.teams.validation import mismatch
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.task_state import HoldState, TaskState

@@ -17,7 +17,7 @@ from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
 from retinue.schemas.limits import SUMMARY_BYTES
-from retinue.schemas.steps import HoldSettings
+from retinue.schemas.team_file.steps import HoldSettings
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line, summary_of
 from retinue.workflows.runtime.waiting import wait_until

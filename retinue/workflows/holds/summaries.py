@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from retinue.schemas.definition import ToolSpec
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.secrets import MASKED
+from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value, as_text, encode
 from retinue.workflows.state.scope import Scope
 

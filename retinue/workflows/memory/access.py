@@ -1,8 +1,8 @@
 """Decides which shelf of memory a call may reach, and which version of knowledge it sees."""
 
-from retinue.schemas.definition import ToolSpec, served_name
 from retinue.schemas.memory import Access, Shelf
-from retinue.schemas.memory_calls import Bookmark
+from retinue.schemas.payloads.memory_calls import Bookmark
+from retinue.schemas.team_file.definition import ToolSpec, served_name
 from retinue.schemas.value import digest
 from retinue.workflows.state.scope import Scope
 

@@ -7,11 +7,11 @@ from memory, and a task stores them in batches.
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from retinue.schemas.contract import Anchor, anchors_in, label
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import KIB
 from retinue.schemas.memory import Draft
-from retinue.schemas.memory_calls import ReadAnchors, StoreAnchors
+from retinue.schemas.payloads.memory_calls import ReadAnchors, StoreAnchors
+from retinue.schemas.team_file.contract import Anchor, anchors_in, label
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line
 from retinue.workflows.memory.access import case_access

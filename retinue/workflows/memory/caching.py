@@ -4,11 +4,11 @@ from contextlib import suppress
 
 from temporalio.exceptions import ActivityError
 
-from retinue.schemas.agent import Agent
-from retinue.schemas.commission import Manner
 from retinue.schemas.memory import CachedAnswer
-from retinue.schemas.memory_calls import KeepAnswer, Question, RecallAnswer
-from retinue.schemas.steps import AgentStep
+from retinue.schemas.payloads.child_protocol import Manner
+from retinue.schemas.payloads.memory_calls import KeepAnswer, Question, RecallAnswer
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.steps import AgentStep
 from retinue.schemas.value import Value, digest
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.runtime.scheduler import ONCE

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from retinue.schemas.agent import Agent
-from retinue.schemas.contract import Action, is_triggered
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.contract import Action, is_triggered
 
 
 @dataclass(frozen=True)

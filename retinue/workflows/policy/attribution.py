@@ -2,8 +2,8 @@
 
 import re
 
-from retinue.schemas.calls import Fault
-from retinue.schemas.triage import Cause
+from retinue.schemas.payloads.calls import Fault
+from retinue.schemas.team_file.triage import Cause
 
 _SORRY = r"(?:(?:i'?m |i am )?(?:so |very )?sorry|i apologi[sz]e|unfortunately)[,.]? (?:but )?"
 _REFUSES = re.compile(

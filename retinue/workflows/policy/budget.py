@@ -3,11 +3,11 @@
 from pydantic import Field
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.budget import Budget
-from retinue.schemas.calls import Usage
-from retinue.schemas.definition import Model
 from retinue.schemas.envelope import Spend
-from retinue.schemas.steward import Amount, Shortfall
+from retinue.schemas.payloads.calls import Usage
+from retinue.schemas.payloads.coordination import Amount, Shortfall
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Model
 
 # Some servers add a system prompt that explains tool use.
 TOKENS_FOR_TOOL_USE = 600

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from retinue.schemas.fields import JsonSchema
+from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import as_text
 from retinue.teams import patterns
 

@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from retinue.schemas.base import Frozen
-from retinue.schemas.fields import JsonSchema
+from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import as_text
 from retinue.teams.validation import mismatch
 

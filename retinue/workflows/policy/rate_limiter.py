@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.steward import Claim
+from retinue.schemas.payloads.coordination import Claim
 
 # A worker with calls running claims every few seconds. One that has gone silent has died, calls and all.
 _SILENT_SECONDS = 15

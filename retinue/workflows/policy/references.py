@@ -3,7 +3,7 @@
 import re
 
 from retinue.memory.words import plain, terms_of
-from retinue.schemas.contract import Anchor, anchors_in
+from retinue.schemas.team_file.contract import Anchor, anchors_in
 
 _LATEST = r"\bjust now\b|\byou just\b|\b(?:the |your )last (?:one|answer|result|reply)\b|刚才|刚刚|方才"
 _EARLIER = (

@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from pydantic import Field
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.calls import Fault
 from retinue.schemas.errors import clip
+from retinue.schemas.payloads.calls import Fault
 
 LOST_ATTEMPTS = 5
 LONGEST_WAIT_SECONDS = 3600

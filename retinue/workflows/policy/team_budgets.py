@@ -5,8 +5,8 @@ from datetime import date, timedelta
 from pydantic import Field
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.budget import Budget, PeriodBudget
-from retinue.schemas.steward import BATCH_OWNER, Amount, Lease, Leased, Shortfall
+from retinue.schemas.payloads.coordination import BATCH_OWNER, Amount, Lease, Leased, Shortfall
+from retinue.schemas.team_file.budget import Budget, PeriodBudget
 
 MOST_ACCOUNTS = 20_000
 

@@ -11,8 +11,8 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from retinue.schemas.calls import Deliver
 from retinue.schemas.limits import KIB, PAYLOAD_BYTES
+from retinue.schemas.payloads.calls import Deliver
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.runtime.scheduler import ONCE, RETRY_FOREVER, Scheduler
 from retinue.workflows.runtime.waiting import wait_until

@@ -10,9 +10,9 @@ from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from retinue.schemas.calls import Breathe, Request
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import PAYLOAD_BYTES
+from retinue.schemas.payloads.calls import Breathe, Request
 from retinue.workflows.runtime.waiting import wait_until
 
 Result = TypeVar("Result")

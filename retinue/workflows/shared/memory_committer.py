@@ -11,7 +11,6 @@ from contextlib import suppress
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from retinue.schemas.calls import Request
 from retinue.schemas.limits import KIB
 from retinue.schemas.memory import (
     REGISTRAR_TYPE,
@@ -24,7 +23,8 @@ from retinue.schemas.memory import (
     Survey,
     text_part,
 )
-from retinue.schemas.memory_calls import AppendDrafts, SurveyDrafts
+from retinue.schemas.payloads.calls import Request
+from retinue.schemas.payloads.memory_calls import AppendDrafts, SurveyDrafts
 from retinue.workflows.runtime.scheduler import Result, Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 

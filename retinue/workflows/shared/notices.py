@@ -7,8 +7,8 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.base import Frozen
-from retinue.schemas.calls import Fault, Notify, Sent
 from retinue.schemas.notice import NOTICE_TYPE, Channel, Notice
+from retinue.schemas.payloads.calls import Fault, Notify, Sent
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.runtime.event_outbox import EventOutbox
 from retinue.workflows.runtime.scheduler import ONCE, Scheduler

@@ -15,10 +15,10 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.breaker import Breaker, breaker_key
-from retinue.schemas.calls import FindEnded
 from retinue.schemas.errors import clip
-from retinue.schemas.steward import (
+from retinue.schemas.payloads.breaker import Breaker, breaker_key
+from retinue.schemas.payloads.calls import FindEnded
+from retinue.schemas.payloads.coordination import (
     AGENTS_MEMO,
     BREAKER_MEMO,
     STEWARD_TYPE,

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 from pydantic import Field, InstanceOf
 
-from retinue.schemas.commission import Write
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import REMEMBERED_WRITES
-from retinue.schemas.steps import AgentStep
+from retinue.schemas.payloads.child_protocol import Write
+from retinue.schemas.team_file.steps import AgentStep
 from retinue.schemas.value import Value
 from retinue.workflows.policy.forms import Form
 from retinue.workflows.state.frames import Track

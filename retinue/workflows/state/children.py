@@ -6,9 +6,9 @@ Whatever is lent, and not yet reported as spent or returned, stays reserved in t
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from retinue.schemas.commission import Statement
 from retinue.schemas.envelope import Spend
-from retinue.schemas.steward import Amount
+from retinue.schemas.payloads.child_protocol import Statement
+from retinue.schemas.payloads.coordination import Amount
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.state.frames import Frame
 

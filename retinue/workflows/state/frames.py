@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from retinue.schemas.base import Mutable, omitted
-from retinue.schemas.calls import ModelReply, Round
-from retinue.schemas.commission import Write
-from retinue.schemas.contract import Dispatch
 from retinue.schemas.envelope import Error, Spend
-from retinue.schemas.history import Transcript
 from retinue.schemas.memory import CachedAnswer
-from retinue.schemas.revision1 import ShortTranscript
-from retinue.schemas.triage import Cause
+from retinue.schemas.payloads.calls import ModelReply, Round
+from retinue.schemas.payloads.child_protocol import Write
+from retinue.schemas.payloads.history import Transcript
+from retinue.schemas.payloads.revision1 import ShortTranscript
+from retinue.schemas.team_file.contract import Dispatch
+from retinue.schemas.team_file.triage import Cause
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.policy.plans import Subtask
 from retinue.workflows.policy.repetition import Repetition

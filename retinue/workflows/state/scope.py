@@ -13,16 +13,16 @@ from temporalio.exceptions import ActivityError, CancelledError, TimeoutType
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from retinue.schemas.base import Frozen
-from retinue.schemas.calls import Attempt, Consult, Fault, Reply, Request
-from retinue.schemas.commission import Write
-from retinue.schemas.definition import Definition
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.event import Event, EventKind
 from retinue.schemas.hold import Hold
 from retinue.schemas.limits import MIB, PAYLOAD_BYTES, REMEMBERED_WRITES, in_units
-from retinue.schemas.steps import Step
-from retinue.schemas.steward import Matter, Ruling
-from retinue.schemas.triage import Cause, Remedy
+from retinue.schemas.payloads.calls import Attempt, Consult, Fault, Reply, Request
+from retinue.schemas.payloads.child_protocol import Write
+from retinue.schemas.payloads.coordination import Matter, Ruling
+from retinue.schemas.team_file.definition import Definition
+from retinue.schemas.team_file.steps import Step
+from retinue.schemas.team_file.triage import Cause, Remedy
 from retinue.schemas.value import Value
 from retinue.workflows.runtime.event_outbox import ATTACHED_EVENTS_BYTES
 from retinue.workflows.runtime.scheduler import ONCE, Scheduler

@@ -11,23 +11,23 @@ from pydantic import Field
 from temporalio import workflow
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.budget import Budget, smallest
 from retinue.schemas.bus import Header, broadcast_id
-from retinue.schemas.calls import ToolReply
-from retinue.schemas.commission import Manner, Terms, ToolUse, Write
-from retinue.schemas.contract import USER, Anchor
 from retinue.schemas.conversation import Response, Utterance
-from retinue.schemas.definition import Definition
-from retinue.schemas.effects import Effects
 from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
-from retinue.schemas.fork import BatchBudget, Reuse
-from retinue.schemas.history import History
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.memory import Draft
-from retinue.schemas.steps import HoldSettings
-from retinue.schemas.steward import Amount
+from retinue.schemas.payloads.calls import ToolReply
+from retinue.schemas.payloads.child_protocol import Manner, Terms, ToolUse, Write
+from retinue.schemas.payloads.coordination import Amount
+from retinue.schemas.payloads.effects import Effects
+from retinue.schemas.payloads.fork import BatchBudget, Reuse
+from retinue.schemas.payloads.history import History
+from retinue.schemas.team_file.budget import Budget, smallest
+from retinue.schemas.team_file.contract import USER, Anchor
+from retinue.schemas.team_file.definition import Definition
+from retinue.schemas.team_file.steps import HoldSettings
+from retinue.schemas.team_file.verdict import Repair
 from retinue.schemas.value import NONE, Value
-from retinue.schemas.verdict import Repair
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.state.frames import Track, new_track

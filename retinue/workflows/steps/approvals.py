@@ -6,11 +6,11 @@ from dataclasses import replace
 from itertools import chain, takewhile
 from typing import Any
 
-from retinue.schemas.agent import Grant
-from retinue.schemas.definition import Definition, ToolSpec
 from retinue.schemas.errors import Failure
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.steps import AgentStep, ApprovalStep, PublishStep, Step, ToolStep, walk
+from retinue.schemas.team_file.agent import Grant
+from retinue.schemas.team_file.definition import Definition, ToolSpec
+from retinue.schemas.team_file.steps import AgentStep, ApprovalStep, PublishStep, Step, ToolStep, walk
 from retinue.schemas.value import Value, as_text, encode
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.holds import holds

@@ -3,10 +3,10 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from retinue.schemas.computations import Join, Page
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import FOR_EACH_ITEMS, KIB
-from retinue.schemas.steps import (
+from retinue.schemas.payloads.computations import Join, Page
+from retinue.schemas.team_file.steps import (
     ForEachStep,
     ParallelStep,
     Step,

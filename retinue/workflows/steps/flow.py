@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, singledispatch
 
-from retinue.schemas.computations import Adapt
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.steps import (
+from retinue.schemas.payloads.computations import Adapt
+from retinue.schemas.team_file.steps import (
     AgentStep,
     ApprovalStep,
     FailStep,

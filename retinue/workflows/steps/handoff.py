@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from retinue.schemas.computations import Join
 from retinue.schemas.errors import Failure
-from retinue.schemas.fields import json_schema
 from retinue.schemas.limits import KIB, in_units
-from retinue.schemas.steps import HandoffStep
+from retinue.schemas.payloads.computations import Join
+from retinue.schemas.team_file.fields import json_schema
+from retinue.schemas.team_file.steps import HandoffStep
 from retinue.schemas.value import Value, encode
 from retinue.workflows.policy.forms import Form
 from retinue.workflows.state.assignments import Assignment, describe_writes

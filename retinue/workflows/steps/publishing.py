@@ -7,7 +7,7 @@ from temporalio import workflow
 from retinue.schemas.bus import BROADCAST_TYPE, BUS_QUEUE, Header, Message, Receipt, broadcast_id, matches
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import HOPS, NESTING_LEVELS, TASK_INPUT_BYTES, in_units
-from retinue.schemas.steps import PublishStep
+from retinue.schemas.team_file.steps import PublishStep
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_input

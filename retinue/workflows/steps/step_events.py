@@ -2,10 +2,10 @@
 
 from temporalio import workflow
 
-from retinue.schemas.contract import Dispatch
 from retinue.schemas.envelope import Envelope, Error, Meta, Status
-from retinue.schemas.fork import Reuse
-from retinue.schemas.steps import (
+from retinue.schemas.payloads.fork import Reuse
+from retinue.schemas.team_file.contract import Dispatch
+from retinue.schemas.team_file.steps import (
     AgentStep,
     ApprovalStep,
     Step,

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from retinue.schemas.computations import Join
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
-from retinue.schemas.steps import SupervisorStep
+from retinue.schemas.payloads.computations import Join
+from retinue.schemas.team_file.steps import SupervisorStep
 from retinue.schemas.value import NONE, Value, as_text
 from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.holds import holds

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from temporalio import workflow
 
 from retinue.schemas.base import first_fault
-from retinue.schemas.contract import USER, anchors_in
 from retinue.schemas.conversation import GATE_DUTY, Response, Utterance
 from retinue.schemas.envelope import Error, Meta
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_ROUND_TOKENS, INLINE_BYTES, NESTING_LEVELS, in_units
 from retinue.schemas.revision import REVISION
+from retinue.schemas.team_file.contract import USER, anchors_in
 from retinue.schemas.value import NONE, Value, as_text, encode
 from retinue.teams.validation import input_refusal
 from retinue.workflows.agent import reviews, roles

@@ -5,11 +5,11 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
-from retinue.schemas.commission import Ending
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import HOLD_MEMO
 from retinue.schemas.limits import PAYLOAD_BYTES
+from retinue.schemas.payloads.child_protocol import Ending
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.holds import holds
 from retinue.workflows.state.scope import Scope, Stopped

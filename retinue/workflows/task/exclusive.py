@@ -6,7 +6,7 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.steward import Queue
+from retinue.schemas.payloads.coordination import Queue
 from retinue.schemas.value import as_text, canonical, digest
 from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.runtime.waiting import wait_until

@@ -1,8 +1,8 @@
 """The stages of a task: the queue for `exclusive`, the flow, the fallback, the reviews, and `finally`."""
 
-from retinue.schemas.computations import Join
 from retinue.schemas.envelope import Envelope, Error, Status
 from retinue.schemas.errors import Failure
+from retinue.schemas.payloads.computations import Join
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.agent import reviews, roles
 from retinue.workflows.context import history

@@ -12,17 +12,17 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 
 from retinue.schemas.base import Frozen, first_fault
-from retinue.schemas.budget import Budget
 from retinue.schemas.bus import Header
-from retinue.schemas.calls import Identify, Pin, Pinned, Request
-from retinue.schemas.commission import Commission, Manner
-from retinue.schemas.computations import Fetch
-from retinue.schemas.definition import Definition
 from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import Failure
-from retinue.schemas.history import History
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
+from retinue.schemas.payloads.calls import Identify, Pin, Pinned, Request
+from retinue.schemas.payloads.child_protocol import Commission, Manner
+from retinue.schemas.payloads.computations import Fetch
+from retinue.schemas.payloads.history import History
 from retinue.schemas.secrets import Secrets
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.context import revision1
 from retinue.workflows.policy.budget import BudgetAccount

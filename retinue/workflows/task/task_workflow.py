@@ -11,12 +11,12 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from retinue.schemas.bus import Message
-from retinue.schemas.calls import CancelSelf, LateOutcome
-from retinue.schemas.commission import Allowance, Statement
 from retinue.schemas.conversation import Response
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import Answer, Hold
+from retinue.schemas.payloads.calls import CancelSelf, LateOutcome
+from retinue.schemas.payloads.child_protocol import Allowance, Statement
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_allowance

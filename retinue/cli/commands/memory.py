@@ -1,0 +1,199 @@
+"""`memory` and its commands."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from retinue.cli.commands.teams import load
+from retinue.cli.options import By, Encoding, Json, Note, blocking, connected, who
+from retinue.cli.output import complain, print_json, print_rows, print_text, progress_bar, say
+
+if TYPE_CHECKING:
+    from retinue.client.memory import Memory
+
+app = typer.Typer(no_args_is_help=True, help="Add, search and retract knowledge; erase a tenant.")
+
+Team = Annotated[str, typer.Argument(metavar="TEAM", help="A team's path, or a served team's name.")]
+Tenant = Annotated[
+    str | None, typer.Option("--tenant", metavar="NAME", help="Whose memory. Default: `default`.")
+]
+AllTenants = Annotated[bool, typer.Option("--all-tenants", help="The knowledge that every tenant sees.")]
+Agent = Annotated[
+    str | None, typer.Option(metavar="NAME", help="This agent's private memory, not knowledge.")
+]
+Task = Annotated[str | None, typer.Option(metavar="ID", help="This task's case memory, not knowledge.")]
+
+
+@asynccontextmanager
+async def _opened(team: str, by: str | None = None, **options: Any) -> "AsyncIterator[Memory]":
+    from retinue.teams.load import is_path
+
+    target = load(team, None, quietly=True) if is_path(team) else team
+    async with connected() as client:
+        yield await client.memory(target, by=who(by), **options)
+
+
+@app.command()
+@blocking
+async def add(
+    team: Team,
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Markdown, text, CSV, JSON Lines, folders.")
+    ],
+    tenant: Tenant = None,
+    all_tenants: AllTenants = False,
+    encoding: Encoding = None,
+    restore: Annotated[bool, typer.Option("--restore", help="Bring retracted entries back.")] = False,
+    by: By = None,
+    json: Json = False,
+) -> None:
+    """Import files as knowledge. Run again, it changes only what has changed."""
+    async with _opened(team, by, tenant=tenant, all_tenants=all_tenants) as memory:
+        with progress_bar() as progress:
+            report = await memory.add(*paths, encoding=encoding, restore=restore, progress=progress)
+    counts = report.model_dump(include={"added", "replaced", "unchanged", "removed"})
+    if json:
+        print_json(report.model_dump())
+    else:
+        print_text(", ".join(f"{count:,} {name}" for name, count in counts.items()) + ".")
+    for name, columns in list(report.columns.items())[:20]:
+        say(f"The columns of {name}: {', '.join(columns)}")
+    if report.kept:
+        say(f"{report.kept:,} earlier entries are kept until their files can be read whole.", "yellow")
+    if report.retracted:
+        say(
+            f"{report.retracted:,} stay retracted, since they have not changed; --restore brings them back.",
+            "yellow",
+        )
+    if report.skipped:
+        some = ", ".join(report.skipped[:3]) + (", …" if len(report.skipped) > 3 else "")
+        say(
+            f"Skipped {len(report.skipped):,} that are not Markdown, text, CSV or JSON Lines: {some}",
+            "yellow",
+        )
+    for problem in report.problems[:100]:
+        complain(problem)
+    nothing = not (any(counts.values()) or report.retracted)
+    if nothing and not report.problems:
+        complain("There was nothing to import.")
+    if nothing or report.problems:
+        raise typer.Exit(2 if nothing else 1)
+
+
+@app.command()
+@blocking
+async def search(
+    team: Team,
+    query: Annotated[str, typer.Argument(help="With none, the newest entries.")] = "",
+    tenant: Tenant = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000)] = 5,
+    prefix: Annotated[str, typer.Option(help="Only keys that start so.")] = "",
+    entity: Annotated[str, typer.Option(help="Only entries about this.")] = "",
+    within: Annotated[str | None, typer.Option(metavar="DURATION", help="Only those this fresh.")] = None,
+    agent: Agent = None,
+    task: Task = None,
+    json: Json = False,
+) -> None:
+    """Search by keywords and meaning together."""
+    async with _opened(team, tenant=tenant, agent=agent, task=task) as memory:
+        with progress_bar() as progress:
+            hits = await memory.search(
+                query, limit=limit, prefix=prefix, entity=entity, within=within, progress=progress
+            )
+    if json:
+        print_json([hit.model_dump() for hit in hits])
+    else:
+        rows = [
+            hit.model_dump(include={"key", "version", "score"}) | {"text": _start_of(hit.text)}
+            for hit in hits
+        ]
+        print_rows(rows, empty="Nothing was found.")
+
+
+@app.command()
+@blocking
+async def related(
+    team: Team,
+    question: str,
+    tenant: Tenant = None,
+    hops: Annotated[int, typer.Option(min=1, max=4)] = 3,
+    agent: Agent = None,
+    task: Task = None,
+    json: Json = False,
+) -> None:
+    """Follow relations from the things that a question names."""
+    async with _opened(team, tenant=tenant, agent=agent, task=task) as memory:
+        leads = await memory.related(question, hops=hops)
+    if json:
+        print_json([lead.model_dump() for lead in leads])
+    else:
+        paths = ["; ".join(f"{it.subject} {it.verb} {it.object}" for it in lead.path) for lead in leads]
+        rows = [{"entity": lead.entity, "path": path} for lead, path in zip(leads, paths, strict=True)]
+        print_rows(rows, empty="No relation starts from anything that the question names.")
+
+
+@app.command()
+@blocking
+async def history(
+    team: Team,
+    key: Annotated[str | None, typer.Argument(help="With none, the latest changes.")] = None,
+    tenant: Tenant = None,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000)] = 100,
+    agent: Agent = None,
+    task: Task = None,
+    json: Json = False,
+) -> None:
+    """Show each version, with its author and its source."""
+    async with _opened(team, tenant=tenant, agent=agent, task=task) as memory:
+        rows = await memory.history(key, limit=limit)
+    if json:
+        print_json(rows)
+        return
+    shown = [
+        {name: row[name] for name in ("key", "version", "status", "author")}
+        | {"task": row["source_trace_id"] or None, "at (UTC)": row["at"][:19], "text": _start_of(row["text"])}
+        for row in rows
+    ]
+    print_rows(shown, empty="No versions.")
+
+
+@app.command()
+@blocking
+async def retract(
+    team: Team,
+    key: str,
+    tenant: Tenant = None,
+    all_tenants: AllTenants = False,
+    agent: Agent = None,
+    note: Note = None,
+    by: By = None,
+) -> None:
+    """Withdraw an entry at once, even from tasks that are running."""
+    async with _opened(team, by, tenant=tenant, all_tenants=all_tenants, agent=agent) as memory:
+        await memory.retract(key, note or "")
+    print_text(f"`{key}` is retracted{' for all tenants' * all_tenants}.")
+    say("The view `memory_reads` has the tasks that saw it.")
+
+
+@app.command()
+@blocking
+async def erase(
+    tenant: Annotated[str, typer.Argument(help="The tenant.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    by: By = None,
+) -> None:
+    """Delete all of a tenant's memory and cached answers, in every team. It cannot be undone."""
+    if not yes:
+        typer.confirm(f"Erase all memory of the tenant {tenant!r}, in every team?", abort=True, err=True)
+    async with connected() as client:
+        versions = await client.erase(tenant, by=who(by))
+    print_text(f"Erased {versions:,} versions of `{tenant}`.")
+
+
+def _start_of(text: str) -> str:
+    from retinue.schemas.errors import clip
+
+    return clip(" ".join(text[:400].split()), 120)

@@ -1,0 +1,75 @@
+"""`schedule` and its commands."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from retinue.cli.commands.teams import load
+from retinue.cli.options import Json, blocking, connected
+from retinue.cli.output import print_json, print_rows, print_text, say
+
+if TYPE_CHECKING:
+    from retinue.client.schedules import Order
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+@blocking
+async def schedule(context: typer.Context, json: Json = False) -> None:
+    """List schedules; start a team's tasks by the clock."""
+    if context.invoked_subcommand is not None:
+        return
+    async with connected() as client:
+        rows = await client.schedules()
+    if json:
+        print_json(rows)
+    else:
+        print_rows(
+            [{"next (UTC)" if key == "next" else key: it for key, it in row.items()} for row in rows],
+            empty="No schedules.",
+        )
+
+
+@app.command()
+@blocking
+async def add(
+    team: Annotated[str, typer.Argument(help="A team's path or name.")],
+    input: Annotated[str | None, typer.Argument(help="JSON, text, @file, or - for standard input.")] = None,
+    cron: Annotated[str | None, typer.Option(metavar="EXPR", help="Such as '0 9 * * MON-FRI'.")] = None,
+    every: Annotated[str | None, typer.Option(metavar="DURATION", help="Such as 10m.")] = None,
+    timezone: Annotated[str, typer.Option(help="For --cron, such as Asia/Shanghai.")] = "UTC",
+    id: Annotated[str | None, typer.Option(help="Default: the team's name.")] = None,
+    tenant: Annotated[str, typer.Option(help="Whose tasks these are.")] = "default",
+) -> None:
+    """Start a task at each such time, unless the last one is still running."""
+    from retinue.cli.inputs import read_input
+    from retinue.teams.load import is_path
+
+    target = load(team, None) if is_path(team) else team
+    name = target if isinstance(target, str) else target.name
+    given = read_input(
+        input, as_text=not isinstance(target, str) and target.definition.team.input_schema == "string"
+    )
+    async with connected() as client:
+        id = await client.schedule(
+            target, given, cron=cron, every=every, timezone=timezone, id=id, tenant=tenant
+        )
+        print_text(f"The schedule `{id}` is set.")
+        if not await client.has_worker(name):
+            say(f"No worker serves `{name}` now, so its tasks will wait for `retinue worker PATH`.", "yellow")
+
+
+def _order(order: "Order", does: str, done: str) -> None:
+    @app.command(order, help=does)
+    @blocking
+    async def command(id: Annotated[str, typer.Argument(help="The schedule's id.")]) -> None:
+        async with connected() as client:
+            await client.change_schedule(id, order)
+        print_text(f"The schedule `{id}` is {done}.")
+
+
+_order("pause", "Start no tasks until it is resumed.", "paused")
+_order("resume", "Start tasks again.", "resumed")
+_order("trigger", "Start a task now, unless the last one is still running.", "triggered")
+_order("remove", "Delete a schedule. A task that it has started goes on.", "removed")

@@ -1,0 +1,208 @@
+"""`run`, `fork` and `cancel`."""
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from retinue.cli.commands.holds import described
+from retinue.cli.commands.teams import mention_the_model, resolved
+from retinue.cli.options import Json, Model, TaskId, TeamOrName, TenantIfNew, blocking, connected
+from retinue.cli.output import complain, figures, print_json, print_text, say, stdout_kept_clean
+
+if TYPE_CHECKING:
+    from retinue.client import Client, TaskHandle
+    from retinue.schemas.envelope import Envelope
+    from retinue.schemas.hold import Hold
+    from retinue.teams.load import LoadedTeam
+
+Detach = Annotated[bool, typer.Option("--detach", help="Print the id and leave it to the workers.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Stay through holds, which others answer.")]
+
+
+@blocking
+async def run(
+    team: TeamOrName,
+    input: Annotated[str | None, typer.Argument(help="JSON, text, @file, or - for standard input.")] = None,
+    id: Annotated[
+        str | None, typer.Option(help="If a task has this id, attach to it and start none.")
+    ] = None,
+    tenant: TenantIfNew = None,
+    priority: Annotated[Literal["normal", "urgent"], typer.Option(help="Urgent work goes first.")] = "normal",
+    detach: Detach = False,
+    wait: Wait = False,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Run one task, and show its steps, its spend and its result."""
+    from retinue.cli.inputs import read_input
+    from retinue.client.core import task_request
+
+    target = resolved(team, model)
+    takes_text = not isinstance(target, str) and target.definition.team.input_schema == "string"
+    request = task_request(read_input(input, as_text=takes_text), tenant or "default", priority)
+    async with connected() as client:
+        if id is not None and input is None:
+            await _check_it_can_be_followed(client, target, id)
+        if model and (detach or not client.brings_worker(target)):
+            say("--model has no effect here: the worker chooses the model.", "yellow")
+        start = partial(client.start, target, request.input, id=id, tenant=tenant, priority=priority)
+        await _see_through(client, team, target, start, id, detach=detach, json=json, wait=wait)
+
+
+async def _check_it_can_be_followed(client: "Client", target: "str | LoadedTeam", id: str) -> None:
+    """A misspelt id would start a task with no input, which fails and uses the id up."""
+    from retinue.client.core import checked_id
+    from retinue.schemas.errors import NotFound, RetinueError
+    from retinue.teams.validation import input_refusal
+
+    if await client.has_task(checked_id(id)):
+        return
+    try:
+        definition = await client.definition(target)
+    except RetinueError:
+        return
+    if input_refusal(definition.team, None):
+        raise NotFound(f"there is no task `{id}` to follow; to start one, give its input")
+
+
+@blocking
+async def fork(
+    original: TaskId,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="STEP", help="The first step to run: an id or a path.")
+    ] = None,
+    edits: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="STEP=DATA", help="A step's result: JSON, text or @file."),
+    ] = None,
+    team: Annotated[
+        str | None, typer.Option(help="A path or a name. Default: the original's team, as it is now.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(metavar="PROVIDER:NAME", help="Serves every agent.")] = None,
+    input: Annotated[str | None, typer.Option(help="In place of the original's.")] = None,
+    id: Annotated[str | None, typer.Option(help="For the new task.")] = None,
+    dry: Annotated[bool, typer.Option("--dry", help="Run no write, and ask nobody.")] = False,
+    detach: Detach = False,
+    wait: Wait = False,
+    json: Json = False,
+) -> None:
+    """Run a task again from one step on, with the results before it reused. It asks before repeating a write."""
+    from retinue.analytics import definitions, queries
+    from retinue.cli.inputs import read_input
+    from retinue.schemas.errors import RetinueError
+
+    if not (start or edits) or any("=" not in edit for edit in edits or ()):
+        raise RetinueError("say where to fork, with --from STEP or --set STEP=DATA")
+    options: dict[str, Any] = {"model": model, "id": id} | ({"trial": "dry"} if dry else {})
+    options |= {
+        "edits": {path: read_input(data) for path, _, data in (it.partition("=") for it in edits or ())}
+    }
+    options |= {} if input is None else {"input": read_input(input)}
+    async with connected() as client:
+        database = await client.services.database()
+        if team is None:
+            team = str((await queries.start_of(database, original))["team"])
+            file = None if client.services.settings.deployed else await definitions.file_of(database, team)
+            team = str(file) if file and file.suffix != ".py" and file.is_file() else team
+        target = resolved(team, model)
+        begin = partial(client.fork, original, start, team=target, **options)
+        await _see_through(client, team, target, begin, id, detach=detach, json=json, wait=wait)
+
+
+async def _see_through(
+    client: "Client",
+    team: str,
+    target: "str | LoadedTeam",
+    start: "Callable[[], Awaitable[TaskHandle]]",
+    id: str | None,
+    *,
+    detach: bool,
+    json: bool,
+    wait: bool,
+) -> None:
+    from retinue.cli.watch import watch
+    from retinue.schemas.errors import RetinueError
+
+    if wait and detach:
+        raise RetinueError("--wait stays and --detach leaves; give one of them")
+    own_worker = client.brings_worker(target) and not detach
+    if own_worker and not isinstance(target, str):
+        mention_the_model(target)
+    with stdout_kept_clean():
+        async with nullcontext() if detach else client.serving(target, id):
+            task = await start()
+            if task.attached:
+                say(f"A task with the id `{task.id}` exists, so none was started.")
+            outcome = None if detach else await watch(client, task, own_worker=own_worker, wait=wait)
+    if outcome is None:
+        await _leave(client, task, team, json=json)
+    elif isinstance(outcome, list):
+        _leave_waiting(task, outcome, team, json=json, own_worker=own_worker)
+    else:
+        _report(task, outcome, json=json)
+
+
+async def _leave(client: "Client", task: "TaskHandle", team: str, *, json: bool) -> None:
+    if json:
+        print_json({"trace_id": task.id, "url": task.url})
+    else:
+        print_text(task.id)
+    if not await client.has_worker(await task.team()):
+        say("No worker serves this team yet. The task waits for `retinue worker PATH`.", "yellow")
+    say(f"Follow it: retinue run {shlex.quote(team)} --id {shlex.quote(task.id)}")
+
+
+def _leave_waiting(
+    task: "TaskHandle", holds: "list[Hold]", team: str, *, json: bool, own_worker: bool
+) -> None:
+    if json:
+        listed = [hold.model_dump(mode="json") for hold in holds]
+        print_json({"trace_id": task.id, "status": "waiting", "holds": listed})
+    else:
+        print_text("\n\n\n".join(f"{described(hold)}\n\n{hold.how_to_answer}" for hold in holds))
+    say("\nThe task waits for a person.", "yellow")
+    if own_worker:
+        say(f"An answer needs a running worker: retinue worker {shlex.quote(team)}")
+    say(f"Follow it, or answer at a terminal: retinue run {shlex.quote(team)} --id {shlex.quote(task.id)}")
+    raise typer.Exit(3)
+
+
+def _report(task: "TaskHandle", envelope: "Envelope", *, json: bool) -> None:
+    meta, error = envelope.meta, envelope.error
+    if json:
+        print_json(envelope.model_dump(mode="json"))
+    elif envelope.status == "success":
+        (print_text if isinstance(envelope.data, str) else print_json)(envelope.data)
+    for warning in meta.warnings:
+        say(f"warning: {warning}", "yellow")
+    if error:
+        complain(f"{error.code}: {error.message}")
+    if answer := meta.rejection:
+        who = "nobody answered" if answer.decision == "timeout" else f"{answer.by} rejected"
+        complain(": ".join(filter(None, [f"{who} the hold `{answer.hold_id}`", answer.note])))
+    spend = figures(meta.latency_ms, meta.tokens, meta.cost_usd)
+    say(f"\n{envelope.status}: {spend}", "green" if envelope.status == "success" else "red")
+    say(f"retinue trace {shlex.quote(task.id)}")
+    if task.url:
+        say(task.url)
+    if envelope.status != "success":
+        raise typer.Exit(2 if error and error.code == "invalid_input" else 1)
+
+
+@blocking
+async def cancel(id: TaskId) -> None:
+    """Stop a task. Calls in flight are cancelled and recorded, and `finally` runs."""
+    async with connected() as client:
+        task = await client.task(id)
+        await task.cancel()
+        try:
+            envelope = await asyncio.wait_for(task.result(), 10)
+        except TimeoutError:
+            say(f"`{id}` is asked to stop. It ends once a worker of its team has run its `finally`.")
+        else:
+            say(f"`{id}` has ended: {envelope.status}.")

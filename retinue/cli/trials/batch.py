@@ -1,0 +1,117 @@
+"""`batch`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from retinue.cli.commands.teams import resolved
+from retinue.cli.options import (
+    Column,
+    Concurrency,
+    Encoding,
+    Json,
+    Model,
+    TeamOrName,
+    Tenant,
+    Tokens,
+    Usd,
+    blocking,
+    connected,
+)
+from retinue.cli.output import (
+    MOST_LISTED,
+    complain,
+    figures,
+    print_json,
+    print_rows,
+    progress_bar,
+    say,
+    stdout_kept_clean,
+)
+
+if TYPE_CHECKING:
+    from retinue.trials.runner import Outcome
+
+
+@blocking
+async def batch(
+    team: TeamOrName,
+    file: Annotated[Path, typer.Argument(help="CSV, TSV or JSON Lines, with a task in each row.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For the results: .csv, .tsv or .jsonl.")
+    ] = None,
+    id: Annotated[str | None, typer.Option(help="A row runs once under an id. Default: TEAM-FILE.")] = None,
+    tenant: Tenant = "default",
+    concurrency: Concurrency = 8,
+    tokens: Tokens = None,
+    usd: Usd = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Fork the rows that failed before.")
+    ] = False,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Run a task for each row of a file. Run again, it does only what is left."""
+    from retinue.schemas.team_file.budget import Budget
+    from retinue.trials.cases import cases_in
+    from retinue.trials.export import check_target, write_rows
+    from retinue.trials.runner import Batch
+
+    if out is not None:
+        check_target(out, file)
+    target = resolved(team, model)
+    async with connected() as client:
+        definition = await client.definition(target)
+        cases = cases_in(file, definition.team, encoding=encoding, column=column)
+        for case in [case for case in cases if case.problem][:MOST_LISTED]:
+            complain(f"{file}:{case.line}: {case.problem}")
+        id = id or f"{definition.team.name}-{file.stem}"
+        with stdout_kept_clean():
+            async with client.serving(target):
+                with progress_bar() as progress:
+                    runner = Batch(
+                        client,
+                        target,
+                        id,
+                        concurrency,
+                        Budget(tokens=tokens, usd=usd),
+                        retry_failed,
+                        {"tenant": tenant},
+                        progress,
+                    )
+                    outcomes = await runner.run(cases)
+    rows = [it.row() for it in outcomes]
+    if out is not None:
+        write_rows(out, rows)
+    if json:
+        print_json(rows)
+    elif out is None:
+        print_rows(
+            [{name: row[name] for name in ("line", "trace_id", "status", "data")} for row in rows], empty=""
+        )
+    _sum_up(file, id, outcomes)
+
+
+def _sum_up(file: Path, id: str, outcomes: "list[Outcome]") -> None:
+    from retinue.schemas.envelope import Spend
+
+    for it in [it for it in outcomes if it.status == "failed" and not it.ran_out][:MOST_LISTED]:
+        complain(f"{file}:{it.case.line}: {it.error}")
+    counts = Counter("not_run" if it.ran_out else it.status for it in outcomes)
+    spend = sum((Spend(**it.envelope.meta.model_dump()) for it in outcomes if it.envelope), Spend())
+    told = [f"{count:,} {status.replace('_', ' ')}" for status, count in counts.items()]
+    say(", ".join(filter(None, [*told, figures(None, spend.tokens, spend.cost_usd)])), "bold")
+    if earlier := sum(it.is_earlier for it in outcomes):
+        say(
+            f"{earlier:,} had ended before, in the batch `{id}`. Another --id would run them again.", "yellow"
+        )
+    if counts["not_run"]:
+        say("The budget ran out. Run it again with a larger one to go on.", "yellow")
+    if counts["waiting"]:
+        say("Some rows wait for a person: `retinue holds`. Run it again to collect their results.", "yellow")
+    if set(counts) != {"success"}:
+        raise typer.Exit(3 if set(counts) <= {"success", "waiting"} else 1)

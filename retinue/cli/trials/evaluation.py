@@ -1,0 +1,123 @@
+"""`eval`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from retinue.cli.commands.teams import resolved
+from retinue.cli.options import (
+    Column,
+    Concurrency,
+    Encoding,
+    Json,
+    Model,
+    Tenant,
+    Tokens,
+    Usd,
+    blocking,
+    connected,
+)
+from retinue.cli.output import (
+    MOST_LISTED,
+    complain,
+    progress_bar,
+    say,
+    stdout_kept_clean,
+)
+from retinue.cli.trials.reports import Html, check_report, show
+
+
+@blocking
+async def eval(
+    teams: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="TEAM...", help="The first is the baseline. TEAM@provider:name swaps its model."
+        ),
+    ],
+    cases: Annotated[
+        Path, typer.Option(metavar="FILE", help="Rows of inputs, each with the answer to expect.")
+    ],
+    expected: Annotated[str | None, typer.Option(metavar="COLUMN", help="Default: `expected`.")] = None,
+    field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The result's field that has to match.")
+    ] = None,
+    score: Annotated[
+        str | None, typer.Option(metavar="EXPR", help="Over input, output and expected.")
+    ] = None,
+    judge: Annotated[
+        str | None, typer.Option(metavar="TEAM", help="Takes those three, and gives `passed`.")
+    ] = None,
+    to_person: Annotated[str | None, typer.Option(metavar="EXPR", help="A result that is no answer.")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Exit 1 if the last team's accuracy is lower.")
+    ] = None,
+    live: Annotated[bool, typer.Option("--live", help="Really run writes, and publish.")] = False,
+    report: Html = None,
+    id: Annotated[str | None, typer.Option(help="Go on with this evaluation.")] = None,
+    tenant: Tenant = "default",
+    concurrency: Concurrency = 8,
+    tokens: Tokens = None,
+    usd: Usd = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Run teams on the same cases, and compare their accuracy, latency and cost."""
+    from retinue.schemas.errors import RetinueError
+    from retinue.schemas.team_file.budget import Budget
+    from retinue.trials.comparison import Comparison
+    from retinue.trials.evaluation import Contestant, Evaluation
+
+    if sum(it is not None for it in (field, score, judge)) > 1:
+        raise RetinueError("give only one of --field, --score and --judge")
+    check_report(report)
+    contestants = []
+    for number, given in enumerate(teams):
+        path, swapped = (
+            parts.groups() if (parts := re.fullmatch(r"(.+?)@([\w.-]+:.+)", given)) else (given, None)
+        )
+        label = f"{given} #{number + 1}" if given in teams[:number] else given
+        contestants.append(Contestant(label, resolved(path, model or swapped), swapped))
+    async with connected() as client:
+        evaluation = Evaluation(
+            client,
+            cases,
+            expected=expected,
+            column=column,
+            encoding=encoding,
+            field_name=field,
+            score=score,
+            judge=judge and resolved(judge, model),
+            to_person=to_person,
+            live=live,
+            tenant=tenant,
+            concurrency=concurrency,
+            budget=Budget(tokens=tokens, usd=usd),
+        )
+        evaluation.id = id or evaluation.id
+        say(f"If this is interrupted, --id {evaluation.id} goes on with it.")
+        with stdout_kept_clean(), progress_bar() as evaluation.progress:
+            comparison = Comparison(await evaluation.run(contestants))
+    for line, problem in sorted(evaluation.problems.items())[:MOST_LISTED]:
+        complain(f"{cases}:{line}: left out: {problem}")
+    if evaluation.judge_tokens:
+        say(f"The judge took {evaluation.judge_tokens:,} tokens.")
+    data: dict[str, Any] = {
+        "eval_id": evaluation.id,
+        "left_out": len(evaluation.problems),
+    } | comparison.as_json()
+    show(
+        comparison.report(f"Evaluation {evaluation.id}"),
+        report or Path(f"{evaluation.id}.html"),
+        data if json else None,
+    )
+    last, figures_of_last = list(comparison.teams.items())[-1]
+    # A case that was left out is not known to be right.
+    reached = figures_of_last["accuracy"].value * data["cases"] / (data["cases"] + len(evaluation.problems))
+    if threshold is not None and reached < threshold - 1e-9:
+        complain(f"{last} is right in {reached:.1%} of all cases, below the threshold of {threshold:.1%}")
+        raise typer.Exit(1)

@@ -1,0 +1,62 @@
+"""`stress`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from retinue.cli.commands.teams import resolved
+from retinue.cli.options import Column, Encoding, Json, Model, TeamOrName, blocking, connected
+from retinue.cli.output import (
+    progress_bar,
+    stdout_kept_clean,
+)
+from retinue.cli.trials.reports import Html, check_report, show
+
+
+@blocking
+async def stress(
+    team: TeamOrName,
+    rounds: Annotated[int, typer.Option(min=1, max=10_000, help="In each conversation.")] = 10,
+    copies: Annotated[int, typer.Option(min=1, max=100, help="At once, on one memory, in `breadth`.")] = 5,
+    chaos: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of rounds that disturb, in `chaos`.")
+    ] = 0.4,
+    suite: Annotated[
+        list[str] | None, typer.Option(help="depth, breadth or chaos. Default: all three.")
+    ] = None,
+    seed: int = 0,
+    messages: Annotated[Path | None, typer.Option(metavar="FILE", help="Requests, as for `batch`.")] = None,
+    guards: Annotated[bool, typer.Option(help="Without them, it shows what the harness detects.")] = True,
+    report: Html = None,
+    column: Column = None,
+    encoding: Encoding = None,
+    model: Model = None,
+    json: Json = False,
+) -> None:
+    """Measure how well a team keeps its roles over long, parallel and disturbed conversations."""
+    from retinue.schemas.errors import RetinueError, suggest
+    from retinue.trials.cases import cases_in
+    from retinue.trials.stress import Stress
+
+    check_report(report)
+    if unknown := [it for it in suite or () if it not in Stress.suites]:
+        raise RetinueError(f"there is no suite `{unknown[0]}`; {suggest(unknown[0], Stress.suites)}")
+    target = resolved(team, model)
+    async with connected() as client:
+        harness = Stress(
+            client, target, rounds, copies, chaos, seed, guards, tuple(dict.fromkeys(suite or Stress.suites))
+        )
+        with stdout_kept_clean():
+            async with client.serving(target):
+                if messages is not None:
+                    cases = cases_in(
+                        messages, (await client.definition(target)).team, encoding=encoding, column=column
+                    )
+                    if bad := next((case for case in cases if case.problem), None):
+                        raise RetinueError(f"{messages}:{bad.line}: {bad.problem}")
+                    harness.messages = [case.input for case in cases]
+                with progress_bar() as harness.progress:
+                    await harness.run()
+    show(harness.report(), report or Path(f"{harness.id}.html"), harness.as_json() if json else None)
+    raise typer.Exit(int(not harness.has_passed))

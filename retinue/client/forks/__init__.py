@@ -1,0 +1,1 @@
+"""Forks: tasks that reuse the results of another."""

@@ -1,0 +1,73 @@
+"""Starts a task that reuses the results of another."""
+
+import logging
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from retinue.analytics import queries
+from retinue.client.core import Team
+from retinue.client.forks.plans import plan_fork
+from retinue.client.memory import Memories
+from retinue.client.task import TaskHandle
+from retinue.client.tasks import Tasks
+from retinue.schemas.errors import RetinueError
+from retinue.schemas.memory import Access, Shelf
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.value import as_text
+
+log = logging.getLogger("retinue")
+
+
+class Forks(Tasks, Memories):
+    async def fork(
+        self,
+        original: str,
+        start: str | None = None,
+        *,
+        edits: Mapping[str, Any] | None = None,
+        team: Team | None = None,
+        id: str | None = None,
+        **options: Any,
+    ) -> TaskHandle:
+        """Start a task that reuses another's results from before the step `start`, and before any in `edits`.
+
+        With neither, it reuses every step that succeeded. `options` are those of `start`, and `input`.
+        """
+        database = await self.services.database()
+        if await self.has_task(original) and await (await self.task(original)).is_running():
+            raise RetinueError(f"`{original}` is still running, and may yet write; wait for it, or cancel it")
+        first = await queries.start_of(database, original)
+        team = self._resolved(team or first["team"])
+        definition = await self.definition(team, model=options.get("model"))
+        plan = await plan_fork(database, definition, original, start, edits or {})
+        if "input" not in options:
+            options["input"] = orjson.loads(first["payload"] or "{}").get("input", MASKED)
+            if MASKED in as_text(options["input"]):
+                if not await self.has_task(original):
+                    raise RetinueError(
+                        f"the input of `{original}` is masked or has expired; give it with --input"
+                    )
+                options["input"] = await (await self.task(original)).input()
+        if plan.lost:
+            log.warning(
+                "These run again, as the ledger does not have their results: %s", ", ".join(plan.lost[:10])
+            )
+        if plan.notes:
+            access = Access(
+                shelf=Shelf(layer="case", owner=plan.fork.case),
+                tenant=first["tenant"],
+                author="fork",
+                trace_id=original,
+            )
+            async with self._committing() as committer:
+                await committer.commit(access, plan.fork.case, plan.notes)
+        id = f"{original}-fork-{uuid.uuid4().hex[:6]}" if id is None else id
+        return await self.start(
+            team,
+            id=id,
+            fork=plan.fork,
+            **{"tenant": first["tenant"], "trial": first["facts"].get("trial")} | options,
+        )

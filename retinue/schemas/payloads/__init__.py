@@ -1,0 +1,1 @@
+"""What workflows send to activities and to one another, and what they get back."""

@@ -1,0 +1,278 @@
+"""What the workflow asks of each activity, and what comes back."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Effect, Frozen, omitted
+from retinue.schemas.bus import Message
+from retinue.schemas.envelope import Error
+from retinue.schemas.event import Event
+from retinue.schemas.hold import Answer
+from retinue.schemas.memory import Access, Seen
+from retinue.schemas.notice import Channel, Notice
+from retinue.schemas.payloads.breaker import Breaker
+from retinue.schemas.payloads.coordination import Matter
+from retinue.schemas.payloads.transcript import Compaction, Part, RequestedCall, View
+from retinue.schemas.team_file.definition import Embedding, Model
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.value import NONE, Value
+
+
+class Request(Frozen):
+    """The one argument of an activity."""
+
+    activity: ClassVar[str]
+
+
+class Pin(Request):
+    """Asks the worker for its definition, and has it check the task's input, which may be large."""
+
+    activity = "pin"
+
+    input: Any
+    model: str | None = None
+    is_conversation: bool = False
+
+
+class Pinned(Frozen):
+    definition: str
+    """As JSON."""
+    version: str
+    run_id: str
+    secret: str
+    """Random. The salts of the task's events derive from it."""
+    input_error: Error | None
+    revision: int = 1
+    """Of the worker's engine. Release 0.1.0 did not say."""
+
+
+class Identify(Request):
+    """Asks which run this is. The answer is recorded, so a replay after a reset still gives the first."""
+
+    activity = "identify"
+
+
+class Deliver(Request):
+    activity = "deliver"
+
+    events: list[Event]
+
+
+class Consult(Request):
+    """Takes a matter to the team's steward."""
+
+    activity = "consult"
+
+    matter: Matter
+
+
+class FindEnded(Request):
+    activity = "find_ended"
+
+    workflow_ids: list[str]
+
+
+class Forward(Request):
+    """Takes an answer to the sub-team whose hold it is for."""
+
+    activity = "forward"
+
+    answer: Answer
+    update_id: str
+
+
+class CancelSelf(Request):
+    """Temporal shows a workflow as cancelled only if someone asked for that, and none may ask for itself."""
+
+    activity = "cancel_self"
+
+
+class Address(Request):
+    """Asks who is to get a message, by the routes as they are now."""
+
+    activity = "address"
+
+    message: Message
+
+
+class SignalRunning(Request):
+    """Shows a message to the running tasks of a team that has `cancel_on`."""
+
+    activity = "signal_running"
+
+    team: str
+    message: Message
+
+
+class Breathe(Request):
+    """Does nothing. Waiting for it ends a workflow task sooner than the shortest timer would."""
+
+    activity = "breathe"
+
+
+class Attempt(Request):
+    timeout: float
+    events: list[Event] = Field(default_factory=list)
+    """The task's newest events, riding along to the ledger."""
+    awaited: list[str] = Field(default_factory=list)
+    """Earlier rides that the task has not heard back about, each named by the hash of its last event."""
+
+
+class Fault(Frozen):
+    """Why an attempt gave no result."""
+
+    kind: Literal["permanent", "transient", "timeout", "too_large", "unusable", "lost", "cancelled"]
+    message: str
+    may_have_acted: bool
+    """The request may have been billed, or the tool may have had its effect."""
+    retry_after: float | None = None
+    rate_limited: bool = False
+    refused: Literal["length", "tokens", "content"] | None = omitted(None)
+    """Why the server will not take this request: the prompt's length, some other count of tokens, or neither."""
+    context_tokens: int | None = omitted(None)
+    """Its window, if it has stated that."""
+
+    @property
+    def may_be_running(self) -> bool:
+        return self.kind in ("timeout", "lost", "cancelled")
+
+    @property
+    def completed(self) -> bool:
+        """The call ran to its end. Only its result cannot be kept."""
+        return self.kind in ("too_large", "unusable")
+
+
+class Reply(Frozen):
+    fault: Fault | None = None
+    latency_ms: int = 0
+    delivered: list[int] = Field(default_factory=list)
+    """The rides that are in the ledger, by position: the awaited ones, and then its own."""
+
+
+class Round(Frozen):
+    """A reply from the model, and what it was told in return."""
+
+    message: dict[str, Any]
+    """The reply in Pydantic AI's format. It goes back unchanged, reasoning included."""
+    calls: list[RequestedCall] = Field(default_factory=list)
+    results: list[str] = Field(default_factory=list)
+    """For each call that has been made, the id of its result. Under revision 1, the result itself."""
+    refusal: str | None = None
+
+
+class ModelCall(Attempt):
+    """A request to a model, without its prompt."""
+
+    activity = "call_model"
+
+    agent: str
+    model: Model
+    is_signed: bool = False
+    """Whatever looks like a signature is struck from all but the engine's instructions."""
+    ran: list[str] = Field(default_factory=list)
+    still_required: list[str] = Field(default_factory=list)
+    output_schema: JsonSchema | None = None
+    tenant: str
+    caller: str
+    """Tells this step from all others, to a breaker."""
+    request_id: str = ""
+    is_fallback: bool = False
+    troubled: bool = False
+    """The step has reported a failure, so a worker's copy of the breaker may be too old."""
+
+
+class Messages(Frozen):
+    """A transcript, as an activity gets it."""
+
+    earlier: list[Part]
+    own: list[Part]
+    view: View
+
+
+class ModelRequest(ModelCall):
+    head: Value
+    """A `Head`."""
+    messages: Messages
+    images: int = omitted(0)
+    """How many of the newest images are shown."""
+    will_continue: bool = omitted(False)
+    """A later request will probably begin with this one, so caching the messages is worth its price."""
+    store: list[Literal["head", "earlier", "own"]] = omitted([])
+    """What the worker is to store during the call, so that later requests need only refer to it."""
+    compaction: Compaction | None = omitted(None)
+    """Set if it asks for the summary that this plan needs."""
+
+
+class Usage(Frozen):
+    """Input includes the cache, and output includes reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class ModelReply(Reply):
+    message: dict[str, Any] = Field(default_factory=dict)
+    text: str = ""
+    calls: list[RequestedCall] = Field(default_factory=list)
+    finish: Literal["complete", "cut_off", "declined"] = "complete"
+    usage: Usage | None = None
+    warning: str | None = None
+    suspect: bool = False
+    """The agent's breaker has counted failures, so it has to hear of a success."""
+    barred_by: Breaker | None = None
+    busy: bool = False
+    """The provider's caps left no room. With this or `barred_by`, no request was sent."""
+    stored: dict[str, Value] = omitted({})
+    """As much of the request's `store` as ClickHouse took in time."""
+
+
+class ToolRequest(Attempt):
+    activity = "call_tool"
+
+    tool: str
+    effect: Effect
+    arguments: Value
+    trace_id: str
+    tenant: str
+    idempotency_key: str
+    attempt_id: str = ""
+    run_id: str = ""
+    """The run that asked. A reset hands unfinished activities to a new run, which must not redo a write."""
+    cache: float | None = None
+    """How old a result may be. With 0 it is only kept for others."""
+    access: Access | None = None
+    embedding: Embedding | None = None
+
+
+class ToolReply(Reply):
+    result: Value = NONE
+    excerpt: str = ""
+    """The start of a stored result."""
+    saw: list[Seen] = Field(default_factory=list)
+    cached_from: str | None = None
+    """The task whose call gave this result."""
+
+
+class LateOutcome(Frozen):
+    """The argument of the signal `late_outcome`."""
+
+    attempt_id: str
+    reply: ToolReply
+
+
+class Notify(Request):
+    activity = "notify"
+
+    channel: Channel
+    notice: Notice
+
+
+class Sent(Frozen):
+    service: str
+    fault: Fault | None = None
+    busy: bool = False
+    """The service's rate limit left no room, and nothing was sent."""

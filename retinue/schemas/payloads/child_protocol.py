@@ -1,0 +1,148 @@
+"""What passes between a task and a workflow that works for it: a sub-team, or a repair.
+
+Amounts are running totals, so that two signals that cross can be taken in either order.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen, omitted
+from retinue.schemas.bus import Header
+from retinue.schemas.envelope import Envelope, Error, Priority, Spend
+from retinue.schemas.hold import Hold
+from retinue.schemas.payloads.coordination import Amount
+from retinue.schemas.payloads.effects import Effects
+from retinue.schemas.payloads.fork import Trial
+from retinue.schemas.payloads.history import History, RoundTurns
+from retinue.schemas.secrets import Secrets
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.definition import Definition, ToolSpec
+from retinue.schemas.value import NONE, Value
+
+CHILD_MEMO = "works for"
+"""Marks a child `Task`, and names the task that it is part of."""
+
+WAITING_MEMO = "sub-teams waiting"
+"""The ids of a task's children that have holds open, so that finding those needs no worker."""
+
+
+ToolUse = Literal["memory", "live", "write"]
+"""What a task's calls have done, which decides what the caches may give it."""
+
+
+class Write(Frozen):
+    """A call that changed something. Whoever takes the work over is told of it, and cannot repeat it."""
+
+    signature: str
+    call: str
+    told: str
+
+
+class Rework(Frozen):
+    """Makes a commission a repair: one agent does its step again."""
+
+    agent: str
+    note: str
+    names: dict[str, Value]
+    writes: list[Write]
+
+
+class Terms(Frozen):
+    """The part of a commission that the child keeps."""
+
+    path: str
+    under: list[str]
+    """The teams above it, the top one first."""
+    approval: str
+    secretive: bool
+    """Its input may hold a sensitive tool's result."""
+    made: list[str]
+    """The signatures of the writes that an earlier try at this work has made."""
+    rework: Rework | None = None
+    smallest_budget: Budget | None = omitted(None)
+    """Of those that its spend counts against in the teams above."""
+
+
+class Manner(Frozen):
+    """What a fork or a trial passes on to all that works for it."""
+
+    trial: Trial | None = None
+    fork_of: str = ""
+    root: str = ""
+    case: str = ""
+    acted: list[str] = Field(default_factory=list)
+    """What a fork's original has done: tools, topics, and the holds of approvals that are reused."""
+
+    @property
+    def is_dry(self) -> bool:
+        return self.trial not in (None, "live")
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.trial != "unguarded"
+
+    def skips(self, spec: ToolSpec) -> bool:
+        if spec.layer is None:
+            return self.is_dry and spec.acts
+        return self.trial == "dry" and spec.effect != "read" and spec.layer in ("private", "knowledge")
+
+
+class Commission(Frozen):
+    """The second argument of a child `Task`."""
+
+    definition: Definition
+    version: str
+    input: Value
+    terms: Terms
+    trace_id: str
+    task_id: str
+    tenant: str
+    secret: str
+    priority: Priority
+    was_reset: bool
+    header: Header | None
+    as_of: dict[str, int]
+    tool_use: list[ToolUse]
+    secrets: Secrets
+    manner: Manner
+    revision: int = omitted(1)
+    history: History | None = omitted(None)
+    """In a conversation, what its agents remember."""
+
+
+class Ending(Frozen):
+    envelope: Envelope
+    """Its data is in `result`."""
+    result: Value = NONE
+    writes: list[Write]
+    effects: Effects = Field(default_factory=Effects)
+    loops_told: list[str]
+    secrets: Secrets
+    tool_use: list[ToolUse]
+    chain_id: str
+    seq: int
+    head: str
+    turns: dict[str, RoundTurns] = omitted({})
+    """What its agents are to remember of this round."""
+
+
+class Statement(Frozen):
+    """The argument of the signal `statement`, from child to parent."""
+
+    child: str
+    spent: Spend = Field(default_factory=Spend)
+    returned: Amount = Amount()
+    asked: int = 0
+    need: Spend | None = None
+    """What its request number `asked` is for, until that is answered."""
+    holds: list[Hold] = Field(default_factory=list)
+    ending: Ending | None = None
+
+
+class Allowance(Frozen):
+    """The argument of the signal `allowance`, from parent to child."""
+
+    answered: int
+    granted: Amount
+    refusal: Error | None = None

@@ -1,0 +1,46 @@
+"""How a task may differ from a plain run of its team: as a fork of another, or as a row of a batch."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen
+from retinue.schemas.payloads.effects import Effects
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.value import Value
+
+Trial = Literal["live", "dry", "stress", "unguarded"]
+"""A trial asks nobody, uses no cached answer and trips no breaker.
+
+A `dry` one also changes nothing. The last two are dry but for memory, and the last lets violations through.
+"""
+
+
+class Reuse(Frozen):
+    """What one step gave in the original."""
+
+    subject: str
+    """Its kind, and its agent or tool. A step that is now something else runs."""
+    result: Value
+    names: dict[str, Value] = Field(default_factory=dict)
+    edited: bool = False
+
+
+class Fork(Frozen):
+    of: str
+    root: str
+    """The `task_id` of the first original."""
+    case: str
+    """The owner of its case memory, which is filled before the task has an id."""
+    reuse: dict[str, Reuse]
+    """By path."""
+    acted: list[str]
+    """The tools that the first original, or any fork of it, has changed something with, and its topics."""
+    effects: Effects = Field(default_factory=Effects)
+    """How their calls ended. `acted` also has the tools that were called and refused."""
+
+
+class BatchBudget(Budget):
+    """What the tasks that share an `id` may spend together."""
+
+    id: str = Field(min_length=1, max_length=100)

@@ -1,0 +1,1 @@
+"""The sections of a team file, and the checked definition that is made from them."""

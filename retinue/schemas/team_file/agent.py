@@ -1,0 +1,159 @@
+"""An agent, as a team file declares it."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from retinue.schemas.base import (
+    Count,
+    Expression,
+    Name,
+    OrOne,
+    Seconds,
+    Section,
+    Shorthand,
+    Template,
+    braced,
+    omitted,
+)
+from retinue.schemas.memory import CacheSettings
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.contract import Action, RoleState, Rule, fields_of
+from retinue.schemas.team_file.fields import Schema, allowing, json_schema
+from retinue.schemas.team_file.llm import Llm, LlmOrName
+
+
+class BreakerSettings(Section):
+    refusals: int | None = Field(None, ge=1, le=50)
+    """Declining in this many tasks in a row pauses it. By default, declining never does."""
+    errors: int = Field(5, ge=1, le=50)
+    """This many in a row pause it."""
+    pause: Seconds = 600
+    """How long it then gets no request."""
+    freeze_when: Expression | None = None
+    """If true of an `output`, it gets no request until a person releases it."""
+
+
+def _bound(value: Any) -> Any:
+    return value if isinstance(value, str) and "{{" in value else braced(value)
+
+
+class Grant(Section):
+    """Lets an agent call a tool. The engine computes the arguments in `bind`; the model cannot set them."""
+
+    tool: str
+    """The tool's name."""
+    bind: dict[str, Annotated[Template, BeforeValidator(_bound)]] = Field(default_factory=dict)
+    """Arguments that the engine computes, each from an expression."""
+    approval: Expression | None = None
+    """If true of a call, a person has to approve it."""
+
+
+def _granted(grant: Any) -> Any:
+    return {"tool": grant} if isinstance(grant, str) else grant
+
+
+class Agent(Section):
+    name: Name
+    role: str = ""
+    """Its title, for the system prompt."""
+    description: str = ""
+    """What it does, for the system prompt and for supervisors."""
+    instructions: str = ""
+    """A template, for the system prompt."""
+    llm: LlmOrName = Field(default_factory=Llm)
+    """Merged over the team's."""
+    tools: list[Annotated[Grant, Shorthand(_granted)]] = Field(default_factory=list)
+    """Its grants. It can call nothing else."""
+    output_schema: Schema = None
+    """The shape of its answer. By default, text."""
+    checks: list[Expression] = Field(default_factory=list)
+    """Expressions over `output` and `args` that must hold."""
+    forbid: list[str] = Field(default_factory=list)
+    """RE2 patterns that must not appear in its answer."""
+    budget: Budget = Field(default_factory=Budget)
+    """Over all its steps in one task."""
+    retries: Count = 2
+    """Further attempts, shared by errors in a row and refused answers."""
+    timeout: Seconds = 120
+    """For one request."""
+    max_turns: int | None = Field(None, ge=1)
+    """The cap on replies that call tools, in one step. By default 50."""
+    history: bool = omitted(True)
+    """In a conversation, it remembers the earlier rounds."""
+    breaker: BreakerSettings = Field(default_factory=BreakerSettings)
+    """When to stop giving it work."""
+    cache: CacheSettings | None = None
+    """Lets an earlier answer stand in for a request."""
+    rules: list[Rule] = Field(default_factory=list)
+    """For the prompt. The engine enforces their `forbid` and `check`."""
+    states: dict[Name, RoleState] = Field(default_factory=dict)
+    """What it may do in each state. It starts in the first."""
+    evidence: Literal["required"] | None = None
+    """Its answers have to cite anchors."""
+    accepts_from: Annotated[list[str], OrOne] = Field(default_factory=list)
+    """The only senders that it works for."""
+    vision: bool = False
+    """It is shown the images in its input and its tools' results."""
+
+    def actions(self) -> Iterator[tuple[str, str, Action]]:
+        """Each with its state and its name."""
+        return ((state, name, it) for state, own in self.states.items() for name, it in own.actions.items())
+
+    def takes_from(self, sender: str) -> bool:
+        return not self.accepts_from or sender in self.accepts_from
+
+    @cached_property
+    def deals_in_images(self) -> bool:
+        return self.vision or bool(re.search(r"""[:\[] ?'?image['\]]""", str(self.answer_spec())))
+
+    @property
+    def cites_in_a_field(self) -> bool:
+        return bool(self.evidence and (self.states or fields_of(self.output_schema)))
+
+    def answer_spec(self, state: str = "", action: str = "") -> Any:
+        """Its `output_schema`, with the action's fields and the engine's. Given no action, one that fits any."""
+        spec = self.output_schema
+        if self.states:
+            moves = [
+                (name, it) for own, name, it in self.actions() if (state, action) in (("", ""), (own, name))
+            ]
+            each = [
+                (fields_of(spec) or {}) | (fields_of(it.output_schema) or {}) or {"text": "string"}
+                for _, it in moves
+            ]
+            names, states = (
+                [name for name, _ in moves],
+                (moves[0][1].to or [state]) if action else list(self.states),
+            )
+            spec = {"action": {"json_schema": allowing(names)}, "state": {"json_schema": allowing(states)}}
+            for key, part in (item for fields in each for item in fields.items()):
+                is_in_all = all(fields.get(key) == part for fields in each)
+                spec[key if is_in_all else key.removesuffix("?") + "?"] = part
+        return spec | {"evidence": "list[string]"} if self.cites_in_a_field else spec
+
+    @cached_property
+    def schema_varies(self) -> bool:
+        """The schema that it is asked for may differ from turn to turn."""
+        return bool(self.states or self.cites_in_a_field or self._computed_choices())
+
+    def templates(self) -> list[Template]:
+        found: list[Template] = [
+            self.instructions,
+            self.checks,
+            [rule.check for rule in self.rules],
+            self.breaker.freeze_when,
+        ]
+        found += [[grant.bind, grant.approval] for grant in self.tools]
+        return [*found, *self._computed_choices()]
+
+    def _computed_choices(self) -> list[str]:
+        computed: dict[str, Any] = {}
+        if self.answer_spec() is not None:
+            json_schema(
+                self.answer_spec(), one_of=lambda expression, _at: computed.setdefault(expression, {})
+            )
+        return list(computed)

@@ -1,0 +1,221 @@
+"""A checked team, with everything that a task needs in order to run the same way for ever."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from math import inf
+from typing import Any, Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Effect, Frozen, omitted
+from retinue.schemas.image import IMAGE_SCHEMA
+from retinue.schemas.limits import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS, UNKNOWN_CONTEXT_TOKENS
+from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.budget import Budget
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.team_file.llm import Price, Provider
+from retinue.schemas.team_file.team import Team
+
+LOCAL = "local"
+HUMAN_ASK = "human.ask"
+
+
+class ToolSpec(Frozen):
+    """What is known about a tool without its code."""
+
+    name: str
+    description: str
+    effect: Effect
+    parameters: JsonSchema
+    returns: JsonSchema
+    timeout: float
+    retries: int
+    sensitive: bool
+    key: str | None
+    approval: bool = False
+    cache: float | None = None
+    layer: Layer | None = None
+    """Set for the tools of memory."""
+
+    @property
+    def acts(self) -> bool:
+        """It changes something that outlasts the task, and that others rely on."""
+        return self.effect != "read" and self.name != HUMAN_ASK and self.layer in (None, "knowledge")
+
+    @cached_property
+    def takes_images(self) -> bool:
+        return str(IMAGE_SCHEMA["required"]) in str(self.parameters)
+
+    @property
+    def wire_name(self) -> str:
+        """The name that models see. Providers allow no dots, and 64 characters."""
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", self.name)
+        return (
+            name if len(name) <= 64 else f"{name[:55]}_{hashlib.sha256(self.name.encode()).hexdigest()[:8]}"
+        )
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return list(self.parameters.get("properties", {}))
+
+    @property
+    def required(self) -> list[str]:
+        return list(self.parameters.get("required", []))
+
+    @property
+    def sole_parameter(self) -> str | None:
+        """The parameter that takes a step's input when that input is not a mapping."""
+        candidates = self.required or self.parameter_names
+        return candidates[0] if len(candidates) == 1 else None
+
+    def arguments_from(self, step_input: Any) -> dict[str, Any]:
+        """The part of a step's input that this tool takes."""
+        if isinstance(step_input, dict):
+            return {name: step_input[name] for name in self.parameter_names if name in step_input}
+        return {self.sole_parameter: step_input} if self.sole_parameter and step_input is not None else {}
+
+
+class Model(Frozen):
+    """One model, with its settings merged and its prices looked up."""
+
+    provider_name: str
+    provider: Provider | None
+    """None for a `local:` model, whose server only the worker knows."""
+    name: str
+    max_tokens: int | None
+    """None if the team leaves it to the engine, which sets it for each request."""
+    context_tokens: int | None = omitted(None)
+    prompt_cache: bool = omitted(True)
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    extra_body: dict[str, Any] | None = None
+    prices: dict[int, Price] = Field(default_factory=dict)
+    """By the number of input tokens above which each applies. Empty for an unpriced model."""
+
+    def __str__(self) -> str:
+        return f"{self.provider_name}:{self.name}"
+
+    @property
+    def window(self) -> int:
+        return self.context_tokens or UNKNOWN_CONTEXT_TOKENS
+
+    def tokens_within(self, budget: Budget, side: Literal["input", "output"]) -> float:
+        """How many tokens of one kind a whole budget pays for."""
+        rate = getattr(self.prices.get(0), side, 0)
+        return min(budget.tokens or inf, budget.usd * 1e6 / rate if budget.usd and rate else inf)
+
+    def reply_cap(self, budget: Budget, window: int) -> int:
+        """Each call reserves its cap, so the default one is never a large part of the budget or the window."""
+        affordable = max(self.tokens_within(budget, "output") / 16, SHORT_REPLY_TOKENS)
+        return self.max_tokens or int(min(LONG_REPLY_TOKENS, affordable, window // 4))
+
+
+class Embedding(Frozen):
+    """The model that turns texts into vectors."""
+
+    provider: Provider | None = None
+    """None for one that runs on the worker."""
+    name: str = DEFAULT_EMBEDDER.partition(":")[2]
+
+
+class Definition(Frozen):
+    """What a task pins. It holds the names of secrets and variables, never their values."""
+
+    format: Literal[1] = 1
+    team: Team
+    models: dict[str, list[Model]]
+    """For each agent: its model, then its fallbacks."""
+    tools: dict[str, ToolSpec]
+    kept: list[str]
+    """The steps whose results something reads. A task forgets the others."""
+    optional_fields: list[str]
+    """Fields that some schema makes optional. Where one is missing, an expression reads `none`."""
+    teams: dict[str, "Definition"] = Field(default_factory=dict)
+    """Its sub-teams, by their paths as written."""
+    embedding: Embedding = Embedding()
+
+    @cached_property
+    def version(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+    @cached_property
+    def agents(self) -> dict[str, Agent]:
+        return {agent.name: agent for agent in self.team.agents}
+
+    @cached_property
+    def has_sensitive_tools(self) -> bool:
+        own = any(self.tools[name].sensitive for name in self.team.tools_used())
+        return own or any(below.has_sensitive_tools for below in self.teams.values())
+
+    @cached_property
+    def has_secrets(self) -> bool:
+        return self.has_sensitive_tools or any(it.team.sensitive for it in self.family())
+
+    @cached_property
+    def secret_fields(self) -> list[str]:
+        return sorted({path[-1] for it in self.family() for path in it.team.secret_paths if len(path) > 1})
+
+    @cached_property
+    def secret_names(self) -> dict[str, bool]:
+        """For `input` and each step with a mark, whether all of it is secret."""
+        paths = self.team.secret_paths
+        return {path[0]: path[:1] in paths for path in paths}
+
+    @cached_property
+    def has_contracts(self) -> bool:
+        return any(agent.states or agent.evidence for agent in self.team.agents)
+
+    @property
+    def unpriced(self) -> list[Model]:
+        return [
+            model
+            for it in self.family()
+            for models in it.models.values()
+            for model in models
+            if not model.prices
+        ]
+
+    @property
+    def knowledge_base(self) -> str:
+        return self.team.memory.base or self.team.name
+
+    @property
+    def reads_knowledge(self) -> bool:
+        return any(spec.layer == "knowledge" for spec in self.tools.values())
+
+    def with_team(self, team: Team, **changes: Any) -> "Definition":
+        """A copy that has none of this one's cached properties."""
+        return Definition(
+            **{name: getattr(self, name) for name in Definition.model_fields} | {"team": team} | changes
+        )
+
+    def family(self) -> Iterator["Definition"]:
+        """Itself, and every team below it."""
+        yield self
+        for below in self.teams.values():
+            yield from below.family()
+
+    def acting_tools(self) -> list[ToolSpec]:
+        """Its own, and those of every team below it."""
+        return [spec for team in self.family() for spec in team.tools.values() if spec.acts]
+
+    def tool_called(self, name: str) -> ToolSpec | None:
+        """The tool that a model means by a name."""
+        return next((spec for spec in self.tools.values() if name in (spec.name, spec.wire_name)), None)
+
+
+def task_queue(team_name: str) -> str:
+    return f"retinue.{team_name}"
+
+
+def served_name(top: str, team: str) -> str:
+    """A sub-team is served under its top team's name, since another team may have one of the same name."""
+    return team if team == top else f"{top}/{team}"
+
+
+def team_of(queue: str) -> str:
+    return queue.removeprefix(task_queue(""))

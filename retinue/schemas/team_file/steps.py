@@ -1,0 +1,389 @@
+"""The steps of a flow. A step's kind is the key that only it has."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from retinue.schemas.base import (
+    Count,
+    Expression,
+    Location,
+    Mistake,
+    Name,
+    OrOne,
+    Seconds,
+    Section,
+    Shorthand,
+    Template,
+    braced,
+    listed,
+)
+from retinue.schemas.bus import Topic
+from retinue.schemas.errors import suggest
+from retinue.schemas.notice import ChannelOrUrl
+from retinue.schemas.team_file.verdict import Review
+
+
+class Step(Section):
+    """What every step takes. In a definition, each step has an `id`."""
+
+    kind: ClassVar[str]
+
+    id: str = ""
+    """The name of its result."""
+    when: Expression | None = None
+    """If this is false, the step is skipped."""
+    input: Template = None
+    """A template, in place of the previous result."""
+
+    def bodies(self) -> Iterator[tuple[Location, Sequence["Step"]]]:
+        """The lists of steps inside this one."""
+        return iter(())
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        """Those that do this step's own work."""
+        return iter(())
+
+    def teams(self) -> Iterator[tuple[Location, str]]:
+        """The paths of its sub-teams."""
+        return iter(())
+
+    @property
+    def subject(self) -> str:
+        """Its id, if it is given none."""
+        return self.kind
+
+    @property
+    def identity(self) -> str:
+        """What has to be the same for a fork to reuse its result."""
+        return f"{self.kind} {self.subject}"
+
+    @property
+    def names(self) -> list[str]:
+        """What it gives later expressions to read."""
+        return [self.id]
+
+
+class Judged(Section):
+    validator: str | None = None
+    """An agent that has to pass each result before it travels on."""
+    review: Review | None = None
+    """Samples results after they have travelled on."""
+
+    def judges(self) -> Iterator[tuple[Location, str]]:
+        if self.validator is not None:
+            yield ("validator",), self.validator
+        for index, name in enumerate(self.review.agent if self.review else ()):
+            yield ("review", "agent", index), name
+
+
+class AgentStep(Step, Judged):
+    kind = "agent"
+
+    agent: str
+    """The agent that takes one turn."""
+    requires: list[str] = Field(default_factory=list)
+    """Tools that must have run before its answer counts."""
+    sender: str = Field("", alias="from")
+    """The agent on whose instruction it works. By default, whoever gave the task."""
+    action: str | None = None
+    """The one action of its contract that it has to take."""
+    urgent: Expression | None = None
+    """If true, its calls get the highest priority."""
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        yield ("agent",), self.agent
+
+    @property
+    def subject(self) -> str:
+        return self.agent
+
+
+class ToolStep(Step):
+    kind = "tool"
+
+    tool: str
+    """The tool to call, with no model."""
+
+    @property
+    def subject(self) -> str:
+        return self.tool
+
+
+class ParallelStep(Step):
+    kind = "parallel"
+
+    parallel: list["Steps"] = Field(min_length=1)
+    """Branches that run at once: each a step, or a list of steps."""
+    tolerate: Count = 0
+    """How many branches may fail."""
+
+    def bodies(self) -> Iterator[tuple[Location, Sequence[Step]]]:
+        for index, branch in enumerate(self.parallel):
+            yield ("parallel", index), branch
+
+    @property
+    def members(self) -> list[str]:
+        """The keys of the result: the ids of the steps that make up the branches."""
+        return [step.id for branch in self.parallel for step in branch]
+
+
+class Case(Section):
+    when: Expression | None = None
+    then: "Steps | None" = None
+    otherwise: "Steps | None" = Field(None, alias="else")
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> Self:
+        given = (self.when is not None, self.then is not None, self.otherwise is not None)
+        if given not in [(True, True, False), (False, False, True)]:
+            raise Mistake("this is not a case", "give `when` and `then`, or `else` alone in its own item")
+        return self
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self.then or self.otherwise or ()
+
+
+class SwitchStep(Step):
+    kind = "switch"
+
+    switch: list[Case] = Field(min_length=1)
+    """The first true case runs."""
+
+    def bodies(self) -> Iterator[tuple[Location, Sequence[Step]]]:
+        for index, case in enumerate(self.switch):
+            yield ("switch", index, "then" if case.when else "else"), case.steps
+
+
+class ForEachStep(Step):
+    kind = "for_each"
+
+    for_each: Annotated[Template, BeforeValidator(braced)]
+    """An expression that gives a list."""
+    do: "Steps"
+    """Steps that run for each `item`."""
+    concurrency: int = Field(8, ge=1)
+    """How many items run at once."""
+    tolerate: Count = 0
+    """How many items may fail."""
+
+    def bodies(self) -> Iterator[tuple[Location, Sequence[Step]]]:
+        yield ("do",), self.do
+
+
+class RepeatStep(Step):
+    kind = "repeat"
+
+    repeat: "Steps"
+    """Steps that run in a loop."""
+    until: Expression
+    """Ends the loop, if true after a round."""
+    max: int = Field(ge=1)
+    """Reaching this many rounds is `loop_limit`."""
+
+    def bodies(self) -> Iterator[tuple[Location, Sequence[Step]]]:
+        yield ("repeat",), self.repeat
+
+
+_NAMES = {"type": ["string", "array"], "items": {"type": "string"}}
+_TIERS = ({"type": ["string", "array"], "items": _NAMES},)
+
+
+def _in_tiers(approvers: Any) -> Any:
+    """A name, or a plain list of names, is one tier."""
+    tiers = [approvers] if isinstance(approvers, str) else approvers
+    if not (isinstance(tiers, list) and tiers):
+        return tiers
+    return [tiers] if all(isinstance(it, str) for it in tiers) else [listed(it) for it in tiers]
+
+
+class HoldSettings(Section):
+    """The team's `holds`, any of which an approval may override."""
+
+    approvers: (
+        Annotated[list[Annotated[list[str], Field(min_length=1)]], Shorthand(_in_tiers, _TIERS)] | None
+    ) = None
+    """Tiers of names. Only the current tier may answer."""
+    notify: Annotated[list[ChannelOrUrl], OrOne] | None = None
+    """Where notices go."""
+    timeout: Seconds | None = None
+    """For each tier. After the last, the hold is rejected."""
+    summarizer: str | None = None
+    """An agent that adds two sentences to the briefing."""
+
+
+class ApprovalStep(Step, HoldSettings):
+    kind = "approval"
+
+    approval: str
+    """A template for what a person is asked to approve."""
+
+
+class FailStep(Step):
+    kind = "fail"
+
+    fail: str
+    """A template for why the task ends as `flow_failed`."""
+
+
+class TeamWorker(Section):
+    team: str
+
+
+def _worker(worker: Any) -> Any:
+    """No agent's name has a `/`, so a path needs no `team:`."""
+    is_path = isinstance(worker, str) and ("/" in worker or worker.endswith((".yaml", ".yml", ".py")))
+    return {"team": worker} if is_path else worker
+
+
+Worker = Annotated[
+    Annotated[str, Tag("<name>")] | Annotated[TeamWorker, Tag("<team>")],
+    Discriminator(lambda it: "<team>" if isinstance(it, dict | TeamWorker) else "<name>"),
+    BeforeValidator(_worker),
+]
+
+
+class SupervisorStep(Step, Judged):
+    kind = "supervisor"
+
+    supervisor: str
+    """The agent that plans subtasks and merges their results."""
+    workers: list[Worker] = Field(min_length=1)
+    """Agents' names, and sub-teams' paths."""
+    max_subtasks: int = Field(10, ge=1, le=50)
+    max_replans: int = Field(1, ge=0, le=10)
+    tolerate: Count = 0
+    """How many subtasks may fail."""
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        yield ("supervisor",), self.supervisor
+        yield from ((("workers", n), it) for n, it in enumerate(self.workers) if isinstance(it, str))
+
+    def teams(self) -> Iterator[tuple[Location, str]]:
+        return ((("workers", n), it.team) for n, it in enumerate(self.workers) if not isinstance(it, str))
+
+    @property
+    def subject(self) -> str:
+        return self.supervisor
+
+    @property
+    def names(self) -> list[str]:
+        return [self.id, self.subtasks_name]
+
+    @property
+    def subtasks_name(self) -> str:
+        return f"{self.id}_subtasks"
+
+
+class HandoffStep(Step):
+    kind = "handoff"
+
+    handoff: list[str] = Field(min_length=2)
+    """Peers that may pass the task on. The first one starts."""
+    max_exchanges: int = Field(6, ge=1, le=100)
+    """The cap on handoffs."""
+    max_per_pair: int = Field(3, ge=1)
+    """The cap on handoffs between the same two agents."""
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        return ((("handoff", index), name) for index, name in enumerate(self.handoff))
+
+
+class TeamStep(Step):
+    kind = "team"
+
+    team: str
+    """The path of a team to run as a child task."""
+
+    def teams(self) -> Iterator[tuple[Location, str]]:
+        yield ("team",), self.team
+
+    @property
+    def subject(self) -> str:
+        words = re.findall(r"\w[\w-]*", re.sub(r"(/team)?\.(yaml|yml|py)$", "", self.team))
+        return words[-1] if words else self.kind
+
+
+class PublishStep(Step):
+    kind = "publish"
+
+    publish: Topic
+    """The topic to which the step's input is sent."""
+    message_kind: Name = Field("event", alias="kind")
+    context: Annotated[list[str], OrOne] = Field(default_factory=list)
+    """References, such as a ticket's id."""
+    deadline: Seconds | None = None
+    """The message is not delivered after it."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.kind} {self.publish}"
+
+
+KINDS: dict[str, type[Step]] = {kind.kind: kind for kind in Step.__subclasses__()}
+
+
+def _kind_of(step: Any) -> str:
+    if isinstance(step, Step):
+        return step.kind
+    return next(kind for kind in KINDS if kind in step)
+
+
+def _has_one_kind(step: Any) -> Any:
+    if isinstance(step, Step):
+        return step
+    if not isinstance(step, dict):
+        raise Mistake("this is not a step", "write a mapping, such as `agent: NAME` or `tool: NAME`")
+    kinds = [key for key in step if key in KINDS]
+    if len(kinds) > 1:
+        raise Mistake(f"one step is both `{kinds[0]}` and `{kinds[1]}`", "start each step with its own `-`")
+    if not kinds:
+        known = {key for kind in KINDS.values() for key in kind.known_keys()}
+        for key in step:
+            if key not in known:
+                raise Mistake(f"unknown kind of step `{key}`", suggest(key, KINDS), at=(key,))
+        raise Mistake("this step does not say what to do", suggest("", KINDS))
+    return step
+
+
+AnyStep = Annotated[
+    Annotated[AgentStep, Tag("<agent>")]
+    | Annotated[ToolStep, Tag("<tool>")]
+    | Annotated[ParallelStep, Tag("<parallel>")]
+    | Annotated[SwitchStep, Tag("<switch>")]
+    | Annotated[ForEachStep, Tag("<for_each>")]
+    | Annotated[RepeatStep, Tag("<repeat>")]
+    | Annotated[ApprovalStep, Tag("<approval>")]
+    | Annotated[FailStep, Tag("<fail>")]
+    | Annotated[SupervisorStep, Tag("<supervisor>")]
+    | Annotated[HandoffStep, Tag("<handoff>")]
+    | Annotated[TeamStep, Tag("<team>")]
+    | Annotated[PublishStep, Tag("<publish>")],
+    Discriminator(lambda step: f"<{_kind_of(step)}>"),
+    BeforeValidator(_has_one_kind),
+]
+Steps = Annotated[list[AnyStep], Field(min_length=1), OrOne]
+
+Case.model_rebuild()
+for _section in KINDS.values():
+    _section.model_rebuild()
+
+
+def walk(steps: Sequence[Step], at: Location = ()) -> Iterator[tuple[Location, Step]]:
+    """Every step, nested ones too, in the order written."""
+    for index, step in enumerate(steps):
+        yield (*at, index), step
+        for key, body in step.bodies():
+            yield from walk(body, (*at, index, *key))
+
+
+def visible_ids(steps: Sequence[Step]) -> Iterator[str]:
+    """The ids that later steps can read. Those inside a `for_each` belong to one item alone."""
+    for step in steps:
+        yield from step.names
+        if not isinstance(step, ForEachStep):
+            for _, body in step.bodies():
+                yield from visible_ids(body)

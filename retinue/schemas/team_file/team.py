@@ -1,0 +1,135 @@
+"""A team, as its file declares it."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import (
+    Expression,
+    Location,
+    Name,
+    OrOne,
+    Seconds,
+    Section,
+    Template,
+    omitted,
+)
+from retinue.schemas.bus import Subscriptions
+from retinue.schemas.memory import MemorySettings
+from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.budget import TeamBudget
+from retinue.schemas.team_file.fields import JsonSchema, Schema, json_schema
+from retinue.schemas.team_file.llm import Llm, LlmOrName, Provider
+from retinue.schemas.team_file.mcp import McpServer
+from retinue.schemas.team_file.steps import ApprovalStep, HoldSettings, Judged, Step, Steps, ToolStep, walk
+
+Advice = Literal[
+    "unapproved_write", "unused", "no_validator", "wide_supervisor", "overlap", "small_flow", "cycle"
+]
+
+
+class ConversationSettings(Section):
+    gate: str | None = None
+    """An agent that keeps small talk from starting the flow."""
+    idle: Seconds = 7 * 86400
+    """How long it waits for the next message."""
+    anchors: bool = omitted(False)
+    """Gives each message and answer an id, and resolves words such as "the above". Contracts imply it."""
+
+
+class Team(Section):
+    name: Name = Field(alias="team")
+    """Its name. Its workers poll the task queue `retinue.<team>`."""
+    description: str = ""
+    """For readers."""
+    providers: dict[Name, Provider] = Field(default_factory=dict)
+    """Servers of models, by name."""
+    llm: LlmOrName = Field(default_factory=Llm)
+    """The agents' model, as `provider:name` or as settings."""
+    tool_files: list[str] = Field(default_factory=list)
+    """Python files that declare tools."""
+    mcp: dict[Name, McpServer] = Field(default_factory=dict)
+    """MCP servers that offer tools, by name."""
+    memory: MemorySettings = Field(default_factory=MemorySettings)
+    """Its knowledge base, and how long entries live."""
+    input_schema: Schema = None
+    """The shape of a task's input. Further fields are allowed."""
+    sensitive: Annotated[list[str], OrOne] = Field(default_factory=list)
+    """Paths to mask, such as `input.card`."""
+    budget: TeamBudget = Field(default_factory=TeamBudget)
+    """A ceiling, checked before each call."""
+    on_failure: Literal["hold", "fail"] = "hold"
+    """Whether a failed step asks a person, or ends the task."""
+    holds: HoldSettings = Field(default_factory=HoldSettings)
+    """Who answers holds, and how they hear of them."""
+    triage: str | None = None
+    """An agent that attributes failures."""
+    conversation: ConversationSettings = Field(default_factory=ConversationSettings)
+    """For tasks that take one message after another."""
+    deadline: Seconds | None = None
+    """Bounds the whole task, holds included."""
+    fallback: str | None = None
+    """An agent that takes the task when the flow fails."""
+    subscribe: Subscriptions = Field(default_factory=list)
+    """Topics whose messages start a task."""
+    cancel_on: Subscriptions = Field(default_factory=list)
+    """Topics whose messages cancel a running task."""
+    exclusive: Expression | None = None
+    """Tasks for which this gives the same value run one at a time."""
+    silence: Annotated[list[Advice], OrOne] = Field(default_factory=list)
+    """Advice that `retinue check` should keep to itself."""
+    agents: list[Agent]
+    flow: Steps
+    """Steps that run in order."""
+    output: Template = None
+    """A template for the task's result. By default, the last step's."""
+    finally_: Steps | None = Field(None, alias="finally")
+    """Steps that run on every ending. They see the envelope as `outcome`."""
+
+    def steps(self) -> Iterator[tuple[Location, Step]]:
+        yield from walk(self.flow, ("flow",))
+        yield from walk(self.finally_ or (), ("finally",))
+
+    @property
+    def takes(self) -> JsonSchema:
+        """Its `input_schema` as JSON Schema, which allows further fields. Empty if it takes anything."""
+        return {} if self.input_schema is None else json_schema(self.input_schema, closed=False)
+
+    @property
+    def secret_paths(self) -> list[list[str]]:
+        """Each starts with `input` or a step's id. A list's items need no mention."""
+        return [re.sub(r"\[[\d*]*]", "", path).strip().split(".") for path in self.sensitive]
+
+    def tools_used(self) -> list[str]:
+        granted = [grant.tool for agent in self.agents for grant in agent.tools]
+        return granted + [step.tool for _, step in self.steps() if isinstance(step, ToolStep)]
+
+    def hold_settings(self) -> Iterator[tuple[Location, HoldSettings]]:
+        yield ("holds",), self.holds
+        yield from ((at, step) for at, step in self.steps() if isinstance(step, ApprovalStep))
+
+    def workers(self) -> Iterator[tuple[Location, str]]:
+        """Each place where an agent is given work."""
+        yield from (((*at, *key), name) for at, step in self.steps() for key, name in step.agents())
+        if self.fallback is not None:
+            yield ("fallback",), self.fallback
+
+    def judges(self) -> Iterator[tuple[Location, str]]:
+        for at, step in self.steps():
+            if isinstance(step, Judged):
+                yield from (((*at, *key), name) for key, name in step.judges())
+
+    def asides(self) -> Iterator[tuple[Location, str]]:
+        """The agents that the engine consults, outside the flow."""
+        named = [((*at, "summarizer"), settings.summarizer) for at, settings in self.hold_settings()]
+        return (
+            (at, name)
+            for at, name in [
+                *named,
+                (("triage",), self.triage),
+                (("conversation", "gate"), self.conversation.gate),
+            ]
+            if name is not None
+        )

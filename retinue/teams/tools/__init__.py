@@ -1,0 +1,1 @@
+"""Where tools come from: the `@tool` decorator, MCP servers and memory."""

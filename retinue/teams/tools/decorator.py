@@ -1,0 +1,216 @@
+"""The `@tool` decorator, and the loading of tool files."""
+
+import inspect
+import re
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from retinue.schemas.base import Effect, Mistake, seconds
+from retinue.schemas.errors import suggest
+from retinue.schemas.limits import TOOL_CACHE_SECONDS
+from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
+from retinue.schemas.team_file.fields import JsonSchema
+from retinue.teams.problems import Problem, TeamError
+from retinue.teams.tools.modules import run_file
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_ATTRIBUTE = "__retinue_tool__"
+
+
+class ToolError(Exception):
+    """Raised by a tool to say that it did nothing, and why. It is not retried, and the agent is told."""
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """Given to a tool that has a parameter of this type. The model never sees it."""
+
+    trace_id: str
+    tenant: str
+    idempotency_key: str
+
+
+@dataclass(frozen=True)
+class Tool(ABC):
+    spec: ToolSpec
+    function: Callable[..., Any]
+
+    @abstractmethod
+    def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
+        """What to call the function with. Raises a `ValueError` for wrong arguments."""
+
+    @abstractmethod
+    def understood(self, arguments: dict[str, Any]) -> Any:
+        """The arguments as the function would get them, as JSON, with their fixed defaults."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Its worker is stopping."""
+
+
+@dataclass(frozen=True)
+class _Declared(Tool):
+    arguments: type[BaseModel]
+    context_parameter: str | None
+
+    def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
+        parsed = self.arguments.model_validate(arguments)
+        keywords = {
+            str(info.alias): getattr(parsed, key) for key, info in self.arguments.model_fields.items()
+        }
+        return keywords | ({self.context_parameter: context} if self.context_parameter else {})
+
+    def understood(self, arguments: dict[str, Any]) -> Any:
+        parsed = self.arguments.model_validate(arguments)
+        parameters = self.spec.parameters["properties"].items()
+        defaults = {name: part["default"] for name, part in parameters if "default" in part}
+        return defaults | parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+
+
+@overload
+def tool(name: Function, /) -> Function: ...
+@overload
+def tool(
+    name: str | None = None,
+    *,
+    effect: Effect = "write",
+    timeout: str | float = "2m",
+    retries: int = 2,
+    sensitive: bool = False,
+    key: str | None = None,
+    approval: bool = False,
+    cache: str | float | None = None,
+) -> Callable[[Function], Function]: ...
+def tool(
+    name: Any = None,
+    *,
+    effect: Effect = "write",
+    timeout: str | float = "2m",
+    retries: int = 2,
+    sensitive: bool = False,
+    key: str | None = None,
+    approval: bool = False,
+    cache: str | float | None = None,
+) -> Any:
+    """Declare a function, sync or async, as a tool. Its signature is the schema; it stays callable.
+
+    Args:
+        name: What team files call it. The default is the function's name.
+        effect: `read` is retried freely, `idempotent` with the same key, and `write` never.
+        timeout: For one attempt.
+        retries: Further attempts after a `read` or `idempotent` call crashes or times out.
+        sensitive: Keeps the call's arguments and result out of its rows in the ledger.
+        key: The parameter from which the idempotency key derives. By default each call has its own.
+        approval: Each call waits for a person to approve its exact arguments.
+        cache: How long a `read` may be answered with an earlier call's result, up to an hour.
+    """
+    if callable(name):
+        return tool()(name)
+    if effect not in get_args(Effect):
+        raise Mistake(f"unknown effect `{effect}`", suggest(effect, get_args(Effect)))
+    if cache is not None and (effect != "read" or seconds(cache) > TOOL_CACHE_SECONDS):
+        raise Mistake("only a `read` can be cached, and for at most 1h", "shorten `cache`, or remove it")
+
+    def declare(function: Function) -> Function:
+        tool_name = name or function.__name__
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}", tool_name):
+            raise Mistake(f"`{tool_name}` cannot name a tool", "use up to 64 ASCII letters, digits and `_.-`")
+        if inspect.isasyncgenfunction(function):
+            raise Mistake(f"`{tool_name}` is an async generator", "return a list in place of `yield`")
+        hints = get_type_hints(function, include_extras=True)
+        arguments, context_parameter = _arguments_of(function, hints)
+        spec = ToolSpec(
+            name=tool_name,
+            description=inspect.getdoc(function) or "",
+            effect=effect,
+            parameters=arguments.model_json_schema(schema_generator=Untitled),
+            returns=_result_schema(hints.get("return", Any)),
+            timeout=seconds(timeout),
+            retries=retries,
+            sensitive=sensitive,
+            key=key,
+            approval=approval,
+            cache=None if cache is None else seconds(cache),
+        )
+        if key is not None and key not in spec.required:
+            raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
+        setattr(function, _ATTRIBUTE, _Declared(spec, function, arguments, context_parameter))
+        return function
+
+    return declare
+
+
+class Untitled(GenerateJsonSchema):
+    """Titles only repeat the names, and each one is paid for in tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def generate(self, schema: Any, mode: Any = "validation") -> JsonSchema:
+        return {key: part for key, part in super().generate(schema, mode).items() if key != "title"}
+
+
+def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[type[BaseModel], str | None]:
+    fields: dict[str, Any] = {}
+    context_parameter = None
+    for parameter in inspect.signature(function).parameters.values():
+        hint = hints.get(parameter.name, Any)
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise Mistake(f"a tool cannot take `{parameter}`", "give each parameter a name")
+        if hint in (ToolContext, ToolContext | None):
+            context_parameter = parameter.name
+        else:
+            # Aliases let a parameter be called `schema` or `json`, which pydantic keeps for itself.
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"field_{len(fields)}"] = (Annotated[hint, Field(alias=parameter.name)], default)
+    return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields), context_parameter
+
+
+def _result_schema(hint: Any) -> JsonSchema:
+    try:
+        return TypeAdapter(hint).json_schema(mode="serialization", schema_generator=Untitled)
+    except PydanticUserError as error:
+        raise Mistake("the return type has no JSON Schema", str(error).partition("\n")[0]) from None
+
+
+def built_in() -> list[Tool]:
+    """Tools that the workflow itself carries out."""
+
+    @tool(HUMAN_ASK, effect="idempotent")
+    def ask(question: str) -> Any:
+        """Ask a person for something that you need and cannot find out, and wait for the answer."""
+
+    return [getattr(ask, _ATTRIBUTE)]
+
+
+def names_in_file(path: Path) -> list[Any]:
+    """Run a Python file of a team, and return what it defines. It can import the modules beside it."""
+    source = path.resolve()
+    try:
+        return list(vars(run_file(source)).values())
+    except TeamError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(source)]
+        line = (lines[-1] if lines else getattr(error, "lineno", None)) or 1
+        if not isinstance(error, Mistake):
+            error = Mistake(f"{type(error).__name__}: {error}", "fix the file so that it can be imported")
+        raise TeamError(Problem(str(path), line, error.problem, error.remedy)) from None
+
+
+def tool_in(value: Any) -> Tool | None:
+    # A decorator above `@tool` copies the attribute to its wrapper, and it is the wrapper that has to run.
+    declared = getattr(value, _ATTRIBUTE, None) if callable(value) else None
+    return replace(declared, function=value) if isinstance(declared, Tool) else None
+
+
+def load_tools(path: Path) -> list[Tool]:
+    return list(filter(None, map(tool_in, names_in_file(path))))

@@ -1,0 +1,46 @@
+"""Gathers a team's tools: the built-in ones, those of its files, and those of its MCP servers."""
+
+import inspect
+from typing import Any
+
+from retinue.schemas.base import Location, Mistake
+from retinue.schemas.errors import suggest
+from retinue.schemas.team_file.team import Team
+from retinue.teams.builder import Built
+from retinue.teams.check import Report
+from retinue.teams.document import Source
+from retinue.teams.problems import TeamError
+from retinue.teams.tools.decorator import Tool, built_in, load_tools
+from retinue.teams.tools.memory_tools import MEMORY_TOOLS, memory_tool
+
+
+def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
+    folder = source.path.parent
+    found: dict[Location, list[Tool]] = {(): built_in() + (source.tools if isinstance(source, Built) else [])}
+    at: Location = ()
+    try:
+        for index, name in enumerate(team.tool_files):
+            at = ("tool_files", index)
+            if not (folder / name).is_file():
+                remedy = suggest(name, sorted(file.name for file in folder.glob("*.py")), "create it")
+                raise Mistake(f"there is no file `{name}`", remedy)
+            found[at] = load_tools(folder / name)
+        for name, server in team.mcp.items():
+            from retinue.teams.tools import mcp
+
+            at = ("mcp", name)
+            found[at] = mcp.tools_of(name, server, folder.resolve())
+    except Mistake as mistake:
+        raise TeamError(source.problem(mistake, at)) from None
+
+    tools: dict[str, Tool] = {}
+    for at, tool in ((at, tool) for at, listed in found.items() for tool in listed):
+        # One file may import a tool from another, which runs the same code a second time.
+        if _origin(tools.setdefault(tool.spec.name, tool)) != _origin(tool):
+            report.error(at, f"two tools are named `{tool.spec.name}`", "rename one")
+    return {name: memory_tool(name) for name in team.tools_used() if name in MEMORY_TOOLS} | tools
+
+
+def _origin(tool: Tool) -> tuple[Any, ...]:
+    code = getattr(inspect.unwrap(tool.function), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else (tool.function,)
