@@ -15,7 +15,7 @@ from temporalio.worker import Worker
 
 from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, signal_running
-from retinue.activities.coordinator import StewardLine
+from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.heartbeats import keep_trying
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
@@ -124,7 +124,7 @@ async def serving(
         Background(),
         Background(),
     )
-    ledger, steward = Ledger(writer), StewardLine(client, name, team.definition, chores)
+    ledger, steward = Ledger(writer), CoordinatorClient(client, name, team.definition, chores)
     throttle = Throttle(steward, chores)
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, steward.is_frozen)

@@ -15,16 +15,16 @@ from retinue import clock
 from retinue.activities.background import Background
 from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.schemas.payloads.breaker import Breaker, breaker_key
-from retinue.schemas.payloads.calls import Consult, FindEnded, ModelCall
+from retinue.schemas.payloads.calls import AskCoordinator, FindEnded, ModelCall
 from retinue.schemas.payloads.coordination import (
+    COORDINATOR_TYPE,
     COPY_SECONDS,
-    STEWARD_TYPE,
-    Matter,
+    CoordinatorReply,
+    CoordinatorRequest,
     Probe,
-    Roll,
-    Ruling,
+    RegisterAgents,
     breakers_in,
-    steward_id,
+    coordinator_id,
 )
 from retinue.schemas.team_file.definition import Definition, task_queue
 from retinue.temporal.rpc import describe, update_with_start
@@ -34,24 +34,24 @@ _TRIAL_GRACE_SECONDS = 30
 _GOING_ON = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
 
-class StewardLine:
+class CoordinatorClient:
     """Temporal lets a workflow have ten updates in flight, so all of a worker's matters share one."""
 
     def __init__(self, client: Client, name: str, definition: Definition, background: Background) -> None:
         self._client = client
         self._team = name
         self._background = background
-        self._queue: list[tuple[Matter, asyncio.Future[Ruling]]] = []
+        self._queue: list[tuple[CoordinatorRequest, asyncio.Future[CoordinatorReply]]] = []
         self._sending: asyncio.Task[None] | None = None
         self._breakers: dict[str, Breaker] = {}
         self._copied_at = float("-inf")
         self._copying = asyncio.Lock()
         self._rulings = 0
-        roll = Roll(agents=list(definition.agents))
+        roll = RegisterAgents(agents=list(definition.agents))
         self._rolled = background.start(self.ask(roll)) if roll.agents else None
 
     @activity.defn
-    async def consult(self, request: Consult) -> Ruling:
+    async def consult(self, request: AskCoordinator) -> CoordinatorReply:
         async with heartbeating():
             return await self.ask(request.matter)
 
@@ -63,9 +63,9 @@ class StewardLine:
 
         return [workflow_id for workflow_id in request.workflow_ids if await has_ended(workflow_id)]
 
-    async def ask(self, matter: Matter) -> Ruling:
+    async def ask(self, matter: CoordinatorRequest) -> CoordinatorReply:
         """Waits out an outage of Temporal. Each kind of matter is safe to repeat."""
-        ruling: asyncio.Future[Ruling] = asyncio.get_running_loop().create_future()
+        ruling: asyncio.Future[CoordinatorReply] = asyncio.get_running_loop().create_future()
         self._queue.append((matter, ruling))
         if self._sending is None or self._sending.done():
             self._sending = self._background.start(self._send_all())
@@ -112,7 +112,7 @@ class StewardLine:
                 return
             began, rulings = clock.monotonic(), self._rulings
             with suppress(RPCError):
-                steward = self._client.get_workflow_handle(steward_id(self._team))
+                steward = self._client.get_workflow_handle(coordinator_id(self._team))
                 memos = await (await steward.describe(rpc_timeout=timedelta(seconds=2))).memo()
                 # A ruling that came in the meantime may be newer than this copy.
                 newer = self._breakers if rulings != self._rulings else {}
@@ -131,11 +131,11 @@ class StewardLine:
                 if not future.done():
                     future.set_result(ruling)
 
-    async def _send(self, matters: list[Matter]) -> list[Ruling]:
-        place = {"id": steward_id(self._team), "task_queue": task_queue(self._team)}
-        rulings: list[Ruling] = await keep_trying(
+    async def _send(self, matters: list[CoordinatorRequest]) -> list[CoordinatorReply]:
+        place = {"id": coordinator_id(self._team), "task_queue": task_queue(self._team)}
+        rulings: list[CoordinatorReply] = await keep_trying(
             lambda: update_with_start(
-                self._client, "consult", matters, list[Ruling], (STEWARD_TYPE, ""), **place
+                self._client, "consult", matters, list[CoordinatorReply], (COORDINATOR_TYPE, ""), **place
             ),
             waiting_to="reach the team's steward",
         )

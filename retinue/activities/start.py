@@ -8,7 +8,7 @@ from temporalio import activity
 
 from retinue.schemas.base import Mistake
 from retinue.schemas.envelope import Error
-from retinue.schemas.payloads.calls import Breathe, Identify, Pin, Pinned
+from retinue.schemas.payloads.calls import Identify, Pin, Pinned, YieldWorkflowTask
 from retinue.schemas.revision import REVISION
 from retinue.schemas.team_file.definition import Definition
 from retinue.teams.models import with_model
@@ -51,5 +51,5 @@ async def identify(_request: Identify) -> str:
 
 
 @activity.defn
-async def breathe(_request: Breathe) -> None:
+async def breathe(_request: YieldWorkflowTask) -> None:
     pass

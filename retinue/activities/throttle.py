@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from retinue import clock
 from retinue.activities.background import Background
-from retinue.activities.coordinator import StewardLine
+from retinue.activities.coordinator import CoordinatorClient
 from retinue.schemas.payloads.coordination import Caps, Claim
 
 # After this, the wait goes on in the workflow, where it takes none of the worker's room for activities.
@@ -28,7 +28,7 @@ class _Lane:
 
 
 class Throttle:
-    def __init__(self, steward: StewardLine, background: Background) -> None:
+    def __init__(self, steward: CoordinatorClient, background: Background) -> None:
         self._steward = steward
         self._background = background
         self._worker = uuid.uuid4().hex

@@ -21,7 +21,7 @@ from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
 from retinue.schemas.payloads.child_protocol import CHILD_MEMO
-from retinue.schemas.payloads.coordination import steward_id
+from retinue.schemas.payloads.coordination import coordinator_id
 
 _TASKS_AT_ONCE = 16
 _LISTED_IDS = 50_000
@@ -136,7 +136,7 @@ async def _batches(
             # A steward's history is endless, and each of its events is a chain of its own.
             yield {
                 it: []
-                if it.startswith((steward_id(""), RETENTION_ID)) and it not in listed
+                if it.startswith((coordinator_id(""), RETENTION_ID)) and it not in listed
                 else [(it, None), *listed.pop(it, ())]
                 for it in ids[start : start + _TASKS_AT_ONCE]
             }

@@ -11,11 +11,11 @@ from retinue.schemas.errors import RetinueError, suggest
 from retinue.schemas.payloads.breaker import Breaker
 from retinue.schemas.payloads.coordination import (
     AGENTS_MEMO,
+    COORDINATOR_TYPE,
     COPY_SECONDS,
-    STEWARD_TYPE,
     Order,
     breakers_in,
-    steward_id,
+    coordinator_id,
 )
 from retinue.schemas.team_file.definition import team_of
 from retinue.temporal.rpc import describe, running
@@ -57,7 +57,9 @@ class Agents(Core):
             raise RetinueError(f"`{order.agent}` is frozen for all tenants, so release it for all")
         with explaining(team):
             await (
-                (await self.services.temporal()).get_workflow_handle(steward_id(team)).signal("order", order)
+                (await self.services.temporal())
+                .get_workflow_handle(coordinator_id(team))
+                .signal("order", order)
             )
         with suppress(TimeoutError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
@@ -71,12 +73,12 @@ class Agents(Core):
         temporal = await self.services.temporal()
         with explaining():
             return sorted(
-                {team_of(it.task_queue) async for it in temporal.list_workflows(running(STEWARD_TYPE))}
+                {team_of(it.task_queue) async for it in temporal.list_workflows(running(COORDINATOR_TYPE))}
             )
 
     async def _roll(self, team: str) -> tuple[list[str], list[Breaker]]:
         with explaining(team):
-            steward = await describe(await self.services.temporal(), steward_id(team))
+            steward = await describe(await self.services.temporal(), coordinator_id(team))
         if steward is None:
             remedy = suggest(team, teams) if (teams := await self._teams()) else "start one"
             raise RetinueError(f"no worker has served a team named `{team}` that has agents; {remedy}")

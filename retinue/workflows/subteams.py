@@ -18,12 +18,12 @@ from retinue.schemas.limits import REMEMBERED_WRITES, WORKFLOW_ID_BYTES
 from retinue.schemas.payloads.child_protocol import (
     CHILD_MEMO,
     WAITING_MEMO,
-    Allowance,
-    Commission,
-    Ending,
+    ChildContext,
+    ChildInput,
+    ChildReport,
+    ChildResult,
+    LoanReply,
     Rework,
-    Statement,
-    Terms,
     Write,
 )
 from retinue.schemas.payloads.computations import Match
@@ -99,13 +99,13 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
     return _collect_result(scope, commission.definition, child, forfeited, is_repair=rework is not None)
 
 
-def take_statement(scope: Scope, statement: Statement) -> None:
+def take_statement(scope: Scope, statement: ChildReport) -> None:
     if (child := scope.run.children.get(statement.child)) is not None:
         child.take(statement)
         _update_waiting_memo(scope)
 
 
-def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None) -> Commission:
+def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None) -> ChildInput:
     state, parent = scope.state, scope.definition.team
     definition = _for_repair(scope.definition, rework) if rework else scope.definition.teams[step.team]
     own = definition.team.holds
@@ -120,11 +120,11 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
     made = [it.signature for it in step.writes] if isinstance(step, Delegation) else []
     made += state.terms.made if state.terms else []
     under = state.terms.under if state.terms else []
-    return Commission(
+    return ChildInput(
         definition=definition.with_team(definition.team.model_copy(update=changes)),
         version=state.version if rework else scope.definition.teams[step.team].version,
         input=args,
-        terms=Terms(
+        terms=ChildContext(
             path=scope.path,
             under=under if rework else [*under, parent.name],
             approval=scope.approval,
@@ -206,7 +206,7 @@ async def _lend(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle
             refusal = Error(code="budget_exceeded", message="the budget was not topped up")
         holds.withdraw(scope)
         await _signal_child(
-            handle, "allowance", Allowance(answered=answered, granted=child.granted, refusal=refusal)
+            handle, "allowance", LoanReply(answered=answered, granted=child.granted, refusal=refusal)
         )
 
 
@@ -239,7 +239,7 @@ async def _relay_stop(scope: Scope, child: Child, handle: workflow.ChildWorkflow
 
 
 async def _signal_child(
-    handle: workflow.ChildWorkflowHandle[None, None], signal: str, news: Allowance | None
+    handle: workflow.ChildWorkflowHandle[None, None], signal: str, news: LoanReply | None
 ) -> None:
     with suppress(FailureError):
         if not handle.done():
@@ -281,7 +281,7 @@ def _collect_result(
     raise failure
 
 
-def _merge_ending(scope: Scope, child: Child, ending: Ending) -> None:
+def _merge_ending(scope: Scope, child: Child, ending: ChildResult) -> None:
     scope.state.chain.secrets.adopt(ending.secrets)
     head = ending.model_dump(include={"chain_id", "seq", "head"})
     scope.record("team_returned", {"workflow_id": child.id, "status": ending.envelope.status} | head)

@@ -8,7 +8,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from rig import Rig, environment, until
 
 from retinue import RetinueError, TeamError, load_team
-from retinue.schemas.payloads.coordination import steward_id
+from retinue.schemas.payloads.coordination import coordinator_id
 from retinue.schemas.secrets import MASKED, Secrets
 from retinue.teams.expressions.explanation import Explainer
 from retinue.testing import Call, HttpReply
@@ -224,7 +224,7 @@ async def test_with_a_payload_key_temporal_holds_no_plain_text(rig, model):
     assert "RETINUE_PAYLOAD_KEY" in (await rig.cli("verify", hold.trace_id)).stderr
     with pytest.raises(RetinueError, match="set RETINUE_PAYLOAD_KEY"):
         await rig.client.agents(team=keyed.name)
-    await (await rig.temporal()).get_workflow_handle(steward_id(keyed.name)).terminate()
+    await (await rig.temporal()).get_workflow_handle(coordinator_id(keyed.name)).terminate()
 
 
 @pytest.mark.services

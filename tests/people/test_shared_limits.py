@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import replay, until
 
-from retinue.schemas.payloads.coordination import Amount, Caps, Claim, Lease, steward_id
+from retinue.schemas.payloads.coordination import Amount, Caps, Claim, Lease, coordinator_id
 from retinue.schemas.team_file.budget import PeriodBudget
 from retinue.testing import Gate, Reply
 from retinue.workflows.policy.rate_limiter import RateLimiter
@@ -64,7 +64,7 @@ async def test_the_steward_keeps_its_books_and_breakers_through_continue_as_new(
     statuses += [(await (await restless.start()).result()).status for _ in range(7)]
     assert statuses == ["success"] * 7 + ["failed"]
     assert [row["state"] for row in await restless.client.agents(team=restless.name)] == ["frozen"]
-    histories = await restless.histories(steward_id(restless.name))
+    histories = await restless.histories(coordinator_id(restless.name))
     assert len(histories) > 2
     for history in histories:
         await replay(history)

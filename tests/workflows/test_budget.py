@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from rig import until
 
 from retinue.schemas.envelope import Spend
-from retinue.schemas.payloads.child_protocol import Statement
+from retinue.schemas.payloads.child_protocol import ChildReport
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.team_file.budget import Budget
 from retinue.testing import Gate, HttpReply, Reply
@@ -113,7 +113,7 @@ def test_however_signals_cross_a_parent_accounts_for_all_that_its_child_spends(m
             own.settle(own.reserved[0], Spend(input_tokens=min(size, own.reserved[0].tokens)))
         elif move == "return":
             loan.give_back(own)
-            statements.append(Statement(child="c", spent=own.spent, returned=loan.returned))
+            statements.append(ChildReport(child="c", spent=own.spent, returned=loan.returned))
         elif move == "tell" and statements:
             child.take(statements.pop(0))
         elif move == "hear" and grants:

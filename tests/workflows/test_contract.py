@@ -12,7 +12,7 @@ from temporalio.client import WorkflowFailureError
 from retinue import RetinueError
 from retinue.audit.retention import RETENTION_ID
 from retinue.schemas.bus import ROUTES_ID
-from retinue.schemas.payloads.coordination import steward_id
+from retinue.schemas.payloads.coordination import coordinator_id
 from retinue.testing import Gate, Reply
 
 pytestmark = pytest.mark.services
@@ -103,7 +103,7 @@ async def test_our_client_attaches_to_a_known_id_and_starts_nothing(rig):
         ("caf\udce9", "UTF-8"),
         *(
             (id, "the engine's own")
-            for id in (steward_id("a"), ROUTES_ID, RETENTION_ID, "retinue-memory-a", "retinue-notice-a")
+            for id in (coordinator_id("a"), ROUTES_ID, RETENTION_ID, "retinue-memory-a", "retinue-notice-a")
         ),
     ],
 )

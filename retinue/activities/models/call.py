@@ -5,7 +5,7 @@ import asyncio
 from temporalio import activity
 
 from retinue import clock
-from retinue.activities.coordinator import StewardLine
+from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.ledger import Ledger
 from retinue.activities.models.faults import fault_of
 from retinue.activities.models.prompts import FullPrompt, Prompts
@@ -34,7 +34,7 @@ class Models:
         ledger: Ledger,
         values: Values,
         transcripts: Transcripts,
-        steward: StewardLine,
+        steward: CoordinatorClient,
         throttle: Throttle,
     ) -> None:
         self._steward = steward

@@ -24,7 +24,7 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.image import Image
 from retinue.schemas.limits import EXCERPT_BYTES, TOOL_RESULT_BYTES, in_units
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
-from retinue.schemas.payloads.computations import Understand
+from retinue.schemas.payloads.computations import NormalizeArguments
 from retinue.schemas.value import as_text, encode
 from retinue.teams.load import LoadedTeam
 from retinue.teams.tools.decorator import Tool, ToolContext, ToolError
@@ -63,7 +63,7 @@ class Tools:
         return await self._ledger.alongside(request, self._attempt(request))
 
     @activity.defn
-    async def understand(self, request: Understand) -> ToolReply:
+    async def understand(self, request: NormalizeArguments) -> ToolReply:
         if request.tool not in self._tools:
             return _failed("permanent", "the worker no longer has it")
         async with heartbeating():

@@ -12,7 +12,7 @@ from retinue.schemas.hold import Answer
 from retinue.schemas.memory import Access, Seen
 from retinue.schemas.notice import Channel, Notice
 from retinue.schemas.payloads.breaker import Breaker
-from retinue.schemas.payloads.coordination import Matter
+from retinue.schemas.payloads.coordination import CoordinatorRequest
 from retinue.schemas.payloads.transcript import Compaction, Part, RequestedCall, View
 from retinue.schemas.team_file.definition import Embedding, Model
 from retinue.schemas.team_file.fields import JsonSchema
@@ -59,12 +59,12 @@ class Deliver(Request):
     events: list[Event]
 
 
-class Consult(Request):
+class AskCoordinator(Request):
     """Takes a matter to the team's steward."""
 
     activity = "consult"
 
-    matter: Matter
+    matter: CoordinatorRequest
 
 
 class FindEnded(Request):
@@ -105,7 +105,7 @@ class SignalRunning(Request):
     message: Message
 
 
-class Breathe(Request):
+class YieldWorkflowTask(Request):
     """Does nothing. Waiting for it ends a workflow task sooner than the shortest timer would."""
 
     activity = "breathe"

@@ -48,7 +48,7 @@ class Rework(Frozen):
     writes: list[Write]
 
 
-class Terms(Frozen):
+class ChildContext(Frozen):
     """The part of a commission that the child keeps."""
 
     path: str
@@ -64,7 +64,7 @@ class Terms(Frozen):
     """Of those that its spend counts against in the teams above."""
 
 
-class Manner(Frozen):
+class RunMode(Frozen):
     """What a fork or a trial passes on to all that works for it."""
 
     trial: Trial | None = None
@@ -88,13 +88,13 @@ class Manner(Frozen):
         return self.trial == "dry" and spec.effect != "read" and spec.layer in ("private", "knowledge")
 
 
-class Commission(Frozen):
+class ChildInput(Frozen):
     """The second argument of a child `Task`."""
 
     definition: Definition
     version: str
     input: Value
-    terms: Terms
+    terms: ChildContext
     trace_id: str
     task_id: str
     tenant: str
@@ -105,13 +105,13 @@ class Commission(Frozen):
     as_of: dict[str, int]
     tool_use: list[ToolUse]
     secrets: Secrets
-    manner: Manner
+    manner: RunMode
     revision: int = omitted(1)
     history: History | None = omitted(None)
     """In a conversation, what its agents remember."""
 
 
-class Ending(Frozen):
+class ChildResult(Frozen):
     envelope: Envelope
     """Its data is in `result`."""
     result: Value = NONE
@@ -127,7 +127,7 @@ class Ending(Frozen):
     """What its agents are to remember of this round."""
 
 
-class Statement(Frozen):
+class ChildReport(Frozen):
     """The argument of the signal `statement`, from child to parent."""
 
     child: str
@@ -137,10 +137,10 @@ class Statement(Frozen):
     need: Spend | None = None
     """What its request number `asked` is for, until that is answered."""
     holds: list[Hold] = Field(default_factory=list)
-    ending: Ending | None = None
+    ending: ChildResult | None = None
 
 
-class Allowance(Frozen):
+class LoanReply(Frozen):
     """The argument of the signal `allowance`, from parent to child."""
 
     answered: int

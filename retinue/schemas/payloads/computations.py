@@ -51,7 +51,7 @@ class Adapt(Request):
     spec: ToolSpec
 
 
-class Understand(Request):
+class NormalizeArguments(Request):
     """Asks how a tool would take some arguments: `"10.50"` as 10.5, say. The reply is a `ToolReply`."""
 
     activity = "understand"

@@ -13,7 +13,7 @@ from retinue.schemas.payloads.fork import BatchBudget
 from retinue.schemas.team_file.agent import BreakerSettings
 from retinue.schemas.team_file.budget import Budget, Period, PeriodBudget
 
-STEWARD_TYPE = "Steward"
+COORDINATOR_TYPE = "Steward"
 AGENTS_MEMO = "agents"
 BREAKER_MEMO = "breaker "
 """Breakers are in the steward's memos, so reading them needs no worker and adds nothing to its history."""
@@ -24,7 +24,7 @@ COPY_SECONDS = 2
 """How old a worker's copy of the breakers may be."""
 
 
-def steward_id(team: str) -> str:
+def coordinator_id(team: str) -> str:
     return f"retinue-steward-{team}"
 
 
@@ -32,7 +32,7 @@ def breakers_in(memos: Mapping[str, Any]) -> list[Breaker]:
     return [Breaker.model_validate(memo) for key, memo in memos.items() if key.startswith(BREAKER_MEMO)]
 
 
-class Roll(Frozen):
+class RegisterAgents(Frozen):
     """A worker names the team's agents. Its answer also shows that earlier orders have been carried out."""
 
     kind: Literal["roll"] = "roll"
@@ -185,10 +185,12 @@ class Queue(Frozen):
     leave: bool = False
 
 
-Matter = Annotated[Roll | Report | Probe | Claim | Lease | Queue, Field(discriminator="kind")]
+CoordinatorRequest = Annotated[
+    RegisterAgents | Report | Probe | Claim | Lease | Queue, Field(discriminator="kind")
+]
 
 
-class Ruling(Frozen):
+class CoordinatorReply(Frozen):
     """The steward's reply to one matter."""
 
     breaker: Breaker | None = None

@@ -269,7 +269,7 @@ class _Loop:
                 await roles.guard_words(self.scope, self.agent, self.turn, self.frame.dispatch, filled)
             form.used = True
             return Value.of(filled)
-        output = roles.normalise_evidence(self.agent, parse_output(reply.text, self.schema))
+        output = roles.normalize_evidence(self.agent, parse_output(reply.text, self.schema))
         try:
             Value.of(output)
         except Failure as failure:

@@ -109,7 +109,7 @@ def answer_spec(agent: Agent, turn: Turn, *, as_asked: bool) -> Any:
     return spec
 
 
-def normalise_evidence(agent: Agent, output: Any) -> Any:
+def normalize_evidence(agent: Agent, output: Any) -> Any:
     if (
         agent.cites_in_a_field
         and isinstance(output, dict)

@@ -25,7 +25,7 @@ from retinue.workflows.calls.tool_calls import (
     Declined,
     NothingDone,
     ToolCall,
-    normalise_arguments,
+    normalize_arguments,
     signature_of,
 )
 from retinue.workflows.context.turn_context import Context, ToolFeedback
@@ -90,7 +90,7 @@ class ToolRound:
         meant = arguments
         if (changes_things or grant.approval or spec.approval) and spec.name != HUMAN_ASK:
             # So that a call is known again, and judged the same, however the model words it.
-            reading = await normalise_arguments(scope, spec, arguments)
+            reading = await normalize_arguments(scope, spec, arguments)
             if reading.fault:
                 return self._turn_down(requested, "error", reading.fault.message)
             meant = reading.result

@@ -8,7 +8,7 @@ from temporalio.exceptions import FailureError
 
 from retinue.schemas.envelope import Error, Spend
 from retinue.schemas.errors import Failure
-from retinue.schemas.payloads.child_protocol import Allowance, Ending, Statement
+from retinue.schemas.payloads.child_protocol import ChildReport, ChildResult, LoanReply
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope, Stopped
 
@@ -31,7 +31,7 @@ async def borrow(scope: Scope, need: Spend) -> None:
         raise Failure(loan.refusal.code, loan.refusal.message)
 
 
-def take_allowance(scope: Scope, allowance: Allowance) -> None:
+def take_allowance(scope: Scope, allowance: LoanReply) -> None:
     loan = scope.state.loan
     loan.granted = allowance.granted
     if allowance.answered == loan.asked:
@@ -51,13 +51,13 @@ class ParentLink:
                 return
             await self.report()
 
-    async def report(self, ending: Ending | None = None) -> None:
+    async def report(self, ending: ChildResult | None = None) -> None:
         run, state, info = self._scope.run, self._scope.state, workflow.info()
         loan, self._reported = state.loan, self._reportable_state()
         if self._keeps_nothing():
             loan.give_back(state.purse)
             self._reported = self._reportable_state()
-        statement = Statement(
+        statement = ChildReport(
             child=info.workflow_id,
             spent=state.purse.spent,
             returned=loan.returned,

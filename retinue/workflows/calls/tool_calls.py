@@ -9,7 +9,7 @@ from retinue.schemas.errors import ErrorCode, Failure, clip
 from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.payloads.child_protocol import Write
-from retinue.schemas.payloads.computations import Understand
+from retinue.schemas.payloads.computations import NormalizeArguments
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
@@ -81,7 +81,7 @@ class ToolCall:
             call.signature = (
                 self.position[0]
                 if self.position
-                else signature_of(spec, await normalise_or_keep(scope, spec, self.arguments))
+                else signature_of(spec, await normalize_or_keep(scope, spec, self.arguments))
             )
         if (terms := scope.state.terms) and spec.effect == "write":
             call.is_repeat |= call.signature in terms.made
@@ -180,7 +180,7 @@ class ToolCall:
 
     async def _seek_approval(self) -> None:
         scope = self.scope
-        meant = await normalise_or_keep(scope, self.spec, self.arguments)
+        meant = await normalize_or_keep(scope, self.spec, self.arguments)
         sections = {"This is a fork": [*filter(None, [self._in_a_fork])]} | describe_call(
             scope, self.spec, meant
         )
@@ -259,32 +259,32 @@ class ToolCall:
         scope, spec = self.scope, self.spec
         if spec.key is None:
             return digest(scope.state.chain.task_id, scope.path, self.position)[:32]
-        meant = await normalise_or_keep(scope, spec, self.arguments)
+        meant = await normalize_or_keep(scope, spec, self.arguments)
         value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
         # A model may write an id as a number one time and as text the next.
         return digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
 
 
 def signature_of(spec: ToolSpec, meant: Value) -> str:
-    return digest(spec.name, _normalise_numbers(meant.shown))[:24]
+    return digest(spec.name, _normalize_numbers(meant.shown))[:24]
 
 
-def _normalise_numbers(data: Any) -> Any:
+def _normalize_numbers(data: Any) -> Any:
     """Give numbers one spelling, since an untyped parameter gets whatever the model wrote: 5, 5.0 or "5"."""
     if isinstance(data, dict):
-        return {key: _normalise_numbers(part) for key, part in data.items()}
+        return {key: _normalize_numbers(part) for key, part in data.items()}
     if isinstance(data, list):
-        return [_normalise_numbers(part) for part in data]
+        return [_normalize_numbers(part) for part in data]
     return as_text(data).removesuffix(".0") if isinstance(data, int | float) else data
 
 
-async def normalise_arguments(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:
+async def normalize_arguments(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:
     """The arguments as the tool would get them, or why it would not take them."""
-    request = Understand(tool=spec.name, arguments=arguments)
+    request = NormalizeArguments(tool=spec.name, arguments=arguments)
     reply: ToolReply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
     return reply
 
 
-async def normalise_or_keep(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
-    reply = await normalise_arguments(scope, spec, arguments)
+async def normalize_or_keep(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
+    reply = await normalize_arguments(scope, spec, arguments)
     return arguments if reply.fault else reply.result

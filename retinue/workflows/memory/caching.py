@@ -5,7 +5,7 @@ from contextlib import suppress
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.memory import CachedAnswer
-from retinue.schemas.payloads.child_protocol import Manner
+from retinue.schemas.payloads.child_protocol import RunMode
 from retinue.schemas.payloads.memory_calls import KeepAnswer, Question, RecallAnswer
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.steps import AgentStep
@@ -22,7 +22,7 @@ _SECONDS = 10
 
 def question_for(scope: Scope, agent: Agent, step: AgentStep, prompt: str, args: Value) -> Question | None:
     """The cache lookup for this turn, or None if the turn may not use the cache."""
-    if (settings := agent.cache) is None or step.review or scope.state.manner != Manner():
+    if (settings := agent.cache) is None or step.review or scope.state.manner != RunMode():
         return None
     if scope.definition.has_secrets or scope.state.chain.secrets:
         return None

@@ -12,7 +12,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import PAYLOAD_BYTES
-from retinue.schemas.payloads.calls import Breathe, Request
+from retinue.schemas.payloads.calls import Request, YieldWorkflowTask
 from retinue.workflows.runtime.waiting import wait_until
 
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ class Scheduler:
     async def yield_workflow_task(self) -> None:
         """Wait for the next workflow task."""
         if self._yielding is None or self._yielding.done():
-            self._yielding = asyncio.create_task(self.execute(Breathe(), type(None), seconds=5))
+            self._yielding = asyncio.create_task(self.execute(YieldWorkflowTask(), type(None), seconds=5))
         await self._yielding
 
     async def make_room(self, load: int) -> None:

@@ -21,17 +21,17 @@ from retinue.schemas.payloads.calls import FindEnded
 from retinue.schemas.payloads.coordination import (
     AGENTS_MEMO,
     BREAKER_MEMO,
-    STEWARD_TYPE,
+    COORDINATOR_TYPE,
     Claim,
+    CoordinatorReply,
+    CoordinatorRequest,
     Lease,
-    Matter,
     Order,
     Probe,
     Queue,
+    RegisterAgents,
     Report,
-    Roll,
-    Ruling,
-    steward_id,
+    coordinator_id,
 )
 from retinue.workflows.policy.rate_limiter import RateLimiter
 from retinue.workflows.policy.team_budgets import TeamBudgets
@@ -56,7 +56,7 @@ class CoordinatorState(Mutable):
     """For each value of `exclusive`, the workflow whose turn it is, and then those that wait."""
 
 
-@workflow.defn(name=STEWARD_TYPE, sandboxed=False)
+@workflow.defn(name=COORDINATOR_TYPE, sandboxed=False)
 class TeamCoordinator:
     """Serves a team's tasks and workers. No handler awaits, so requests are atomic and handled in order."""
 
@@ -70,7 +70,7 @@ class TeamCoordinator:
         self._chain = Chain(
             trace_id=info.workflow_id,
             task_id=info.workflow_id,
-            team=info.workflow_id.removeprefix(steward_id("")),
+            team=info.workflow_id.removeprefix(coordinator_id("")),
             tenant="",
             chain_id="",
             secret="",
@@ -98,7 +98,7 @@ class TeamCoordinator:
         workflow.continue_as_new(packed, memo=memos | {AGENTS_MEMO: state.agents})
 
     @workflow.update
-    def consult(self, matters: list[Matter]) -> list[Ruling]:
+    def consult(self, matters: list[CoordinatorRequest]) -> list[CoordinatorReply]:
         return [self._handle(matter) for matter in matters]
 
     @workflow.signal
@@ -116,14 +116,14 @@ class TeamCoordinator:
             if order.covers(breaker):
                 self._save_breaker(Breaker(agent=breaker.agent, tenant=breaker.tenant))
 
-    def _handle(self, matter: Matter) -> Ruling:
+    def _handle(self, matter: CoordinatorRequest) -> CoordinatorReply:
         state, now = self._state, workflow.now()
         match matter:
-            case Roll():
+            case RegisterAgents():
                 if matter.agents != state.agents:
                     state.agents = matter.agents
                     workflow.upsert_memo({AGENTS_MEMO: matter.agents})
-                return Ruling()
+                return CoordinatorReply()
             case Report() | Probe():
                 known = state.breakers.get(breaker_key(matter.agent, matter.tenant))
                 breaker = (known or Breaker(agent=matter.agent, tenant=matter.tenant)).model_copy(deep=True)
@@ -134,20 +134,20 @@ class TeamCoordinator:
                         matter.caller, matter.attempt, matter.health, matter.said, matter.settings, now
                     )
                 self._save_breaker(breaker)
-                return Ruling(breaker=breaker)
+                return CoordinatorReply(breaker=breaker)
             case Claim():
                 limiter = state.turnstiles.setdefault(matter.name, RateLimiter())
-                return Ruling(admitted=limiter.admit(matter, now.timestamp()))
+                return CoordinatorReply(admitted=limiter.admit(matter, now.timestamp()))
             case Lease():
                 new_day = state.accounts.today not in (None, now.date())
                 leased = state.accounts.lease(matter, now.date())
                 must_wait = bool(matter.need) and leased.held == matter.in_flight and not leased.shortfall
                 self._needs_sweep |= must_wait or new_day
-                return Ruling(leased=leased)
+                return CoordinatorReply(leased=leased)
             case Queue():
                 first = self._queue(matter)
                 self._needs_sweep |= not matter.leave and first != matter.workflow_id
-                return Ruling(first=first)
+                return CoordinatorReply(first=first)
 
     def _queue(self, matter: Queue) -> str | None:
         queues = self._state.queues

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from retinue.schemas.envelope import Spend
-from retinue.schemas.payloads.child_protocol import Statement
+from retinue.schemas.payloads.child_protocol import ChildReport
 from retinue.schemas.payloads.coordination import Amount
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.state.frames import Frame
@@ -19,7 +19,7 @@ class Child:
     purses: list[BudgetAccount]
     frames: Sequence[Frame]
     granted: Amount = field(default_factory=Amount)
-    last: Statement = field(default_factory=lambda: Statement(child=""))
+    last: ChildReport = field(default_factory=lambda: ChildReport(child=""))
     _reserved: Spend | None = None
 
     def grant(self, need: Spend, calls: int) -> None:
@@ -29,7 +29,7 @@ class Child:
         self.granted += Amount.of(need) * calls
         self._book(Spend(), self._outstanding)
 
-    def take(self, statement: Statement) -> None:
+    def take(self, statement: ChildReport) -> None:
         charge, self.last = statement.spent.since(self.last.spent), statement
         self._book(charge, self._outstanding)
 

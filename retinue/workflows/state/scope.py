@@ -17,9 +17,9 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.event import Event, EventKind
 from retinue.schemas.hold import Hold
 from retinue.schemas.limits import MIB, PAYLOAD_BYTES, REMEMBERED_WRITES, in_units
-from retinue.schemas.payloads.calls import Attempt, Consult, Fault, Reply, Request
+from retinue.schemas.payloads.calls import AskCoordinator, Attempt, Fault, Reply, Request
 from retinue.schemas.payloads.child_protocol import Write
-from retinue.schemas.payloads.coordination import Matter, Ruling
+from retinue.schemas.payloads.coordination import CoordinatorReply, CoordinatorRequest
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.team_file.steps import Step
 from retinue.schemas.team_file.triage import Cause, Remedy
@@ -283,11 +283,11 @@ class Scope:
             chain.put_back()
         return reply
 
-    async def consult(self, matter: Matter, summary: str) -> Ruling:
+    async def consult(self, matter: CoordinatorRequest, summary: str) -> CoordinatorReply:
         """Ask the team's coordinator. A cancellation waits for the reply, so that no lease is lost."""
         return await self.run.scheduler.execute(
-            Consult(matter=matter),
-            Ruling,
+            AskCoordinator(matter=matter),
+            CoordinatorReply,
             seconds=_OUTAGE_SECONDS,
             summary=f"{self.path or 'task'}: {summary}",
             cancel_when=lambda: False,

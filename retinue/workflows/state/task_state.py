@@ -17,7 +17,7 @@ from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.memory import Draft
 from retinue.schemas.payloads.calls import ToolReply
-from retinue.schemas.payloads.child_protocol import Manner, Terms, ToolUse, Write
+from retinue.schemas.payloads.child_protocol import ChildContext, RunMode, ToolUse, Write
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.fork import BatchBudget, Reuse
@@ -239,10 +239,10 @@ class TaskState(Mutable):
     history: History | None = None
     """The agents' histories. Set only in a conversation and in its sub-teams."""
     server_limits: dict[str, ServerLimits] = Field(default_factory=dict)
-    manner: Manner = Manner()
+    manner: RunMode = RunMode()
     reuse: dict[str, Reuse] = Field(default_factory=dict)
     batch: BatchBudget | None = None
-    terms: Terms | None = None
+    terms: ChildContext | None = None
     """What the parent has passed down. This field, `loan` and `recalled` are used only in a child."""
     loan: Loan = Field(default_factory=Loan)
     recalled: bool = False

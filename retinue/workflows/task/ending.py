@@ -9,7 +9,7 @@ from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import HOLD_MEMO
 from retinue.schemas.limits import PAYLOAD_BYTES
-from retinue.schemas.payloads.child_protocol import Ending
+from retinue.schemas.payloads.child_protocol import ChildResult
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.holds import holds
 from retinue.workflows.state.scope import Scope, Stopped
@@ -72,8 +72,8 @@ def as_failure(envelope: Envelope) -> ApplicationError:
     return ApplicationError(envelope.error.message, envelope, type=envelope.error.code, non_retryable=True)
 
 
-def for_parent(state: TaskState, envelope: Envelope) -> Ending:
-    return Ending(
+def for_parent(state: TaskState, envelope: Envelope) -> ChildResult:
+    return ChildResult(
         envelope=envelope.model_copy(update={"data": None}),
         result=state.result,
         writes=state.writes,

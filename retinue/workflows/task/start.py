@@ -17,7 +17,7 @@ from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
 from retinue.schemas.payloads.calls import Identify, Pin, Pinned, Request
-from retinue.schemas.payloads.child_protocol import Commission, Manner
+from retinue.schemas.payloads.child_protocol import ChildInput, RunMode
 from retinue.schemas.payloads.computations import Fetch
 from retinue.schemas.payloads.history import History
 from retinue.schemas.secrets import Secrets
@@ -75,9 +75,9 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
     if request.conversation:
         state.talk, state.history = ConversationState(), History() if state.revision > 1 else None
     chain.secrets.adopt(request.secrets or Secrets())
-    state.manner, state.batch = Manner(trial=request.trial), request.batch
+    state.manner, state.batch = RunMode(trial=request.trial), request.batch
     if (fork := request.fork) is not None:
-        state.manner = Manner(
+        state.manner = RunMode(
             trial=request.trial, fork_of=fork.of, root=fork.root, case=fork.case, acted=fork.acted
         )
         state.reuse, state.effects = fork.reuse, fork.effects
@@ -88,7 +88,7 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
 
 async def create_child_state(argument: RawValue) -> TaskState:
     """A child task's state. Its parent has already pinned its definition and checked its input."""
-    given = Commission.model_validate_json(argument.payload.data)
+    given = ChildInput.model_validate_json(argument.payload.data)
     definition, rework = given.definition, given.terms.rework
     ids = given.model_dump(include={"trace_id", "task_id", "tenant", "secret"})
     chain = Chain(**ids, team=definition.team.name, chain_id=await _execute_locally(Identify(), str))

@@ -16,7 +16,7 @@ from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Erro
 from retinue.schemas.errors import Failure
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.payloads.calls import CancelSelf, LateOutcome
-from retinue.schemas.payloads.child_protocol import Allowance, Statement
+from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_allowance
@@ -150,12 +150,12 @@ class Task:
             self._scope.run.nudged = True
 
     @workflow.signal
-    def statement(self, statement: Statement) -> None:
+    def statement(self, statement: ChildReport) -> None:
         if self._scope is not None:
             take_statement(self._scope, statement)
 
     @workflow.signal(unfinished_policy=_ABANDON)
-    async def allowance(self, allowance: Allowance) -> None:
+    async def allowance(self, allowance: LoanReply) -> None:
         take_allowance(self._scope or await self._await_scope(), allowance)
 
     @workflow.signal(unfinished_policy=_ABANDON)
