@@ -5,7 +5,7 @@ import base64
 import re
 
 import pytest
-from context.test_window import is_append_only
+from workflows.context.test_window import is_append_only
 
 from retinue.testing import Call, HttpReply, Reply
 

@@ -15,7 +15,7 @@ from retinue import Client
 
 pytestmark = pytest.mark.services
 
-RECORDINGS = load(Path(__file__).parent / "replay")
+RECORDINGS = load(Path(__file__).parent / "recordings")
 TOOLS = infer_tools(RECORDINGS)
 
 

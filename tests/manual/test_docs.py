@@ -1,4 +1,4 @@
-"""The docs' tables and links are right. tests/manual runs their examples."""
+"""The docs' tables and links are right. test_pages.py runs their examples."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ from retinue.schemas.team_file.team import ConversationSettings, Team
 from retinue.schemas.team_file.verdict import Review
 from retinue.teams.expressions.library import FILTERS
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
