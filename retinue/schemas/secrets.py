@@ -1,28 +1,13 @@
-"""What a task keeps out of the ledger, its notices and its logs.
+"""The record of what a task keeps out of the ledger, its notices and its logs.
 
-A secret spreads: a model quotes a card's number, and an error repeats it. So a task learns the values of
-its marked fields and sensitive tools, and masks them in whatever text they appear.
+`workflows/policy/masking.py` learns the secrets and masks them.
 """
-
-import re
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any
 
 from pydantic import Field
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.limits import KIB
-from retinue.schemas.value import as_text, encode
 
 MASKED = "[sensitive]"
-
-_MOST_CHARACTERS = 32 * KIB
-_SHORTEST = 3
-_SHORTEST_UNMARKED = 4
-# A shorter secret is masked only as a word of its own.
-_DISTINCTIVE = 6
-_SEPARATOR = r"[\s.-]{0,3}"
 
 
 class Secrets(Mutable):
@@ -30,94 +15,7 @@ class Secrets(Mutable):
     """A field with one of these names is a secret, wherever it is."""
     values: list[str] = Field(default_factory=list)
     opaque: bool = False
-    """It has a secret that it cannot know or keep, so it masks all outside text."""
+    """The task has a secret that it cannot read or has no room to keep, so it masks all outside text."""
 
     def __bool__(self) -> bool:
         return bool(self.fields or self.values or self.opaque)
-
-    def learn(self, data: Any, shortest: int = _SHORTEST_UNMARKED) -> None:
-        """All that `data` holds is secret."""
-        new = dict.fromkeys(text for it in _leaves(data) if len(text := as_text(it).strip()) >= shortest)
-        values = list(dict.fromkeys(self.values) | new)
-        if sum(map(len, values)) > _MOST_CHARACTERS:
-            self.opaque = True
-        else:
-            self.values = [it for it in values if it != MASKED]
-
-    def learn_marked(self, data: Any) -> None:
-        if self.fields and isinstance(data, dict | list):
-            for key, part in data.items() if isinstance(data, dict) else enumerate(data):
-                if key in self.fields:
-                    self.learn(part, _SHORTEST)
-                else:
-                    self.learn_marked(part)
-
-    def adopt(self, other: "Secrets") -> None:
-        self.fields = list(dict.fromkeys([*self.fields, *other.fields]))
-        self.opaque |= other.opaque
-        self.learn(other.values, _SHORTEST)
-
-    def text(self, text: str) -> str:
-        if self.opaque:
-            return text and MASKED
-        for name in self.fields:
-            text = re.sub(rf'("{re.escape(name)}": ?)(?:"(?:[^"\\]|\\.)*"?|[\w.+-]+)', rf'\1"{MASKED}"', text)
-        for value in sorted(self.values, key=len, reverse=True):
-            text = _pattern(value).sub(MASKED, text)
-        return self._without_beginnings(text) if "…" in text else text
-
-    def masked(self, data: Any) -> Any:
-        if not self or data is None:
-            return data
-        if self.opaque:
-            return MASKED
-        if isinstance(data, dict):
-            return {self.text(key): part for key, part in self.masked_fields(data).items()}
-        if isinstance(data, list):
-            return [self.masked(part) for part in data]
-        if isinstance(data, str):
-            return self.text(data)
-        return MASKED if as_text(data).removesuffix(".0") in self._numbers() else data
-
-    def masked_fields(self, data: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: MASKED if key in self.fields and it is not None else self.masked(it)
-            for key, it in data.items()
-        }
-
-    def _numbers(self) -> set[str]:
-        return {re.sub(r"[\s-]|\.0$", "", value) for value in self.values if value[-1].isdigit()} | set(
-            self.values
-        )
-
-    def _without_beginnings(self, text: str) -> str:
-        """A text that was cut short may end in the first part of a secret."""
-        parts = text.split("…")
-        for index, part in enumerate(parts[:-1]):
-            for value in self.values:
-                start = part.find(value[:_SHORTEST], max(len(part) - len(value), 0))
-                while start >= 0 and not value.startswith(part[start:]):
-                    start = part.find(value[:_SHORTEST], start + 1)
-                part = part if start < 0 else part[:start] + MASKED
-            parts[index] = part
-        return "…".join(parts)
-
-
-def _leaves(data: Any) -> Iterator[Any]:
-    if isinstance(data, dict | list):
-        for part in data.values() if isinstance(data, dict) else data:
-            yield from _leaves(part)
-    elif not isinstance(data, bool | None):
-        yield data
-
-
-@lru_cache(maxsize=4096)
-def _pattern(value: str) -> re.Pattern[str]:
-    """In any letter case and spacing, inside JSON too, and a long number however it is grouped."""
-    digits = re.sub(r"[\s.-]", "", value)
-    if len(digits) >= 8 and digits.isdecimal():
-        return re.compile(_SEPARATOR.join(digits))
-    spellings = dict.fromkeys([value, encode(value).decode()[1:-1], repr(value)[1:-1]])
-    either = "|".join(r"\s+".join(map(re.escape, it.split())) for it in spellings)
-    is_word = len(value) < _DISTINCTIVE
-    return re.compile(f"(?<![A-Za-z0-9])(?:{either})(?![A-Za-z0-9])" if is_word else either, re.IGNORECASE)

@@ -13,7 +13,6 @@ from retinue.client import Client
 from retinue.client.errors import validating
 from retinue.schemas.base import Frozen, braced
 from retinue.schemas.errors import Failure, RetinueError
-from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import digest
@@ -23,6 +22,7 @@ from retinue.teams.expressions.shapes import ANYTHING
 from retinue.teams.load import LoadedTeam
 from retinue.trials.cases import Case, cases_in, is_the_same
 from retinue.trials.runner import Batch, Outcome
+from retinue.workflows.policy.masking import Masker
 
 _NAMES = ("input", "output", "expected")
 
@@ -196,10 +196,10 @@ def _names_of(outcome: Outcome) -> dict[str, Any]:
     return {"input": outcome.case.input, "output": outcome.row()["data"], "expected": outcome.case.expected}
 
 
-def _secrets_in(definition: Definition, outcome: Outcome) -> Secrets:
+def _secrets_in(definition: Definition, outcome: Outcome) -> Masker:
     """What a sensitive tool or a step has given is not known out here, so then all is masked."""
     is_unknown = definition.has_sensitive_tools or bool(definition.secret_names.keys() - {"input"})
-    secrets = Secrets(fields=definition.secret_fields, opaque=is_unknown)
+    secrets = Masker(fields=definition.secret_fields, opaque=is_unknown)
     secrets.learn_marked(_names_of(outcome))
     secrets.learn(outcome.case.input if definition.secret_names.get("input") else None)
     return secrets

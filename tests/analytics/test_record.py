@@ -9,9 +9,10 @@ from rig import Rig, environment, until
 
 from retinue import RetinueError, TeamError, load_team
 from retinue.schemas.payloads.coordination import coordinator_id
-from retinue.schemas.secrets import MASKED, Secrets
+from retinue.schemas.secrets import MASKED
 from retinue.teams.expressions.explanation import Explainer
 from retinue.testing import Call, HttpReply
+from retinue.workflows.policy.masking import Masker
 
 CARD = "4111 1111 1111 1234"
 
@@ -90,7 +91,7 @@ async def test_each_prompt_can_be_shown_and_no_text_is_stored_twice(restless, mo
     ],
 )
 def test_a_secret_is_masked_however_it_is_quoted(quoted):
-    secrets = Secrets(fields=["card", "name", "pin"])
+    secrets = Masker(fields=["card", "name", "pin"])
     secrets.learn_marked({"card": CARD, "holder": [{"name": 'O\'Brien "Jr"', "pin": 987}]})
     assert (secrets.text(f"<{quoted}>").count(MASKED), secrets.text("order 19876")) == (1, "order 19876")
 

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from retinue.schemas.base import Mutable
 from retinue.schemas.event import Event, EventKind
-from retinue.schemas.secrets import Secrets
 from retinue.schemas.value import canonical, digest
+from retinue.workflows.policy.masking import Masker
 
 _UNCONFIRMED_BATCHES = 64
 _QUOTING_FACTS = ("arguments", "context", "detail", "error", "message", "note", "reason", "why")
@@ -23,7 +23,7 @@ class Chain(Mutable):
     tenant: str
     chain_id: str
     secret: str
-    secrets: Secrets = Field(default_factory=Secrets)
+    secrets: Masker = Field(default_factory=Masker)
     seq: int = 0
     head: str = ""
     outbox: list[Event] = Field(default_factory=list)

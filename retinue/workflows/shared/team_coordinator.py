@@ -33,6 +33,7 @@ from retinue.schemas.payloads.coordination import (
     Report,
     coordinator_id,
 )
+from retinue.workflows.policy.breaker import record_outcome, start_probe
 from retinue.workflows.policy.rate_limiter import RateLimiter
 from retinue.workflows.policy.team_budgets import TeamBudgets
 from retinue.workflows.runtime.chain import Chain
@@ -128,10 +129,16 @@ class TeamCoordinator:
                 known = state.breakers.get(breaker_key(matter.agent, matter.tenant))
                 breaker = (known or Breaker(agent=matter.agent, tenant=matter.tenant)).model_copy(deep=True)
                 if isinstance(matter, Probe):
-                    breaker.start_probe(matter.caller, matter.seconds, now)
+                    start_probe(breaker, matter.caller, matter.seconds, now)
                 else:
-                    breaker.note(
-                        matter.caller, matter.attempt, matter.health, matter.said, matter.settings, now
+                    record_outcome(
+                        breaker,
+                        matter.caller,
+                        matter.attempt,
+                        matter.health,
+                        matter.said,
+                        matter.settings,
+                        now,
                     )
                 self._save_breaker(breaker)
                 return CoordinatorReply(breaker=breaker)

@@ -11,6 +11,7 @@ from retinue.schemas.payloads.breaker import Breaker
 from retinue.schemas.team_file.agent import BreakerSettings
 from retinue.testing import Gate, HttpReply, Reply
 from retinue.workflows.policy.attribution import is_refusal
+from retinue.workflows.policy.breaker import record_outcome, start_probe
 
 REFUSAL = "I'm sorry, but I can't help with that."
 
@@ -140,19 +141,19 @@ async def test_an_order_for_an_unknown_agent_or_team_is_refused(rig, model):
 def test_a_failed_probe_pauses_again_and_a_repeated_report_counts_once():
     now, settings, breaker = datetime(2026, 1, 1, tzinfo=UTC), BreakerSettings(), Breaker(agent="a")
     for attempt in "11234":
-        breaker.note("x", attempt, "error", "", settings, now)
+        record_outcome(breaker, "x", attempt, "error", "", settings, now)
     assert breaker.state == "ok"
-    breaker.note("x", "5", "error", "", settings, now)
-    breaker.note("straggler", "6", "ok", "", settings, now)
+    record_outcome(breaker, "x", "5", "error", "", settings, now)
+    record_outcome(breaker, "straggler", "6", "ok", "", settings, now)
     later = now + timedelta(minutes=10)
     assert breaker.paused_until == later
     assert not breaker.probe_is_due("y", later - timedelta(seconds=1))
-    breaker.start_probe("y", 60, later)
+    start_probe(breaker, "y", 60, later)
     assert (breaker.probe_is_due("z", later), breaker.probe_is_due("z", later + timedelta(minutes=1))) == (
         False,
         True,
     )
-    breaker.note("y", "7", "refusal", "", settings, later)
+    record_outcome(breaker, "y", "7", "refusal", "", settings, later)
     assert breaker.paused_until == later + timedelta(minutes=10)
 
 
