@@ -19,7 +19,7 @@ from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.heartbeats import keep_trying
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
-from retinue.activities.memory_log import Registry
+from retinue.activities.memory_log import MemoryLog
 from retinue.activities.models.call import Models
 from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.models.providers import Providers, ServeLocally
@@ -124,16 +124,16 @@ async def serving(
         Background(),
         Background(),
     )
-    ledger, steward = Ledger(writer), CoordinatorClient(client, name, team.definition, chores)
-    throttle = Throttle(steward, chores)
+    ledger, coordinator = Ledger(writer), CoordinatorClient(client, name, team.definition, chores)
+    throttle = Throttle(coordinator, chores)
     committer = Committer(client, database)
-    memory = Memory(database, committer, team.folder, steward.is_frozen)
+    memory = Memory(database, committer, team.folder, coordinator.is_frozen)
     tools = Tools(
         team, ledger, values, memory, writes, has_secrets=has_secrets, start_tool=platform.start_tool
     )
     providers = platform.providers(serve_locally)
     transcripts = Transcripts(values)
-    models = Models(providers, ledger, values, transcripts, steward, throttle)
+    models = Models(providers, ledger, values, transcripts, coordinator, throttle)
     async with AsyncExitStack() as stack:
         stack.callback(telemetry.close)
         stack.push_async_callback(committer.close)
@@ -152,7 +152,11 @@ async def serving(
             activities=[
                 *(Start(team.definition, platform.new_secret).pin, identify, breathe, ledger.deliver),
                 *(models.call_model, tools.call_tool, tools.understand),
-                *(steward.consult, steward.find_ended, Notices(throttle, Links(services.settings)).notify),
+                *(
+                    coordinator.consult,
+                    coordinator.find_ended,
+                    Notices(throttle, Links(services.settings)).notify,
+                ),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
                 *(transcripts.store_messages, transcripts.plan_compaction, transcripts.read_result),
@@ -167,7 +171,7 @@ async def serving(
             grace=timedelta(minutes=5),
         )
         if name == team.name:
-            memory.importing = chores.start(memory.import_for(team))
+            memory.importing = chores.start(memory.import_knowledge(team))
         recording = chores.start(
             keep_trying(lambda: definitions.record(database, team.definition, team.file), waiting_to=None)
         )
@@ -186,7 +190,7 @@ async def serving_bus(services: Services, platform: Platform) -> AsyncIterator[N
     database = await services.database()
     client, _ = await asyncio.gather(services.temporal(), _migrate(database))
     writer = Writer(database, services.settings.ledger_keys)
-    registry, chores = Registry(database), Background()
+    memory_log, chores = MemoryLog(database), Background()
     worker = platform.worker(
         client,
         BUS_QUEUE,
@@ -196,8 +200,8 @@ async def serving_bus(services: Services, platform: Platform) -> AsyncIterator[N
             signal_running,
             breathe,
             Ledger(writer).deliver,
-            registry.survey_drafts,
-            registry.append_drafts,
+            memory_log.survey_drafts,
+            memory_log.append_drafts,
         ],
         # Its histories are short, so none need wait for a worker that has gone.
         max_cached_workflows=0,

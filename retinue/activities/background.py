@@ -1,4 +1,4 @@
-"""Work that outlives the activity that began it, and ends with the worker."""
+"""Background tasks that outlive the activity that started them, and end with the worker."""
 
 import asyncio
 from collections.abc import Coroutine

@@ -1,4 +1,4 @@
-"""Reads the routes, and works out who gets a message."""
+"""Reads and changes the routes, and works out which teams receive a message."""
 
 import asyncio
 from datetime import datetime
@@ -50,7 +50,7 @@ async def change_routes(client: Client, change: RouteChange) -> None:
 
 
 async def announce(client: Client, team: Team) -> None:
-    """The team's file replaces what its earlier versions asked for."""
+    """Register a team's subscriptions, replacing those of its earlier versions."""
     listener = Listener(subscribe=team.subscribe, cancel_on=team.cancel_on)
     if listener != Listener():
         listener = listener.model_copy(update={"has_secrets": bool(team.sensitive)})
@@ -68,19 +68,19 @@ async def address(request: Address) -> list[Receipt]:
 
 @activity.defn
 async def signal_running(request: SignalRunning) -> None:
-    client, told = activity.client(), set[str]()
+    client, signalled = activity.client(), set[str]()
     query = f"{running(WORKFLOW_TYPE)} AND TaskQueue = '{task_queue(request.team)}'"
     async with heartbeating():
         for pause in (0, _LIST_LAG_SECONDS):
             await asyncio.sleep(pause)
-            for workflow_id in [it.id async for it in client.list_workflows(query) if it.id not in told]:
-                told.add(workflow_id)
+            for workflow_id in [it.id async for it in client.list_workflows(query) if it.id not in signalled]:
+                signalled.add(workflow_id)
                 with unless_missing():
                     await client.get_workflow_handle(workflow_id).signal("message", request.message)
 
 
 def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Receipt]:
-    """At most one to start and one to signal for each team, and never none at all."""
+    """The receipts for a message: at most one to start and one to signal for each team, and never an empty list."""
     header = message.header
     if header.deadline is not None and header.deadline <= now:
         return [Receipt(outcome="expired")]
@@ -90,19 +90,19 @@ def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Rec
         if (found := [it.when for it in listener.subscribe if matches(it.topic, header.topic)])
     }
     routed: dict[str, bool] = {}
-    # Where routes overlap, the most exact one comes last, and decides for the teams that it names.
-    for topic, route in sorted(table.routes.items(), key=lambda it: (_exactness(it[0]), it[0])):
-        if matches(topic, header.topic) and not _objection(route.when, message.payload):
+    # Where routes overlap, the most specific one comes last, and decides for the teams that it names.
+    for topic, route in sorted(table.routes.items(), key=lambda it: (_specificity(it[0]), it[0])):
+        if matches(topic, header.topic) and not _why_filtered(route.when, message.payload):
             picked = route.pick(header.id, topic)
             routed |= {team: team == picked for team in route.weights}
 
     receipts = []
     for team in sorted({*filters, *routed}):
-        objections = [_objection(when, message.payload) for when in filters.get(team, [None])]
+        reasons = [_why_filtered(when, message.payload) for when in filters.get(team, [None])]
         if not routed.get(team, True):
             receipts.append(Receipt(receiver=team, outcome="muted", detail="by a route's weights"))
-        elif all(objections):
-            receipts.append(Receipt(receiver=team, outcome="filtered", detail=objections[0]))
+        elif all(reasons):
+            receipts.append(Receipt(receiver=team, outcome="filtered", detail=reasons[0]))
         else:
             receipts.append(
                 Receipt(
@@ -116,17 +116,17 @@ def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Rec
     for team, listener in sorted(table.listeners.items()):
         if any(matches(it.topic, header.topic) for it in listener.cancel_on):
             receipts.append(Receipt(receiver=team, outcome="signalled"))
-    secretive = {team for team, listener in table.listeners.items() if listener.has_secrets}
-    receipts = [it.model_copy(update={"has_secrets": it.receiver in secretive}) for it in receipts]
+    teams_with_secrets = {team for team, listener in table.listeners.items() if listener.has_secrets}
+    receipts = [it.model_copy(update={"has_secrets": it.receiver in teams_with_secrets}) for it in receipts]
     reached = any(it.outcome in ("started", "signalled") for it in receipts)
     return receipts if reached else [Receipt(outcome="unmatched"), *receipts]
 
 
-def _exactness(pattern: str) -> tuple[int, bool]:
+def _specificity(pattern: str) -> tuple[int, bool]:
     return sum("*" not in word for word in pattern.split(".")), not pattern.endswith("**")
 
 
-def _objection(when: str | None, payload: Any) -> str:
+def _why_filtered(when: str | None, payload: Any) -> str:
     try:
         holds = when is None or Evaluator({"message": payload}).evaluate(when)
     except Failure as failure:

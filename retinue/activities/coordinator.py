@@ -1,4 +1,4 @@
-"""A worker's line to its team's steward."""
+"""A worker's client for its team's coordinator, with a local copy of the breakers."""
 
 import asyncio
 from contextlib import suppress
@@ -29,13 +29,13 @@ from retinue.schemas.payloads.coordination import (
 from retinue.schemas.team_file.definition import Definition, task_queue
 from retinue.temporal.rpc import describe, update_with_start
 
-_MOST_MATTERS = 200
-_TRIAL_GRACE_SECONDS = 30
-_GOING_ON = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+_MAX_BATCH = 200
+_PROBE_GRACE_SECONDS = 30
+_NOT_ENDED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
 
 class CoordinatorClient:
-    """Temporal lets a workflow have ten updates in flight, so all of a worker's matters share one."""
+    """Sends a worker's requests in batches, because Temporal lets a workflow have only ten updates in flight."""
 
     def __init__(self, client: Client, name: str, definition: Definition, background: Background) -> None:
         self._client = client
@@ -46,9 +46,9 @@ class CoordinatorClient:
         self._breakers: dict[str, Breaker] = {}
         self._copied_at = float("-inf")
         self._copying = asyncio.Lock()
-        self._rulings = 0
-        roll = RegisterAgents(agents=list(definition.agents))
-        self._rolled = background.start(self.ask(roll)) if roll.agents else None
+        self._breaker_updates = 0
+        registration = RegisterAgents(agents=list(definition.agents))
+        self._registered = background.start(self.ask(registration)) if registration.agents else None
 
     @activity.defn
     async def consult(self, request: AskCoordinator) -> CoordinatorReply:
@@ -59,32 +59,32 @@ class CoordinatorClient:
     async def find_ended(self, request: FindEnded) -> list[str]:
         async def has_ended(workflow_id: str) -> bool:
             found = await describe(self._client, workflow_id)
-            return found is None or found.status not in _GOING_ON
+            return found is None or found.status not in _NOT_ENDED
 
         return [workflow_id for workflow_id in request.workflow_ids if await has_ended(workflow_id)]
 
-    async def ask(self, matter: CoordinatorRequest) -> CoordinatorReply:
-        """Waits out an outage of Temporal. Each kind of matter is safe to repeat."""
-        ruling: asyncio.Future[CoordinatorReply] = asyncio.get_running_loop().create_future()
-        self._queue.append((matter, ruling))
+    async def ask(self, request: CoordinatorRequest) -> CoordinatorReply:
+        """Send a request, waiting out any outage of Temporal. Every kind of request is safe to repeat."""
+        reply: asyncio.Future[CoordinatorReply] = asyncio.get_running_loop().create_future()
+        self._queue.append((request, reply))
         if self._sending is None or self._sending.done():
             self._sending = self._background.start(self._send_all())
-        return await ruling
+        return await reply
 
-    async def breaker_against(self, request: ModelCall) -> Breaker | None:
+    async def blocking_breaker(self, request: ModelCall) -> Breaker | None:
         """The breaker that bars a request, if one does. A pause does not bar a fallback model."""
-        if self._rolled is not None:
-            await asyncio.shield(self._rolled)
+        if self._registered is not None:
+            await asyncio.shield(self._registered)
         await self._copy_breakers(0 if request.troubled else COPY_SECONDS)
         if clock.monotonic() - self._copied_at > COPY_SECONDS / 4:
-            # Ahead of need, so that the next call does not wait for it.
+            # Refresh the copy early, so that the next call does not wait for it.
             self._background.start(self._copy_breakers(COPY_SECONDS / 4))
         for tenant in (None, request.tenant):
             breaker = self._breakers.get(breaker_key(request.agent, tenant))
             if breaker is None or (request.is_fallback and not breaker.frozen):
                 continue
             if breaker.probe_is_due(request.caller, clock.now()):
-                seconds = request.timeout + _TRIAL_GRACE_SECONDS
+                seconds = request.timeout + _PROBE_GRACE_SECONDS
                 probe = Probe(
                     agent=request.agent, tenant=request.tenant, caller=request.caller, seconds=seconds
                 )
@@ -100,7 +100,7 @@ class CoordinatorClient:
             (it := self._breakers.get(breaker_key(agent, whose))) and it.frozen for whose in (None, tenant)
         )
 
-    def counts_against(self, request: ModelCall) -> bool:
+    def has_failures(self, request: ModelCall) -> bool:
         return breaker_key(request.agent, request.tenant) in self._breakers
 
     async def _copy_breakers(self, older_than: float) -> None:
@@ -110,33 +110,33 @@ class CoordinatorClient:
         async with self._copying:
             if asked_at - self._copied_at <= older_than:
                 return
-            began, rulings = clock.monotonic(), self._rulings
+            began, updates = clock.monotonic(), self._breaker_updates
             with suppress(RPCError):
-                steward = self._client.get_workflow_handle(coordinator_id(self._team))
-                memos = await (await steward.describe(rpc_timeout=timedelta(seconds=2))).memo()
-                # A ruling that came in the meantime may be newer than this copy.
-                newer = self._breakers if rulings != self._rulings else {}
+                coordinator = self._client.get_workflow_handle(coordinator_id(self._team))
+                memos = await (await coordinator.describe(rpc_timeout=timedelta(seconds=2))).memo()
+                # A reply that arrived in the meantime may be newer than this copy.
+                newer = self._breakers if updates != self._breaker_updates else {}
                 self._breakers = {breaker.key: breaker for breaker in breakers_in(memos)} | newer
             self._copied_at = began
 
     async def _send_all(self) -> None:
         while self._queue:
-            batch, self._queue = self._queue[:_MOST_MATTERS], self._queue[_MOST_MATTERS:]
-            for (_, future), ruling in zip(batch, await self._send([it for it, _ in batch]), strict=True):
-                if (breaker := ruling.breaker) is not None:
-                    self._rulings += 1
+            batch, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
+            for (_, future), reply in zip(batch, await self._send([it for it, _ in batch]), strict=True):
+                if (breaker := reply.breaker) is not None:
+                    self._breaker_updates += 1
                     self._breakers[breaker.key] = breaker
                     if breaker.is_clean:
                         del self._breakers[breaker.key]
                 if not future.done():
-                    future.set_result(ruling)
+                    future.set_result(reply)
 
-    async def _send(self, matters: list[CoordinatorRequest]) -> list[CoordinatorReply]:
+    async def _send(self, requests: list[CoordinatorRequest]) -> list[CoordinatorReply]:
         place = {"id": coordinator_id(self._team), "task_queue": task_queue(self._team)}
-        rulings: list[CoordinatorReply] = await keep_trying(
+        replies: list[CoordinatorReply] = await keep_trying(
             lambda: update_with_start(
-                self._client, "consult", matters, list[CoordinatorReply], (COORDINATOR_TYPE, ""), **place
+                self._client, "consult", requests, list[CoordinatorReply], (COORDINATOR_TYPE, ""), **place
             ),
-            waiting_to="reach the team's steward",
+            waiting_to="reach the team's coordinator",
         )
-        return rulings
+        return replies

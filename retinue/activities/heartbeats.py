@@ -1,4 +1,4 @@
-"""How an activity shows that it is alive, and sits out an outage."""
+"""Heartbeats for activities, and a retry loop that waits out an outage."""
 
 import asyncio
 import logging
@@ -17,27 +17,27 @@ _BEATS_PER_SECOND = 100
 # The heartbeat timeout is 8 s.
 _SLOWEST_BEAT_SECONDS = 5
 
-_hearts: set[asyncio.Task[None]] = set()
+_heartbeat_tasks: set[asyncio.Task[None]] = set()
 
 log = logging.getLogger("retinue")
 
 
 @asynccontextmanager
 async def heartbeating() -> AsyncIterator[None]:
-    """Heartbeats are also how an activity learns that it is cancelled."""
+    """Send heartbeats during the block. They are also how an activity learns that it is cancelled."""
 
     async def beat() -> None:
         while True:
-            # Each is a write to Temporal's database, so a worker with many calls sends them less often.
-            await asyncio.sleep(min(max(len(_hearts) / _BEATS_PER_SECOND, 1), _SLOWEST_BEAT_SECONDS))
+            # Each heartbeat is a write to Temporal's database, so a worker with many calls sends them less often.
+            await asyncio.sleep(min(max(len(_heartbeat_tasks) / _BEATS_PER_SECOND, 1), _SLOWEST_BEAT_SECONDS))
             activity.heartbeat()
 
-    _hearts.add(heart := asyncio.create_task(beat()))
+    _heartbeat_tasks.add(task := asyncio.create_task(beat()))
     try:
         yield
     finally:
-        heart.cancel()
-        _hearts.discard(heart)
+        task.cancel()
+        _heartbeat_tasks.discard(task)
 
 
 async def keep_trying(
@@ -46,7 +46,10 @@ async def keep_trying(
     waiting_to: str | None,
     through: type[Exception] = RetinueError,
 ) -> Result:
-    """`waiting_to` goes into the log, once. Without it, nothing is held up and nothing is said."""
+    """Repeat `action` until it stops raising `through`.
+
+    `waiting_to` names the action in one warning; with None, nothing is logged.
+    """
     pause = 0.25
     while True:
         try:

@@ -1,4 +1,4 @@
-"""Takes events to the ledger: on their own, or riding along with a model or tool call."""
+"""Delivers events to the ledger, on their own or attached to a model or tool call."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -27,9 +27,12 @@ class Ledger:
         except RetinueError as error:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
 
-    async def alongside(self, request: Attempt, call: Awaitable[AnyReply]) -> AnyReply:
-        """Make a call while its riders are delivered. The call never waits for them."""
-        riding = asyncio.create_task(
+    async def deliver_during(self, request: Attempt, call: Awaitable[AnyReply]) -> AnyReply:
+        """Make a call while the events attached to its request are inserted.
+
+        The call never waits for the insert.
+        """
+        inserting = asyncio.create_task(
             keep_trying(lambda: self._writer.write(request.events, at_once=False), waiting_to=None)
         )
         started = clock.monotonic()
@@ -37,8 +40,8 @@ class Ledger:
             async with heartbeating():
                 reply = await call
         finally:
-            riding.cancel()
+            inserting.cancel()
         latency_ms = reply.latency_ms or round((clock.monotonic() - started) * 1000)
-        rides = [*request.awaited, *(event.hash for event in request.events[-1:])]
-        delivered = [index for index, ride in enumerate(rides) if self._writer.has_written(ride)]
+        batches = [*request.awaited, *(event.hash for event in request.events[-1:])]
+        delivered = [index for index, batch in enumerate(batches) if self._writer.has_written(batch)]
         return reply.model_copy(update={"latency_ms": latency_ms, "delivered": delivered})

@@ -1,4 +1,4 @@
-"""Carries out agents' calls to memory, and keeps their answers. Memory waits through an outage."""
+"""The activities for memory, anchors and the cache of answers. Calls to memory wait out an outage."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from retinue.memory.calls import Call, Refused
 from retinue.memory.commits import Committer
 from retinue.memory.documents import read_files
 from retinue.memory.embedders import Embedder
-from retinue.memory.imports import import_reading
+from retinue.memory.imports import import_files
 from retinue.memory.index import Index
 from retinue.schemas.base import Mistake
 from retinue.schemas.errors import RetinueError
@@ -59,13 +59,16 @@ class Memory:
         self._indexes: dict[Embedding, Index] = {}
         self.importing: asyncio.Task[None] | None = None
 
-    async def import_for(self, top: LoadedTeam) -> None:
-        """Publish what each team's file names, for all tenants. No task looks before this has ended."""
+    async def import_knowledge(self, top: LoadedTeam) -> None:
+        """Import the files that each team names, for all tenants.
+
+        No task reads knowledge until this has ended.
+        """
         for team in (
             it for it in top.family() if it.definition.reads_knowledge or it.definition.team.memory.imports
         ):
             try:
-                await _through_outages(lambda: self._import(team))  # noqa: B023
+                await _wait_out_outages(lambda: self._import(team))  # noqa: B023
             except RetinueError as error:
                 logger.warning("The knowledge of `%s` was not imported: %s", team.name, error)
 
@@ -99,32 +102,32 @@ class Memory:
         question = request.question
         if await self._is_frozen(question.agent, question.tenant):
             return []
-        with _as_a_miss():
+        with _failing_quietly():
             found = await answers.recall(self._database, self._index(question.embedding).embedder, question)
         return [found] if found else []
 
     @activity.defn
     async def keep_answer(self, request: KeepAnswer) -> None:
-        with _as_a_miss():
+        with _failing_quietly():
             embedder = self._index(request.question.embedding).embedder
             await answers.keep(self._database, embedder, request.question, request.answer)
 
     async def call(self, request: ToolRequest, arguments: dict[str, Any]) -> tuple[Any, ToolReply]:
-        """The result, and a reply that lacks only that."""
+        """Run a memory tool. Returns its result, and a reply that is complete except for that result."""
         assert request.access is not None and request.embedding is not None
         call = Call(self._index(request.embedding), self._committer, request.access, request.idempotency_key)
         result, fault = None, None
         try:
-            result, sight = await _through_outages(
+            result, shown = await _wait_out_outages(
                 lambda: getattr(call, request.tool.partition(".")[2])(**arguments)
             )
         except (Refused, Mistake, RetinueError) as error:
             kind: Any = "transient" if isinstance(error, RetinueError) else "permanent"
-            fault, sight = (
+            fault, shown = (
                 Fault(kind=kind, message=str(error), may_have_acted=False),
-                getattr(error, "sight", ()),
+                getattr(error, "shown", ()),
             )
-        saw = [Seen(key=it.key, version=it.version, shared=it.shared) for it in sight]
+        saw = [Seen(key=it.key, version=it.version, shared=it.shared) for it in shown]
         return result, ToolReply(fault=fault, saw=list(dict.fromkeys(saw)))
 
     def _index(self, embedding: Embedding) -> Index:
@@ -144,8 +147,8 @@ class Memory:
             if done < total:
                 logger.info("Knowledge of `%s`: %s, %s of %s.", team.name, doing, f"{done:,}", f"{total:,}")
 
-        reading = await asyncio.to_thread(read_files, paths)
-        report = await import_reading(self._committer, index, access, reading, {source}, progress=progress)
+        files = await asyncio.to_thread(read_files, paths)
+        report = await import_files(self._committer, index, access, files, {source}, progress=progress)
         if report.removed:
             logger.info(
                 "Knowledge of `%s`: removed %s entries that have left its files.", team.name, report.removed
@@ -154,12 +157,13 @@ class Memory:
             logger.warning("Not imported: %s", problem)
 
 
-async def _through_outages(action: Callable[[], Any]) -> Any:
+async def _wait_out_outages(action: Callable[[], Any]) -> Any:
     return await keep_trying(action, waiting_to="reach memory", through=LedgerUnavailable)
 
 
 @contextmanager
-def _as_a_miss() -> Iterator[None]:
+def _failing_quietly() -> Iterator[None]:
+    """Fail the activity without logging an error. The workflow treats a failed cache as a miss."""
     try:
         yield
     except RetinueError as error:

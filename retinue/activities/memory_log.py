@@ -1,4 +1,4 @@
-"""Reads and appends to the log of memory, for the registrars."""
+"""The activities by which a `MemoryCommitter` reads and appends to the log of memory."""
 
 from temporalio import activity
 
@@ -6,17 +6,17 @@ from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.analytics.database import Database
 from retinue.memory import log
 from retinue.schemas.memory import (
-    Survey,
+    ShelfStatus,
 )
 from retinue.schemas.payloads.memory_calls import AppendDrafts, SurveyDrafts
 
 
-class Registry:
+class MemoryLog:
     def __init__(self, database: Database) -> None:
         self._database = database
 
     @activity.defn
-    async def survey_drafts(self, request: SurveyDrafts) -> Survey:
+    async def survey_drafts(self, request: SurveyDrafts) -> ShelfStatus:
         async with heartbeating():
             return await keep_trying(
                 lambda: log.survey(self._database, request.shelf, request.batches), waiting_to="read memory"

@@ -39,7 +39,7 @@ class Notices:
         notice = request.notice.model_copy(update={"link": link if len(link) <= _LONGEST_LINK else ""})
         async with heartbeating():
             if (name := urlsplit(url).scheme) not in ("http", "https"):
-                fault = await asyncio.to_thread(_through_apprise, url, notice)
+                fault = await asyncio.to_thread(_send_with_apprise, url, notice)
             else:
                 name = service = request.channel.service or webhooks.service_at(url)
                 try:
@@ -57,7 +57,7 @@ class Notices:
 
 
 def address_of(channel: Channel) -> tuple[str, str | None]:
-    """Its URL and its secret, from the environment."""
+    """A channel's URL and signing secret, filled in from the environment."""
     values = variables(channel.variables(), _OWNER)
     url = filled(channel.url, values)
     try:
@@ -96,7 +96,7 @@ async def _post(service: Service, url: str, secret: str | None, notice: Notice) 
     return webhooks.refusal_in(service, reply.status, body.decode(errors="replace"), retry_after)
 
 
-def _through_apprise(url: str, notice: Notice) -> Fault | None:
+def _send_with_apprise(url: str, notice: Notice) -> Fault | None:
     import apprise
 
     result = apprise.Apprise(url).notify(
@@ -112,7 +112,10 @@ def _through_apprise(url: str, notice: Notice) -> Fault | None:
 
 
 def _redacted(message: str, url: str, secret: str | None) -> str:
-    """A webhook's URL is its credential, and a server may quote any part of it."""
+    """Hide the parts of a webhook's URL in a message.
+
+    The URL is a credential, and a server may quote any of it.
+    """
     parts = urlsplit(url)
     for piece in [secret, parts.password, *re.findall(r"[\w-]{12,}", f"{parts.path} {parts.query}")]:
         message = message.replace(piece, "[hidden]") if piece else message

@@ -1,4 +1,4 @@
-"""What a workflow cannot ask of Temporal by itself."""
+"""Activities for the requests to Temporal that a workflow cannot make by itself."""
 
 from temporalio import activity
 from temporalio.client import WorkflowUpdateFailedError

@@ -1,4 +1,4 @@
-"""Keeps a worker's calls within the caps that the steward shares out."""
+"""Keeps a worker's calls within the caps that the team's coordinator shares out."""
 
 import asyncio
 import uuid
@@ -11,16 +11,16 @@ from retinue.activities.background import Background
 from retinue.activities.coordinator import CoordinatorClient
 from retinue.schemas.payloads.coordination import Caps, Claim
 
-# After this, the wait goes on in the workflow, where it takes none of the worker's room for activities.
+# After this, the wait continues in the workflow, where it takes up none of the worker's activity slots.
 _LONGEST_WAIT_SECONDS = 20
 
 
 class Busy(Exception):
-    """The call was not let through, and nothing was sent."""
+    """The caps left no room for the call, and nothing was sent."""
 
 
 @dataclass
-class _Lane:
+class _CappedQueue:
     caps: Caps
     waiting: dict[asyncio.Event, float] = field(default_factory=dict)
     running: set[asyncio.Event] = field(default_factory=set)
@@ -28,23 +28,23 @@ class _Lane:
 
 
 class Throttle:
-    def __init__(self, steward: CoordinatorClient, background: Background) -> None:
-        self._steward = steward
+    def __init__(self, coordinator: CoordinatorClient, background: Background) -> None:
+        self._coordinator = coordinator
         self._background = background
         self._worker = uuid.uuid4().hex
-        self._lanes: dict[str, _Lane] = {}
+        self._queues: dict[str, _CappedQueue] = {}
 
     @asynccontextmanager
     async def slot(self, name: str, caps: Caps) -> AsyncIterator[None]:
         if caps == Caps():
             yield
             return
-        if name not in self._lanes:
-            self._lanes[name] = _Lane(caps)
-            self._background.start(self._serve(name))
-        lane, admitted = self._lanes[name], asyncio.Event()
-        lane.caps, lane.waiting[admitted] = caps, clock.monotonic()
-        lane.changed.set()
+        if name not in self._queues:
+            self._queues[name] = _CappedQueue(caps)
+            self._background.start(self._admit_waiting(name))
+        queue, admitted = self._queues[name], asyncio.Event()
+        queue.caps, queue.waiting[admitted] = caps, clock.monotonic()
+        queue.changed.set()
         try:
             try:
                 await asyncio.wait_for(admitted.wait(), _LONGEST_WAIT_SECONDS)
@@ -52,29 +52,29 @@ class Throttle:
                 raise Busy from None
             yield
         finally:
-            lane.waiting.pop(admitted, None)
-            lane.running.discard(admitted)
-            lane.changed.set()
+            queue.waiting.pop(admitted, None)
+            queue.running.discard(admitted)
+            queue.changed.set()
 
-    async def _serve(self, name: str) -> None:
-        lane = self._lanes[name]
+    async def _admit_waiting(self, name: str) -> None:
+        queue = self._queues[name]
         while True:
-            lane.changed.clear()
+            queue.changed.clear()
             now = clock.monotonic()
             claim = Claim(
                 name=name,
-                caps=lane.caps,
+                caps=queue.caps,
                 worker=self._worker,
-                running=len(lane.running),
-                waiting=len(lane.waiting),
-                waited_seconds=now - next(iter(lane.waiting.values()), now),
+                running=len(queue.running),
+                waiting=len(queue.waiting),
+                waited_seconds=now - next(iter(queue.waiting.values()), now),
             )
-            for admitted in list(lane.waiting)[: (await self._steward.ask(claim)).admitted]:
-                del lane.waiting[admitted]
-                lane.running.add(admitted)
+            for admitted in list(queue.waiting)[: (await self._coordinator.ask(claim)).admitted]:
+                del queue.waiting[admitted]
+                queue.running.add(admitted)
                 admitted.set()
-            if not (lane.waiting or lane.running or lane.changed.is_set()):
-                del self._lanes[name]
+            if not (queue.waiting or queue.running or queue.changed.is_set()):
+                del self._queues[name]
                 return
             with suppress(TimeoutError):
-                await asyncio.wait_for(lane.changed.wait(), 0.5 if lane.waiting else 4)
+                await asyncio.wait_for(queue.changed.wait(), 0.5 if queue.waiting else 4)

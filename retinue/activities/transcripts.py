@@ -1,4 +1,4 @@
-"""Stores transcripts' messages, and works on them where they are: the workflow has only references."""
+"""Stores, loads and compacts transcripts' messages for the workflow, which holds only references to them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -18,7 +18,7 @@ from retinue.transcripts.views import start_of, without_withheld
 
 _PARTS = TypeAdapter(list[Part])
 
-# How long a model's reply waits for ClickHouse. What is not stored by then comes again with the next request.
+# How long a model's reply waits for ClickHouse. Anything not stored by then is sent again with the next request.
 _STORING_SECONDS = 1
 
 
@@ -27,7 +27,7 @@ class Transcripts:
         self._values = values
 
     async def load(self, messages: Messages, start: int | None = None) -> list[Message]:
-        """By default, from the first that the view needs."""
+        """Load the messages from position `start`: by default, the first that the view needs."""
         start = messages.view.people_from if start is None else start
         found, pending = [], after([*messages.earlier, *messages.own], start)[::-1]
         while pending:
@@ -41,7 +41,10 @@ class Transcripts:
 
     @asynccontextmanager
     async def storing(self, request: ModelRequest) -> AsyncIterator[dict[str, Value]]:
-        """Stores what the request asks for during the block. The mapping then has what was stored in time."""
+        """Store what the request asks for while the block runs.
+
+        Afterwards the mapping holds what was stored in time.
+        """
         stored: dict[str, Value] = {}
 
         async def store(name: str) -> None:

@@ -1,4 +1,4 @@
-"""Stores large values, and works on them where they are not too large to handle."""
+"""Stores large values, and computes on them for the workflow, which cannot hold them."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -34,7 +34,7 @@ class Values:
         self._reading = asyncio.Lock()
 
     async def data_of(self, value: Value) -> Any:
-        """Shared with other tasks, so it must not be changed."""
+        """Load a value's data. It is cached and shared with other tasks, so it must not be changed."""
         if (ref := value.ref) is None:
             return value.data
         if ref not in self._cache:
@@ -47,7 +47,8 @@ class Values:
                     self._cache[ref] = orjson.loads(encoded), len(encoded)
         return self._cache[ref][0]
 
-    async def carried(self, data: Any) -> Value:
+    async def to_value(self, data: Any) -> Value:
+        """Wrap data in a `Value`, storing it first if it is too large to travel inline."""
         encoded = encode(data)
         return (
             Value(data=data, size_bytes=len(encoded))
@@ -56,7 +57,7 @@ class Values:
         )
 
     async def seal(self, data: Any) -> Value:
-        """Store a value under a key that only its reference has. Waits out an outage."""
+        """Store a value, encrypted with a key that only its reference has. Waits out an outage."""
         return await keep_trying(lambda: self._put_sealed(data), waiting_to="store messages")
 
     async def try_to_seal(self, data: Any) -> Value | None:
@@ -68,18 +69,18 @@ class Values:
     async def _put_sealed(self, data: Any) -> Value:
         value = await store.put(self._database, encode(data), seal=True)
         assert value.ref is not None
-        # The next request needs it, and must not depend on ClickHouse for that.
+        # The next request needs this value, and must not depend on ClickHouse for it.
         self._cache[value.ref] = data, value.size_bytes
         return value
 
     async def image(self, ref: str) -> Image:
         return await keep_trying(lambda: store.get_image(self._database, ref), waiting_to="read an image")
 
-    async def fill_in_images(self, data: Any) -> None:
+    async def load_images(self, data: Any) -> None:
         for it in list(image_mappings(data, "stored")):
             it.update((await self.image(it.pop("stored"))).inline())
 
-    async def take_out_images(self, data: Any) -> None:
+    async def store_images(self, data: Any) -> None:
         for it in list(image_mappings(data, "base64")):
             put = partial(store.put_image, self._database, it["image"], it.pop("base64"))
             it.update(await keep_trying(put, waiting_to="store an image"))
@@ -99,20 +100,20 @@ class Values:
         async with computing():
             names = {name: await self.data_of(value) for name, value in request.names.items()}
             evaluator = evaluator_for(request, names, WORK_LIMIT)
-            return await self.carried(await asyncio.to_thread(evaluator.evaluate, request.template))
+            return await self.to_value(await asyncio.to_thread(evaluator.evaluate, request.template))
 
     @activity.defn
     async def join(self, request: Join) -> Value:
         async with computing():
             fetched = {part.ref: await self.data_of(part) for part in request.parts if part.ref}
-            return await self.carried(
+            return await self.to_value(
                 request.apply(lambda part: fetched[part.ref] if part.ref else part.data)
             )
 
     @activity.defn
     async def adapt(self, request: Adapt) -> Value:
         async with computing():
-            return await self.carried(request.spec.arguments_from(await self.data_of(request.value)))
+            return await self.to_value(request.spec.arguments_from(await self.data_of(request.value)))
 
     @activity.defn
     async def match(self, request: Match) -> str:
@@ -130,7 +131,7 @@ class Values:
                 return Page(total=None, items=[])
             items, size_bytes = [], 0
             for item in data[request.start : request.start + 256]:
-                items.append(await self.carried(item))
+                items.append(await self.to_value(item))
                 if (size_bytes := size_bytes + items[-1].carried_bytes) > _PAGE_BYTES:
                     break
             return Page(total=len(data), items=items)
@@ -147,7 +148,7 @@ class Values:
 
 @asynccontextmanager
 async def computing() -> AsyncIterator[None]:
-    """Temporal runs a computation again if its worker is lost, but never because it failed."""
+    """Heartbeat, and make any error final. Temporal then repeats a computation only if its worker is lost."""
     try:
         async with heartbeating():
             yield

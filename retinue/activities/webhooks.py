@@ -1,4 +1,4 @@
-"""How each chat service wants a message, and how it says that it has refused one."""
+"""Formats a notice for each chat service, and recognises the service's refusals."""
 
 import base64
 import hashlib
@@ -19,18 +19,18 @@ from retinue.schemas.payloads.coordination import Caps
 @dataclass(frozen=True)
 class Rules:
     path: str
-    """How its webhooks' paths start."""
+    """The prefix of the service's webhook paths."""
     text_bytes: int
     rates: list[tuple[int, float]]
     waits: dict[int, float] = field(default_factory=dict)
-    """The error codes that waiting heals, each with the seconds that it takes."""
+    """The error codes that are temporary, each with the seconds to wait."""
 
     @property
     def caps(self) -> Caps:
         return Caps(rates=self.rates)
 
 
-# DingTalk and Feishu count the request's 20 KB, and JSON can double a text.
+# DingTalk and Feishu limit the whole request to 20 KB, and JSON escapes can double a text's size.
 RULES: dict[Service, Rules] = {
     "wecom": Rules("/cgi-bin/webhook/send", 2048, [(20, 60)], {45009: 60, -1: 0}),
     "dingtalk": Rules("/robot/send", 9000, [(20, 60)], {410100: 600, 130101: 600, -1: 0}),
@@ -56,7 +56,7 @@ def service_at(url: str) -> Service:
 
 
 def inert(text: str) -> str:
-    """Text that mentions nobody, and in which no chat program finds markup or a link."""
+    """Neutralise a text, so that no chat program finds a mention, markup or a link in it."""
     text = _INVISIBLE.sub(" ", text).translate(_INERT).replace("](", "] (")
     return _LINK_DOT.sub("[.]", text).replace("://", "[:]//")
 
@@ -69,18 +69,18 @@ def text_of(notice: Notice, limit_bytes: int) -> str:
 
 
 def post_for(service: Service, notice: Notice, secret: str | None, now: float) -> Post:
-    """Always as plain text, which is the one kind of message in which nothing is markup."""
+    """Build the request. A notice is always plain text, the one kind of message in which nothing is markup."""
     text = text_of(notice, RULES[service].text_bytes)
     message: dict[str, Any] = {"msgtype": "text", "text": {"content": text}}
     if service == "dingtalk" and secret:
         stamp = str(int(now * 1000))
         return Post(
-            orjson.dumps(message), {"timestamp": stamp, "sign": _signed(secret, f"{stamp}\n{secret}")}
+            orjson.dumps(message), {"timestamp": stamp, "sign": _signature(secret, f"{stamp}\n{secret}")}
         )
     if service == "feishu":
         message = {"msg_type": "text", "content": {"text": text}}
         if secret:
-            message |= {"timestamp": str(int(now)), "sign": _signed(f"{int(now)}\n{secret}", "")}
+            message |= {"timestamp": str(int(now)), "sign": _signature(f"{int(now)}\n{secret}", "")}
     if service == "slack":
         block = {"type": "section", "text": {"type": "plain_text", "text": text, "emoji": False}}
         # Slack finds no link in plain text.
@@ -97,16 +97,19 @@ def post_for(service: Service, notice: Notice, secret: str | None, now: float) -
 
 
 def refusal_in(service: Service, status: int, body: str, retry_after: str) -> Fault | None:
-    """WeCom, DingTalk and Feishu refuse a message with HTTP 200, and a code in the body."""
+    """The fault in a reply, if any.
+
+    WeCom, DingTalk and Feishu refuse a message with HTTP 200 and a code in the body.
+    """
     code = _code_in(body) if service in ("wecom", "dingtalk", "feishu") else 0
     if 200 <= status < 300 and code == 0:
         return None
     waits = RULES[service].waits
     # Feishu has one code for a malformed message and for too many at once.
     is_busy = code in waits or (code == 9499 and "too many request" in body)
-    heals = is_busy or status in (408, 429) or status >= 500 or (status == 200 and code is None)
+    is_temporary = is_busy or status in (408, 429) or status >= 500 or (status == 200 and code is None)
     return Fault(
-        kind="transient" if heals else "permanent",
+        kind="transient" if is_temporary else "permanent",
         message=f"HTTP {status}: {' '.join(body.split())}",
         may_have_acted=False,
         retry_after=int(retry_after[:6]) if retry_after.isdecimal() else waits.get(code or 0),
@@ -124,5 +127,5 @@ def _code_in(body: str) -> int | None:
     return None
 
 
-def _signed(key: str, message: str) -> str:
+def _signature(key: str, message: str) -> str:
     return base64.b64encode(hmac.digest(key.encode(), message.encode(), "sha256")).decode()

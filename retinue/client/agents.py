@@ -63,7 +63,7 @@ class Agents(Core):
             )
         with suppress(TimeoutError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
-                while not order.shows_in((await self._roll(team))[1]):  # noqa: ASYNC110  (no event to wait on)
+                while not order.is_applied_to((await self._roll(team))[1]):  # noqa: ASYNC110  (no event to wait on)
                     await asyncio.sleep(0.1)
             await asyncio.sleep(COPY_SECONDS)
             return True

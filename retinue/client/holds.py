@@ -30,9 +30,9 @@ from retinue.schemas.hold import (
     Answer,
     Decision,
     Hold,
-    as_issued,
     holds_in,
     task_id_of,
+    unescape_hold_id,
     why_closed,
 )
 from retinue.services import Services
@@ -79,7 +79,7 @@ class HoldHandle:
     async def of(cls, services: Services, hold_id: str) -> "HoldHandle":
         """A task's id does not stand for its hold, which may no longer be the one that was read."""
         temporal = await services.temporal()
-        hold_id = as_issued(hold_id)
+        hold_id = unescape_hold_id(hold_id)
         with explaining(hold_id):
             if (task_id := task_id_of(hold_id)) and await describe(temporal, task_id):
                 return cls(services, temporal.get_workflow_handle(task_id), hold_id)

@@ -15,13 +15,23 @@ from retinue.memory import log, search
 from retinue.memory.commits import Committer
 from retinue.memory.documents import read_files
 from retinue.memory.embedders import Embedder
-from retinue.memory.imports import Imported, import_reading
+from retinue.memory.imports import Imported, import_files
 from retinue.memory.index import Index
 from retinue.memory.relations import MOST_HOPS
 from retinue.schemas.base import seconds
 from retinue.schemas.errors import RetinueError, suggest
 from retinue.schemas.limits import ENTRY_BYTES, in_units
-from retinue.schemas.memory import ALL_TENANTS, Access, Draft, Entry, Hit, Lead, Registered, Relation, Shelf
+from retinue.schemas.memory import (
+    ALL_TENANTS,
+    Access,
+    CommitOutcome,
+    Draft,
+    Entry,
+    Hit,
+    Lead,
+    Relation,
+    Shelf,
+)
 from retinue.schemas.team_file.contract import anchors_in
 from retinue.schemas.team_file.definition import served_name
 
@@ -45,13 +55,13 @@ class Memory:
     ) -> Imported:
         """Import files and folders. Only what has changed is stored. `restore` brings retracted entries back."""
         sources = {Path(path): str(Path(path).resolve()) for path in paths}  # noqa: ASYNC240
-        reading = await asyncio.to_thread(read_files, sources, encoding)
+        files = await asyncio.to_thread(read_files, sources, encoding)
         async with self._committing() as committer:
-            return await import_reading(
+            return await import_files(
                 committer,
                 self._index,
                 self._access,
-                reading,
+                files,
                 set(sources.values()),
                 restore=restore,
                 progress=progress,
@@ -111,10 +121,10 @@ class Memory:
     ) -> list[Hit]:
         """The best first. With no query, the newest. `progress` hears of any indexing that has to come first."""
         with validating():
-            narrowing = search.Narrowing(prefix, entity, None if within is None else seconds(within))
+            filters = search.SearchFilter(prefix, entity, None if within is None else seconds(within))
         if progress is not None:
             await self._index.catch_up(self._access, progress)
-        return await search.search(self._index, self._access, query, min(max(limit, 1), 1000), narrowing)
+        return await search.search(self._index, self._access, query, min(max(limit, 1), 1000), filters)
 
     async def related(self, question: str, *, hops: int = 3) -> list[Lead]:
         return await search.related(self._index, self._access, question, min(hops, MOST_HOPS))
@@ -123,7 +133,7 @@ class Memory:
         """The versions of one key, or of all, the newest first."""
         return await log.history(self._index.database, self._access, key, limit)
 
-    async def _commit(self, access: Access, draft: Draft) -> Registered:
+    async def _commit(self, access: Access, draft: Draft) -> CommitOutcome:
         async with self._committing() as committer:
             return (await committer.commit(access, uuid.uuid4().hex, [draft]))[0]
 
@@ -193,7 +203,7 @@ class Memories(Core):
         if tenant == ALL_TENANTS:
             raise RetinueError("name the tenant to erase")
         database = await self.services.database()
-        holdings = await log.holdings(database, tenant)
+        holdings = await log.count_versions(database, tenant)
         # A record stays, which no reader sees. It also keeps a base's last commit number from coming again.
         record = Draft(key=f"(erasure {uuid.uuid4().hex[:8]})", text="A tenant was erased.")
         async with self._committing() as committer:

@@ -9,7 +9,7 @@ from retinue.console.access import Caller
 from retinue.schemas.base import Frozen
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import NotFound, Unavailable
-from retinue.schemas.hold import Answer, Decision, Hold, as_issued, task_id_of
+from retinue.schemas.hold import Answer, Decision, Hold, task_id_of, unescape_hold_id
 
 
 class Task(Frozen):
@@ -81,7 +81,7 @@ async def closed_hold(client: Client, caller: Caller, hold_id: str) -> dict[str,
 
 
 async def _check_hold(client: Client, caller: Caller, hold_id: str) -> None:
-    task_id = as_issued(task_id_of(hold_id) or hold_id)
+    task_id = unescape_hold_id(task_id_of(hold_id) or hold_id)
     try:
         caller.must_reach(await (await client.task(task_id)).tenant(), "hold")
     except NotFound:

@@ -1,1 +1,1 @@
-"""Memory in ClickHouse: a log of versions, an index that is made from it, and the cache of answers."""
+"""Memory in ClickHouse: a log of versions, an index derived from it, and the cache of answers."""

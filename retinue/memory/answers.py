@@ -5,7 +5,7 @@ from typing import Any
 
 from retinue.analytics.database import Database
 from retinue.memory.embedders import Embedder
-from retinue.memory.marks import is_in_one_order, marks_of, wording_of
+from retinue.memory.marks import is_in_same_order, marks_of, wording_of
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.payloads.memory_calls import Question
 from retinue.schemas.value import as_text, digest
@@ -26,29 +26,29 @@ ORDER BY similarity DESC NULLS FIRST, expires_at DESC LIMIT 5
 
 
 async def recall(database: Database, embedder: Embedder, question: Question) -> CachedAnswer | None:
-    place = await _place(embedder, question)
-    rows = await database.rows(_FIND, place | {"least": question.settings.similarity})
+    key = await _cache_key(embedder, question)
+    rows = await database.rows(_FIND, key | {"least": question.settings.similarity})
     return next(
-        (CachedAnswer(**row) for row in rows if is_in_one_order(place["wording"], row["wording"])), None
+        (CachedAnswer(**row) for row in rows if is_in_same_order(key["wording"], row["wording"])), None
     )
 
 
 async def keep(database: Database, embedder: Embedder, question: Question, answer: CachedAnswer) -> None:
     expires_at = datetime.now(UTC) + timedelta(seconds=question.settings.ttl)
-    row = await _place(embedder, question) | answer.model_dump(exclude={"similarity"})
+    row = await _cache_key(embedder, question) | answer.model_dump(exclude={"similarity"})
     await database.insert("cached_answers", [row | {"expires_at": expires_at}])
 
 
-async def _place(embedder: Embedder, question: Question) -> dict[str, Any]:
-    """Only questions with the same `marks` are ever compared."""
+async def _cache_key(embedder: Embedder, question: Question) -> dict[str, Any]:
+    """The columns that identify a question in the cache. Only questions with the same `marks` are compared."""
     exact, data = digest(question.input.shown), question.input.data
-    place = {"tenant": question.tenant, "asker": question.asker, "question": exact}
-    prose, rest = _prose_in(data)
+    key = {"tenant": question.tenant, "asker": question.asker, "question": exact}
+    prose, rest = _split_prose(data)
     if question.settings.match == "exact" or not 0 < len(prose.encode()) <= _MEANING_BYTES:
-        return place | {"marks": exact, "embedder": "", "vector": [], "wording": []}
+        return key | {"marks": exact, "embedder": "", "vector": [], "wording": []}
     [vector] = await embedder.vectors([prose])
     marks = digest(rest, marks_of(prose, english_only=embedder.english_only))
-    return place | {
+    return key | {
         "marks": marks,
         "embedder": embedder.id,
         "wording": wording_of(prose),
@@ -56,8 +56,11 @@ async def _place(embedder: Embedder, question: Question) -> dict[str, Any]:
     }
 
 
-def _prose_in(data: Any) -> tuple[str, Any]:
-    """Of a mapping, only the longest text may be worded otherwise. The other fields have to be equal."""
+def _split_prose(data: Any) -> tuple[str, Any]:
+    """Split an input into prose, which may be reworded, and the rest, which has to be equal.
+
+    In a mapping, the prose is the longest text.
+    """
     if not isinstance(data, dict):
         return (data, None) if isinstance(data, str) else ("", data)
     name = max(sorted(data), key=lambda key: len(data[key]) if isinstance(data[key], str) else 0, default="")

@@ -1,4 +1,4 @@
-"""Takes drafts to a shelf's registrar. ClickHouse has no compare-and-set, so a workflow has to decide."""
+"""Sends drafts to a shelf's `MemoryCommitter`. ClickHouse has no compare-and-set, so a workflow has to decide."""
 
 import asyncio
 from collections.abc import Sequence
@@ -9,21 +9,21 @@ from temporalio.client import (
 )
 
 from retinue.analytics.database import Database
-from retinue.memory.log import drafted
+from retinue.memory.log import draft_rows
 from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.memory import REGISTRAR_TYPE, Access, Draft, Registered, Shelf, registrar_id
+from retinue.schemas.memory import COMMITTER_TYPE, Access, CommitOutcome, Draft, Shelf, committer_id
 from retinue.temporal.rpc import update_with_start
 
 MOST_DRAFTS = 1000
-"""In one commit."""
+"""The most drafts in one commit."""
 
-_Outcomes = dict[str, list[Registered]]
-_Waiting = tuple[str, int, asyncio.Future[list[Registered]]]
+_Outcomes = dict[str, list[CommitOutcome]]
+_Waiting = tuple[str, int, asyncio.Future[list[CommitOutcome]]]
 
 
 class Committer:
-    """Temporal lets a workflow have ten updates in flight, so a process's writes to one shelf share one."""
+    """Batches a process's writes to each shelf, because Temporal lets a workflow have only ten updates in flight."""
 
     def __init__(self, temporal: Client, database: Database) -> None:
         self._temporal = temporal
@@ -31,10 +31,15 @@ class Committer:
         self._queues: dict[Shelf, list[_Waiting]] = {}
         self._senders: set[asyncio.Task[None]] = set()
 
-    async def commit(self, access: Access, batch: str, drafts: Sequence[Draft]) -> list[Registered]:
-        """Waits for a worker, and through an outage of Temporal. A `batch` that comes again is stored once."""
-        await self._database.insert("memory_drafts", await asyncio.to_thread(drafted, access, batch, drafts))
-        outcome: asyncio.Future[list[Registered]] = asyncio.get_running_loop().create_future()
+    async def commit(self, access: Access, batch: str, drafts: Sequence[Draft]) -> list[CommitOutcome]:
+        """Commit drafts, waiting for a worker and through an outage of Temporal.
+
+        A repeated `batch` is stored once.
+        """
+        await self._database.insert(
+            "memory_drafts", await asyncio.to_thread(draft_rows, access, batch, drafts)
+        )
+        outcome: asyncio.Future[list[CommitOutcome]] = asyncio.get_running_loop().create_future()
         if access.shelf not in self._queues:
             self._senders.add(sender := asyncio.create_task(self._send_all(access.shelf)))
             sender.add_done_callback(self._senders.discard)
@@ -55,19 +60,19 @@ class Committer:
             outcomes = await self._send(shelf, list(dict.fromkeys(batch for batch, _, _ in taken)))
             for batch, size, outcome in taken:
                 if not outcome.done():
-                    # Its tenant may have been erased meanwhile, drafts and all.
+                    # The tenant may have been erased in the meantime, together with its drafts.
                     outcome.set_result(
-                        outcomes.get(batch) or [Registered(outcome="absent", version=0)] * size
+                        outcomes.get(batch) or [CommitOutcome(outcome="absent", version=0)] * size
                     )
         del self._queues[shelf]
 
     async def _send(self, shelf: Shelf, batches: list[str]) -> _Outcomes:
-        place, pause = {"id": registrar_id(shelf), "task_queue": BUS_QUEUE}, 0.05
+        place, pause = {"id": committer_id(shelf), "task_queue": BUS_QUEUE}, 0.05
         while True:
-            # A registrar that is ending refuses, and the next try starts another.
+            # A workflow that is ending refuses the update, and the next try starts another.
             with suppress(RetinueError):
                 outcomes: _Outcomes = await update_with_start(
-                    self._temporal, "commit", batches, _Outcomes, (REGISTRAR_TYPE, shelf), **place
+                    self._temporal, "commit", batches, _Outcomes, (COMMITTER_TYPE, shelf), **place
                 )
                 return outcomes
             await asyncio.sleep(pause)

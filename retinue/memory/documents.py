@@ -28,21 +28,24 @@ _LABEL_CHARACTERS = 80
 
 
 @dataclass
-class Reading:
-    """What some files hold."""
+class ParsedFiles:
+    """The drafts and problems found in a set of files."""
 
     drafts: dict[str, Draft] = field(default_factory=dict)
     tables: set[str] = field(default_factory=set)
-    spoilt: set[str] = field(default_factory=set)
-    """The files that could not be read whole. What they gave before is not taken for removed."""
+    incomplete: set[str] = field(default_factory=set)
+    """The files that could not be read completely. Their earlier entries are not treated as removed."""
     problems: list[str] = field(default_factory=list)
     columns: dict[str, list[str]] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
 
 
-def read_files(paths: dict[Path, str], encoding: str | None = None) -> Reading:
-    """`paths` has the `source` of each. A key is the file's path, from the name of the folder given."""
-    reading, origins = Reading(), dict[str, Path]()
+def read_files(paths: dict[Path, str], encoding: str | None = None) -> ParsedFiles:
+    """Read files and folders.
+
+    `paths` maps each to its `source`. An entry's key is its file's path, starting with the folder's name.
+    """
+    files, origins = ParsedFiles(), dict[str, Path]()
     for path, source in paths.items():
         if not path.exists():
             raise RetinueError(f"there is no file or folder {path}")
@@ -50,13 +53,13 @@ def read_files(paths: dict[Path, str], encoding: str | None = None) -> Reading:
             if not origins.setdefault(name, file).samefile(file):
                 raise RetinueError(f"{origins[name]} and {file} would both have the key `{name}`; rename one")
             try:
-                _read(reading, file, name, source, encoding)
+                _read(files, file, name, source, encoding)
             except (RetinueError, OSError) as error:
-                reading.spoilt.add(name)
-                reading.problems.append(
+                files.incomplete.add(name)
+                files.problems.append(
                     f"{file}: {error.strerror}" if isinstance(error, OSError) else str(error)
                 )
-    return reading
+    return files
 
 
 def _files_in(path: Path) -> Iterator[tuple[Path, str]]:
@@ -68,49 +71,51 @@ def _files_in(path: Path) -> Iterator[tuple[Path, str]]:
             yield file, (path.resolve().name / inside).as_posix()
 
 
-def _read(reading: Reading, file: Path, name: str, source: str, encoding: str | None) -> None:
+def _read(files: ParsedFiles, file: Path, name: str, source: str, encoding: str | None) -> None:
     suffix = file.suffix.lower()
     if suffix in (*tables.SEPARATED, *tables.JSON_LINES):
-        reading.tables.add(name)
+        files.tables.add(name)
         if not (rows := tables.rows_of(file, encoding)):
             raise RetinueError(f"{file} has no rows")
         if suffix in tables.SEPARATED:
-            reading.columns[name] = next((list(row.data) for row in rows if row.data), [])
+            files.columns[name] = next((list(row.data) for row in rows if row.data), [])
     elif suffix in _PROSE:
         rows = [tables.Row(1, text)] if (text := tables.text_of(file, encoding)).strip() else []
-        reading.spoilt |= set() if rows else {name}
+        files.incomplete |= set() if rows else {name}
     else:
-        reading.skipped.append(str(file))
+        files.skipped.append(str(file))
         return
     keys = set[str]()
     for row in rows:
         try:
             if row.problem:
                 raise ValueError(row.problem)
-            draft = _record(name, row.data) if name in reading.tables else _document(name, row.data)
+            draft = (
+                _draft_of_row(name, row.data) if name in files.tables else _draft_of_document(name, row.data)
+            )
             if len(draft.text.encode()) + len(canonical(draft.data)) > ENTRY_BYTES:
                 raise ValueError(
                     f"it is over {in_units(ENTRY_BYTES)}, which is the limit for an entry; split it"
                 )
             draft = draft.model_copy(update={"source": source})
-            if draft.key in keys and reading.drafts[draft.key] != draft:
+            if draft.key in keys and files.drafts[draft.key] != draft:
                 raise ValueError(f"an earlier row has the key `{draft.key}`")
         except (ValueError, TypeError) as error:
-            reading.spoilt.add(name)
+            files.incomplete.add(name)
             reason = first_fault(error) if isinstance(error, ValidationError) else error
-            reading.problems.append(f"{file}:{row.line}: {reason}")
+            files.problems.append(f"{file}:{row.line}: {reason}")
         else:
             keys.add(draft.key)
-            reading.drafts[draft.key] = draft
+            files.drafts[draft.key] = draft
 
 
-def _document(name: str, text: str) -> Draft:
+def _draft_of_document(name: str, text: str) -> Draft:
     if "\0" in text:
         raise ValueError("this is not text")
     data: dict[str, Any] = {}
     if matter := _FRONT_MATTER.match(text):
         try:
-            # With no types, so that dates and the like stay the text that was typed.
+            # Load without types, so that dates and the like stay as they were typed.
             fields = (
                 YAML(typ="base", pure=True).load(matter[1].expandtabs())
                 if not _ALIAS.search(matter[1])
@@ -128,7 +133,7 @@ def _document(name: str, text: str) -> Draft:
     return _draft(name, text.strip() or matter[1] if matter else text.strip(), heading[:200], data)
 
 
-def _record(name: str, row: Any) -> Draft:
+def _draft_of_row(name: str, row: Any) -> Draft:
     given = row if isinstance(row, dict) else {"text": row}
     fields = {tables.column_name(key): it for key, it in given.items() if it not in ("", None)}
     own_key = as_text(fields.get("key") or fields.get("id", "")) or digest(fields)[:12]

@@ -33,14 +33,14 @@ class EmbedderError(RetinueError):
 
 class Embedder:
     def __init__(self, embedding: Embedding, folder: Path) -> None:
-        """`folder` is where a local model's path starts from."""
+        """`folder` is the base for a local model's relative path."""
         self._embedding = embedding
         self._path = folder / embedding.name if not embedding.provider else None
         self.english_only = "all-MiniLM" in embedding.name or "-en" in embedding.name
 
     @cached_property
     def id(self) -> str:
-        """Differs whenever the vectors may."""
+        """An id that differs whenever the vectors may differ."""
         provider = self._embedding.provider
         if self._path and self._path.is_dir():
             with (self._path / _weights_in(self._path)).open("rb") as weights:
@@ -48,13 +48,13 @@ class Embedder:
         return digest(provider and provider.base_url, self._embedding.name)[:16]
 
     async def vectors(self, texts: list[str]) -> Vectors:
-        """Each of length 1, so that a dot product is a cosine."""
+        """One vector for each text. Each has length 1, so that a dot product is a cosine."""
         if self._embedding.provider is not None:
-            return unit(np.array(await self._requested(texts), dtype=np.float32))
+            return unit(np.array(await self._embed_remotely(texts), dtype=np.float32))
         name = str(self._path) if self._path and self._path.is_dir() else self._embedding.name
-        return await asyncio.to_thread(_locally, name, texts)
+        return await asyncio.to_thread(_embed_locally, name, texts)
 
-    async def _requested(self, texts: list[str]) -> list[list[float]]:
+    async def _embed_remotely(self, texts: list[str]) -> list[list[float]]:
         import openai
 
         provider, name = self._embedding.provider, self._embedding.name
@@ -83,7 +83,7 @@ def embed(texts: Iterable[str]) -> list[list[float]]:
     The first call downloads it, which is 23 MB.
     """
     listed = [texts] if isinstance(texts, str) else list(texts)
-    return [vector.tolist() for vector in _locally(_DEFAULT.name, listed)] if listed else []
+    return [vector.tolist() for vector in _embed_locally(_DEFAULT.name, listed)] if listed else []
 
 
 def unit(vectors: Vectors) -> Vectors:
@@ -91,10 +91,10 @@ def unit(vectors: Vectors) -> Vectors:
     return np.asarray(vectors / lengths, dtype=np.float32)
 
 
-def _locally(name: str, texts: list[str]) -> Vectors:
+def _embed_locally(name: str, texts: list[str]) -> Vectors:
     try:
         with _loading:
-            model = _model(name, 1 if len(texts) == 1 else None)
+            model = _load_model(name, 1 if len(texts) == 1 else None)
     except EmbedderError:
         raise
     except Exception as error:
@@ -112,8 +112,11 @@ def _weights_in(folder: Path) -> str:
 
 
 @cache
-def _model(name: str, threads: int | None) -> Any:
-    """After a run, further threads spin for a while. For one query they would only take a core from ClickHouse."""
+def _load_model(name: str, threads: int | None) -> Any:
+    """Load a model.
+
+    Extra threads spin for a while after a run, so for one query they would only take a core from ClickHouse.
+    """
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
 
@@ -127,14 +130,16 @@ def _model(name: str, threads: int | None) -> Any:
             dim=384,  # Only reported, and never used.
             model_file=_weights_in(Path(name)) if is_folder else _WEIGHTS[0],
         )
-    folder = Path(name) if is_folder else _downloaded(name)
+    folder = Path(name) if is_folder else _download(name)
     return TextEmbedding(
         name, threads=threads, cache_dir=str(downloads() / "embedders"), specific_model_path=str(folder)
     )
 
 
-def _downloaded(name: str) -> Path:
-    """fastembed's own download needs the hub's listings, and turns progress bars on."""
+def _download(name: str) -> Path:
+    """Download a model, unless it is cached. fastembed's own download needs the hub's listings, and turns progress
+    bars on.
+    """
     from fastembed import TextEmbedding
     from huggingface_hub import try_to_load_from_cache
 

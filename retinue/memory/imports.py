@@ -1,4 +1,4 @@
-"""Brings a shelf level with some files, changing only what differs."""
+"""Brings a shelf up to date with a set of files, changing only the entries that differ."""
 
 import re
 import uuid
@@ -11,7 +11,7 @@ from pydantic import Field
 from retinue.bulk import OnProgress
 from retinue.memory import log
 from retinue.memory.commits import MOST_DRAFTS, Committer
-from retinue.memory.documents import Reading
+from retinue.memory.documents import ParsedFiles
 from retinue.memory.index import Index
 from retinue.schemas.base import Mutable
 from retinue.schemas.limits import MIB
@@ -25,33 +25,33 @@ class Imported(Mutable):
     replaced: int = 0
     unchanged: int = 0
     removed: int = 0
-    """They have left their file or folder."""
+    """Entries that are no longer in their file or folder."""
     retracted: int = 0
-    """They were retracted and have not changed since, so they stay out."""
+    """Entries that were retracted and have not changed since, so they stay out."""
     kept: int = 0
-    """They are missing from a file that has a problem, so they were not removed."""
+    """Entries that are missing from a file that has a problem, so they were not removed."""
     columns: dict[str, list[str]] = Field(default_factory=dict)
-    """What was taken for each table's header."""
+    """The header that was read from each table."""
     skipped: list[str] = Field(default_factory=list)
-    """Files of other kinds."""
+    """Files of a kind that cannot be imported."""
     problems: list[str] = Field(default_factory=list)
 
 
-async def import_reading(
+async def import_files(
     committer: Committer,
     index: Index,
     access: Access,
-    reading: Reading,
+    files: ParsedFiles,
     sources: set[str],
     *,
     restore: bool = False,
     progress: OnProgress | None = None,
 ) -> Imported:
-    """Entries that came from `sources` are removed if the reading lacks them."""
-    report = Imported(**{name: getattr(reading, name) for name in ("skipped", "problems", "columns")})
+    """Commit what differs. An entry that came from one of `sources` is removed if `files` lacks it."""
+    report = Imported(**{name: getattr(files, name) for name in ("skipped", "problems", "columns")})
     heads = await log.heads(index.database, access)
     banned = {} if restore else await log.retractions(index.database, access)
-    changes = _changes(reading, sources, heads, banned.keys(), report)
+    changes = _changes(files, sources, heads, banned.keys(), report)
     changes = [draft.model_copy(update={"restores": True}) for draft in changes] if restore else changes
     start = characters = 0
     for end, draft in enumerate(changes, 1):
@@ -66,7 +66,7 @@ async def import_reading(
 
 
 def _changes(
-    reading: Reading,
+    files: ParsedFiles,
     sources: set[str],
     heads: dict[str, dict[str, Any]],
     banned: Collection[str],
@@ -77,14 +77,14 @@ def _changes(
         it for it in {head["source"] for head in live.values()} if it in sources or _has_moved(it, sources)
     }
     others = {
-        _file_of(key, reading): it["source"] for key, it in live.items() if it["source"] not in ("", *ours)
+        _file_of(key, files): it["source"] for key, it in live.items() if it["source"] not in ("", *ours)
     }
     changes, clashes = [], {}
-    for key, draft in reading.drafts.items():
+    for key, draft in files.drafts.items():
         digest, old = log.digest_of(draft), live[key]["digest"] if key in live else ""
         if digest == old:
             report.unchanged += 1
-        elif (file := _file_of(key, reading)) in others:
+        elif (file := _file_of(key, files)) in others:
             clashes[file] = (
                 f"{file}: a file of this name has been imported from {others[file]}; rename this one"
             )
@@ -95,8 +95,8 @@ def _changes(
             report.added += key not in live
             changes.append(draft)
     report.problems += clashes.values()
-    for key in (key for key, head in live.items() if head["source"] in ours and key not in reading.drafts):
-        if _file_of(key, reading) in reading.spoilt:
+    for key in (key for key, head in live.items() if head["source"] in ours and key not in files.drafts):
+        if _file_of(key, files) in files.incomplete:
             report.kept += 1
         else:
             report.removed += 1
@@ -105,7 +105,7 @@ def _changes(
 
 
 def _has_moved(source: str, sources: set[str]) -> bool:
-    """A file or folder of its name is being imported, and it is no longer where it was."""
+    """Whether a source no longer exists, and a file or folder of the same name is being imported."""
     path = Path(source)
     return (
         path.is_absolute()
@@ -114,7 +114,7 @@ def _has_moved(source: str, sources: set[str]) -> bool:
     )
 
 
-def _file_of(key: str, reading: Reading) -> str:
-    """Both a file's name and a row's own key may hold a `#`."""
+def _file_of(key: str, files: ParsedFiles) -> str:
+    """The file that a key came from. Both a file's name and a row's own key may contain a `#`."""
     starts = (key[: mark.start()] for mark in re.finditer("#", key))
-    return next((start for start in starts if start in reading.tables), key)
+    return next((start for start in starts if start in files.tables), key)

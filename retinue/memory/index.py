@@ -1,4 +1,4 @@
-"""Keeps an embedder's index of a shelf level with the log. Whoever searches first does what is missing."""
+"""Keeps an embedder's index of a shelf up to date with the log. The first to search indexes what is missing."""
 
 import asyncio
 import base64
@@ -14,8 +14,8 @@ from cachetools import LRUCache
 from retinue.analytics.database import Database
 from retinue.bulk import OnProgress
 from retinue.memory.embedders import Embedder, Vectors, unit
-from retinue.memory.log import EXPIRED, FOR_TENANT, ON_SHELF, viewpoint
-from retinue.memory.relations import handles_of
+from retinue.memory.log import EXPIRED, FOR_TENANT, ON_SHELF, query_parameters
+from retinue.memory.relations import aliases_of
 from retinue.memory.words import passages_of, plain, spaced, terms_of
 from retinue.schemas.limits import KIB
 from retinue.schemas.memory import Access
@@ -45,12 +45,12 @@ LIMIT 1 BY entry
 
 
 def signs_of(vector: Vectors) -> str:
-    """One bit for each dimension. Vectors that point alike agree in most."""
+    """A vector's signs, as one bit for each dimension. Similar vectors agree in most bits."""
     return base64.b16encode(np.packbits(vector > 0).tobytes()).decode()
 
 
 @dataclass
-class _Level:
+class _IndexedPart:
     """How far one tenant's part of a shelf is indexed."""
 
     commit: int = 0
@@ -63,33 +63,36 @@ class Index:
     def __init__(self, database: Database, embedder: Embedder) -> None:
         self.database = database
         self.embedder = embedder
-        self._levels = LRUCache[tuple[int, str], _Level](_REMEMBERED_SHELVES)
+        self._parts = LRUCache[tuple[int, str], _IndexedPart](_REMEMBERED_SHELVES)
         self._locks: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
 
-    def viewpoint(self, access: Access) -> dict[str, Any]:
+    def query_parameters(self, access: Access) -> dict[str, Any]:
         shelf = int(digest(access.shelf.layer, access.shelf.owner, self.embedder.id)[:15], 16)
-        return viewpoint(access) | {"shelf": shelf}
+        return query_parameters(access) | {"shelf": shelf}
 
     async def catch_up(self, access: Access, progress: OnProgress | None = None) -> Counter[str]:
-        """Returns the counts of terms. They are taken again once the commits have grown by a twentieth."""
-        view = self.viewpoint(access)
+        """Index the missing entries, and return the counts of terms.
+
+        Terms are counted again once the commits have grown by a twentieth.
+        """
+        view = self.query_parameters(access)
         newest = f"SELECT max(commit) AS commit FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
         commit, place = (await self.database.rows(newest, view))[0]["commit"], (view["shelf"], access.tenant)
-        level = self._levels.setdefault(place, _Level())
+        part = self._parts.setdefault(place, _IndexedPart())
         async with (
-            self._locks.setdefault(view["shelf"], asyncio.Lock()) if commit > level.commit else nullcontext()
+            self._locks.setdefault(view["shelf"], asyncio.Lock()) if commit > part.commit else nullcontext()
         ):
-            if commit > level.commit:
-                missing = await self.database.rows(_UNINDEXED, view | {"after": level.commit})
+            if commit > part.commit:
+                missing = await self.database.rows(_UNINDEXED, view | {"after": part.commit})
                 await self._add_all(view, missing, progress)
-                if commit > 1.05 * level.counted_at or len(missing) > level.counts[""] / 20:
+                if commit > 1.05 * part.counted_at or len(missing) > part.counts[""] / 20:
                     rows = await self.database.rows(_COUNTS, view)
-                    level.counts, level.counted_at = (
+                    part.counts, part.counted_at = (
                         Counter({it["term"]: it["passages"] for it in rows}),
                         commit,
                     )
-                level.commit = commit
-        return level.counts
+                part.commit = commit
+        return part.counts
 
     async def _add_all(
         self, view: dict[str, Any], missing: list[dict[str, Any]], progress: OnProgress | None
@@ -113,11 +116,11 @@ class Index:
             [plain(it["text"]) for it in passages] + list(map(spaced, headings))
         )
         of_heading = dict(zip(headings, vectors[len(passages) :], strict=True))
-        # A passage is also about what its title, or its row's label, says.
-        leanings = np.array([of_heading.get(it["heading"], vectors[0] * 0) for it in passages])
+        # Mix in the vector of each passage's title or row label, which also says what the passage is about.
+        heading_vectors = np.array([of_heading.get(it["heading"], vectors[0] * 0) for it in passages])
         terms = []
         for passage, vector in zip(
-            passages, unit(vectors[: len(passages)] + _HEADING_WEIGHT * leanings), strict=True
+            passages, unit(vectors[: len(passages)] + _HEADING_WEIGHT * heading_vectors), strict=True
         ):
             passage["vector"] = vector.astype(float).round(5).tolist()
             ids = {name: passage[name] for name in ("shelf", "tenant", "passage", "entry")}
@@ -133,12 +136,12 @@ def _passages(shelf: int, entries: list[dict[str, Any]]) -> list[dict[str, Any]]
         {name: entry[name] for name in ("tenant", "key", "entry", "heading")}
         | {"shelf": shelf, "passage": int(digest(entry["entry"], number)[:15], 16), "text": text}
         | {"terms": terms_of(f"{text} {entry['heading']} {_name_in(entry['key'])}")}
-        | {"entities": [] if number else [f"@{it}" for name in entry["entities"] for it in handles_of(name)]}
+        | {"entities": [] if number else [f"@{it}" for name in entry["entities"] for it in aliases_of(name)]}
         for entry in entries
         for number, text in enumerate(passages_of(entry["text"]))
     ]
 
 
 def _name_in(key: str) -> str:
-    """Without its folders, or the file of a row."""
+    """The last part of a key, without its folders or the file of a row."""
     return key.rpartition("#")[2].rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""The log of versions: what one reader sees of it, and the two steps by which a registrar adds to it."""
+"""The log of versions: what one reader sees of it, and the two steps by which a `MemoryCommitter` adds to it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,17 @@ import orjson
 
 from retinue.analytics.database import Database
 from retinue.memory.relations import entities_in, relations_in
-from retinue.schemas.memory import ALL_TENANTS, Access, Commit, Draft, Entry, Head, Shelf, Standing, Survey
+from retinue.schemas.memory import (
+    ALL_TENANTS,
+    Access,
+    Commit,
+    Draft,
+    DraftStatus,
+    Entry,
+    Head,
+    Shelf,
+    ShelfStatus,
+)
 from retinue.schemas.value import canonical, digest
 
 ON_SHELF = "layer = {layer:String} AND owner = {owner:String}"
@@ -18,7 +28,7 @@ EXPIRED = "ifNull(expires_at <= now64(6), false)"
 _TABLES = ("memory_log", "memory_drafts", "memory_passages", "memory_terms", "cached_answers")
 _DRAFTED = "FROM retinue.memory_drafts WHERE batch IN {batches:Array(String)}"
 _OF_DRAFTED_KEYS = f"FROM memory_log WHERE {ON_SHELF} AND (tenant, key) IN (SELECT tenant, key {_DRAFTED})"
-_STANDINGS = f"""
+_DRAFT_STATUSES = f"""
 SELECT batch, hex(sipHash128(tenant, key)) AS slot, entry, state, digest, expects, restores,
     done.version AS committed_as, heads.head AS head
 FROM (SELECT batch, position, tenant, key, entry, state, digest, expects, restores {_DRAFTED} LIMIT 1 BY entry) AS d
@@ -40,7 +50,7 @@ SELECT {{layer:String}}, {{owner:String}}, tenant, key, {{versions:Array(UInt32)
 """
 
 
-def viewpoint(access: Access) -> dict[str, Any]:
+def query_parameters(access: Access) -> dict[str, Any]:
     """The parameters of `ON_SHELF`, `FOR_TENANT` and `IN_SIGHT`."""
     as_of = 2**62 if access.as_of is None else access.as_of
     return access.shelf.model_dump() | {
@@ -62,9 +72,9 @@ def current(columns: str, keys: str = "true") -> str:
 
 
 async def read(database: Database, access: Access, keys: Sequence[str]) -> dict[int, Entry]:
-    """By the id that each version has in the index."""
+    """The current versions of some keys, by the id that each has in the index."""
     query = current("heading, text, data, author, trace_id", "key IN {keys:Array(String)}")
-    rows = await database.rows(query, viewpoint(access) | {"keys": list(keys)}) if keys else []
+    rows = await database.rows(query, query_parameters(access) | {"keys": list(keys)}) if keys else []
     return {
         row["entry"]: Entry(
             **row
@@ -84,7 +94,7 @@ async def history(database: Database, access: Access, key: str | None, limit: in
         FROM memories WHERE {ON_SHELF} AND {FOR_TENANT} AND ({{key:String}} = '' OR key = {{key:String}})
         ORDER BY commit DESC, key, version DESC LIMIT {{limit:UInt64}}
     """
-    rows = await database.rows(query, viewpoint(access) | {"key": key or "", "limit": limit})
+    rows = await database.rows(query, query_parameters(access) | {"key": key or "", "limit": limit})
     return [row | {"shared": bool(row["shared"])} for row in rows]
 
 
@@ -94,11 +104,11 @@ async def heads(database: Database, access: Access) -> dict[str, dict[str, Any]]
         SELECT key, if({EXPIRED}, 'expired', state) AS state, digest, source FROM memory_log
         WHERE {ON_SHELF} AND tenant = {{tenant:String}} ORDER BY version DESC LIMIT 1 BY key
     """
-    return {row["key"]: row for row in await database.rows(query, viewpoint(access))}
+    return {row["key"]: row for row in await database.rows(query, query_parameters(access))}
 
 
 async def retractions(database: Database, access: Access) -> dict[str, dict[str, Any]]:
-    """By the `text_part` of each text that is retracted, under whichever key, and has not been restored."""
+    """The texts that are retracted, under any key, and have not been restored, by their `text_part`."""
     logged = f"FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
     query = f"""
         SELECT splitByChar('.', digest)[1] AS part, state, author, if(state = 'live', '', text) AS reason
@@ -107,7 +117,9 @@ async def retractions(database: Database, access: Access) -> dict[str, dict[str,
         ORDER BY commit DESC LIMIT 1 BY part
     """
     return {
-        row["part"]: row for row in await database.rows(query, viewpoint(access)) if row["state"] != "live"
+        row["part"]: row
+        for row in await database.rows(query, query_parameters(access))
+        if row["state"] != "live"
     }
 
 
@@ -119,7 +131,7 @@ async def last_commit(database: Database, shelf: Shelf) -> int:
 
 
 def digest_of(draft: Draft) -> str:
-    """A text is the same in any letter case, spacing, or order of its lines."""
+    """A draft's digest. Its text part ignores letter case, spacing and the order of lines."""
     lines = sorted(
         filter(None, (" ".join(line.split()).rstrip(".。") for line in draft.text.casefold().split("\n")))
     )
@@ -127,8 +139,8 @@ def digest_of(draft: Draft) -> str:
     return f"{digest(lines)[:14]}.{digest(content)[:14]}"
 
 
-def drafted(access: Access, batch: str, drafts: Sequence[Draft]) -> list[dict[str, Any]]:
-    """Rows of `memory_drafts`. The same batch always gives the same."""
+def draft_rows(access: Access, batch: str, drafts: Sequence[Draft]) -> list[dict[str, Any]]:
+    """The rows of `memory_drafts` for a batch. The same batch always gives the same rows."""
     rows = []
     for position, draft in enumerate(drafts):
         is_live = draft.state == "live"
@@ -147,26 +159,26 @@ def drafted(access: Access, batch: str, drafts: Sequence[Draft]) -> list[dict[st
     return rows
 
 
-async def survey(database: Database, shelf: Shelf, batches: list[str]) -> Survey:
-    rows = await database.rows(_STANDINGS, shelf.model_dump() | {"batches": batches})
+async def survey(database: Database, shelf: Shelf, batches: list[str]) -> ShelfStatus:
+    rows = await database.rows(_DRAFT_STATUSES, shelf.model_dump() | {"batches": batches})
     standings = [
-        Standing(
+        DraftStatus(
             **row | {"head": dict(zip(Head.model_fields, row["head"], strict=True)) if row["head"][0] else {}}
         )
         for row in rows
     ]
-    return Survey(last_commit=await last_commit(database, shelf), standings=standings)
+    return ShelfStatus(last_commit=await last_commit(database, shelf), standings=standings)
 
 
 async def append(database: Database, shelf: Shelf, batches: list[str], commit: Commit) -> None:
-    """One insert, so a reader sees all of a commit or none. Repeating it changes nothing."""
+    """Append a commit in one insert, so that a reader sees all of it or none. Repeating it changes nothing."""
     columns = {"entries": "entry", "versions": "version", "replaced": "replaces", "digests": "digest"}
     parameters = {name: [getattr(it, field) for it in commit.additions] for name, field in columns.items()}
     stamp = {"commit": commit.number, "at": round(commit.at.timestamp() * 1e6), "batches": batches}
     await database.change(_APPEND, shelf.model_dump() | parameters | stamp)
 
 
-async def holdings(database: Database, tenant: str) -> dict[Shelf, int]:
+async def count_versions(database: Database, tenant: str) -> dict[Shelf, int]:
     """How many versions a tenant has in each knowledge base. Its other layers count as one, with no owner."""
     query = """
         SELECT layer, if(layer = 'knowledge', owner, '') AS base, count() AS versions
@@ -177,7 +189,10 @@ async def holdings(database: Database, tenant: str) -> dict[Shelf, int]:
 
 
 async def erase(database: Database, tenant: str) -> None:
-    """Returns once the rows are gone from every query, and their parts rewritten."""
+    """Delete a tenant's memory.
+
+    Returns once the rows are gone from every query, and their parts are rewritten.
+    """
     for table in _TABLES:
         await database.change(
             f"ALTER TABLE retinue.{table} DELETE WHERE tenant = {{tenant:String}}", {"tenant": tenant}

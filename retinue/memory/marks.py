@@ -1,4 +1,4 @@
-"""Finds the words on which two texts must agree before their meaning may be taken for the same."""
+"""Finds the words on which two texts must agree before they count as having the same meaning."""
 
 import re
 
@@ -31,9 +31,9 @@ _OPENING_WORD = re.compile(
 
 
 def marks_of(text: str, *, english_only: bool) -> list[str]:
-    """Numbers, identifiers, names, dates and negations, in order.
+    """A text's numbers, identifiers, names, dates and negations, in order.
 
-    An embedder that knows only English sees all other writing as alike, so for it that has to agree too.
+    An embedder that knows only English sees all other scripts as alike, so for it those have to agree too.
     """
     text = plain(text)
     found = []
@@ -48,19 +48,25 @@ def marks_of(text: str, *, english_only: bool) -> list[str]:
 
 
 def wording_of(text: str) -> list[str]:
-    """Its words in order, without those that only smooth a sentence."""
+    """A text's stemmed words in order, without filler words."""
     words = re.findall(rf"[{HAN}]|[^\W{HAN}]+", _NEGATION.sub(" not ", plain(text)).casefold())
     return [stem(word) for word in words if not _FILLER.fullmatch(word)]
 
 
-def is_in_one_order(ours: list[str], theirs: list[str]) -> bool:
-    """To an embedder, moving money from A to B is much like moving it from B to A."""
+def is_in_same_order(ours: list[str], theirs: list[str]) -> bool:
+    """Whether the words that both lists have are in the same order.
+
+    To an embedder, moving money from A to B is much like moving it from B to A.
+    """
     return [it for it in dict.fromkeys(ours) if it in theirs] == [
         it for it in dict.fromkeys(theirs) if it in ours
     ]
 
 
 def says_the_same(one: str, other: str) -> bool:
-    """Only wording can show that. A correction is very close in meaning to what it corrects."""
+    """Whether two texts have the same wording and numbers.
+
+    Vectors cannot show that, since a correction is very close in meaning to what it corrects.
+    """
     numbers = [re.findall(r"[-+<>]?\s?\d[\d.,]*\d|[-+<>]?\d|[$€£¥%]", plain(it)) for it in (one, other)]
     return wording_of(one) == wording_of(other) and numbers[0] == numbers[1]

@@ -1,4 +1,4 @@
-"""Reads entities and relations out of plain sentences, and follows them from a question."""
+"""Extracts entities and relations from plain sentences, and follows the relations from a question."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -20,7 +20,7 @@ _VERBS = (
     "own|hold|keep|need|require|use|run|call|cause|fix|manage|maintain|contain|host|serve|know|guard|"
     "block|feed|depend|belong|report|live|work|write|read|store|approve|lead|connect|send|handle"
 )
-# With no parser, a verb is known by a list, or by its ending and the small word after it.
+# There is no parser, so a verb is recognised from a list, or by its ending and the small word after it.
 _VERB = "|".join(
     [
         rf"(?:is|are|was|were|can|will|must)(?: not)?(?: (?!{_ARTICLE} )[a-z]+(?= {_ARTICLE} | {_PARTICLE} ))?",
@@ -49,7 +49,7 @@ _PRONOUN = re.compile(
 
 
 def relations_in(text: str) -> list[Relation]:
-    """Only short statements of the form subject, verb, object."""
+    """The relations in a text's short statements of the form subject, verb, object."""
     found = []
     for sentence in sentences_of(text)[: 10 * _MOST_PER_ENTRY]:
         bare = plain(sentence).strip("-*•# .。!;")
@@ -66,8 +66,8 @@ def entities_in(text: str, relations: list[Relation]) -> list[str]:
     return list(dict.fromkeys(named))[: 2 * _MOST_PER_ENTRY]
 
 
-def handles_of(name: str) -> list[str]:
-    """What an entity answers to: its whole name, and then its head, as `fire` for `the mountain's fire`."""
+def aliases_of(name: str) -> list[str]:
+    """The names by which an entity is found: its whole name, and then its head, as `fire` for `the mountain's fire`."""
     name = re.sub(rf"^{_ARTICLE} ", "", plain(name).strip(), flags=re.IGNORECASE)
     head = re.split(" of ", name)[0].rpartition(" ")[2].rpartition("的")[2]
     return list(dict.fromkeys(filter(None, [" ".join(_words(name)), " ".join(_words(head))])))
@@ -76,28 +76,32 @@ def handles_of(name: str) -> list[str]:
 async def leads_from(
     question: str, hops: int, links_of: Callable[[list[str]], Awaitable[list[Link]]]
 ) -> list[Lead]:
-    """Breadth first, so each entity comes with a shortest path. `links_of` takes handles."""
+    """The entities related to those that a question names.
+
+    The search is breadth first, so each comes with a shortest path. `links_of` takes the names that
+    `aliases_of` gives.
+    """
     words = _words(question)[:200]
     phrases = {
         " ".join(words[at : at + size]) for size in range(1, _LONGEST_NAME + 1) for at in range(len(words))
     }
     links = await links_of(sorted(phrases))
     names = list(dict.fromkeys(name for link in links for name in (link.subject, link.object)))
-    asked = [name for name in names if phrases.intersection(handles_of(name)[:1])]
-    # A question about the red fan is not about the blue one.
-    heads = {handles_of(name)[-1] for name in asked}
-    asked += [name for name in names if (phrases - heads).intersection(handles_of(name))]
+    asked = [name for name in names if phrases.intersection(aliases_of(name)[:1])]
+    # Drop the heads of exact matches: a question about the red fan is not about the blue one.
+    heads = {aliases_of(name)[-1] for name in asked}
+    asked += [name for name in names if (phrases - heads).intersection(aliases_of(name))]
 
     frontier = [Lead(entity=name, path=[]) for name in asked]
-    reached, leads = {handles_of(name)[0] for name in asked}, list[Lead]()
+    reached, leads = {aliases_of(name)[0] for name in asked}, list[Lead]()
     for hop in range(hops):
         if hop and frontier:
-            links = await links_of([it for lead in frontier for it in handles_of(lead.entity)])
+            links = await links_of([it for lead in frontier for it in aliases_of(lead.entity)])
         further = []
         for lead in frontier:
             for link in (link for link in links if link not in lead.path):
                 for near, far in ((link.subject, link.object), (link.object, link.subject)):
-                    name = "".join(handles_of(far)[:1])
+                    name = "".join(aliases_of(far)[:1])
                     if name not in reached and _is_same(lead.entity, near):
                         reached.add(name)
                         further.append(Lead(entity=far, path=[*lead.path, link]))
@@ -107,7 +111,7 @@ async def leads_from(
 
 
 def _is_same(one: str, other: str) -> bool:
-    ours, theirs = handles_of(one), handles_of(other)
+    ours, theirs = aliases_of(one), aliases_of(other)
     return bool(ours and theirs) and (ours[0] in theirs or theirs[0] in ours)
 
 

@@ -1,6 +1,6 @@
 """Finds entries: by keywords and meaning together, by freshness, and along relations.
 
-The signs of the vectors and the rarer keywords each name some candidates. Only those are scored in full.
+The vectors' signs and the rarer keywords each select some candidates. Only those are scored in full.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from retinue.memory import log
 from retinue.memory.embedders import Vectors
 from retinue.memory.index import Index, signs_of
 from retinue.memory.log import EXPIRED, FOR_TENANT, IN_SIGHT, ON_SHELF
-from retinue.memory.relations import handles_of, leads_from
+from retinue.memory.relations import aliases_of, leads_from
 from retinue.memory.words import foreign_share, plain, spaced, terms_of
 from retinue.schemas.memory import ALL_TENANTS, Access, Hit, Lead, Link
 
@@ -23,14 +23,14 @@ _BY_MEANING = 60
 _BY_KEYWORDS = 20
 _MOST_POSTINGS = 5000
 _KEYWORD_WEIGHT = 0.2
-# Passages under one heading bear one another out: a second as good as the first adds ln 2 of this.
+# Passages under one heading support one another: a second as good as the first adds ln 2 times this.
 _SUPPORT = 0.035
 _WHOLE_CHARACTERS = 2000
 _LINKED_ENTRIES = 200
 
 _TERMS = f"FROM memory_terms WHERE shelf = {{shelf:UInt64}} AND {FOR_TENANT}"
 _LOGGED = f"FROM memory_log WHERE {ON_SHELF} AND {FOR_TENANT}"
-# Only so that dead versions do not crowd live ones out. `log.current` has the last word.
+# This filter only keeps dead versions from crowding out live ones. `log.current` decides what is visible.
 _NOT_DEAD = f"""entry NOT IN (
     SELECT arrayJoin([if({IN_SIGHT}, replaces, entry), if({EXPIRED}, entry, 0)])
     {_LOGGED} AND (replaces != 0 OR NOT {IN_SIGHT} OR {EXPIRED})
@@ -38,14 +38,14 @@ _NOT_DEAD = f"""entry NOT IN (
 
 
 @dataclass(frozen=True)
-class Narrowing:
+class SearchFilter:
     prefix: str = ""
     entity: str = ""
     within_seconds: float | None = None
 
     @property
     def parameters(self) -> dict[str, Any]:
-        entity = "@" + "".join(handles_of(self.entity)[:1])
+        entity = "@" + "".join(aliases_of(self.entity)[:1])
         return {"prefix": self.prefix, "entity": entity, "within": round((self.within_seconds or 0) * 1000)}
 
     @property
@@ -62,7 +62,7 @@ class Narrowing:
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _Query:
     terms: list[str]
     counts: Counter[str]
     vector: Vectors
@@ -79,13 +79,13 @@ class _Candidate:
     score: float
 
 
-async def search(index: Index, access: Access, query: str, limit: int, narrowing: Narrowing) -> list[Hit]:
-    """The best first. With an empty query, the newest."""
-    view = index.viewpoint(access) | narrowing.parameters
+async def search(index: Index, access: Access, query: str, limit: int, filters: SearchFilter) -> list[Hit]:
+    """Search a shelf. The best hits come first, or with an empty query, the newest."""
+    view = index.query_parameters(access) | filters.parameters
     if not (query := query.strip()[:_QUERY_CHARACTERS]):
-        if narrowing.entity:
+        if filters.entity:
             await index.catch_up(access)
-        newest = f"""SELECT key, entry FROM ({log.current("")}) WHERE {narrowing.condition}
+        newest = f"""SELECT key, entry FROM ({log.current("")}) WHERE {filters.condition}
             ORDER BY at DESC, key DESC LIMIT {limit:d}"""
         listed = [
             _Candidate(**row, heading="", text="", score=0) for row in await index.database.rows(newest, view)
@@ -97,11 +97,11 @@ async def search(index: Index, access: Access, query: str, limit: int, narrowing
     )
     # To an embedder that knows only English, all Chinese looks alike.
     weight = _KEYWORD_WEIGHT + (0.7 * foreign_share(query) if index.embedder.english_only else 0)
-    wanted = _Wanted(terms, counts, vector, weight, limit)
+    parsed = _Query(terms, counts, vector, weight, limit)
     # Leaving dead versions out costs a pass over the log, so that is done only once one has got in the way.
-    for among in (narrowing.condition, f"{narrowing.condition} AND {_NOT_DEAD}"):
+    for among in (filters.condition, f"{filters.condition} AND {_NOT_DEAD}"):
         hits, met_dead = await _hits(
-            index, access, _best_of_each(await _candidates(index, view, wanted, among)), limit
+            index, access, _best_of_each(await _candidates(index, view, parsed, among)), limit
         )
         if not met_dead:
             break
@@ -109,7 +109,7 @@ async def search(index: Index, access: Access, query: str, limit: int, narrowing
 
 
 async def _hits(index: Index, access: Access, best: list[_Candidate], limit: int) -> tuple[list[Hit], bool]:
-    """Those that the reader may see, and whether any other was among the first."""
+    """The candidates that the reader may see, and whether a dead version was among the best."""
     hits: list[Hit] = []
     met_dead = False
     for some in (best[:limit], best[limit : 3 * limit + 10]):
@@ -131,8 +131,8 @@ async def related(index: Index, access: Access, question: str, hops: int) -> lis
         ORDER BY at DESC LIMIT {_LINKED_ENTRIES}
     )"""
 
-    async def links_of(handles: list[str]) -> list[Link]:
-        view = index.viewpoint(access) | {"terms": [f"@{it}" for it in handles]}
+    async def links_of(aliases: list[str]) -> list[Link]:
+        view = index.query_parameters(access) | {"terms": [f"@{it}" for it in aliases]}
         rows = await index.database.rows(log.current("relations", mentioning), view)
         return [
             Link(**relation, key=row["key"], version=row["version"], shared=row["tenant"] == ALL_TENANTS)
@@ -144,10 +144,8 @@ async def related(index: Index, access: Access, question: str, hops: int) -> lis
     return await leads_from(question, hops, links_of)
 
 
-async def _candidates(
-    index: Index, view: dict[str, Any], wanted: _Wanted, condition: str
-) -> list[_Candidate]:
-    terms, counts, limit, weight = wanted.terms, wanted.counts, wanted.limit, wanted.keyword_weight
+async def _candidates(index: Index, view: dict[str, Any], parsed: _Query, condition: str) -> list[_Candidate]:
+    terms, counts, limit, weight = parsed.terms, parsed.counts, parsed.limit, parsed.keyword_weight
     rarity = {
         term: math.log(1 + (max(counts[""] - counts[term], 0) + 0.5) / (counts[term] + 0.5)) for term in terms
     }
@@ -169,7 +167,7 @@ async def _candidates(
         """,
         view
         | {"terms": terms, "rare": rare, "rarity": [rarity[term] for term in rare]}
-        | {"signs": signs_of(wanted.vector), "vector": wanted.vector.astype("<f4").tobytes().hex()},
+        | {"signs": signs_of(parsed.vector), "vector": parsed.vector.astype("<f4").tobytes().hex()},
     )
     whole = sum(rarity.values()) or 1
     return [
@@ -182,7 +180,7 @@ async def _candidates(
 
 
 def _best_of_each(candidates: list[_Candidate]) -> list[_Candidate]:
-    """Each entry's best passage, with what the weaker ones under its heading add."""
+    """Each entry's best passage, with its score raised by the weaker passages under the same heading."""
     support: defaultdict[str | int, float] = defaultdict(float)
     best: dict[int, _Candidate] = {}
     for it in sorted(candidates, key=lambda it: it.score):

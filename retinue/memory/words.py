@@ -1,11 +1,11 @@
-"""Cuts English and Chinese text into what the index knows: terms, sentences and passages."""
+"""Splits English and Chinese text into the index's units: terms, sentences and passages."""
 
 import re
 import textwrap
 import unicodedata
 
 HAN = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-"""With Japanese and Korean, whose words are found the same way."""
+"""Chinese characters, with Japanese and Korean, whose words are found in the same way."""
 
 _PASSAGE_CHARACTERS = 400
 _WORD = re.compile(rf"([{HAN}]+)|([^\W_{HAN}]+)")
@@ -18,12 +18,12 @@ _COMMON = re.compile(
 
 
 def plain(text: str) -> str:
-    """Full-width letters, digits and brackets as ordinary ones."""
+    """Convert full-width letters, digits and brackets to ordinary ones."""
     return unicodedata.normalize("NFKC", text)
 
 
 def spaced(name: str) -> str:
-    """`PodCrashLooping` and `card_arrival` as words."""
+    """Split names such as `PodCrashLooping` and `card_arrival` into words."""
     return _HUMP.sub(" ", name)
 
 
@@ -34,7 +34,7 @@ def stem(word: str) -> str:
 
 
 def terms_of(text: str) -> list[str]:
-    """Chinese has no spaces, so each character and each pair of them is a term."""
+    """A text's terms. Chinese has no spaces, so each character and each pair of characters is a term."""
     found: list[str] = []
     for run, word in _WORD.findall(plain(text)):
         if run:
@@ -45,7 +45,7 @@ def terms_of(text: str) -> list[str]:
 
 
 def foreign_share(text: str) -> float:
-    """How much of a text's writing is not Latin. A Chinese character says as much as four letters."""
+    """The share of a text that is not in Latin script. A Chinese character counts as four letters."""
     weights = [4 if ord(letter) > 0x24F else 0 for letter in plain(text) if letter.isalpha()]
     return sum(weights) / (sum(weight or 1 for weight in weights) or 1)
 
@@ -55,7 +55,7 @@ def sentences_of(text: str) -> list[str]:
 
 
 def passages_of(text: str) -> list[str]:
-    """Runs of whole sentences, short enough for a vector to stand for each."""
+    """Split a text into runs of whole sentences, each short enough for one vector to represent."""
     passages = [""]
     for sentence in sentences_of(text):
         is_long = len(sentence) > _PASSAGE_CHARACTERS

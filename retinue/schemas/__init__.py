@@ -1,1 +1,1 @@
-"""The shapes of everything that is written down: team files, definitions, calls, envelopes and events."""
+"""The records that Retinue reads, stores and sends: team files, definitions, payloads, envelopes and events."""

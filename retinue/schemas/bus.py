@@ -1,4 +1,4 @@
-"""Messages between teams, and the routes that say who gets each."""
+"""Messages between teams, and the routes that decide which teams receive each one."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from retinue.schemas.team_file.verdict import draw
 from retinue.schemas.value import digest, fitted
 
 BUS_QUEUE = "retinue-bus"
-"""Every worker polls it, since its work needs no team's code."""
+"""Every worker polls this queue, since the work on it needs no team's code."""
 
 BROADCAST_TYPE = "Broadcast"
 ROUTES_TYPE = "Routes"
@@ -65,7 +65,7 @@ Subscriptions = Annotated[
 
 
 class Header(Frozen):
-    """All that a message carries besides its payload."""
+    """A message's metadata."""
 
     id: str = Field(min_length=1, max_length=200)
     topic: Topic
@@ -76,11 +76,11 @@ class Header(Frozen):
     """References to things that the receiver may need, such as a ticket's id."""
     deadline: datetime | None = None
     trace_id: str
-    """Of the task that published it. For a message from outside, the id of its `Broadcast`."""
+    """The trace of the task that published the message. For one from outside, the id of its `Broadcast`."""
     trail: list[str] = Field(default_factory=list)
     """The topics of the messages that led to this one."""
     attempt: int = 1
-    """How often this topic has come up along the trail."""
+    """How many times this topic occurs along the trail."""
 
 
 class Message(Frozen):
@@ -88,11 +88,11 @@ class Message(Frozen):
     tenant: str
     payload: Any = None
     sent_at: datetime | None = None
-    """By Temporal's clock."""
+    """The time by Temporal's clock."""
 
 
 class Receipt(Frozen):
-    """What became of a message, for one team."""
+    """The outcome of a message for one team."""
 
     receiver: str = ""
     outcome: Literal["started", "filtered", "muted", "signalled", "cancelled", "unmatched", "expired"]
@@ -104,13 +104,17 @@ class Receipt(Frozen):
 class Published(Frozen):
     id: str
     duplicate: bool = False
-    """A message had this id already. The receipts are that one's, and nothing was sent."""
+    """An earlier message had this id, so nothing was sent. The receipts are the earlier message's."""
     receipts: list[Receipt] | None
-    """None while it waits for a worker."""
+    """None while the message is waiting for a worker."""
 
 
 def message_key(message_id: str, tenant: str) -> str:
-    """Each tenant has its own ids. One with a `~` is always marked, or it could spell another tenant's key."""
+    """A message's id, made unique across tenants.
+
+    An id that contains `~` gets the suffix even for the default tenant, or it could equal another tenant's
+    key.
+    """
     return (
         message_id if tenant == "default" and "~" not in message_id else f"{message_id}~{digest(tenant)[:12]}"
     )
@@ -121,7 +125,7 @@ def broadcast_id(message_id: str, tenant: str) -> str:
 
 
 class Listener(Frozen):
-    """What a team's file asks for. Its workers announce it when they start."""
+    """The subscriptions in a team's file. The team's workers announce them when they start."""
 
     subscribe: list[Subscription] = Field(default_factory=list)
     cancel_on: list[Subscription] = Field(default_factory=list)
@@ -158,7 +162,8 @@ class RouteTable(Mutable):
     def changed(self, change: RouteChange) -> "RouteTable":
         routes = dict(change.routes)
         for topic, route in change.routes.items():
-            # Or a team that traffic has been moved away from would get it all again, by its own subscription.
+            # Teams that the new route omits keep a weight of 0. Otherwise a team that traffic was moved away
+            # from would get all of it again through its own subscription.
             if route and (old := self.routes.get(topic)):
                 routes[topic] = route.model_copy(
                     update={"weights": dict.fromkeys(old.weights, 0.0) | route.weights}
@@ -175,7 +180,9 @@ class RouteTable(Mutable):
                 yield _row(topic, team, "start", route.when, round(weight / total, 6), route.by)
         for team, listener in sorted(self.listeners.items()):
             for it in listener.subscribe:
-                if not ((over := self.routes.get(it.topic)) and team in over.weights and not over.when):
+                if not (
+                    (override := self.routes.get(it.topic)) and team in override.weights and not override.when
+                ):
                     yield _row(it.topic, team, "start", it.when, 1.0, None)
             yield from (_row(it.topic, team, "cancel", it.when, 1.0, None) for it in listener.cancel_on)
 

@@ -1,4 +1,4 @@
-"""What starts a task, what it says of itself while it runs, and what it ends in."""
+"""A task's request, its progress while it runs, and the envelope that it ends with."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -34,13 +34,13 @@ class TaskRequest(Section):
     tenant: str = Field("default", min_length=1, max_length=200)
     priority: Priority = "normal"
     header: Annotated[Header | None, _IF_GIVEN] = None
-    """Of the message that starts it."""
+    """The header of the message that starts the task."""
     secrets: Annotated[Secrets | None, _IF_GIVEN] = None
-    """Those of the task that published that message."""
+    """The secrets of the task that published that message."""
     model: Annotated[str | None, _IF_GIVEN] = None
-    """Serves every agent, in place of its own."""
+    """A model that replaces every agent's own."""
     conversation: Annotated[bool | None, _IF_GIVEN] = None
-    """It takes messages, by the update `say`. Its own `input` is not used."""
+    """The task takes messages through the update `say`, and `input` is not used."""
     trial: Annotated[Trial | None, _IF_GIVEN] = None
     fork: Annotated[Fork | None, _IF_GIVEN] = None
     batch: Annotated[BatchBudget | None, _IF_GIVEN] = None
@@ -108,7 +108,7 @@ class Meta(Frozen):
 
 
 class Envelope(Frozen):
-    """How every step and every task ends."""
+    """The outcome of a step or a task."""
 
     trace_id: str
     status: Status
@@ -118,7 +118,7 @@ class Envelope(Frozen):
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What the ledger keeps of it when the body has gone."""
+        """The fields that the ledger keeps after the event's payload has been erased."""
         error = {"error_code": self.error.code, "error": self.error.message} if self.error else {}
         figures = self.meta.model_dump(include={"input_tokens", "output_tokens", "cost_usd", "latency_ms"})
         return {"status": self.status, **error, **figures}
@@ -132,4 +132,4 @@ class Progress(Frozen):
     spend: Meta = Field(default_factory=Meta)
     holds: list[Hold] = Field(default_factory=list)
     busy: bool = False
-    """A worker is doing something for it, such as a call in a branch beside a hold."""
+    """A worker is doing something for the task, such as a call in a branch beside a hold."""

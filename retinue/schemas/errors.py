@@ -24,7 +24,7 @@ _MESSAGE_BYTES = 4000
 
 
 class RetinueError(Exception):
-    """Something that the user can put right. The message says what, and how."""
+    """An error that the user can put right. The message says what is wrong and how to fix it."""
 
 
 class NotFound(RetinueError):
@@ -32,11 +32,11 @@ class NotFound(RetinueError):
 
 
 class Conflict(RetinueError):
-    """It cannot be done as things now stand."""
+    """The request conflicts with the current state."""
 
 
 class Unavailable(RetinueError):
-    """A service or a worker is away, so it may work later."""
+    """A service or a worker is unreachable, so the request may succeed later."""
 
 
 class Failure(Exception):
@@ -49,12 +49,15 @@ class Failure(Exception):
 
     @property
     def is_final(self) -> bool:
-        """Nothing may tolerate it or take over: an author meant it, or nobody knows what was done."""
+        """Whether the failure ends the task, whatever `tolerate` or a fallback says.
+
+        Either the team's author asked for it, or it was unforeseen and nobody knows what was done.
+        """
         return self.code == "flow_failed"
 
     @classmethod
     def of(cls, error: BaseException | None) -> "Failure":
-        """The failure that an exception stands for. One that nobody foresaw is `flow_failed`."""
+        """Convert an exception to a failure. An unforeseen exception becomes `flow_failed`."""
         if isinstance(error, Failure):
             return error
         code: Any = getattr(error, "type", None)
@@ -72,7 +75,7 @@ def clip(text: str, limit_bytes: int) -> str:
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
-    """The remedy for an unknown name: its near miss, or else the names that there are."""
+    """The remedy for an unknown name: the closest known name, or else a list of the known ones."""
     by_lower = {option.lower(): option for option in known}
     if close := get_close_matches(name.lower(), by_lower, n=1):
         return f"did you mean `{by_lower[close[0]]}`?"

@@ -1,4 +1,4 @@
-"""A hold is the one way in which a task waits for a person."""
+"""Holds and their answers. A hold is the only way in which a task waits for a person."""
 
 import shlex
 from collections.abc import Mapping
@@ -42,25 +42,25 @@ class Hold(Frozen):
     trace_id: str
     team: str
     under: list[str] = Field(default_factory=list)
-    """For a sub-team: the teams above it."""
+    """For a sub-team's hold, the teams above it."""
     tenant: str
     kind: HoldKind
     step: str
     summary: str
     decisions: list[Decision]
     approvers: list[str]
-    """Who may answer until `deadline`. If it is empty, anyone may."""
+    """The people who may answer until `deadline`. If the list is empty, anyone may."""
     opened_at: datetime
     deadline: datetime
     top_up: dict[str, int | float] = Field(default_factory=dict)
-    """For a budget: the least `tokens` or `usd` with which the next call fits."""
+    """For a budget hold, the fewest extra `tokens` or `usd` that let the next call fit."""
     arguments: Any = None
-    """Of the tool call that it is about, whole. Only the query `hold` gives this and `data_schema`."""
+    """The full arguments of the tool call in question. Only the query `hold` returns this and `data_schema`."""
     data_schema: JsonSchema | None = None
-    """What the `data` of a `resolve` has to match."""
+    """The schema that the `data` of a `resolve` has to match."""
 
     def asks(self, name: str) -> bool:
-        """Whether this person may answer it now."""
+        """Whether this person may answer the hold now."""
         return not self.approvers or name.casefold() in map(str.casefold, self.approvers)
 
     @property
@@ -103,8 +103,8 @@ def why_closed(decision: str, by: str) -> str:
     return f"{CLOSED}: {endings.get(decision, f'{by} has already answered `{decision}`')}"
 
 
-def as_issued(hold_id: str) -> str:
-    """A notice cannot hold an `@`, which would mention someone, so it spells the id otherwise."""
+def unescape_hold_id(hold_id: str) -> str:
+    """Restore a hold id that was copied from a notice. Notices replace `@`, which would mention someone."""
     return hold_id.replace("＠", "@")
 
 

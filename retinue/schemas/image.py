@@ -1,4 +1,4 @@
-"""An image. Tools have its bytes, and everywhere else it is a small mapping that refers to them."""
+"""Images. Only tools see an image's bytes. Everywhere else it is a small mapping that refers to them."""
 
 import base64
 import re
@@ -29,7 +29,7 @@ def media_type(content: bytes) -> str:
 
 
 class Image:
-    """For a tool's parameters and results."""
+    """An image, as a tool's parameter or result."""
 
     def __init__(self, content: bytes) -> None:
         self.media_type = media_type(content)
@@ -45,7 +45,7 @@ class Image:
         return dict(IMAGE_SCHEMA)
 
     def inline(self) -> dict[str, str]:
-        """As it passes between a tool and its worker."""
+        """The image as JSON with its bytes, which is how it passes between a tool and its worker."""
         return {"image": self.media_type, "base64": base64.b64encode(self.content).decode()}
 
     @classmethod
@@ -59,12 +59,12 @@ class Image:
 
 
 def images_in(text: str) -> list[str]:
-    """The hashes of those that some JSON refers to."""
+    """The hashes of the images that a JSON text refers to."""
     return list(dict.fromkeys("".join(found) for found in _REFERENCE.findall(text)))
 
 
 def image_mappings(data: Any, key: str) -> Iterator[dict[str, Any]]:
-    """Those inside `data` that have `image` and `key`, which is `stored` or `base64`."""
+    """The image mappings inside `data` that have `key`, which is `stored` or `base64`."""
     if isinstance(data, dict) and data.keys() == {"image", key} and isinstance(data[key], str):
         yield data
     elif isinstance(data, dict | list):

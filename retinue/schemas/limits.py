@@ -1,11 +1,12 @@
-"""Every size limit in one place. docs/team-file.md lists those that users can meet."""
+"""The limits and defaults that several modules share. docs/team-file.md lists those that users can meet."""
 
 KIB = 1024
 MIB = 1024 * KIB
 
 TEAM_FILE_BYTES = 256 * KIB
 NESTING_LEVELS = 32
-# Temporal's PostgreSQL and MySQL schemas hold no longer id. A task's leaves room for its children's.
+# Temporal's PostgreSQL and MySQL schemas allow no longer id. A task's id is shorter, to leave room for its
+# children's suffixes.
 WORKFLOW_ID_BYTES = 255
 TASK_ID_BYTES = 200
 
@@ -16,7 +17,7 @@ FOR_EACH_ITEMS = 10_000
 DEFAULT_TASK_TOKENS = 1_000_000
 DEFAULT_ROUND_TOKENS = 5_000_000  # Each call of a round counts the whole conversation again.
 DEFAULT_MAX_TURNS = 50
-# The cap on a reply, where the team sets none, is between these.
+# Where the team sets no cap on a reply, the default is between these two.
 SHORT_REPLY_TOKENS = 2048
 LONG_REPLY_TOKENS = 8192
 LOCAL_CONTEXT_TOKENS = 8192
@@ -28,12 +29,12 @@ HOPS = 10
 REMEMBERED_WRITES = 200
 LONG_PROMPT_BYTES = 4 * KIB
 IMAGES_PER_REQUEST = 16
-IMAGE_BYTES = 11 * MIB  # in base64, it has to fit a tool's result
+IMAGE_BYTES = 11 * MIB  # as base64, an image has to fit in a tool's result
 ENTRY_BYTES = MIB
 DATA_FILE_BYTES = 256 * MIB
 TOOL_CACHE_SECONDS = 3600
 
-# With its tools' schemas and its sub-teams. It is part of a payload.
+# A definition travels in one payload, with its tools' schemas and its sub-teams.
 DEFINITION_BYTES = 768 * KIB
 
 # Steps wrap and join one another's results, so a value may grow past what came in.
@@ -46,7 +47,7 @@ INLINE_BYTES = 64 * KIB
 # The start of a stored tool result, which travels beside its reference.
 EXCERPT_BYTES = 32 * KIB
 
-# Temporal refuses a payload over 2 MiB. This leaves room for the events that ride along.
+# Temporal refuses a payload over 2 MiB. This leaves room for the events that are attached to a request.
 PAYLOAD_BYTES = 1536 * KIB
 
 

@@ -1,4 +1,4 @@
-"""Memory: what a team file says of it, who reaches which part, and what they find there."""
+"""The records of memory: its settings in a team file, access to a shelf, entries, drafts and commits."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -11,11 +11,14 @@ from retinue.schemas.value import fitted
 
 Layer = Literal["working", "private", "case", "knowledge"]
 State = Literal["live", "retracted", "removed"]
-"""An import marks `removed` what has left its source. Unlike a retraction, that spares running tasks."""
+"""An import marks an entry `removed` once it has left its source.
+
+Unlike a retraction, a removal does not affect running tasks.
+"""
 
 ALL_TENANTS = ""
 DEFAULT_EMBEDDER = "local:Xenova/all-MiniLM-L6-v2"
-REGISTRAR_TYPE = "Registrar"
+COMMITTER_TYPE = "Registrar"
 
 Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=500)]
 Lifetime = Annotated[
@@ -34,9 +37,9 @@ class MemorySettings(Section):
     file_cases: Expression | None = None
     """If true of the `outcome`, the curator files the case."""
     archive_after: Lifetime = 30 * 86400
-    """For what agents add to knowledge."""
+    """How long the entries that agents add to knowledge last."""
     private_ttl: Lifetime = 90 * 86400
-    """For what an agent keeps to itself."""
+    """How long an agent's private entries last."""
 
 
 class CacheSettings(Section):
@@ -46,14 +49,17 @@ class CacheSettings(Section):
 
 
 class Shelf(Frozen):
-    """One layer of one owner: a knowledge base, an agent, a task or a turn. It numbers its own commits."""
+    """One layer of memory for one owner: a knowledge base, an agent, a task or a turn.
+
+    Each shelf numbers its own commits.
+    """
 
     layer: Layer
     owner: str
 
 
 class Access(Frozen):
-    """Who reaches a shelf. The engine fills it in, so no argument of a tool can widen it."""
+    """A caller's access to a shelf. The engine fills it in, so no argument of a tool can widen it."""
 
     shelf: Shelf
     tenant: str
@@ -61,9 +67,9 @@ class Access(Frozen):
     trace_id: str = ""
     task_id: str = ""
     as_of: int | None = None
-    """The last commit that it sees, besides its task's own and all retractions."""
+    """The last commit that the caller sees. It also sees its own task's commits and all retractions."""
     lifetime: float | None = None
-    """Of what it writes, in seconds."""
+    """How long the entries that the caller writes last, in seconds."""
 
 
 class Relation(Frozen):
@@ -72,6 +78,8 @@ class Relation(Frozen):
     object: Key
 
 
+# The names and docstrings of `Entry`, `Hit`, `Relation`, `Link`, `Lead` and `Written` are part of the memory
+# tools' schemas, so changing one changes the version of every team that uses them.
 class Entry(Frozen):
     key: str
     version: int
@@ -115,11 +123,11 @@ class Seen(Frozen):
 
 
 class Draft(Frozen):
-    """A version that somebody would like to commit."""
+    """A proposed version of an entry, not yet committed."""
 
     key: Key
     text: str = ""
-    """For a retraction, its reason."""
+    """For a retraction, this is the reason."""
     state: State = "live"
     heading: str = ""
     data: dict[str, Any] = Field(default_factory=dict)
@@ -127,9 +135,9 @@ class Draft(Frozen):
     relations: list[Relation] = Field(default_factory=list)
     source: str = ""
     expects: int | None = None
-    """The version that it replaces, or 0 for a new key. None replaces whichever there is."""
+    """The version that the draft replaces, or 0 for a new key. None replaces any version."""
     restores: bool = False
-    """It may bring back the very text that was retracted."""
+    """The draft may restore a text that was retracted."""
 
 
 class Head(Frozen):
@@ -141,8 +149,8 @@ class Head(Frozen):
     digest: str = ""
 
 
-class Standing(Frozen):
-    """What the registrar needs to know of a draft. Its text stays in ClickHouse."""
+class DraftStatus(Frozen):
+    """What `MemoryCommitter` needs in order to decide on a draft. The draft's text stays in ClickHouse."""
 
     batch: str
     slot: str
@@ -152,16 +160,16 @@ class Standing(Frozen):
     expects: int | None
     restores: bool
     committed_as: int
-    """Its version, if an earlier try has committed it."""
+    """The draft's version, if an earlier attempt has committed it."""
     head: Head
 
 
-class Survey(Frozen):
+class ShelfStatus(Frozen):
     last_commit: int
-    standings: list[Standing]
+    standings: list[DraftStatus]
 
 
-class Registered(Frozen):
+class CommitOutcome(Frozen):
     outcome: Literal["stored", "unchanged", "conflict", "retracted", "absent"]
     version: int
 
@@ -189,9 +197,9 @@ class CachedAnswer(Frozen):
 
 
 def text_part(digest: str) -> str:
-    """A version's digest is that of its text, a dot, and that of all its content."""
+    """The part of a version's digest that covers only its text. The part after the dot covers all its content."""
     return digest.partition(".")[0]
 
 
-def registrar_id(shelf: Shelf) -> str:
+def committer_id(shelf: Shelf) -> str:
     return fitted(f"retinue-memory-{shelf.layer}-{shelf.owner}", WORKFLOW_ID_BYTES)

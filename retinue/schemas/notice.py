@@ -1,4 +1,4 @@
-"""A message to people, and where it goes."""
+"""Notices to people, and the channels that they are sent to."""
 
 from typing import Annotated, Literal
 
@@ -49,7 +49,7 @@ ChannelOrUrl = Annotated[Channel, Shorthand(lambda it: {"url": it} if isinstance
 
 class Notice(Frozen):
     notice_id: str
-    """The same for each attempt, since a notice may arrive twice."""
+    """The same for each attempt to send it, so that a receiver can drop a duplicate."""
     topic: Literal["hold", "deadline", "breaker", "loop_limit"]
     trace_id: str
     team: str
@@ -57,7 +57,7 @@ class Notice(Frozen):
     title: str
     body: str
     footer: str = ""
-    """What to do about it. Where a service needs a notice cut, the body is cut and this stays."""
+    """What the reader should do. When a service limits a notice's size, the body is cut before the footer."""
     hold: Hold | None = None
     link: str = ""
-    """To the console. The worker adds it as it sends the notice."""
+    """A link to the console, which the worker adds as it sends the notice."""

@@ -1,1 +1,1 @@
-"""From a team file to a checked, immutable definition."""
+"""Turns a team file into a checked, immutable definition."""

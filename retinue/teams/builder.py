@@ -1,4 +1,4 @@
-"""Writes a team in Python. Each function gives the data that the same key gives in a team file."""
+"""Builds a team in Python. Each function produces the same data as the matching key of a team file."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -31,14 +31,17 @@ class Part:
 
 
 class Agent(Part):
-    """Takes an agent's keys. A schema may be a pydantic model, and a tool its function."""
+    """An agent. Takes an agent's keys: a schema may be a pydantic model, and a tool may be its function."""
 
     def __init__(self, name: str, description: str | None = None, **keys: Any) -> None:
         super().__init__({"name": name, "description": description, **keys})
 
 
 class Team(Part):
-    """Takes a team's keys, with `finally_` for `finally`. The agents that it mentions need no listing."""
+    """A team.
+
+    Takes a team's keys, with `finally_` for `finally`. Agents that the flow uses need not be listed.
+    """
 
     def __init__(self, name: str, flow: "Steps", **keys: Any) -> None:
         ending = keys.pop("finally_", None)
@@ -54,7 +57,7 @@ Steps = Step | Sequence["Steps"]
 
 
 def chain(*steps: Steps) -> list[Step]:
-    """Steps in order."""
+    """Steps that run in order."""
     found: list[Step] = []
     for step in steps:
         if isinstance(step, list | tuple):
@@ -84,13 +87,13 @@ def subteam(team: Team | str, **keys: Any) -> Part:
 
 
 def parallel(*branches: Steps, **keys: Any) -> Part:
-    """One list alone is a list of branches."""
+    """The step `parallel`. A single list argument is taken as the list of branches."""
     listed = branches[0] if len(branches) == 1 and isinstance(branches[0], list | tuple) else branches
     return Part({"parallel": [chain(branch) for branch in listed], **keys})
 
 
 def switch(*cases: tuple[str, Steps], otherwise: Steps | None = None, **keys: Any) -> Part:
-    """Each case is a condition and its steps."""
+    """The step `switch`. Each case is a condition and its steps."""
     listed: list[Any] = [{"when": when, "then": chain(steps)} for when, steps in cases]
     return Part({"switch": listed + ([{"else": chain(otherwise)}] if otherwise else []), **keys})
 
@@ -115,7 +118,7 @@ def supervisor(agent: Agent | str, workers: Sequence[Agent | Team | Part | str],
     return Part(
         {
             "supervisor": agent,
-            "workers": [subteam(it) if isinstance(it, Team) else it for it in _listed(workers)],
+            "workers": [subteam(it) if isinstance(it, Team) else it for it in _as_list(workers)],
             **keys,
         }
     )
@@ -130,29 +133,29 @@ def publish(topic: str, **keys: Any) -> Part:
 
 
 def grant(tool: Callable[..., Any] | str, **keys: Any) -> Part:
-    """For an agent's `tools`, with `bind` or `approval`."""
+    """An item of an agent's `tools` that has `bind` or `approval`."""
     return Part({"tool": tool, **keys})
 
 
-def _listed(items: Any) -> list[Any]:
+def _as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
 
 
 class Built(Source):
-    """A `Team` as the data of a team file, and the tools and teams that it holds as objects."""
+    """A `Team` converted to the data of a team file, with the tools and sub-teams that it held as objects."""
 
     def __init__(self, team: Team) -> None:
         super().__init__(team.file)
         self.tools: list[Tool] = []
         self.teams: dict[str, Team] = {}
-        self._agents = [it for it in _listed(team.keys["agents"]) if isinstance(it, Agent)]
+        self._agents = [it for it in _as_list(team.keys["agents"]) if isinstance(it, Agent)]
         self._lines[()] = team.line
         try:
-            self.data = self._plain({key: it for key, it in team.keys.items() if key != "agents"}, ())
-            written = [it for it in _listed(team.keys["agents"]) if not isinstance(it, Agent)]
-            # Reading one agent cannot mention another, so the list is whole by now.
-            self.data["agents"] = self._plain(
-                [*(self._body(it) for it in self._agents), *written], ("agents",)
+            self.data = self._to_data({key: it for key, it in team.keys.items() if key != "agents"}, ())
+            written = [it for it in _as_list(team.keys["agents"]) if not isinstance(it, Agent)]
+            # An agent cannot refer to another agent, so the list is complete by now.
+            self.data["agents"] = self._to_data(
+                [*(self._as_part(it) for it in self._agents), *written], ("agents",)
             )
             if len(encode(self.data, NESTING_LEVELS)) > TEAM_FILE_BYTES:
                 raise Mistake(f"the team is over {in_units(TEAM_FILE_BYTES)}, which is the limit", "split it")
@@ -162,12 +165,12 @@ class Built(Source):
             raise TeamError(self.problem(mistake)) from None
 
     @staticmethod
-    def _body(agent: Agent) -> Part:
+    def _as_part(agent: Agent) -> Part:
         body = Part(agent.keys)
         body.file, body.line = agent.file, agent.line
         return body
 
-    def _plain(self, part: Any, at: Location) -> Any:
+    def _to_data(self, part: Any, at: Location) -> Any:
         if len(at) > NESTING_LEVELS:
             raise Mistake(
                 f"this is nested more than {NESTING_LEVELS} levels deep, which is the limit", "flatten it", at
@@ -185,13 +188,13 @@ class Built(Source):
             case Part():
                 if part.file == self.path:
                     self._lines[at] = part.line
-                return self._plain(part.keys, at)
+                return self._to_data(part.keys, at)
             case dict():
-                return {str(key): self._plain(value, (*at, key)) for key, value in part.items()}
+                return {str(key): self._to_data(value, (*at, key)) for key, value in part.items()}
             case list() | tuple():
-                return [self._plain(item, (*at, index)) for index, item in enumerate(part)]
+                return [self._to_data(item, (*at, index)) for index, item in enumerate(part)]
             case GenericAlias() if part.__origin__ is list:
-                item = self._plain(part.__args__[0], at)
+                item = self._to_data(part.__args__[0], at)
                 return f"list[{item}]" if isinstance(item, str) else [item]
             case type() if issubclass(part, BaseModel):
                 return short_form(part, at)

@@ -21,7 +21,7 @@ _TOO_LARGE = (
 )
 _QUOTE_TEMPLATE = 'put quotes around a value with braces, as in "{{ name }}"'
 
-# What the line of a syntax error tends to show, and the remedy for it.
+# Patterns for the line of a syntax error, each with its likely remedy.
 _HINTS = [
     (r"^```", "remove the Markdown fence around it"),
     (r"^\s*\t|:\t|-\t", "indent and separate with spaces, not tabs"),
@@ -43,7 +43,7 @@ class Source:
         self._lines: dict[Location, int] = {}
 
     def problem(self, mistake: Mistake, at: Location = (), *, warning: bool = False) -> Problem:
-        """Place a mistake on the line of the nearest part of its location that the file has."""
+        """Locate a mistake, on the line of the closest enclosing part that the file has."""
         found: Location = ()
         for key in (*at, *mistake.at):
             if (*found, key) in self._lines:
@@ -121,7 +121,7 @@ class Document(Source):
         return own
 
     def _scalar(self, node: ScalarNode, line: int) -> Any:
-        # Dates and the like stay the text that was typed: JSON has no other place for them.
+        # Dates and the like stay as the text that was typed, since JSON has no type for them.
         if str(node.tag).removeprefix(_CORE) not in ("null", "bool", "int", "float"):
             return self._text(node, line)
         try:

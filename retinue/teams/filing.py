@@ -1,4 +1,4 @@
-"""`memory.file_cases` stands for two last steps of `finally`, in which the curator sums a case up."""
+"""Expands `memory.file_cases` into two last steps of `finally`, in which the curator summarises the case."""
 
 from pydantic import TypeAdapter
 

@@ -24,7 +24,7 @@ from retinue.schemas.value import as_text
 from retinue.teams.expressions.syntax import bare
 
 Outline = tuple[str, list["Outline"]]
-"""A label, and what is under it."""
+"""A label, and the outlines nested under it."""
 
 _Exit = tuple[str, str]
 """A node that the flow leaves, and the label of that edge."""
@@ -89,7 +89,7 @@ class _Chart:
             self._link([(last, "again") for last, _ in exits], node)
         if isinstance(step, SwitchStep) and step.switch[-1].when:
             exits.append((node, "else"))
-        # Without a node in which branches meet, a chart's edges would grow with the square of its steps.
+        # Branches meet in a node, or a chart's edges would grow with the square of its steps.
         return [(self.node(" ", "(({}))", exits), "")] if len(exits) > 1 else exits
 
     def _link(self, entries: list[_Exit], target: str) -> None:
@@ -145,5 +145,8 @@ def _short(template: object) -> str:
 
 
 def _quoted(label: str) -> str:
-    """Mermaid reads HTML, Markdown and its own directives in a label, unless they are written as codes."""
+    """Quote a label.
+
+    Mermaid reads HTML, Markdown and its own directives in one, unless they are written as codes.
+    """
     return '"' + "".join(c if c.isalnum() or c in " _.,:()-" else f"#{ord(c)};" for c in label) + '"'

@@ -1,4 +1,4 @@
-"""The JSON Schema of a team file, for editors. It knows shapes; `retinue check` also knows what they mean."""
+"""The JSON Schema of a team file, for editors. It checks only structure; `retinue check` also checks meaning."""
 
 import ast
 import inspect
@@ -23,14 +23,17 @@ def team_schema() -> str:
 
 class _ForEditors(Untitled):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        made, section = super().model_schema(schema), schema["cls"]
+        generated, section = super().model_schema(schema), schema["cls"]
         for name, text in _docstrings(section).items():
-            made["properties"][section.model_fields[name].alias or name]["description"] = text
-        return made
+            generated["properties"][section.model_fields[name].alias or name]["description"] = text
+        return generated
 
 
 def _docstrings(section: type[BaseModel]) -> dict[str, str]:
-    """Of its fields. Pydantic can collect them too, but would parse the source at every start."""
+    """The docstrings of a section's fields.
+
+    Pydantic can collect them too, but would parse the source at every start.
+    """
     found = {}
     for base in reversed(section.__mro__):
         if issubclass(base, Section):

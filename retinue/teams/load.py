@@ -52,7 +52,7 @@ class LoadedTeam:
     source: Source
     warnings: list[Problem]
     defaulted: list[str]
-    """The agents that the smallest local model serves, because nothing named another."""
+    """The agents that use the smallest local model, because nothing named another."""
     result: Shape
     teams: dict[str, "LoadedTeam"]
 
@@ -69,20 +69,20 @@ class LoadedTeam:
         return self.source.path.parent.resolve()
 
     def family(self) -> Iterator["LoadedTeam"]:
-        """Itself, and every team below it."""
+        """This team, and every team below it."""
         yield self
         for below in self.teams.values():
             yield from below.family()
 
 
 def load_team(path: str | Path | builder.Team, *, model: str | None = None) -> LoadedTeam:
-    """Read and check a team. `model`, written provider:name, serves the agents that name none."""
+    """Read and check a team. `model`, written provider:name, is used by the agents that name none."""
     team = _Loader(model).load(path if isinstance(path, builder.Team) else _team_file(Path(path)), ())
     return replace(team, warnings=warnings_on([team]))
 
 
 def warnings_on(teams: Sequence[LoadedTeam]) -> list[Problem]:
-    """Those of each team, and those that only show when teams are seen together."""
+    """Each team's warnings, and those that appear only when the teams are seen together."""
     family = {member.name: member for team in teams for member in team.family()}
     found = [warning for member in family.values() for warning in member.warnings]
     if cycle := topic_cycle([team.definition for team in teams]):
@@ -122,13 +122,13 @@ class _Loader:
             self._loaded[key] = self._read(_source_of(origin), (*above, key))
         return self._loaded[key]
 
-    def _read(self, source: Source, line: tuple[Path | builder.Team, ...]) -> LoadedTeam:
+    def _read(self, source: Source, ancestors: tuple[Path | builder.Team, ...]) -> LoadedTeam:
         team = _parse(source)
         report = Report(silenced=team.silence)
         team = with_filing(team, report)
         tools = tools_for(team, source, report)
-        below = self._sub_teams(team, source, line)
-        team = _with_set_schemas(_with_ids(team, report), report)
+        below = self._sub_teams(team, source, ancestors)
+        team = _with_engine_schemas(_with_ids(team, report), report)
         models = _choose_models(team, self._model, report)
         specs = {name: tool.spec for name, tool in sorted(tools.items())}
         sub_teams = {path: (it.definition, it.result) for path, it in below.items()}
@@ -151,7 +151,7 @@ class _Loader:
         )
 
     def _sub_teams(
-        self, team: Team, source: Source, line: tuple[Path | builder.Team, ...]
+        self, team: Team, source: Source, ancestors: tuple[Path | builder.Team, ...]
     ) -> dict[str, LoadedTeam]:
         found: dict[str, LoadedTeam] = {}
         named: dict[str, LoadedTeam | None] = {team.name: None}
@@ -159,7 +159,9 @@ class _Loader:
         for at, step in team.steps():
             for key, path in step.teams():
                 try:
-                    found[path] = self.load(built.get(path) or _team_file(source.path.parent / path), line)
+                    found[path] = self.load(
+                        built.get(path) or _team_file(source.path.parent / path), ancestors
+                    )
                     for member in found[path].family():
                         if named.setdefault(member.name, member) is not member:
                             raise Mistake(f"two teams are named `{member.name}`", "rename one")
@@ -205,11 +207,11 @@ def _parse(source: Source) -> Team:
     try:
         return Team.model_validate(source.data)
     except ValidationError as invalid:
-        problems = [source.problem(_reworded(error), error["loc"]) for error in invalid.errors()]
+        problems = [source.problem(_to_mistake(error), error["loc"]) for error in invalid.errors()]
         raise TeamError(*problems) from None
 
 
-def _reworded(error: ErrorDetails) -> Mistake:
+def _to_mistake(error: ErrorDetails) -> Mistake:
     context = error.get("ctx", {})
     if isinstance(context.get("error"), Mistake):
         return context["error"]  # type: ignore[no-any-return]
@@ -250,12 +252,12 @@ def _with_ids(team: Team, report: Report) -> Team:
     for at, subject in unnamed:
         numbers[subject] += 1
         unique = uses[subject] == 1 and subject not in taken
-        _reach(data, at)["id"] = subject if unique else f"{subject}#{numbers[subject]}"
+        _value_at(data, at)["id"] = subject if unique else f"{subject}#{numbers[subject]}"
     return Team.model_validate(data)
 
 
-def _with_set_schemas(team: Team, report: Report) -> Team:
-    """The engine reads some agents' answers itself."""
+def _with_engine_schemas(team: Team, report: Report) -> Team:
+    """Give the triage agent, the gate and the judges their schemas, since the engine reads their answers itself."""
     agents, judges = list(team.agents), {name for _, name in team.judges()}
     for index, agent in enumerate(agents):
         if agent.name in (team.triage, team.conversation.gate):
@@ -274,7 +276,7 @@ def _with_set_schemas(team: Team, report: Report) -> Team:
     return team.model_copy(update={"agents": agents})
 
 
-def _reach(data: Any, at: Location) -> Any:
+def _value_at(data: Any, at: Location) -> Any:
     for key in at:
         data = data[key]
     return data
@@ -284,7 +286,7 @@ def _choose_models(team: Team, model: str | None, report: Report) -> dict[str, l
     try:
         default: Llm = TypeAdapter(LlmOrName).validate_python(model or SMALLEST_LOCAL_MODEL)
     except ValidationError as invalid:
-        raise RetinueError(str(_reworded(invalid.errors()[0]))) from None
+        raise RetinueError(str(_to_mistake(invalid.errors()[0]))) from None
     models = {}
     for index, agent in enumerate(team.agents):
         try:

@@ -23,7 +23,8 @@ _WELL_KNOWN: dict[str, tuple[Api, str, str | None]] = {
     "vllm": ("vllm", "http://127.0.0.1:8000/v1", None),
 }
 
-# These would undo what the engine promises: the size of a reply, and the tools on offer.
+# Setting these in `extra_body` would break what the engine promises, such as a reply's size and the tools on
+# offer.
 _ENGINE_KEYS = ("max_tokens", "max_completion_tokens", "messages", "model", "n", "stream", "tools")
 
 
@@ -32,7 +33,7 @@ def names_a_model(team: Team, agent: Agent) -> bool:
 
 
 def models_for(team: Team, agent: Agent, default: Llm) -> list[Model]:
-    """The agent's model, then its fallbacks. `default` serves an agent that names none."""
+    """The agent's model, then its fallbacks. `default` is used by an agent that names none."""
     llm = _merged(team.llm, agent.llm)
     if llm.model is None:
         if llm.provider is not None:
@@ -42,7 +43,7 @@ def models_for(team: Team, agent: Agent, default: Llm) -> list[Model]:
 
 
 def with_model(definition: Definition, name: str) -> Definition:
-    """With one model for every agent, its sub-teams' included, and no fallbacks."""
+    """A copy in which every agent, sub-teams included, uses one model and no fallbacks."""
     provider, _, model = name.partition(":")
     if not (provider and model):
         raise Mistake(f"`{name}` does not name a model", "write provider:name, such as openai:gpt-5-mini")
@@ -71,7 +72,7 @@ def _merged(base: Llm, over: Llm) -> Llm:
     if base.model and any(
         given.get(key, value) != value for key, value in base if key in ("provider", "model")
     ):
-        # These belong to the model that they were written for.
+        # These settings belong to the base's model, so they do not carry over to another.
         given = dict.fromkeys(["price", "extra_body", "context_tokens"]) | given
     return base.model_copy(update=given)
 
@@ -90,7 +91,7 @@ def _model(team: Team, llm: Llm) -> Model:
         )
         raise Mistake(problem, "lower `max_tokens`, or leave it out")
     provider = _provider(team, llm.provider)
-    listed = _listed(llm.provider, provider, llm.model)
+    listed = _price_list_entry(llm.provider, provider, llm.model)
     own_window = LOCAL_CONTEXT_TOKENS if provider is None else listed and listed.context_window
     return Model(
         provider_name=llm.provider,
@@ -120,7 +121,7 @@ def _provider(team: Team, name: str) -> Provider | None:
     )
 
 
-def _listed(provider_name: str, provider: Provider | None, model: str) -> Any:
+def _price_list_entry(provider_name: str, provider: Provider | None, model: str) -> Any:
     """The model's entry in genai-prices, which is also where Pydantic AI's profiles get its window."""
     if provider is None or provider.api in ("ollama", "vllm"):
         return None
@@ -134,7 +135,10 @@ def _listed(provider_name: str, provider: Provider | None, model: str) -> Any:
 
 
 def _highest_prices(listed: Any) -> dict[int, Price]:
-    """Where prices vary over the day, the highest, so that a budget holds."""
+    """The prices for each tier of input.
+
+    Where they vary over the day, the highest is taken, so that a budget holds.
+    """
     today = datetime.now(UTC)
     hourly = [vars(listed.get_prices(today.replace(hour=hour, minute=45))) for hour in range(24)]
     rates = {key: [hour.get(f"{key}_mtok") for hour in hourly] for key in Price.model_fields}

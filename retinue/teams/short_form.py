@@ -1,4 +1,4 @@
-"""Writes a pydantic model as a team file would write the same schema."""
+"""Converts a pydantic model to the short form in which a team file would write the same schema."""
 
 from typing import Any
 

@@ -16,7 +16,7 @@ from retinue.schemas.team_file.team import Team
 from retinue.schemas.value import canonical
 from retinue.teams import patterns
 
-# References may fetch a URL or recurse. The other two would bring Python's own regular expressions back.
+# References may fetch a URL or recurse. The other two keywords would use Python's own regular expressions.
 _REFUSED = ("$ref", "$dynamicRef", "patternProperties", "$schema")
 _MOST_PARTS = 20_000
 
@@ -27,7 +27,7 @@ def _pattern(_validator: Any, pattern: str, instance: Any, _schema: Any) -> Iter
 
 
 def _unique_items(_validator: Any, unique: bool, instance: Any, _schema: Any) -> Iterator[ValidationError]:
-    # The library compares every pair.
+    # The library's own check compares every pair of items.
     if unique and isinstance(instance, list) and len(set(map(canonical, instance))) < len(instance):
         yield ValidationError("it has the same item twice")
 
@@ -51,7 +51,7 @@ def mismatch(data: Any, schema: JsonSchema) -> str | None:
 
 
 def input_refusal(team: Team, data: Any) -> str | None:
-    reason = team.input_schema and mismatch(data, team.takes)
+    reason = team.input_schema and mismatch(data, team.input_json_schema)
     return f"the input does not match `input_schema`: {reason}" if reason else None
 
 
@@ -72,22 +72,22 @@ def without_references(schema: JsonSchema) -> JsonSchema:
     """A copy with each of its `$defs` written out where it is used."""
     parts_left = _MOST_PARTS
 
-    def written_out(part: Any, levels: int) -> Any:
+    def expand(part: Any, levels: int) -> Any:
         nonlocal parts_left
         if (parts_left := parts_left - 1) < 0 or levels < 0:
             raise Mistake("it refers to itself, or is too large", "write a simpler one")
         if isinstance(part, list):
-            return [written_out(item, levels - 1) for item in part]
+            return [expand(item, levels - 1) for item in part]
         if not isinstance(part, dict):
             return part
         if isinstance(ref := part.get("$ref"), str) and (
             known := definitions.get(ref.removeprefix("#/$defs/"))
         ):
-            return written_out(known | {key: it for key, it in part.items() if key != "$ref"}, levels - 1)
-        return {key: written_out(it, levels - 1) for key, it in part.items()}
+            return expand(known | {key: it for key, it in part.items() if key != "$ref"}, levels - 1)
+        return {key: expand(it, levels - 1) for key, it in part.items()}
 
     definitions = {name: part for name, part in schema.get("$defs", {}).items() if isinstance(part, dict)}
-    plain: JsonSchema = written_out(
+    plain: JsonSchema = expand(
         {k: it for k, it in schema.items() if k not in ("$defs", "$schema")}, NESTING_LEVELS
     )
     return plain

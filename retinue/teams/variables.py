@@ -26,7 +26,10 @@ def redacted(text: str, secrets: Iterable[str]) -> str:
 
 
 def credentials(named: Iterable[str]) -> list[str]:
-    """What no tool may pass on: these variables, and all that are named like a key. A short one may be a word."""
+    """The values that no tool may pass on: those of the named variables, and of any that is named like a key.
+
+    Short values are left out, since they may be ordinary words.
+    """
     names = {*named, *(name for name in os.environ if re.search("(^|_)(KEY|TOKEN|SECRET|PASSWORD)$", name))}
     values = {value for name in names for value in re.split(r"[,\s]+", os.environ.get(name, ""))}
     return sorted((value for value in values if len(value) >= 12), key=len, reverse=True)

@@ -24,7 +24,7 @@ def plan(
     planner = _Planner(messages, view, turn_start, room_bytes, material_bytes)
     planner.shorten()
     planner.summarise()
-    planner.fold_people()
+    planner.summarise_user_messages()
     planner.cut_newest()
     return planner.result()
 
@@ -41,13 +41,13 @@ class _Planner:
             position for position, it in enumerate(messages, view.people_from) if it.role == "assistant"
         ]
         self._unseen = max([turn_start, *replies[-1:]])
-        """The newest reply of this turn, or else its start. All from here on stays."""
+        """The position of this turn's newest reply, or else of its start. Nothing from here on is summarised."""
         self._view = view.model_copy(update={"reasoning_from": self._end})
 
     def shorten(self) -> None:
-        now = self._shown()
-        excess = _size(now) - self._room_bytes // 2
-        for it in now:
+        visible = self._shown()
+        excess = _size(visible) - self._room_bytes // 2
+        for it in visible:
             if excess > 0 and self._view.shortened <= it.position < self._unseen:
                 saved = it.size_bytes - limited(it.position, it.message, START_BYTES).size_bytes
                 if saved > 0:
@@ -55,9 +55,9 @@ class _Planner:
                     self._move(shortened=it.position + 1)
 
     def summarise(self) -> None:
-        now = self._shown()
-        excess, saved, material_bytes, best = _size(now) - self._room_bytes // 2, 0, 0, None
-        for it in (it for it in now if self._view.summarised <= it.position < self._unseen):
+        visible = self._shown()
+        excess, saved, material_bytes, best = _size(visible) - self._room_bytes // 2, 0, 0, None
+        for it in (it for it in visible if self._view.summarised <= it.position < self._unseen):
             material_bytes += self._line_size(it.message)
             if best is not None and (best[0] >= excess or material_bytes > self._material_room):
                 break
@@ -70,7 +70,7 @@ class _Planner:
             self._material_bytes = best[2]
             self._move(summarised=best[1], shortened=max(self._view.shortened, best[1]))
 
-    def fold_people(self) -> None:
+    def summarise_user_messages(self) -> None:
         turn_start = self._turn_start
         said = [it for it in self._shown() if it.message.role == "user" and it.position < turn_start]
         if (size_bytes := _size(said)) <= self._room_bytes // 2:
@@ -86,16 +86,18 @@ class _Planner:
             self._material_bytes += more
             size_bytes -= message.size_bytes if message.role == "user" else 0
             view = self._view
-            self._move(**{it: max(getattr(view, it), position + 1) for it in _FOLDED})
+            self._move(**{it: max(getattr(view, it), position + 1) for it in _SUMMARY_POSITIONS})
 
     def cut_newest(self) -> None:
-        """Only once no more can be summarised, since the next plan may yet make room."""
-        now = self._shown()
-        if self._material_bytes or _size(now) <= self._room_bytes:
+        """Cut the unseen results, but only once nothing more can be summarised, since the next plan may yet make
+        room.
+        """
+        visible = self._shown()
+        if self._material_bytes or _size(visible) <= self._room_bytes:
             return
-        results = [it for it in now if it.position > self._unseen and it.message.role == "tool"]
-        # The last quarter is left for reading on.
-        room_bytes = max(self._room_bytes * 3 // 4 - _size(now) + _size(results), self._room_bytes // 4)
+        results = [it for it in visible if it.position > self._unseen and it.message.role == "tool"]
+        # The last quarter is left free, so that the agent can read more of a result.
+        room_bytes = max(self._room_bytes * 3 // 4 - _size(visible) + _size(results), self._room_bytes // 4)
         limit_bytes = _equal_share([it.message.text_bytes for it in results], room_bytes)
         if _size([limited(0, it.message, limit_bytes) for it in results]) < _size(results):
             self._move(shortened=self._unseen, cut=self._end, cut_bytes=limit_bytes)
@@ -105,26 +107,28 @@ class _Planner:
             self._move(
                 turn_start=self._turn_start, listed_results=min(self._room_bytes // 2000, _LISTED_RESULTS)
             )
-        now = self._shown()
+        visible = self._shown()
         before = {it.position: it.limit_bytes for it in shown(self._messages, self._old, "")}
-        made = Compaction(
+        compaction = Compaction(
             view=self._view,
-            size_bytes=_size(now),
-            results_shortened=sum(it.limit_bytes != before.get(it.position) for it in now),
+            size_bytes=_size(visible),
+            results_shortened=sum(it.limit_bytes != before.get(it.position) for it in visible),
             material_bytes=self._material_bytes,
             line_bytes=self._line_bytes,
             result_bytes=START_BYTES,
         )
-        return self._with_longer_results(made) if self._material_bytes else made
+        return self._with_longer_results(compaction) if self._material_bytes else compaction
 
-    def _with_longer_results(self, made: Compaction) -> Compaction:
-        """What is left of the material's room goes to the results, so the summary can quote more than their starts."""
-        covered = map(self._at, range(self._old.summarised, made.view.summarised))
+    def _with_longer_results(self, compaction: Compaction) -> Compaction:
+        """Give the material's spare room to the results, so that the summary can quote more than their starts."""
+        covered = map(self._at, range(self._old.summarised, compaction.view.summarised))
         sizes = [it.text_bytes for it in covered if it.role == "tool"]
-        room_bytes = self._material_room - made.material_bytes
-        made = made.model_copy(update={"result_bytes": max(_equal_share(sizes, room_bytes), START_BYTES)})
-        size_bytes = len(material(self._messages, self._old, "", made).encode())
-        return made.model_copy(update={"material_bytes": max(size_bytes, 1)})
+        room_bytes = self._material_room - compaction.material_bytes
+        compaction = compaction.model_copy(
+            update={"result_bytes": max(_equal_share(sizes, room_bytes), START_BYTES)}
+        )
+        size_bytes = len(material(self._messages, self._old, "", compaction).encode())
+        return compaction.model_copy(update={"material_bytes": max(size_bytes, 1)})
 
     def _at(self, position: int) -> Message:
         return self._messages[position - self._old.people_from]
@@ -139,7 +143,7 @@ class _Planner:
         return len(line_of(message, self._line_bytes).encode()) + len("\n\n")
 
 
-_FOLDED = ("people_from", "summarised", "shortened")
+_SUMMARY_POSITIONS = ("people_from", "summarised", "shortened")
 
 
 def _size(messages: Sequence[Shown]) -> int:
@@ -147,7 +151,10 @@ def _size(messages: Sequence[Shown]) -> int:
 
 
 def _equal_share(sizes: list[int], room_bytes: int) -> int:
-    """The limit under which they fit together. What a small one leaves goes to the others."""
+    """The largest limit per item under which the sizes fit together.
+
+    What a small item leaves goes to the others.
+    """
     for index, size_bytes in enumerate(sorted(sizes)):
         if size_bytes > (share := room_bytes // (len(sizes) - index)):
             return max(share, START_BYTES)

@@ -19,7 +19,7 @@ class Shown:
     position: int
     message: Message
     limit_bytes: int | None = None
-    """Set if only the start of its text is shown."""
+    """Set if only the start of the message's text is shown."""
 
     @property
     def size_bytes(self) -> int:
@@ -51,13 +51,17 @@ def start_of(text: str, limit_bytes: int) -> str:
 
 
 def limited(position: int, message: Message, limit_bytes: int | None) -> Shown:
-    """A result is shortened only where that saves something."""
+    """Show a message under a limit. A result is shortened only if that saves something."""
     saves = limit_bytes and message.role == "tool" and message.text_bytes > limit_bytes + 2 * _MARKER_BYTES
     return Shown(position, message, limit_bytes if saves else None)
 
 
 def without_withheld(messages: Sequence[Message], start: int, view: View) -> list[Message]:
-    """`start` is the first one's position. The agent's own replies stay, so it knows which calls it has made."""
+    """Replace the withheld messages with placeholders.
+
+    `start` is the first message's position. The agent's own replies stay, so it knows which calls it has
+    made.
+    """
     withheld = {position for run in view.withheld for position in range(*run)}
     return [
         it.model_copy(update={"text": wording.withheld(it), "stored": None, "images": []})
@@ -68,7 +72,7 @@ def without_withheld(messages: Sequence[Message], start: int, view: View) -> lis
 
 
 def shown(messages: Sequence[Message], view: View, summary: str) -> list[Shown]:
-    """`messages` begin at `view.people_from`."""
+    """The messages as the view shows them. `messages` begin at `view.people_from`."""
     numbered = list(enumerate(messages, view.people_from))
     older = numbered[: view.summarised - view.people_from]
     # The last instruction may be that of the turn under way.
@@ -102,7 +106,7 @@ def _in_view(position: int, message: Message, view: View) -> Shown:
 
 
 def material(messages: Sequence[Message], view: View, summary: str, plan: Compaction) -> str:
-    """What a model is given to summarise, so that `plan` can replace `view`."""
+    """The text that a model is given to summarise, so that `plan` can replace `view`."""
     return "\n\n".join(
         [*filter(None, [summary and f"earlier summary: {summary}"]), *_lines(messages, view, plan)]
     )

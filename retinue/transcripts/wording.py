@@ -1,4 +1,4 @@
-"""What the engine says to a model about its transcript. Most of it is in events' hashes."""
+"""The texts that the engine shows a model about its transcript. Most of them are part of events' hashes."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def without_summary(earlier_summary: str) -> str:
 
 
 def result_list(results: list[tuple[str, str, str]]) -> str:
-    """Each is a tool, the start of its result, and that result's id."""
+    """List the summarised results. Each is a tool, the start of its result, and that result's id."""
     lines = [f'- {tool} gave "{start}…", with the id "{id}"' for tool, start, id in results]
     return "\n".join([f"The newest of the results that the summary covers, for {READ_RESULT.name}:", *lines])
 
@@ -78,7 +78,10 @@ def summary_instructions(agent: str, words: int) -> str:
 
 
 def round_message(kind: str, message: Any) -> Message:
-    """A message that got no answer may have been stopped so that no later agent sees it."""
+    """An earlier round's message.
+
+    One that got no answer is hidden, since it may have been stopped so that no later agent sees it.
+    """
     if kind in _UNANSWERED:
         return Message(role="note", text="Earlier, the user sent a message that is not shown.")
     return Message(role="user", text=f"Earlier, the user said: {as_text(message)}")

@@ -51,7 +51,7 @@ def cases_in(
     rows = tables.rows_of(path, encoding)
     if not rows:
         raise RetinueError(f"{path} has no rows below its header")
-    schema = team.takes
+    schema = team.input_json_schema
     if are_scored and expected is None and isinstance(rows[0].data, dict):
         expected = next((name for name in rows[0].data if tables.column_name(name) == "expected"), None)
     reader = _Reader(schema, column, expected, is_table=path.suffix.lower() not in tables.JSON_LINES)

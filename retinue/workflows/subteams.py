@@ -177,9 +177,9 @@ async def _check_input(scope: Scope, team: Team, args: Value) -> None:
     if team.input_schema is None:
         return
     if args.ref is None:
-        reason = mismatch(args.data, team.takes)
+        reason = mismatch(args.data, team.input_json_schema)
     else:
-        reason = await scope.compute(Match(value=args, json_schema=team.takes), str)
+        reason = await scope.compute(Match(value=args, json_schema=team.input_json_schema), str)
     if reason:
         raise Failure(
             "invalid_input", f"the input of `{team.name}` does not match its `input_schema`: {reason}"

@@ -34,10 +34,10 @@ class Models:
         ledger: Ledger,
         values: Values,
         transcripts: Transcripts,
-        steward: CoordinatorClient,
+        coordinator: CoordinatorClient,
         throttle: Throttle,
     ) -> None:
-        self._steward = steward
+        self._coordinator = coordinator
         self._throttle = throttle
         self._providers = providers
         self._ledger = ledger
@@ -46,7 +46,7 @@ class Models:
 
     @activity.defn
     async def call_model(self, request: ModelRequest | ShortRequest) -> ModelReply:
-        return await self._ledger.alongside(request, self._while_storing(request))
+        return await self._ledger.deliver_during(request, self._while_storing(request))
 
     async def _while_storing(self, request: ModelRequest | ShortRequest) -> ModelReply:
         if isinstance(request, ShortRequest):
@@ -57,7 +57,7 @@ class Models:
 
     async def _if_admitted(self, request: ModelRequest | ShortRequest) -> ModelReply:
         try:
-            if breaker := await self._steward.breaker_against(request):
+            if breaker := await self._coordinator.blocking_breaker(request):
                 return ModelReply(barred_by=breaker)
         except asyncio.CancelledError:
             return ModelReply(busy=True)
@@ -71,7 +71,7 @@ class Models:
         except Busy:
             return ModelReply(busy=True)
         return reply.model_copy(
-            update={"latency_ms": latency_ms, "suspect": self._steward.counts_against(request)}
+            update={"latency_ms": latency_ms, "suspect": self._coordinator.has_failures(request)}
         )
 
     async def _attempt(self, request: ModelRequest | ShortRequest) -> ModelReply:

@@ -1,4 +1,4 @@
-"""Finds a model's server, and knows how each kind of server differs from OpenAI's."""
+"""A model's endpoint, and how each kind of server differs from OpenAI's."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +28,7 @@ class Endpoint:
     model: str
     api_key: str | None = field(default=None, repr=False)
     secrets: tuple[str, ...] = field(default=(), repr=False)
-    """What an error message must not repeat."""
+    """The values that must not appear in an error message."""
     obeys_schema: bool = True
     calls_tools: bool = True
 
@@ -66,7 +66,7 @@ class Endpoint:
         provider = self._openai_provider(key)
         # Only this one sends `reasoning_details` back, without which Gemini refuses a tool's result.
         kind = OpenRouterModel if self._host == _OPENROUTER else OpenAIChatModel
-        return kind(self.model, provider=provider, profile=self._differences(provider))
+        return kind(self.model, provider=provider, profile=self._profile(provider))
 
     @property
     def _host(self) -> str | None:
@@ -90,7 +90,7 @@ class Endpoint:
             self.provider_name, base_url=self.base_url, api_key=key
         )
 
-    def _differences(self, provider: Any) -> Any:
+    def _profile(self, provider: Any) -> Any:
         from pydantic_ai.profiles import InlineDefsJsonSchemaTransformer
 
         profile: dict[str, Any] = _NO_THINKING_TAGS | {

@@ -1,4 +1,4 @@
-"""Sorts a failed request: whether waiting can heal it, and whether it may have been billed."""
+"""Classifies a failed request: whether a retry can succeed, and whether it may have been billed."""
 
 import re
 from typing import Any
@@ -9,11 +9,11 @@ from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.value import as_text
 
 _BAD_REQUEST_STATUSES = (400, 413, 422)
-_HEALING_STATUSES = (408, 409, 425, 429)
+_RETRYABLE_STATUSES = (408, 409, 425, 429)
 # A gateway gave up waiting. The model behind it may have answered all the same.
 _MAYBE_BILLED_STATUSES = (408, 502, 504, 524)
 
-# Providers' own codes, which say more than the status that they come under.
+# Providers' own error codes, which are more specific than the HTTP status.
 _MINIMAX_FINAL = ("1004", "1008", "1026", "1027", "1042", "2013", "2049", "2056")
 _MINIMAX_RATE_LIMITS = ("1002", "1039", "1041", "2045")
 _NO_MONEY_CODES = ("exceeded_current_quota_error", "1113")  # Moonshot's and Zhipu's
@@ -39,35 +39,40 @@ _WINDOW = re.compile(
 
 def fault_of(error: Exception) -> Fault:
     body = getattr(error, "body", None)
-    said, codes = _providers_words(body)
-    codes += _TRAILING_CODE.findall(said)
+    server_message, codes = _parse_error_body(body)
+    codes += _TRAILING_CODE.findall(server_message)
     final = (
         isinstance(error, exceptions.ModelQuotaExceededError)
         or any(code in _MINIMAX_FINAL + _NO_MONEY_CODES for code in codes)
-        or bool(_NO_MONEY.search(said))
+        or bool(_NO_MONEY.search(server_message))
     )
     # Under HTTP 200, a gateway gives the real status as the error's code.
     status = next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
 
     if isinstance(error, exceptions.ModelHTTPError):
         status, billed = error.status_code, False
-        message = f"HTTP {status}: {said or (as_text(body) if body else 'no reason given')}"
+        message = f"HTTP {status}: {server_message or (as_text(body) if body else 'no reason given')}"
     elif isinstance(error, exceptions.ModelConnectionError):
         billed = error.phase not in ("pool", "connect")
         message = "the connection broke" if billed else "cannot connect to the server"
     elif isinstance(error, exceptions.UserError | exceptions.ModelRequestRejectedError):
-        message, final, billed = said or str(error), True, False
+        message, final, billed = server_message or str(error), True, False
     else:
         # An error in the body of an HTTP 200 is a refusal. Anything else that cannot be read may be a reply.
-        message, billed = said or f"the reply cannot be read ({type(error).__name__}: {error})", not said
-    final = final or (status is not None and status < 500 and status not in _HEALING_STATUSES)
-    if status in (None, *_BAD_REQUEST_STATUSES) and _is_too_long(error, said):
-        stated = _WINDOW.search(said)
+        message, billed = (
+            server_message or f"the reply cannot be read ({type(error).__name__}: {error})",
+            not server_message,
+        )
+    final = final or (status is not None and status < 500 and status not in _RETRYABLE_STATUSES)
+    if status in (None, *_BAD_REQUEST_STATUSES) and _is_too_long(error, server_message):
+        stated = _WINDOW.search(server_message)
         window = stated and int(stated[stated.lastindex or 0].replace(",", ""))
         return Fault(
             kind="permanent", message=message, may_have_acted=False, refused="length", context_tokens=window
         )
-    refused: Any = status in _BAD_REQUEST_STATUSES and ("tokens" if "tokens" in said.lower() else "content")
+    refused: Any = status in _BAD_REQUEST_STATUSES and (
+        "tokens" if "tokens" in server_message.lower() else "content"
+    )
     return Fault(
         kind="permanent" if final else "transient",
         message=message,
@@ -78,11 +83,13 @@ def fault_of(error: Exception) -> Fault:
     )
 
 
-def _is_too_long(error: Exception, said: str) -> bool:
-    return isinstance(error, exceptions.ModelContextWindowExceededError) or bool(_TOO_LONG.search(said))
+def _is_too_long(error: Exception, server_message: str) -> bool:
+    return isinstance(error, exceptions.ModelContextWindowExceededError) or bool(
+        _TOO_LONG.search(server_message)
+    )
 
 
-def _providers_words(body: Any) -> tuple[str, list[str]]:
+def _parse_error_body(body: Any) -> tuple[str, list[str]]:
     """The message and the codes in an error body."""
     match body:
         case {"base_resp": {"status_code": int() as code, "status_msg": str() as message}} if code:
@@ -90,7 +97,7 @@ def _providers_words(body: Any) -> tuple[str, list[str]]:
         case {"error": str() as message}:
             return message, []
         case {"error": dict() as inner} | [dict() as inner]:
-            return _providers_words(inner)
+            return _parse_error_body(inner)
         case {"message": str() as message}:
             return message, [str(body[key]) for key in ("code", "type") if body.get(key)]
     return "", []

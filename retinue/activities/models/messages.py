@@ -36,8 +36,8 @@ _BROKEN_OFF = ("error", "abort", "insufficient_system_resource", "network_error"
 _SAMPLING_VERSION = {"anthropic-version": "2023-06-01"}
 
 
-def said_together(texts: list[str]) -> str:
-    """Some providers refuse an empty message."""
+def join_texts(texts: list[str]) -> str:
+    """Join texts into one message. Some providers refuse an empty one."""
     return "\n\n".join(filter(str.strip, texts)) or "Begin."
 
 
@@ -51,7 +51,10 @@ def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
 
 
 def _response_of(reply: Message) -> ai.ModelResponse:
-    """A reply with nothing in it would be left out, and so leave two user messages in a row."""
+    """Convert a reply.
+
+    An empty one gets a placeholder, or it would be dropped and leave two user messages in a row.
+    """
     if reply.original is not None:
         response = _RESPONSE.validate_python(reply.original)
         if response.text or response.tool_calls:
@@ -61,15 +64,18 @@ def _response_of(reply: Message) -> ai.ModelResponse:
 
 
 def _request_of(run: list[Message], prompt: FullPrompt) -> ai.ModelRequest:
-    """All that comes between two replies: results, and then one user message. Many servers refuse two in a row."""
+    """Convert the messages between two replies to tool results and one user message.
+
+    Many servers refuse two user messages in a row.
+    """
     results = [ai.ToolReturnPart(it.tool, it.text, it.call_id) for it in run if it.role == "tool"]
     texts = [it.text for it in run if it.role != "tool" and it.text]
     images = [prompt.images[ref] for it in run for ref in it.images]
     pictures = [ai.BinaryContent(it.content, media_type=it.media_type) for it in images]
-    said = [said_together(texts)] if texts or not results else []
+    user_text = [join_texts(texts)] if texts or not results else []
     if pictures:
-        return ai.ModelRequest([*results, ai.UserPromptPart([*said, *pictures])])
-    return ai.ModelRequest([*results, *map(ai.UserPromptPart, said)])
+        return ai.ModelRequest([*results, ai.UserPromptPart([*user_text, *pictures])])
+    return ai.ModelRequest([*results, *map(ai.UserPromptPart, user_text)])
 
 
 def parameters_of(request: ModelCall, offers: list[ToolOffer], endpoint: Endpoint) -> ModelRequestParameters:
@@ -152,5 +158,5 @@ def _usage_of(response: ai.ModelResponse) -> Usage | None:
         cache_write_tokens=reported.cache_write_tokens,
         reasoning_tokens=reported.output_reasoning_tokens or reported.details.get("reasoning_tokens", 0),
     )
-    believable = usage.input_tokens > 0 and all(0 <= count < 10**9 for _, count in usage)
-    return usage if believable and not reported.unmeasured_requests else None
+    plausible = usage.input_tokens > 0 and all(0 <= count < 10**9 for _, count in usage)
+    return usage if plausible and not reported.unmeasured_requests else None

@@ -8,7 +8,7 @@ once the required tools have.
 import orjson
 from pydantic_ai import messages as ai
 
-from retinue.activities.models.messages import said_together
+from retinue.activities.models.messages import join_texts
 from retinue.activities.models.prompts import FullPrompt
 from retinue.schemas.payloads.calls import ModelCall, ModelReply
 from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
@@ -20,18 +20,18 @@ def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
     listed = "\n".join(
         f"- {tool.name}: {tool.description} {as_text(tool.parameters)}" for tool in prompt.head.tools
     )
-    how = (
+    tool_instructions = (
         'Reply with {"tool": name, "arguments": {...}} to call a tool, or {"answer": ...}. Tools:\n' + listed
     )
-    story, calls = [], iter([call for it in prompt.messages for call in it.calls])
+    lines, calls = [], iter([call for it in prompt.messages for call in it.calls])
     for it in prompt.messages:
         if it.role == "tool":
-            story.append(f"You called {it.tool}({next(calls).arguments}), which gave: {it.text}")
+            lines.append(f"You called {it.tool}({next(calls).arguments}), which gave: {it.text}")
         elif it.text:
-            story.append(f"You answered: {it.text}" if it.role == "assistant" else it.text)
+            lines.append(f"You answered: {it.text}" if it.role == "assistant" else it.text)
     parts: list[ai.ModelRequestPart] = [
-        ai.SystemPromptPart(f"{prompt.head.instructions}\n\n{how}"),
-        ai.UserPromptPart(said_together(story)),
+        ai.SystemPromptPart(f"{prompt.head.instructions}\n\n{tool_instructions}"),
+        ai.UserPromptPart(join_texts(lines)),
     ]
     return [ai.ModelRequest(parts)]
 
@@ -48,7 +48,7 @@ def schema_of(request: ModelCall, tools: list[ToolOffer]) -> JsonSchema:
     return {"anyOf": options} | ({"$defs": definitions} if definitions else {})
 
 
-def unwrapped(reply: ModelReply) -> ModelReply:
+def unwrap_reply(reply: ModelReply) -> ModelReply:
     try:
         chosen = orjson.loads(reply.text)
     except orjson.JSONDecodeError:

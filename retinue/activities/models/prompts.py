@@ -1,4 +1,4 @@
-"""Fills in what a request only refers to: its head, its stored messages and results, and its images."""
+"""Loads what a request only refers to: its head, its stored messages and results, and its images."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from retinue.transcripts.views import Shown
 class FullPrompt:
     head: Head
     messages: list[Message]
-    """Each with the text and the images that the model is to see."""
+    """The messages, each with the text and the images that the model is to see."""
     images: dict[str, Image]
     earlier_replies: int = 0
     """How many of the model's replies come before the step's input."""
@@ -37,20 +37,20 @@ class Prompts:
     async def full(self, request: ModelRequest | ShortRequest) -> FullPrompt:
         if isinstance(request, ShortRequest):
             shown = [Shown(*it) for it in enumerate(request.messages())]
-            return await self._filled(request.head, shown, request.is_signed)
+            return await self._load_contents(request.head, shown, request.is_signed)
         head, view = Head.model_validate(await self._values.data_of(request.head)), request.messages.view
         messages = await self._transcripts.load(request.messages)
         if request.compaction is not None:
             material = Message(
                 role="user", text=views.material(messages, view, head.summary, request.compaction)
             )
-            return await self._filled(head, [Shown(0, material)], request.is_signed)
+            return await self._load_contents(head, [Shown(0, material)], request.is_signed)
         shown = views.shown(_with_newest_images(messages, request.images), view, head.summary)
         turn_start = count_of(request.messages.earlier)
         earlier_replies = sum(it.message.role == "assistant" and it.position < turn_start for it in shown)
-        return await self._filled(head, shown, request.is_signed, earlier_replies)
+        return await self._load_contents(head, shown, request.is_signed, earlier_replies)
 
-    async def _filled(
+    async def _load_contents(
         self, head: Head, shown: list[Shown], is_signed: bool, earlier_replies: int = 0
     ) -> FullPrompt:
         messages = []

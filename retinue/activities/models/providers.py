@@ -48,7 +48,7 @@ class Providers:
         await self._open.aclose()
 
     def note_failure(self, model: Model) -> None:
-        """A local model's server may have died. The next attempt starts it again if so."""
+        """Forget a local model's endpoint, since its server may have died. The next attempt restarts it if so."""
         self._local.pop(model.name, None)
 
     async def ask(self, endpoint: Endpoint, request: ModelCall, prompt: FullPrompt) -> ModelReply:
@@ -65,4 +65,4 @@ class Providers:
             model_settings=settings_of(request, prompt, endpoint),
             model_request_parameters=parameters,
         )
-        return prompted_tools.unwrapped(reply_of(response)) if prompted else reply_of(response)
+        return prompted_tools.unwrap_reply(reply_of(response)) if prompted else reply_of(response)

@@ -1,4 +1,4 @@
-"""Keeps the results of the `read` tools that ask for it, for a short time, in one worker's memory."""
+"""A short-lived cache, in one worker's memory, for the results of the `read` tools that ask for it."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class ToolCache:
         return reply if clock.monotonic() - began < seconds else None
 
     def put(self, key: str, began: float, reply: ToolReply) -> None:
-        """A reading is as old as the start of its call."""
+        """Store a result. Its age counts from the start of its call."""
         self._results[key] = began, reply
 
 

@@ -60,7 +60,7 @@ class Tools:
 
     @activity.defn
     async def call_tool(self, request: ToolRequest) -> ToolReply:
-        return await self._ledger.alongside(request, self._attempt(request))
+        return await self._ledger.deliver_during(request, self._attempt(request))
 
     @activity.defn
     async def understand(self, request: NormalizeArguments) -> ToolReply:
@@ -70,11 +70,11 @@ class Tools:
             try:
                 arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
                 if takes_images := (tool := self._tools[request.tool]).spec.takes_images:
-                    await self._values.fill_in_images(arguments)
-                understood = tool.understood(arguments)
+                    await self._values.load_images(arguments)
+                understood = tool.normalize_arguments(arguments)
                 if takes_images:
-                    await self._values.take_out_images(understood)
-                return ToolReply(result=await self._values.carried(understood))
+                    await self._values.store_images(understood)
+                return ToolReply(result=await self._values.to_value(understood))
             except Exception as error:
                 return _wrong_arguments(error)
 
@@ -91,7 +91,7 @@ class Tools:
             # A copy, since the tool may change its arguments.
             arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
             if tool.spec.takes_images:
-                await self._values.fill_in_images(arguments)
+                await self._values.load_images(arguments)
             keywords = tool.keywords(
                 arguments, ToolContext(request.trace_id, request.tenant, request.idempotency_key)
             )
@@ -149,13 +149,13 @@ class Tools:
             )
             log.warning("the tool %s raised\n%s", tool.spec.name, redacted("".join(lines), self._credentials))
             return _failed("transient", redacted(f"{name}: {error}", self._credentials), acted=True)
-        await self._values.take_out_images(data)
+        await self._values.store_images(data)
         return await self._carrying(ToolReply(), data)
 
     async def _carrying(self, reply: ToolReply, data: Any) -> ToolReply:
         if isinstance(data, Fault):
             return ToolReply(fault=data)
-        result = await self._values.carried(data)
+        result = await self._values.to_value(data)
         excerpt = clip(as_text(data), EXCERPT_BYTES) if result.ref else ""
         return reply.model_copy(update={"result": result, "excerpt": excerpt})
 

@@ -1,4 +1,4 @@
-"""Tells a task what became of a write that it may have given up on."""
+"""Signals the outcome of a slow write to its task, which may have given up on it."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from retinue import clock
 from retinue.schemas.payloads.calls import LateOutcome, ToolReply, ToolRequest
 from retinue.temporal.rpc import AWAY
 
-# Half the heartbeat timeout. An outcome that Temporal could hear by then was not lost.
+# Half the heartbeat timeout. An outcome that could reach Temporal within this time was not lost.
 _IN_TIME_SECONDS = 4
 
 log = logging.getLogger("retinue")
@@ -20,25 +20,28 @@ log = logging.getLogger("retinue")
 async def report_if_late(
     client: Client, workflow_id: str, request: ToolRequest, outcome: Awaitable[ToolReply]
 ) -> None:
-    """A worker is not told when Temporal refuses a result, so it goes by the clock."""
+    """Signal the outcome if it came late.
+
+    A worker is not told when Temporal refuses a result, so it goes by the clock.
+    """
     started = clock.monotonic()
     reply = await outcome
     latency_ms = round((clock.monotonic() - started) * 1000)
-    await _reaching_temporal(client.service_client.check_health)
+    await _send_when_reachable(client.service_client.check_health)
     if clock.monotonic() - started < min(_IN_TIME_SECONDS, 0.9 * request.timeout):
         return
     late = LateOutcome(
         attempt_id=request.attempt_id, reply=reply.model_copy(update={"latency_ms": latency_ms})
     )
-    heard = await _reaching_temporal(
+    delivered = await _send_when_reachable(
         lambda: client.get_workflow_handle(workflow_id).signal("late_outcome", late)
     )
-    if not heard and latency_ms > request.timeout * 1000:
+    if not delivered and latency_ms > request.timeout * 1000:
         ending = "failed" if reply.fault else "succeeded"
         log.warning("`%s` %s after its task, `%s`, had ended.", request.tool, ending, request.trace_id)
 
 
-async def _reaching_temporal(request: Callable[[], Awaitable[object]]) -> bool:
+async def _send_when_reachable(request: Callable[[], Awaitable[object]]) -> bool:
     while True:
         try:
             await request()

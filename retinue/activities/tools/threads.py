@@ -12,7 +12,7 @@ from retinue.teams.tools.event_loop import tool_loop
 
 
 class Running(Protocol):
-    """One call of a tool. `result` fails with a `Crash`."""
+    """A tool call in progress. If the tool raises, `result` fails with a `Crash`."""
 
     result: asyncio.Future[Any]
 
@@ -20,22 +20,22 @@ class Running(Protocol):
 
 
 StartTool = Callable[[Callable[[], Any], Callable[[Any], Any]], Running]
-"""Takes the call, and what is to be done with what it returns."""
+"""Starts a tool. Takes the call, and a function that converts its result."""
 
 
 class InThread:
     """One call, sync or async, in a daemon thread: a tool that hangs cannot keep a worker alive."""
 
-    def __init__(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> None:
+    def __init__(self, call: Callable[[], Any], convert: Callable[[Any], Any]) -> None:
         self._coroutine: Future[Any] | None = None
         self._abandoned = False
         self._result: Future[Any] = Future()
         self._result.set_running_or_notify_cancel()
         self.result = asyncio.wrap_future(self._result)
-        # Once a call has timed out, nobody may ask what became of it.
+        # Nobody may await a call that has timed out, so retrieve its exception here, or asyncio would log it.
         self.result.add_done_callback(lambda result: result.cancelled() or result.exception())
         context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(self._work, call, then), daemon=True).start()
+        threading.Thread(target=context.run, args=(self._run, call, convert), daemon=True).start()
 
     def abandon(self) -> None:
         """Cancel an async function. Python cannot stop a sync one."""
@@ -43,15 +43,15 @@ class InThread:
         if self._coroutine is not None:
             self._coroutine.cancel()
 
-    def _work(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> None:
+    def _run(self, call: Callable[[], Any], convert: Callable[[Any], Any]) -> None:
         try:
             returned = call()
             if inspect.isawaitable(returned):
-                self._coroutine = asyncio.run_coroutine_threadsafe(_contained(returned), tool_loop())
+                self._coroutine = asyncio.run_coroutine_threadsafe(_wrap_exits(returned), tool_loop())
                 if self._abandoned:
                     self._coroutine.cancel()
                 returned = self._coroutine.result()
-            self._result.set_result(then(returned))
+            self._result.set_result(convert(returned))
         except BaseException as error:
             self._result.set_exception(Crash(error))
 
@@ -63,7 +63,7 @@ class Crash(Exception):
         self.error: BaseException = error.error if isinstance(error, Crash) else error
 
 
-async def _contained(awaitable: Awaitable[Any]) -> Any:
+async def _wrap_exits(awaitable: Awaitable[Any]) -> Any:
     try:
         return await awaitable
     except (SystemExit, KeyboardInterrupt) as error:

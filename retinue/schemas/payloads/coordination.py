@@ -1,4 +1,4 @@
-"""What tasks and workers ask of a team's steward: the one workflow that keeps what its tasks share."""
+"""Requests to a team's coordinator, the workflow that keeps what the team's tasks share, and its replies."""
 
 from collections.abc import Mapping
 from datetime import date
@@ -16,7 +16,7 @@ from retinue.schemas.team_file.budget import Budget, Period, PeriodBudget
 COORDINATOR_TYPE = "Steward"
 AGENTS_MEMO = "agents"
 BREAKER_MEMO = "breaker "
-"""Breakers are in the steward's memos, so reading them needs no worker and adds nothing to its history."""
+"""Breakers are in the coordinator's memos, so reading them needs no worker and adds nothing to its history."""
 
 BATCH_OWNER = "the batch"
 
@@ -33,13 +33,15 @@ def breakers_in(memos: Mapping[str, Any]) -> list[Breaker]:
 
 
 class RegisterAgents(Frozen):
-    """A worker names the team's agents. Its answer also shows that earlier orders have been carried out."""
+    """A worker lists the team's agents. The reply also proves that earlier orders have been carried out."""
 
     kind: Literal["roll"] = "roll"
     agents: list[str]
 
 
 class Report(Frozen):
+    """A task reports the outcome of a model request to the agent's breaker."""
+
     kind: Literal["report"] = "report"
     agent: str
     tenant: str
@@ -51,6 +53,8 @@ class Report(Frozen):
 
 
 class Probe(Frozen):
+    """A worker asks to make the one trial request that a paused breaker allows."""
+
     kind: Literal["probe"] = "probe"
     agent: str
     tenant: str
@@ -59,7 +63,7 @@ class Probe(Frozen):
 
 
 class Order(Frozen):
-    """The argument of the signal `order`. With no tenant, it is for all."""
+    """The argument of the signal `order`. An order with no tenant applies to all tenants."""
 
     action: Literal["freeze", "release"]
     agent: str
@@ -70,7 +74,7 @@ class Order(Frozen):
     def covers(self, breaker: Breaker) -> bool:
         return breaker.agent == self.agent and self.tenant in (None, breaker.tenant)
 
-    def shows_in(self, breakers: list[Breaker]) -> bool:
+    def is_applied_to(self, breakers: list[Breaker]) -> bool:
         if self.action == "freeze":
             return any(it.frozen and (it.agent, it.tenant) == (self.agent, self.tenant) for it in breakers)
         return not any(self.covers(it) and it.state != "ok" for it in breakers)
@@ -83,7 +87,7 @@ class Caps(Frozen):
 
 
 class Claim(Frozen):
-    """A worker says how many of its calls to one capped server are running, and how many want to."""
+    """A worker reports how many of its calls to one capped server are running, and how many are waiting."""
 
     kind: Literal["claim"] = "claim"
     name: str
@@ -112,8 +116,8 @@ class Amount(Frozen):
     def __mul__(self, times: int) -> "Amount":
         return Amount(tokens=self.tokens * times, usd=round(self.usd * times, 12))
 
-    def or_nothing(self) -> "Amount":
-        """Without what is below zero."""
+    def at_least_zero(self) -> "Amount":
+        """This amount, with any negative part raised to zero."""
         return Amount(tokens=max(self.tokens, 0), usd=max(self.usd, 0))
 
     def as_spend(self) -> Spend:
@@ -123,7 +127,7 @@ class Amount(Frozen):
         return bool(self.tokens or self.usd)
 
     def over(self, budget: Budget) -> dict[str, int | float]:
-        """By how much it passes each limit that it passes."""
+        """The excess over each limit of the budget that this amount exceeds."""
         limits = [("tokens", self.tokens, budget.tokens), ("usd", self.usd, budget.usd)]
         return {unit: round(it - limit, 12) for unit, it, limit in limits if limit is not None and it > limit}
 
@@ -143,11 +147,11 @@ class Lease(Frozen):
     budgets: dict[Period, PeriodBudget]
     batch: BatchBudget | None = None
     spent: Amount
-    """Since its last message."""
+    """What the task has spent since its last request."""
     in_flight: Amount
     need: Amount
     top_ups: dict[str, Amount] = Field(default_factory=dict)
-    """By the id of the hold in which a person granted each."""
+    """The top-ups that people have granted, by the id of the hold."""
 
 
 class Shortfall(Frozen):
@@ -169,7 +173,10 @@ class Shortfall(Frozen):
 
 
 class Leased(Frozen):
-    """With neither more than `in_flight` nor a shortfall, other tasks hold what is left."""
+    """The reply to a `Lease`.
+
+    If `held` equals `in_flight` and there is no `shortfall`, other tasks hold the rest of the budget.
+    """
 
     held: Amount
     day: date
@@ -191,10 +198,10 @@ CoordinatorRequest = Annotated[
 
 
 class CoordinatorReply(Frozen):
-    """The steward's reply to one matter."""
+    """The coordinator's reply to one request."""
 
     breaker: Breaker | None = None
     admitted: int = 0
     leased: Leased | None = None
     first: str | None = None
-    """Whose turn it is in a queue. None if it is empty, or there is no room to join it."""
+    """The workflow at the head of the queue. None if the queue is empty, or there is no room to join it."""

@@ -32,7 +32,7 @@ class Entry(Frozen):
 
 
 class Listed(Frozen):
-    """Stands for all that an earlier `model_call` lists under one name."""
+    """A reference to all the messages that an earlier `model_call` lists for one log."""
 
     event: str
     log: LogName
@@ -40,7 +40,7 @@ class Listed(Frozen):
 
 
 class Rounds(Frozen):
-    """Stands for the message and the answer of each of some rounds, which the rounds' own events hold."""
+    """A reference to the messages and answers of a range of rounds, whose texts are in the rounds' own events."""
 
     first: int
     last: int
@@ -59,17 +59,17 @@ class Extent(Frozen):
 
 
 class Log(Mutable):
-    """A run of messages that only grows."""
+    """An append-only list of messages."""
 
     parts: list[Part] = Field(default_factory=list)
     extent: Extent = Extent()
     carried_bytes: int = 0
-    """What `parts` add to a payload."""
+    """How much `parts` adds to a payload."""
     listing: list[Listing] = Field(default_factory=list)
     """The same messages, for the next `model_call` event."""
 
     def append(self, message: Message, entry: Entry | None = None) -> None:
-        """By default, the ledger gets the message's own text."""
+        """Add a message. Without an `entry`, the ledger lists the message's own text."""
         extent = Extent(count=1, size_bytes=message.size_bytes, images=len(message.images))
         self._add([message], extent, [entry or Entry(role=message.role, text=message.text)])
 
@@ -82,12 +82,12 @@ class Log(Mutable):
         return rest
 
     def first_parts(self, limit_bytes: int) -> list[Part]:
-        """As many as fit, and at least two, so that storing them always makes the log smaller."""
+        """The first parts that fit the limit, and at least two, so that storing them always shrinks the log."""
         sizes = accumulate(_carried_bytes([part]) for part in self.parts)
         return self.parts[: max(sum(size_bytes <= limit_bytes for size_bytes in sizes), 2)]
 
     def note_stored(self, parts: list[Part], value: Value) -> None:
-        """Refer to `value` in place of its first parts."""
+        """Replace the first parts with a reference to `value`, in which they are stored."""
         self.parts[: len(parts)] = [Stored(value=value, count=count_of(parts))]
         self.carried_bytes = _carried_bytes(self.parts)
 
@@ -103,7 +103,7 @@ def _carried_bytes(parts: list[Part]) -> int:
 
 
 class TokenCount(Frozen):
-    """What a server reported as the input of the last request, and how large the transcript then was."""
+    """The input tokens that a server reported for the last request, and the transcript's size at that time."""
 
     model: str
     tokens: int
@@ -124,46 +124,46 @@ class Compacted(Frozen):
 
 class Transcript(Mutable):
     revision: Literal[2]
-    """Tells it from a transcript of revision 1."""
+    """Distinguishes this from a transcript of revision 1."""
     earlier: Log = Field(default_factory=Log)
-    """From a conversation's earlier rounds."""
+    """The messages of a conversation's earlier rounds."""
     own: Log = Field(default_factory=Log)
-    """From this turn."""
+    """The messages of this turn."""
     head: KnownHead = KnownHead()
     view: View = View()
     summary: str = ""
     hidden_bytes: int = 0
-    """What the view saves."""
+    """How many bytes the view leaves out."""
     hidden_images: int = 0
     counted: TokenCount | None = None
     bytes_per_token: float = 3
-    """For estimates, while nothing is `counted`."""
+    """The ratio for estimates while `counted` is None."""
     requests: int = 0
     has_results: bool = False
     accepted: int = 0
     """How many messages there were in the last request that the model answered."""
 
-    # The turn under way.
+    # The remaining fields describe the turn in progress.
     from_people: bool = False
     """The agent has been told more than its input."""
     last_call: str = ""
     new_result_bytes: int = 0
-    """Of the results that the model has not seen yet."""
+    """The size of the results that the model has not seen yet."""
     anchors_at_bytes: int = 0
     """The size of `own` when the anchors were last listed."""
     compaction: Compaction | None = None
-    """A plan that waits for its summary."""
+    """A plan that is waiting for its summary."""
     smallest_bytes: int = 0
-    """Its size when a compaction last found nothing to do."""
+    """The transcript's size when a compaction last found nothing to do."""
     overflows: list[tuple[int, int]] = Field(default_factory=list)
     """The size and the `max_tokens` of each request in a row that the server has refused for its length."""
     overflow_said: str = ""
     window_guesses: dict[str, int] = Field(default_factory=dict)
-    """By model, for a server that has called a request too long without stating its limit."""
+    """A guess at each model's window, when its server has called a request too long without stating the limit."""
     was_refused: bool = False
-    """The provider has refused the last request for what is in it."""
+    """The provider refused the last request because of its content."""
     before_fallback: Compacted | None = None
-    """Set once it has been compacted for a fallback model, whose window may be smaller."""
+    """The view to restore after a compaction for a fallback model, whose window may be smaller."""
 
     @property
     def extent(self) -> Extent:
@@ -171,7 +171,7 @@ class Transcript(Mutable):
 
     @property
     def size_bytes(self) -> int:
-        """Of the prompt, as it is shown."""
+        """The size of the prompt as the model sees it."""
         return self.head.size_bytes + self.extent.size_bytes - self.hidden_bytes
 
     def logs(self) -> dict[LogName, Log]:
@@ -190,7 +190,10 @@ class Transcript(Mutable):
         return Transcript(**{name: value for name, value in self if name not in _OF_ONE_TURN})
 
     def drop_reasoning(self) -> None:
-        """Some providers bind reasoning to all that came before it, so it has to go when that is edited."""
+        """Hide all reasoning so far.
+
+        Some providers bind reasoning to everything before it, so it is invalid after an edit.
+        """
         self.view = self.view.model_copy(update={"reasoning_from": self.extent.count})
 
 
@@ -211,29 +214,29 @@ _OF_ONE_TURN = (
 class AgentHistory(Mutable):
     transcript: Transcript = Field(default_factory=lambda: Transcript(revision=2))
     dialogue_from: Extent = Extent()
-    """Where the rounds begin that it has had no part in."""
+    """Where in the dialogue the rounds begin that this agent had no part in."""
     ends_in_a_note: bool = False
-    """Its last message is not its own, but says what the user was answered."""
+    """The last message is not the agent's own, but a note of what the user was answered."""
     images: list[str] = Field(default_factory=list)
     anchors: list[str] = Field(default_factory=list)
-    """The newest that it has been shown, as with `images`. It may still refer to them."""
+    """The newest anchors that the agent was shown, which it may still refer to. The same holds for `images`."""
 
 
 class RoundTurns(Mutable):
     """One agent's finished turns in the round under way."""
 
     history: AgentHistory
-    """With those turns in its transcript's `own`."""
+    """The agent's history, with those turns in its transcript's `own`."""
     saw_message: bool
     answer: str
-    """The digest of its last answer."""
+    """The digest of the agent's last answer."""
 
 
 class History(Mutable):
-    """What a conversation's agents remember. Agents are named `team/agent`, since sub-teams have a part too."""
+    """What a conversation's agents remember. Agents are named `team/agent`, since sub-teams take part too."""
 
     agents: dict[str, AgentHistory] = Field(default_factory=dict)
-    """As the last round left them."""
+    """Each agent's history at the end of the last round."""
     turns: dict[str, RoundTurns] = Field(default_factory=dict)
     dialogue: Log = Field(default_factory=Log)
     """Each message with its answer, since the last round in which every agent had a turn."""

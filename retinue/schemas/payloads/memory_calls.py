@@ -8,7 +8,7 @@ from retinue.schemas.value import Value
 
 
 class Bookmark(Request):
-    """Asks for the last commit of some knowledge bases."""
+    """Asks for the number of the last commit of each knowledge base."""
 
     activity = "bookmark"
 
@@ -47,7 +47,7 @@ class Question(Frozen):
     agent: str
     tenant: str
     asker: str
-    """Stands for the agent's definition, its models and its prompt."""
+    """A digest of the agent's definition, its models and its prompt."""
     input: Value
     settings: CacheSettings
     embedding: Embedding

@@ -60,7 +60,7 @@ class ShortRequest(ModelCall):
     instructions: str
     input: Value
     anchors: str = ""
-    """They come before the input, and again at the end of a long prompt."""
+    """The anchors come before the input, and again at the end of a long prompt."""
     images: list[str] = Field(default_factory=list)
     earlier: str = ""
     """The condensed rounds."""

@@ -41,12 +41,12 @@ class RequestedCall(Frozen):
 
 
 class Head(Frozen):
-    """What comes before a prompt's messages."""
+    """The part of a prompt that comes before its messages."""
 
     instructions: str
     tools: list[ToolOffer] = omitted([])
     summary: str = omitted("")
-    """Stands for the messages that the view has summarised."""
+    """Replaces the messages that the view has summarised."""
 
 
 class Message(Frozen):
@@ -65,11 +65,12 @@ class Message(Frozen):
     result_id: str = omitted("")
     """The agent reads a shortened result again by this id. A provider's call ids may repeat."""
     label: str = omitted("")
-    """Comes before a result, however that is shortened."""
+    """A prefix of a result, which stays when the result is shortened."""
     did_nothing: bool = omitted(False)
     """The call was refused, or failed without acting."""
     is_sensitive: bool = omitted(False)
-    """It is shortened to nothing, since masking would not know a part of a secret if the agent quoted it."""
+    """The result is shortened to nothing, since masking would not recognise a part of a secret that the agent quoted.
+    """
 
     @property
     def text_bytes(self) -> int:
@@ -77,7 +78,7 @@ class Message(Frozen):
 
     @property
     def size_bytes(self) -> int:
-        """An upper bound on its tokens: no tokeniser in use gives more than one for each byte."""
+        """An upper bound on the message's tokens: no tokeniser in use gives more than one for each byte."""
         names = [self.label, self.call_id, self.tool, *(it.id + it.name + it.arguments for it in self.calls)]
         said = self.text_bytes + len("".join(names).encode()) + len(self.calls) * MESSAGE_TOKENS
         with_reasoning = len(encode(self.original)) if self.original else 0
@@ -116,17 +117,20 @@ class View(Frozen):
     """How a transcript is shown. Each position is a number of messages."""
 
     people_from: int = omitted(0)
-    """What people said before this is in the summary too. That is the last resort of a long conversation."""
+    """Before this position, even people's messages are replaced by the summary.
+
+    That is a long conversation's last resort.
+    """
     summarised: int = omitted(0)
-    """Before this, the summary stands for all but what people said."""
+    """Before this position, the summary replaces everything except people's messages."""
     shortened: int = omitted(0)
-    """Before this, each tool result shows only its start."""
+    """Before this position, each tool result shows only its start."""
     cut: int = omitted(0)
     cut_bytes: int = omitted(0)
-    """From `shortened` to `cut`, results were too large to be shown whole even once. Each shows this much."""
+    """How much is shown of each result from `shortened` to `cut`, which were too large to show whole even once."""
     reasoning_from: int = omitted(0)
     turn_start: int = omitted(0)
-    """Of the turn that was under way when the summary was written."""
+    """The start of the turn that was in progress when the summary was written."""
     listed_results: int = omitted(0)
     """How many of the newest summarised results are listed with their ids."""
     withheld: list[tuple[int, int]] = omitted([])
@@ -138,10 +142,10 @@ class Compaction(Frozen):
 
     view: View
     size_bytes: int
-    """Of the messages, as that view shows them."""
+    """The size of the messages under that view."""
     results_shortened: int
     material_bytes: int
-    """Of what a model has to summarise first. With 0, the plan needs no summary."""
+    """The size of the material that a model has to summarise first. With 0, the plan needs no summary."""
     line_bytes: int
     """The most that one message adds to that material."""
     result_bytes: int

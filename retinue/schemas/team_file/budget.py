@@ -24,10 +24,10 @@ def smallest(budgets: list[Budget]) -> Budget:
 
 class PeriodBudget(Budget):
     per: Literal["team", "tenant"] = "team"
-    """Whether tenants share it."""
+    """Whether all tenants share the budget, or each has its own."""
 
     @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
+    def _check_has_a_limit(self) -> Self:
         if self.tokens is None and self.usd is None:
             raise Mistake("this budget has no limit", "give `tokens` or `usd`")
         return self
@@ -40,9 +40,9 @@ class TeamBudget(Budget):
     """`tokens` and `usd` are for one task."""
 
     daily: PeriodBudget | None = None
-    """Over all tasks of a UTC day."""
+    """The budget for all tasks of a UTC day."""
     monthly: PeriodBudget | None = None
-    """Over all tasks of a UTC month."""
+    """The budget for all tasks of a UTC month."""
 
     @property
     def periods(self) -> dict[Period, PeriodBudget]:

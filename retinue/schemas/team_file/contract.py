@@ -1,4 +1,4 @@
-"""An agent's role, as far as the engine can hold it to that: rules, states, anchors and signed instructions."""
+"""The parts of an agent's role that the engine enforces: rules, states, anchors and signed instructions."""
 
 import re
 import unicodedata
@@ -11,20 +11,22 @@ from retinue.schemas.base import Expression, Frozen, Name, OrOne, Section
 from retinue.schemas.team_file.fields import Schema
 
 USER = "user"
-"""The sender of whatever comes from outside."""
+"""The sender of any input that comes from outside the team."""
 
 ENGINE_FIELDS = ("action", "state", "evidence")
 
-# As models and people write them: in any letter case, full-width, or with another dash.
+# Models and people write anchors and signatures in any letter case, full-width, or with another dash.
 _DASH = "[-‐‑–—−－]"
-# Neither a date nor a file's name is one: `data-2024-05`, `data-sales-1.csv`.
+# A date or a file's name is not an anchor: `data-2024-05`, `data-sales-1.csv`.
 _ANCHOR = re.compile(
     rf"(?<![A-Z0-9])(EVENT|DATA|STATE){_DASH}(?!\d+{_DASH})([\w.]{{1,80}}){_DASH}(\d{{1,9}})"
     r"(?!\d|\.(?:[CT]SV|JSONL?|TXT|MD|XLSX?|PDF|LOG|XML|YA?ML|PARQUET|ZIP|GZ|PNG|JPE?G)\b)"
 )
-_ENDING = "(?:s|es|d|[a-z]?ed|[a-z]?ing)?(?![A-Za-z0-9])"
-_SIGNED = re.compile(rf"{_DASH}\s?\d{{8}}\s?{_DASH}\s?\d{{1,9}}\s?{_DASH}\s?(?:NORMAL|URGENT)", re.IGNORECASE)
-_ORDINARY = str.maketrans({chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)})
+_ENGLISH_ENDING = "(?:s|es|d|[a-z]?ed|[a-z]?ing)?(?![A-Za-z0-9])"
+_SIGNATURE = re.compile(
+    rf"{_DASH}\s?\d{{8}}\s?{_DASH}\s?\d{{1,9}}\s?{_DASH}\s?(?:NORMAL|URGENT)", re.IGNORECASE
+)
+_FULL_WIDTH_TO_ASCII = str.maketrans({chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)})
 
 
 class Rule(Section):
@@ -41,9 +43,9 @@ class Action(Section):
     triggers: Annotated[list[Annotated[str, Field(min_length=1)]], OrOne] = Field(default_factory=list)
     output_schema: Schema = None
     to: Annotated[list[Name], OrOne] = Field(default_factory=list)
-    """The states that it may lead to. With none, the state stays."""
+    """The states that the action may lead to. With none, the state does not change."""
     anchor: Name | None = None
-    """The middle of its events' ids. By default, its name."""
+    """The middle part of the anchors of this action's events. By default, the action's name."""
 
 
 class RoleState(Section):
@@ -51,7 +53,7 @@ class RoleState(Section):
 
 
 class Dispatch(Frozen):
-    """One instruction. Only the engine makes these."""
+    """A signed instruction to an agent. Only the engine creates these."""
 
     id: str
     sender: str
@@ -67,7 +69,7 @@ class Anchor(Frozen):
     id: str
     text: str
     digest: str = ""
-    """Of the value that it stands for."""
+    """The digest of the value that the anchor refers to."""
 
 
 def label(name: str) -> str:
@@ -80,25 +82,32 @@ def anchors_in(text: str) -> list[str]:
 
 
 def signatures_in(text: str) -> list[str]:
-    """Without the sender, since Chinese does not show where a name begins."""
+    """The signatures in a text, without their senders, since Chinese does not show where a name begins."""
     return [
-        re.sub(_DASH, "-", "".join(it.split())).upper() for it in _SIGNED.findall(text.translate(_ORDINARY))
+        re.sub(_DASH, "-", "".join(it.split())).upper()
+        for it in _SIGNATURE.findall(text.translate(_FULL_WIDTH_TO_ASCII))
     ]
 
 
 def unsigned(text: str) -> str:
-    """With nothing left in it that looks like a signature."""
-    for found in reversed(list(_SIGNED.finditer(text.translate(_ORDINARY)))):
+    """The text, with anything that looks like a signature struck out."""
+    for found in reversed(list(_SIGNATURE.finditer(text.translate(_FULL_WIDTH_TO_ASCII)))):
         text = f"{text[: found.start()]} (no signature){text[found.end() :]}"
     return text
 
 
 def is_triggered(name: str, action: Action, request: str) -> bool:
-    """An English trigger is a word with its endings, so `beg` is found in `begging` and not in `begin`."""
+    """Whether a request contains one of the action's triggers.
+
+    An English trigger matches a whole word with its endings, so `beg` is found in `begging` and not in
+    `begin`.
+    """
     words = unicodedata.normalize("NFKC", request)
     return any(
         re.search(
-            f"(?<![A-Za-z0-9]){re.escape(trigger)}{_ENDING}" if trigger.isascii() else re.escape(trigger),
+            f"(?<![A-Za-z0-9]){re.escape(trigger)}{_ENGLISH_ENDING}"
+            if trigger.isascii()
+            else re.escape(trigger),
             words,
             re.IGNORECASE,
         )
@@ -107,5 +116,5 @@ def is_triggered(name: str, action: Action, request: str) -> bool:
 
 
 def fields_of(spec: Any) -> dict[str, Any] | None:
-    """None unless the schema is a mapping of fields."""
+    """The fields of a short schema, or None if it is not a mapping of fields."""
     return spec if isinstance(spec, dict) and list(spec) not in (["json_schema"], ["one_of"]) else None

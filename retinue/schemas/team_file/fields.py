@@ -1,4 +1,4 @@
-"""The short way to write a schema in a team file, and the JSON Schema that it stands for."""
+"""Expands the short form of a schema in a team file to JSON Schema."""
 
 import re
 from collections.abc import Callable
@@ -82,10 +82,12 @@ def _named_type(name: str, at: Location) -> JsonSchema:
     raise Mistake(f"unknown type `{name}`", suggest(meant, [*_SCALARS, "list[string]"]), at)
 
 
-def _expands(spec: Any) -> Any:
+def _check_schema(spec: Any) -> Any:
     if spec is not None:
         json_schema(spec)
     return spec
 
 
-Schema = Annotated[Any, AfterValidator(_expands), Field(examples=["string", "int", "float", "bool", "image"])]
+Schema = Annotated[
+    Any, AfterValidator(_check_schema), Field(examples=["string", "int", "float", "bool", "image"])
+]

@@ -1,4 +1,4 @@
-"""Which model answers, where, and at what price."""
+"""The settings of models: providers, sampling and prices."""
 
 from typing import Annotated, Any, Literal
 
@@ -28,7 +28,7 @@ class Provider(Section):
     """A server that answers model requests."""
 
     api: Api = "openai"
-    """The dialect that it speaks."""
+    """The API dialect that the server speaks."""
     base_url: Annotated[str, AfterValidator(_base_url)] = ""
     """May be left out of an entry that only adds settings to a well-known provider."""
     api_key_env: VariableName | None = None
@@ -41,12 +41,12 @@ class Provider(Section):
     """A cap on requests in flight, over all of the team's workers."""
 
     def variables(self) -> list[str]:
-        """The environment variables that a worker needs in order to call it."""
+        """The environment variables that a worker needs in order to call the provider."""
         return [*VARIABLE.findall(self.base_url), *filter(None, [self.api_key_env])]
 
 
 class Price(Section):
-    """USD per million tokens. Reading and writing the cache cost what input does, unless given."""
+    """USD per million tokens. Cache reads and writes cost the same as input, unless given."""
 
     input: Rate
     output: Rate
@@ -54,7 +54,7 @@ class Price(Section):
     cache_write: Rate | None = None
 
 
-def _spelt_out(llm: Any) -> Any:
+def _expand_model_name(llm: Any) -> Any:
     if not isinstance(llm, str):
         return llm
     provider, _, model = llm.partition(":")
@@ -64,12 +64,12 @@ def _spelt_out(llm: Any) -> Any:
 
 
 class Llm(Section):
-    """Model settings. What an agent leaves out, it takes from the team."""
+    """Model settings. An agent takes those that it leaves out from the team."""
 
     provider: str | None = None
     """A well-known provider, or an entry of `providers`."""
     model: str | None = None
-    """The provider's name for it."""
+    """The provider's name for the model."""
     max_tokens: int | None = Field(None, ge=1)
     """The cap on one reply, reasoning included. By default 8,192, or less under a small budget or window."""
     context_tokens: int | None = Field(None, ge=512, exclude_if=lambda tokens: tokens is None)
@@ -87,4 +87,4 @@ class Llm(Section):
     """Models to try in order, once this one has failed."""
 
 
-LlmOrName = Annotated[Llm, Shorthand(_spelt_out)]
+LlmOrName = Annotated[Llm, Shorthand(_expand_model_name)]

@@ -9,7 +9,7 @@ from retinue.schemas.base import VARIABLE, Effect, Mistake, Seconds, Section, Sh
 _WORDS = {"type": "array", "items": {"type": ["string", "number"]}}
 
 
-def _words(command: object) -> object:
+def _command_as_strings(command: object) -> object:
     if isinstance(command, str):
         raise Mistake("`command` is not run by a shell", "write it as a list: [program, argument]")
     return (
@@ -20,7 +20,9 @@ def _words(command: object) -> object:
 
 
 class McpServer(Section):
-    command: Annotated[list[str], Shorthand(_words, (_WORDS,), alone=True)] = Field(default_factory=list)
+    command: Annotated[list[str], Shorthand(_command_as_strings, (_WORDS,), alone=True)] = Field(
+        default_factory=list
+    )
     env: dict[str, str] = Field(default_factory=dict)
     url: str = ""
     headers: dict[str, str] = Field(default_factory=dict)
@@ -30,7 +32,7 @@ class McpServer(Section):
     timeout: Seconds = 120
 
     @model_validator(mode="after")
-    def _is_one_or_the_other(self) -> Self:
+    def _check_command_or_url(self) -> Self:
         if bool(self.command) == bool(self.url) or (self.env if self.url else self.headers):
             raise Mistake(
                 "this is not an MCP server",

@@ -27,12 +27,12 @@ from retinue.schemas.team_file.verdict import Review
 
 
 class Step(Section):
-    """What every step takes. In a definition, each step has an `id`."""
+    """The keys that every step takes. In a definition, each step has an `id`."""
 
     kind: ClassVar[str]
 
     id: str = ""
-    """The name of its result."""
+    """The name of the step's result."""
     when: Expression | None = None
     """If this is false, the step is skipped."""
     input: Template = None
@@ -43,34 +43,34 @@ class Step(Section):
         return iter(())
 
     def agents(self) -> Iterator[tuple[Location, str]]:
-        """Those that do this step's own work."""
+        """The agents that do this step's own work."""
         return iter(())
 
     def teams(self) -> Iterator[tuple[Location, str]]:
-        """The paths of its sub-teams."""
+        """The paths of this step's sub-teams."""
         return iter(())
 
     @property
     def subject(self) -> str:
-        """Its id, if it is given none."""
+        """What the step runs, such as its agent or tool. This is also its default id."""
         return self.kind
 
     @property
     def identity(self) -> str:
-        """What has to be the same for a fork to reuse its result."""
+        """A description that has to be unchanged for a fork to reuse the step's result."""
         return f"{self.kind} {self.subject}"
 
     @property
     def names(self) -> list[str]:
-        """What it gives later expressions to read."""
+        """The names that the step defines for later expressions."""
         return [self.id]
 
 
 class Judged(Section):
     validator: str | None = None
-    """An agent that has to pass each result before it travels on."""
+    """An agent that has to pass each result before the flow uses it."""
     review: Review | None = None
-    """Samples results after they have travelled on."""
+    """Reviews a sample of results after the flow has used them."""
 
     def judges(self) -> Iterator[tuple[Location, str]]:
         if self.validator is not None:
@@ -87,11 +87,11 @@ class AgentStep(Step, Judged):
     requires: list[str] = Field(default_factory=list)
     """Tools that must have run before its answer counts."""
     sender: str = Field("", alias="from")
-    """The agent on whose instruction it works. By default, whoever gave the task."""
+    """The agent whose instruction this step carries out. By default, whoever gave the task."""
     action: str | None = None
-    """The one action of its contract that it has to take."""
+    """The one action of its contract that the agent has to take."""
     urgent: Expression | None = None
-    """If true, its calls get the highest priority."""
+    """If true, the agent's calls get the highest priority."""
 
     def agents(self) -> Iterator[tuple[Location, str]]:
         yield ("agent",), self.agent
@@ -136,7 +136,7 @@ class Case(Section):
     otherwise: "Steps | None" = Field(None, alias="else")
 
     @model_validator(mode="after")
-    def _is_one_or_the_other(self) -> Self:
+    def _check_when_or_else(self) -> Self:
         given = (self.when is not None, self.then is not None, self.otherwise is not None)
         if given not in [(True, True, False), (False, False, True)]:
             raise Mistake("this is not a case", "give `when` and `then`, or `else` alone in its own item")
@@ -192,7 +192,7 @@ _NAMES = {"type": ["string", "array"], "items": {"type": "string"}}
 _TIERS = ({"type": ["string", "array"], "items": _NAMES},)
 
 
-def _in_tiers(approvers: Any) -> Any:
+def _expand_tiers(approvers: Any) -> Any:
     """A name, or a plain list of names, is one tier."""
     tiers = [approvers] if isinstance(approvers, str) else approvers
     if not (isinstance(tiers, list) and tiers):
@@ -204,13 +204,13 @@ class HoldSettings(Section):
     """The team's `holds`, any of which an approval may override."""
 
     approvers: (
-        Annotated[list[Annotated[list[str], Field(min_length=1)]], Shorthand(_in_tiers, _TIERS)] | None
+        Annotated[list[Annotated[list[str], Field(min_length=1)]], Shorthand(_expand_tiers, _TIERS)] | None
     ) = None
     """Tiers of names. Only the current tier may answer."""
     notify: Annotated[list[ChannelOrUrl], OrOne] | None = None
     """Where notices go."""
     timeout: Seconds | None = None
-    """For each tier. After the last, the hold is rejected."""
+    """How long each tier has to answer. After the last tier, the hold is rejected."""
     summarizer: str | None = None
     """An agent that adds two sentences to the briefing."""
 
@@ -233,8 +233,8 @@ class TeamWorker(Section):
     team: str
 
 
-def _worker(worker: Any) -> Any:
-    """No agent's name has a `/`, so a path needs no `team:`."""
+def _expand_worker(worker: Any) -> Any:
+    """No agent's name has a `/`, so a path can be recognised without `team:`."""
     is_path = isinstance(worker, str) and ("/" in worker or worker.endswith((".yaml", ".yml", ".py")))
     return {"team": worker} if is_path else worker
 
@@ -242,7 +242,7 @@ def _worker(worker: Any) -> Any:
 Worker = Annotated[
     Annotated[str, Tag("<name>")] | Annotated[TeamWorker, Tag("<team>")],
     Discriminator(lambda it: "<team>" if isinstance(it, dict | TeamWorker) else "<name>"),
-    BeforeValidator(_worker),
+    BeforeValidator(_expand_worker),
 ]
 
 
@@ -316,7 +316,7 @@ class PublishStep(Step):
     context: Annotated[list[str], OrOne] = Field(default_factory=list)
     """References, such as a ticket's id."""
     deadline: Seconds | None = None
-    """The message is not delivered after it."""
+    """How long the message stays deliverable."""
 
     @property
     def identity(self) -> str:
@@ -332,7 +332,7 @@ def _kind_of(step: Any) -> str:
     return next(kind for kind in KINDS if kind in step)
 
 
-def _has_one_kind(step: Any) -> Any:
+def _check_one_kind(step: Any) -> Any:
     if isinstance(step, Step):
         return step
     if not isinstance(step, dict):
@@ -363,7 +363,7 @@ AnyStep = Annotated[
     | Annotated[TeamStep, Tag("<team>")]
     | Annotated[PublishStep, Tag("<publish>")],
     Discriminator(lambda step: f"<{_kind_of(step)}>"),
-    BeforeValidator(_has_one_kind),
+    BeforeValidator(_check_one_kind),
 ]
 Steps = Annotated[list[AnyStep], Field(min_length=1), OrOne]
 
@@ -381,7 +381,7 @@ def walk(steps: Sequence[Step], at: Location = ()) -> Iterator[tuple[Location, S
 
 
 def visible_ids(steps: Sequence[Step]) -> Iterator[str]:
-    """The ids that later steps can read. Those inside a `for_each` belong to one item alone."""
+    """The ids that later steps can read. Those inside a `for_each` are visible only within one item."""
     for step in steps:
         yield from step.names
         if not isinstance(step, ForEachStep):

@@ -34,16 +34,16 @@ class ConversationSettings(Section):
     gate: str | None = None
     """An agent that keeps small talk from starting the flow."""
     idle: Seconds = 7 * 86400
-    """How long it waits for the next message."""
+    """How long the conversation waits for the next message."""
     anchors: bool = omitted(False)
     """Gives each message and answer an id, and resolves words such as "the above". Contracts imply it."""
 
 
 class Team(Section):
     name: Name = Field(alias="team")
-    """Its name. Its workers poll the task queue `retinue.<team>`."""
+    """The team's name. Its workers poll the task queue `retinue.<team>`."""
     description: str = ""
-    """For readers."""
+    """A description for people who read the file."""
     providers: dict[Name, Provider] = Field(default_factory=dict)
     """Servers of models, by name."""
     llm: LlmOrName = Field(default_factory=Llm)
@@ -53,13 +53,13 @@ class Team(Section):
     mcp: dict[Name, McpServer] = Field(default_factory=dict)
     """MCP servers that offer tools, by name."""
     memory: MemorySettings = Field(default_factory=MemorySettings)
-    """Its knowledge base, and how long entries live."""
+    """The team's knowledge base, and how long entries live."""
     input_schema: Schema = None
     """The shape of a task's input. Further fields are allowed."""
     sensitive: Annotated[list[str], OrOne] = Field(default_factory=list)
     """Paths to mask, such as `input.card`."""
     budget: TeamBudget = Field(default_factory=TeamBudget)
-    """A ceiling, checked before each call."""
+    """A ceiling on spend, checked before each call."""
     on_failure: Literal["hold", "fail"] = "hold"
     """Whether a failed step asks a person, or ends the task."""
     holds: HoldSettings = Field(default_factory=HoldSettings)
@@ -67,9 +67,9 @@ class Team(Section):
     triage: str | None = None
     """An agent that attributes failures."""
     conversation: ConversationSettings = Field(default_factory=ConversationSettings)
-    """For tasks that take one message after another."""
+    """Settings for tasks that take one message after another."""
     deadline: Seconds | None = None
-    """Bounds the whole task, holds included."""
+    """The time limit for the whole task, holds included."""
     fallback: str | None = None
     """An agent that takes the task when the flow fails."""
     subscribe: Subscriptions = Field(default_factory=list)
@@ -79,7 +79,7 @@ class Team(Section):
     exclusive: Expression | None = None
     """Tasks for which this gives the same value run one at a time."""
     silence: Annotated[list[Advice], OrOne] = Field(default_factory=list)
-    """Advice that `retinue check` should keep to itself."""
+    """Kinds of advice that `retinue check` should not print."""
     agents: list[Agent]
     flow: Steps
     """Steps that run in order."""
@@ -93,13 +93,16 @@ class Team(Section):
         yield from walk(self.finally_ or (), ("finally",))
 
     @property
-    def takes(self) -> JsonSchema:
-        """Its `input_schema` as JSON Schema, which allows further fields. Empty if it takes anything."""
+    def input_json_schema(self) -> JsonSchema:
+        """`input_schema` as JSON Schema, which allows further fields. Empty if the team takes any input."""
         return {} if self.input_schema is None else json_schema(self.input_schema, closed=False)
 
     @property
     def secret_paths(self) -> list[list[str]]:
-        """Each starts with `input` or a step's id. A list's items need no mention."""
+        """The `sensitive` paths as lists of keys, without list indexes.
+
+        Each starts with `input` or a step's id.
+        """
         return [re.sub(r"\[[\d*]*]", "", path).strip().split(".") for path in self.sensitive]
 
     def tools_used(self) -> list[str]:
@@ -121,8 +124,8 @@ class Team(Section):
             if isinstance(step, Judged):
                 yield from (((*at, *key), name) for key, name in step.judges())
 
-    def asides(self) -> Iterator[tuple[Location, str]]:
-        """The agents that the engine consults, outside the flow."""
+    def consulted_agents(self) -> Iterator[tuple[Location, str]]:
+        """The agents that the engine consults outside the flow: summarizers, triage and the gate."""
         named = [((*at, "summarizer"), settings.summarizer) for at, settings in self.hold_settings()]
         return (
             (at, name)

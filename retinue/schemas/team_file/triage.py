@@ -1,4 +1,4 @@
-"""Why something failed, and what the team's `triage` agent is asked to say of it."""
+"""The causes and remedies of a failure, and what the team's `triage` agent is asked."""
 
 from typing import Literal, get_args
 

@@ -1,4 +1,4 @@
-"""How one agent's work is judged by another: always by a validator, or by chance in a review."""
+"""Verdicts on an agent's work: a validator judges every result, and a review judges a sample."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -13,12 +13,12 @@ VERDICT_SCHEMA = {"passed": "bool", "reason": "string"}
 VERDICT_DUTY = "You are shown another agent's `input` and `output`. Say whether the output passes, and why."
 
 
-def _share(rate: Any) -> Any:
+def _parse_percentage(rate: Any) -> Any:
     return float(rate.strip()[:-1]) / 100 if isinstance(rate, str) and rate.strip().endswith("%") else rate
 
 
 Share = Annotated[
-    float, Field(ge=0, le=1), Shorthand(_share, ({"type": "string", "pattern": r"^[\d. ]+%\s*$"},))
+    float, Field(ge=0, le=1), Shorthand(_parse_percentage, ({"type": "string", "pattern": r"^[\d. ]+%\s*$"},))
 ]
 
 
@@ -30,7 +30,7 @@ class Rates(Section):
 
 class Review(Section):
     agent: Annotated[list[str], Field(min_length=1), OrOne]
-    """One reviewer, or several. Any can fail it."""
+    """One reviewer, or several. Any of them can fail the result."""
     risk: Annotated[str, BeforeValidator(lambda it: it if it in get_args(Risk) else braced(it))] = Field(
         "high", examples=list(get_args(Risk))
     )
@@ -40,7 +40,7 @@ class Review(Section):
 
 
 class Repair(Frozen):
-    """What came of returning a step's work to its author."""
+    """The outcome of returning a step's work to the agent that did it."""
 
     step: str
     reason: str
@@ -48,12 +48,12 @@ class Repair(Frozen):
     data: Any = None
 
 
-def risk_named(value: Any) -> Risk:
-    """An unknown risk is high."""
-    said = value.strip().lower() if isinstance(value, str) else ""
-    return "low" if said == "low" else "medium" if said == "medium" else "high"
+def parse_risk(value: Any) -> Risk:
+    """Read a level of risk. An unknown one counts as high."""
+    level = value.strip().lower() if isinstance(value, str) else ""
+    return "low" if level == "low" else "medium" if level == "medium" else "high"
 
 
 def draw(*position: str) -> float:
-    """A number from 0 up to 1 that depends on nothing else, so no replay or reset draws again."""
+    """A number in [0, 1) that depends only on `position`, so a replay or a reset draws the same one."""
     return int(digest(*position)[:13], 16) / 16**13

@@ -25,7 +25,7 @@ def check_team(
     sub_teams: dict[str, tuple[Definition, Shape]],
     report: Report,
 ) -> tuple[Definition, Shape]:
-    """Report the team's faults. If there are none, the definition and the shape of its result hold."""
+    """Report the team's faults. The definition and the shape of its result are valid only if there are none."""
     teams = {path: definition for path, (definition, _) in sub_teams.items()}
     input_schema = checked_schema(team.input_schema, ("input_schema",), report, may_compute=False)
     output_schemas = {
@@ -49,7 +49,7 @@ def check_team(
     }
     schemas = [input_schema, *output_schemas.values(), *(spec.returns for spec in tools.values())]
     definition = Definition(
-        # Where its tools come from stays with the worker.
+        # The sources of the tools matter only to the worker.
         team=team.model_copy(update={"tool_files": [], "mcp": {}}),
         models=models,
         tools=tools,

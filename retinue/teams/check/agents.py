@@ -12,13 +12,13 @@ from retinue.teams.check.report import Report
 from retinue.teams.tools.memory_tools import MEMORY_TOOLS
 
 
-def tool_meant(name: str, tools: dict[str, ToolSpec]) -> str:
+def suggest_tool(name: str, tools: dict[str, ToolSpec]) -> str:
     of_layer = [it for it in MEMORY_TOOLS if it.partition(".")[0] == name.partition(".")[0].lower()]
     return suggest(name, [*tools, *of_layer], "declare it with @tool in one of the `tool_files`")
 
 
 def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:
-    working = {name for _, name in [*team.workers(), *team.judges(), *team.asides()]}
+    working = {name for _, name in [*team.workers(), *team.judges(), *team.consulted_agents()]}
     names: set[str] = set()
     for index, agent in enumerate(team.agents):
         at = ("agents", index)
@@ -49,7 +49,7 @@ def _check_grants(agent: Agent, tools: dict[str, ToolSpec], agent_at: Location, 
     for index, grant in enumerate(agent.tools):
         at = (*agent_at, "tools", index)
         if (spec := tools.get(grant.tool)) is None:
-            report.error(at, f"unknown tool `{grant.tool}`", tool_meant(grant.tool, tools))
+            report.error(at, f"unknown tool `{grant.tool}`", suggest_tool(grant.tool, tools))
             continue
         if (other := by_wire_name.get(spec.wire_name)) == spec.name:
             report.error(at, f"`{spec.name}` is granted twice", "keep one grant")

@@ -22,8 +22,12 @@ def check_contracts(team: Team, report: Report) -> None:
                 ("agents", index, "name"), f"`{USER}` is the sender of what comes from outside", "rename it"
             )
 
-    posts = [*team.judges(), *team.asides(), *([(("fallback",), team.fallback)] if team.fallback else [])]
-    for at, name in (post for post in posts if post[1] in agents):
+    consulted = [
+        *team.judges(),
+        *team.consulted_agents(),
+        *([(("fallback",), team.fallback)] if team.fallback else []),
+    ]
+    for at, name in (entry for entry in consulted if entry[1] in agents):
         if agents[name].states or agents[name].evidence or agents[name].accepts_from:
             report.error(
                 at,
@@ -32,7 +36,7 @@ def check_contracts(team: Team, report: Report) -> None:
             )
 
     def may_instruct(at: Location, sender: str, name: str) -> None:
-        # Who starts a subscriber or a sub-team is known only then.
+        # The sender for a subscriber or a sub-team is known only at run time.
         is_open = sender == USER and set(agents[name].accepts_from) - set(agents) if name in agents else True
         if not (is_open or agents[name].takes_from(sender)):
             remedy = (
@@ -93,11 +97,11 @@ def _check_states(agent: Agent, at: Location, report: Report) -> None:
             report.error(
                 (*here, "triggers"), f"two actions have the trigger `{shared[0]}`", "keep it for one"
             )
-    engines = [*ENGINE_FIELDS[:2] * bool(agent.states), *ENGINE_FIELDS[2:] * bool(agent.evidence)]
+    engine_fields = [*ENGINE_FIELDS[:2] * bool(agent.states), *ENGINE_FIELDS[2:] * bool(agent.evidence)]
     for here, spec in specs:
         if agent.states and spec is not None and fields_of(spec) is None:
             report.error(
                 here, "an action's answer is a mapping of fields", "write it like `{report: string}`"
             )
-        elif taken := [it for it in engines if {it, f"{it}?"} & set(fields_of(spec) or ())]:
+        elif taken := [it for it in engine_fields if {it, f"{it}?"} & set(fields_of(spec) or ())]:
             report.error(here, f"the engine adds the field `{taken[0]}`", "remove it")

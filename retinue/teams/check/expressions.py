@@ -1,4 +1,4 @@
-"""Checks what one agent, tool or sub-team is given and reads, at one place in a flow."""
+"""Checks the input and the expressions of one agent, tool or sub-team, at one place in a flow."""
 
 from retinue.schemas.base import Location, Template
 from retinue.schemas.errors import suggest
@@ -12,7 +12,7 @@ from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING, TEXT, Shape, mapping_of, shape_of_schema
 from retinue.teams.expressions.syntax import names_in
 
-# What pydantic can make of an argument. Text may spell a number, but a number is never text.
+# The conversions that pydantic makes of an argument. Text may become a number, but a number never becomes text.
 _CONVERTS_TO = {
     "a mapping": ("a mapping",),
     "a list": ("a list",),
@@ -27,7 +27,7 @@ class ExpressionCheck:
         self, team: Team, tools: dict[str, ToolSpec], outputs: dict[str, JsonSchema | None], report: Report
     ) -> None:
         self.read: set[str] = set()
-        """The names that something reads."""
+        """The names that some expression reads."""
         self._team = team
         self._tools = tools
         self._outputs = outputs
@@ -48,38 +48,40 @@ class ExpressionCheck:
     def _answer_of(self, name: str, context: Context) -> Shape:
         if name in self._agents:
             index, agent = self._agents[name]
-            self._agent_expressions(agent, self._output_of(name), context, ("agents", index))
+            self._check_agent_expressions(agent, self._output_of(name), context, ("agents", index))
         return self._output_of(name)
 
-    def _judging(self, step: Judged, output: Shape, context: Context, at: Location) -> None:
+    def _check_judges(self, step: Judged, output: Shape, context: Context, at: Location) -> None:
         work = mapping_of({"input": context.names["args"], "output": output})
         for _, name in step.judges():
-            self._answer_of(name, context.seeing(args=work, previous=work))
+            self._answer_of(name, context.with_names(args=work, previous=work))
         if step.review is not None:
-            self._infer(step.review.risk, context.seeing(output=output), (*at, "review", "risk"))
+            self._infer(step.review.risk, context.with_names(output=output), (*at, "review", "risk"))
 
-    def _agent_expressions(self, agent: Agent, output: Shape, context: Context, at: Location) -> None:
+    def _check_agent_expressions(self, agent: Agent, output: Shape, context: Context, at: Location) -> None:
         def one_of(expression: str, inner: Location) -> JsonSchema:
-            self._list(expression, context, (*at, "output_schema", *inner))
+            self._check_list(expression, context, (*at, "output_schema", *inner))
             return {}
 
         self._infer(agent.instructions, context, (*at, "instructions"))
         if agent.answer_spec() is not None:
             json_schema(agent.answer_spec(), one_of=one_of)
         for index, rule in enumerate(agent.rules):
-            self._infer(rule.check, context.seeing(output=output), (*at, "rules", index, "check"))
+            self._infer(rule.check, context.with_names(output=output), (*at, "rules", index, "check"))
         for index, grant in enumerate(agent.tools):
             for name, bound in grant.bind.items():
                 self._infer(bound, context, (*at, "tools", index, "bind", name))
             call = (
                 shape_of_schema(self._tools[grant.tool].parameters) if grant.tool in self._tools else ANYTHING
             )
-            self._infer(grant.approval, context.seeing(call=call), (*at, "tools", index, "approval"))
-        self._infer(agent.breaker.freeze_when, context.seeing(output=output), (*at, "breaker", "freeze_when"))
+            self._infer(grant.approval, context.with_names(call=call), (*at, "tools", index, "approval"))
+        self._infer(
+            agent.breaker.freeze_when, context.with_names(output=output), (*at, "breaker", "freeze_when")
+        )
         for index, check in enumerate(agent.checks):
-            self._infer(check, context.seeing(output=output), (*at, "checks", index))
+            self._infer(check, context.with_names(output=output), (*at, "checks", index))
 
-    def _list(self, template: Template, context: Context, at: Location) -> Shape:
+    def _check_list(self, template: Template, context: Context, at: Location) -> Shape:
         """Check that a template gives a list, and return the shape of an item."""
         shape = self._infer(template, context, at)
         if shape.kind not in ("a list", "anything"):
@@ -88,7 +90,7 @@ class ExpressionCheck:
             self._report.error(at, f"the list may be none, because {shape.absent}", "add `| default([])`")
         return shape.item or ANYTHING
 
-    def _arguments(self, step: ToolStep, spec: ToolSpec, context: Context, at: Location) -> None:
+    def _check_arguments(self, step: ToolStep, spec: ToolSpec, context: Context, at: Location) -> None:
         written = step.input if isinstance(step.input, dict) else {}
         unknown = [name for name in written if name not in spec.parameter_names]
         for name in unknown:
@@ -104,15 +106,15 @@ class ExpressionCheck:
             self._report.error((*at, "input"), problem, f"give it, as in `input: {{{missing[0]}: …}}`")
         for name, wanted in (shape_of_schema(spec.parameters).fields or {}).items():
             given = (args.fields or {}).get(name, ANYTHING)
-            # JSON Schema calls a date text, and pydantic makes one of a number too.
+            # JSON Schema treats a date as text, but pydantic also accepts a number for one.
             if "format" in spec.parameters["properties"][name]:
                 continue
             if wanted.kind not in ("anything", *_CONVERTS_TO.get(given.kind, [wanted.kind])):
                 problem = f"`{spec.name}` takes {wanted.kind} as `{name}`, and is given {given.kind}"
                 self._report.error((*at, "input", name), problem, "convert it, or give another value")
 
-    def _input_of(self, team: Team, given: Shape, at: Location) -> None:
-        schema = team.takes
+    def _check_team_input(self, team: Team, given: Shape, at: Location) -> None:
+        schema = team.input_json_schema
         wanted = shape_of_schema(schema).kind
         missing = [
             name

@@ -32,7 +32,7 @@ from retinue.schemas.team_file.steps import (
     walk,
 )
 from retinue.schemas.team_file.team import Team
-from retinue.teams.check.agents import tool_meant
+from retinue.teams.check.agents import suggest_tool
 from retinue.teams.check.expressions import ExpressionCheck
 from retinue.teams.check.report import Report
 from retinue.teams.expressions.inference import Context
@@ -73,7 +73,7 @@ _SUBTASKS = list_of(
 )
 
 Outcome = tuple[Shape, dict[str, Shape]] | None
-"""A result and the results of the steps inside, by id. None where the task always fails."""
+"""A step's result, and the results of the steps inside it by id. None if the step always fails."""
 
 
 class FlowCheck(ExpressionCheck):
@@ -89,15 +89,15 @@ class FlowCheck(ExpressionCheck):
         self._sub_teams = sub_teams
 
     def check(self, input_schema: JsonSchema | None) -> Shape:
-        """Returns the shape of the task's result."""
+        """Check the flow, and return the shape of the task's result."""
         team = self._team
         task_input = ANYTHING if input_schema is None else shape_of_schema(input_schema)
-        start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._out_of_reach())
+        start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._hidden_names())
         tenant = {} if _has_own_tenant(team) else {"tenant": TEXT}
-        start = start.seeing(dispatch=shape_of_schema(Dispatch.model_json_schema()), **tenant)
-        start = start.seeing(header=_HEADER) if team.subscribe else start
-        for _, name in team.asides():
-            self._answer_of(name, start.seeing(args=ANYTHING, previous=ANYTHING))
+        start = start.with_names(dispatch=shape_of_schema(Dispatch.model_json_schema()), **tenant)
+        start = start.with_names(header=_HEADER) if team.subscribe else start
+        for _, name in team.consulted_agents():
+            self._answer_of(name, start.with_names(args=ANYTHING, previous=ANYTHING))
         self._infer(team.exclusive, Context({"input": task_input} | tenant), ("exclusive",))
         for key, names in (("subscribe", {}), ("cancel_on", {"input": task_input})):
             for index, rule in enumerate(getattr(team, key)):
@@ -105,15 +105,15 @@ class FlowCheck(ExpressionCheck):
 
         result, named = self._sequence(team.flow, start, ("flow",)) or (ANYTHING, {})
         if team.output is not None:
-            result = self._infer(team.output, start.seeing(**named, previous=result), ("output",))
+            result = self._infer(team.output, start.with_names(**named, previous=result), ("output",))
         named = _maybe(self._declared(team.flow) | named, "the task may have failed before it")
-        self._marks({"input": task_input})
+        self._check_sensitive_paths({"input": task_input})
         if team.fallback is not None:
-            result |= self._answer_of(team.fallback, start.seeing(**named))
+            result |= self._answer_of(team.fallback, start.with_names(**named))
         if team.finally_:
             outcome = self._outcome(result)
             self._sequence(
-                team.finally_, start.seeing(**named, outcome=outcome, previous=outcome), ("finally",)
+                team.finally_, start.with_names(**named, outcome=outcome, previous=outcome), ("finally",)
             )
         # The workflow takes `tenant` for a step's result if it is listed here, and otherwise for the task's.
         self.read.difference_update(tenant)
@@ -133,8 +133,8 @@ class FlowCheck(ExpressionCheck):
             | {"data": result.maybe("the task may have failed")}
         )
 
-    def _marks(self, known: dict[str, Shape]) -> None:
-        """A misspelt mark would mask nothing."""
+    def _check_sensitive_paths(self, known: dict[str, Shape]) -> None:
+        """Check the `sensitive` paths, since a misspelt one would mask nothing."""
         known |= {
             it.id: self._declared_result(it)
             for _, it in self._team.steps()
@@ -158,7 +158,7 @@ class FlowCheck(ExpressionCheck):
                     )
                 shape = (shape.fields or {}).get(name, ANYTHING)
 
-    def _out_of_reach(self) -> dict[str, str]:
+    def _hidden_names(self) -> dict[str, str]:
         hidden = {
             "item": "use it inside a `for_each`",
             "outcome": "use it in `finally`",
@@ -190,10 +190,10 @@ class FlowCheck(ExpressionCheck):
         for index, step in enumerate(steps):
             here = (*at, index)
             self._infer(step.when, context, (*here, "when"))
-            inner = context.given(step.when)
+            inner = context.assuming(step.when)
             source = "{{ previous }}" if step.input is None else step.input
             args = self._infer(source, inner, (*here, "input"))
-            outcome = self._step(step, inner.seeing(args=args), here)
+            outcome = self._step(step, inner.with_names(args=args), here)
 
             if outcome is not None:
                 result, inside = outcome
@@ -206,19 +206,19 @@ class FlowCheck(ExpressionCheck):
                 return None
             else:
                 result, inside = context.names["previous"], self._declared([step])
-                context = context.given(step.when, False)
+                context = context.assuming(step.when, False)
             if step.when is not None:
                 result |= context.names["previous"]
                 inside = _maybe(inside, "its step may be skipped")
             named |= inside
-            context = context.seeing(**inside, previous=result)
+            context = context.with_names(**inside, previous=result)
             if private := [inner.id for _, inner in walk([step]) if inner.id not in inside]:
                 remedy = "it belongs to one item of a `for_each`, so read the list that the `for_each` gives"
                 context = _hiding(context, private, remedy)
         return context.names["previous"], named
 
     def _body(self, steps: Sequence[Step], context: Context, at: Location) -> Outcome:
-        return self._sequence(steps, context.seeing(previous=context.names["args"]), at)
+        return self._sequence(steps, context.with_names(previous=context.names["args"]), at)
 
     @singledispatchmethod
     def _step(self, step: Step, context: Context, at: Location) -> Outcome:
@@ -242,16 +242,16 @@ class FlowCheck(ExpressionCheck):
         self._infer(step.action, context, (*at, "action"))
         self._infer(step.urgent, context, (*at, "urgent"))
         output = self._answer_of(step.agent, context)
-        self._judging(step, output, context, at)
+        self._check_judges(step, output, context, at)
         return output, {}
 
     @_step.register
     def _supervisor(self, step: SupervisorStep, context: Context, at: Location) -> Outcome:
-        subtask = context.seeing(args=ANYTHING, previous=ANYTHING)
+        subtask = context.with_names(args=ANYTHING, previous=ANYTHING)
         outputs = [self._answer_of(it, subtask) if isinstance(it, str) else ANYTHING for it in step.workers]
-        self._judging(step, reduce(or_, outputs), subtask, at)
+        self._check_judges(step, reduce(or_, outputs), subtask, at)
         named = {step.subtasks_name: _SUBTASKS}
-        return self._answer_of(step.supervisor, context.seeing(**named)), named
+        return self._answer_of(step.supervisor, context.with_names(**named)), named
 
     @_step.register
     def _handoff(self, step: HandoffStep, context: Context, at: Location) -> Outcome:
@@ -260,7 +260,7 @@ class FlowCheck(ExpressionCheck):
     @_step.register
     def _sub_team(self, step: TeamStep, context: Context, at: Location) -> Outcome:
         definition, result = self._sub_teams[step.team]
-        self._input_of(definition.team, context.names["args"], at)
+        self._check_team_input(definition.team, context.names["args"], at)
         return result, {}
 
     @_step.register
@@ -271,10 +271,10 @@ class FlowCheck(ExpressionCheck):
     @_step.register
     def _tool(self, step: ToolStep, context: Context, at: Location) -> Outcome:
         if (spec := self._tools.get(step.tool)) is None:
-            remedy = tool_meant(step.tool, self._tools)
+            remedy = suggest_tool(step.tool, self._tools)
             self._report.error((*at, "tool"), f"unknown tool `{step.tool}`", remedy)
             return ANYTHING, {}
-        self._arguments(step, spec, context, at)
+        self._check_arguments(step, spec, context, at)
         return self._declared_result(step), {}
 
     @_step.register
@@ -283,7 +283,8 @@ class FlowCheck(ExpressionCheck):
         context = _hiding(context, inside, "that step runs at the same time or later, so read it afterwards")
         named: dict[str, Shape] = {}
         for key, branch in step.bodies():
-            # Inside a `repeat`, a sibling's result of the round before would be replaced mid-way.
+            # Hide the sibling branches. Inside a `repeat`, their results from the round before would be
+            # replaced mid-way.
             siblings = set(inside) - {inner.id for _, inner in walk(branch)}
             own = replace(context, names={k: v for k, v in context.names.items() if k not in siblings})
             outcome = self._body(branch, own, (*at, *key))
@@ -301,23 +302,23 @@ class FlowCheck(ExpressionCheck):
             if case.when is None and index + 1 < len(step.switch):
                 self._report.error((*at, "switch", index + 1), "this case can never run", "put `else` last")
             self._infer(case.when, context, (*at, "switch", index, "when"))
-            outcomes.append(self._body(steps, context.given(case.when), (*at, *key)))
-            context = context.given(case.when, False)
+            outcomes.append(self._body(steps, context.assuming(case.when), (*at, *key)))
+            context = context.assuming(case.when, False)
         if step.switch[-1].when is not None:
             outcomes.append((context.names["previous"], {}))
-        ways_on = [outcome for outcome in outcomes if outcome is not None]
-        if not ways_on:
+        continuing = [outcome for outcome in outcomes if outcome is not None]
+        if not continuing:
             return None
         reason = "its case may not be taken"
         named = _maybe(self._declared([inner for case in step.switch for inner in case.steps]), reason)
-        for _, inside in ways_on:
-            named |= inside if len(ways_on) == 1 else _maybe(inside, reason)
-        return reduce(or_, (result for result, _ in ways_on)), named
+        for _, inside in continuing:
+            named |= inside if len(continuing) == 1 else _maybe(inside, reason)
+        return reduce(or_, (result for result, _ in continuing)), named
 
     @_step.register
     def _for_each(self, step: ForEachStep, context: Context, at: Location) -> Outcome:
-        item = self._list(step.for_each, context, (*at, "for_each"))
-        outcome = self._sequence(step.do, context.seeing(item=item, previous=item), (*at, "do"))
+        item = self._check_list(step.for_each, context, (*at, "for_each"))
+        outcome = self._sequence(step.do, context.with_names(item=item, previous=item), (*at, "do"))
         result = ANYTHING if outcome is None else outcome[0]
         return list_of(result.maybe("its failure is tolerated") if step.tolerate else result), {}
 
@@ -328,9 +329,11 @@ class FlowCheck(ExpressionCheck):
         previous = context.names["args"] | (
             ANYTHING if isinstance(last, ApprovalStep) else self._declared_result(last)
         )
-        outcome = self._sequence(step.repeat, context.seeing(**earlier, previous=previous), (*at, "repeat"))
+        outcome = self._sequence(
+            step.repeat, context.with_names(**earlier, previous=previous), (*at, "repeat")
+        )
         if outcome is not None:
-            self._infer(step.until, context.seeing(**outcome[1], previous=outcome[0]), (*at, "until"))
+            self._infer(step.until, context.with_names(**outcome[1], previous=outcome[0]), (*at, "until"))
         return outcome
 
     @_step.register

@@ -24,7 +24,7 @@ def review_organisation(definition: Definition, report: Report) -> None:
         if isinstance(step, SupervisorStep) and len(step.workers) > _WIDEST_SUPERVISOR:
             problem = f"`{step.supervisor}` supervises more than {_WIDEST_SUPERVISOR} workers"
             report.warn((*at, "workers"), problem, "group some into a sub-team", "wide_supervisor")
-    for at, step, why in _key_steps(definition):
+    for at, step, why in _steps_worth_checking(definition):
         checked = isinstance(step, AgentStep) and definition.agents[step.agent].checks
         if not (step.validator or step.review or checked):
             report.warn(at, f"nothing checks {why}", "give the step a `validator`", "no_validator")
@@ -32,13 +32,13 @@ def review_organisation(definition: Definition, report: Report) -> None:
         if other := next((it for it in team.agents[:index] if _overlap(agent, it)), None):
             problem = f"the roles of `{agent.name}` and `{other.name}` overlap"
             report.warn(("agents", index), problem, "say how they differ, or make them one", "overlap")
-    if _one_would_do(definition):
+    if _one_agent_would_do(definition):
         remedy = "each further agent adds cost and a place to fail, so try one"
         report.warn(("flow",), "the flow is so small that one agent would do", remedy, "small_flow")
 
 
 def topic_cycle(definitions: Sequence[Definition]) -> tuple[Definition, Location, Mistake] | None:
-    """Teams that could set one another off for ever, if their filters let them."""
+    """A cycle of teams that could start one another for ever, if their filters allow it."""
     by_name = {it.team.name: it for definition in definitions for it in definition.family()}
     listeners = {name: it for name, it in by_name.items() if "cycle" not in it.team.silence}
     causes = {
@@ -63,7 +63,9 @@ def _topics(definition: Definition) -> Iterator[str]:
     return (step.publish for step in steps if isinstance(step, PublishStep))
 
 
-def _key_steps(definition: Definition) -> Iterator[tuple[Location, AgentStep | SupervisorStep, str]]:
+def _steps_worth_checking(
+    definition: Definition,
+) -> Iterator[tuple[Location, AgentStep | SupervisorStep, str]]:
     team = definition.team
     for at, step in team.steps():
         if isinstance(step, SupervisorStep):
@@ -74,7 +76,7 @@ def _key_steps(definition: Definition) -> Iterator[tuple[Location, AgentStep | S
     ]
     for at, steps in lists:
         for index, (step, following) in enumerate(pairwise(steps)):
-            if isinstance(step, AgentStep) and (act := _act_of(following, definition)):
+            if isinstance(step, AgentStep) and (act := _effect_of(following, definition)):
                 yield (*at, index), step, f"the answer of `{step.agent}` before {act}"
     last = team.flow[-1]
     if isinstance(last, AgentStep) and sum(isinstance(step, AgentStep) for step in team.flow) >= _LONG_CHAIN:
@@ -85,7 +87,7 @@ def _key_steps(definition: Definition) -> Iterator[tuple[Location, AgentStep | S
         )
 
 
-def _act_of(step: Step, definition: Definition) -> str | None:
+def _effect_of(step: Step, definition: Definition) -> str | None:
     if isinstance(step, PublishStep):
         return f"it is published on `{step.publish}`"
     spec = definition.tools[step.tool] if isinstance(step, ToolStep) else None
@@ -102,7 +104,7 @@ def _overlap(one: Agent, other: Agent) -> bool:
     return len(words) > 2 and len(words & others) >= _ALIKE * len(words | others)
 
 
-def _one_would_do(definition: Definition) -> bool:
+def _one_agent_would_do(definition: Definition) -> bool:
     match definition.team.flow:
         case [SupervisorStep(workers=[str()], validator=None)]:
             return True

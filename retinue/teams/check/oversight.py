@@ -21,7 +21,7 @@ from retinue.teams.check.report import Report
 
 def check_oversight(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:
     agents = {agent.name: agent for agent in team.agents}
-    for at, name in team.asides():
+    for at, name in team.consulted_agents():
         if name not in agents:
             report.error(at, f"unknown agent `{name}`", suggest(name, agents, "add it to `agents`"))
         elif agents[name].tools:
@@ -61,7 +61,10 @@ def _unapproved(steps: Sequence[Step], at: Location) -> Iterator[tuple[Location,
 
 
 def _guards(step: Step) -> bool:
-    """An approval with a `when` counts: its author has weighed the risk."""
+    """Whether a step guards the steps after it.
+
+    An approval with a `when` counts, since its author has weighed the risk.
+    """
     if isinstance(step, ApprovalStep | FailStep) or (isinstance(step, Judged) and step.validator is not None):
         return not (isinstance(step, FailStep) and step.when)
     guarded = [any(map(_guards, body)) for _, body in step.bodies()]

@@ -10,7 +10,10 @@ from retinue.teams.validation import check_schema, subschemas
 
 
 def checked_schema(spec: Any, at: Location, report: Report, *, may_compute: bool = True) -> JsonSchema | None:
-    """The expanded schema. One with a fault allows anything, so that the fault is reported once."""
+    """The expanded schema.
+
+    A faulty one is replaced by a schema that allows anything, so that the fault is reported once.
+    """
 
     def one_of(_expression: str, inner: Location) -> JsonSchema:
         if not may_compute:

@@ -42,7 +42,7 @@ class TooMuchWork(Failure):
 
 
 class _Missing(ValueError):
-    """A field that is not there. `default` and `is defined` forgive it; nothing else does."""
+    """A field that is absent. Only `default` and the tests of absence accept it."""
 
 
 class Evaluator:
@@ -56,11 +56,11 @@ class Evaluator:
         self._source = ""
 
     def evaluate(self, template: Template) -> Any:
-        """Fill in a template. What the names hold is data, and is never read as a template itself."""
+        """Fill in a template. The names' values are data, and are never evaluated as templates themselves."""
         if isinstance(template, dict):
-            return {key: self._weighed(self.evaluate(part)) for key, part in template.items()}
+            return {key: self._charge_for(self.evaluate(part)) for key, part in template.items()}
         if isinstance(template, list):
-            return [self._weighed(self.evaluate(part)) for part in template]
+            return [self._charge_for(self.evaluate(part)) for part in template]
         if not (isinstance(template, str) and is_template(template)):
             return template
         self._source = template
@@ -74,7 +74,7 @@ class Evaluator:
         if self.work > self._work_limit:
             raise TooMuchWork(self._source, self._work_limit)
 
-    def _weighed(self, value: Any) -> Any:
+    def _charge_for(self, value: Any) -> Any:
         """Charge for a value that is about to be copied, compared or searched."""
         self._charge(_weight(value))
         return value
@@ -83,22 +83,25 @@ class Evaluator:
         self._charge(1)
         match node:
             case nodes.Const(value=value):
-                return _in_range(value)
+                return _check_range(value)
             case nodes.Name(name=name):
                 if name not in self._names:
                     raise ValueError(f"unknown name `{name}`")
                 return self._names[name]
             case nodes.Getattr(node=owner, attr=key):
-                return self._part(owner, key)
+                return self._lookup(owner, key)
             case nodes.Getitem(node=owner, arg=nodes.Slice(start=start, stop=stop, step=step)):
                 bounds = (part and self._value(part) for part in (start, stop, step))
-                return self._weighed(expect(self._value(owner), list, str)[slice(*bounds)])
+                return self._charge_for(expect(self._value(owner), list, str)[slice(*bounds)])
             case nodes.Getitem(node=owner, arg=key):
-                return self._part(owner, self._value(key))
+                return self._lookup(owner, self._value(key))
             case nodes.List(items=items) | nodes.Tuple(items=items):
-                return [self._whole(item) for item in items]
+                return [self._charged_value(item) for item in items]
             case nodes.Dict(items=pairs):
-                return {expect(self._whole(pair.key), str): self._whole(pair.value) for pair in pairs}
+                return {
+                    expect(self._charged_value(pair.key), str): self._charged_value(pair.value)
+                    for pair in pairs
+                }
             case nodes.And(left=left, right=right):
                 return self._value(left) and self._value(right)
             case nodes.Or(left=left, right=right):
@@ -106,9 +109,9 @@ class Evaluator:
             case nodes.Not(node=operand):
                 return not self._value(operand)
             case nodes.UnaryExpr(node=operand, operator=sign):
-                return _in_range(_ARITHMETIC[sign](0, expect(self._value(operand), int, float)))
+                return _check_range(_ARITHMETIC[sign](0, expect(self._value(operand), int, float)))
             case nodes.BinExpr(left=left, right=right, operator=sign):
-                return _calculate(sign, self._whole(left), self._whole(right))
+                return _calculate(sign, self._charged_value(left), self._charged_value(right))
             case nodes.CondExpr(test=test, expr1=then, expr2=otherwise):
                 chosen = then if self._value(test) else otherwise
                 return "" if chosen is None else self._value(chosen)
@@ -121,15 +124,15 @@ class Evaluator:
                 self._charge(len(numbers))
                 return list(numbers)
             case nodes.Concat(nodes=parts):
-                return _joined([as_text(self._whole(part)) for part in parts])
+                return _join([as_text(self._charged_value(part)) for part in parts])
             case nodes.Template(body=body):
-                return _joined(list(self._texts(body)))
+                return _join(list(self._texts(body)))
         raise AssertionError(f"the parser let {type(node).__name__} through")
 
-    def _whole(self, node: nodes.Node) -> Any:
-        return self._weighed(self._value(node))
+    def _charged_value(self, node: nodes.Node) -> Any:
+        return self._charge_for(self._value(node))
 
-    def _part(self, owner_node: nodes.Node, key: Any) -> Any:
+    def _lookup(self, owner_node: nodes.Node, key: Any) -> Any:
         owner = self._value(owner_node)
         if isinstance(owner, dict) and isinstance(key, str):
             if key in owner or key in self._optional_fields:
@@ -142,9 +145,9 @@ class Evaluator:
         raise _Missing(f"`{spelling(owner_node) or 'it'}` is {kind_of(owner)}, with no {part}")
 
     def _compare(self, node: nodes.Compare) -> bool:
-        left = self._whole(node.expr)
+        left = self._charged_value(node.expr)
         for operand in node.ops:
-            right = self._whole(operand.expr)
+            right = self._charged_value(operand.expr)
             try:
                 if not library.COMPARISONS[operand.op](left, right):
                     return False
@@ -161,18 +164,18 @@ class Evaluator:
             if node.name not in ("default", *library.ABSENCE_TESTS):
                 raise
             subject = None
-        arguments = [self._whole(argument) for argument in node.args]
-        keywords = {str(keyword.key): self._whole(keyword.value) for keyword in node.kwargs}
+        arguments = [self._charged_value(argument) for argument in node.args]
+        keywords = {str(keyword.key): self._charged_value(keyword.value) for keyword in node.kwargs}
         if node.name not in (*_CONSTANT_TIME, *library.ABSENCE_TESTS):
-            self._weighed(subject)
+            self._charge_for(subject)
         if node.name in _SELECTING and isinstance(subject, list):
             self._charge(len(subject) * _weight(arguments))
         function = (library.FILTERS if isinstance(node, nodes.Filter) else library.TESTS)[node.name]
         try:
-            result = _in_range(function(subject, *arguments, **keywords))
+            result = _check_range(function(subject, *arguments, **keywords))
         except (ValueError, TypeError) as error:
             raise ValueError(f"`{node.name}`: {clip(str(error), 200)}") from None
-        return result if node.name in _CONSTANT_TIME else self._weighed(result)
+        return result if node.name in _CONSTANT_TIME else self._charge_for(result)
 
     def _texts(self, body: Sequence[nodes.Node]) -> Iterator[str]:
         for node in body:
@@ -181,14 +184,14 @@ class Evaluator:
                 case nodes.Output(nodes=parts):
                     yield from self._texts(parts)
                 case nodes.TemplateData(data=text):
-                    yield self._weighed(text)
+                    yield self._charge_for(text)
                 case nodes.If():
                     chosen = next((case for case in (node, *node.elif_) if self._value(case.test)), None)
                     yield from self._texts(node.else_ if chosen is None else chosen.body)
                 case nodes.For():
                     yield from self._loop(node)
                 case _:
-                    yield as_text(self._whole(node))
+                    yield as_text(self._charged_value(node))
 
     def _loop(self, node: nodes.For) -> Iterator[str]:
         items = expect(self._value(node.iter), list, dict)
@@ -196,7 +199,7 @@ class Evaluator:
         rounds = []
         for item in items:
             self._charge(1)
-            self._names = outer.new_child(_unpacked(node.target, item))
+            self._names = outer.new_child(_unpack(node.target, item))
             if node.test is None or self._value(node.test):
                 rounds.append(self._names)
         for index, self._names in enumerate(rounds):
@@ -214,7 +217,7 @@ def _weight(value: Any) -> int:
     return len(value) // _BYTES_PER_UNIT if isinstance(value, str) else 0
 
 
-def _in_range(value: Any) -> Any:
+def _check_range(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("the result is not a finite number")
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
@@ -225,15 +228,15 @@ def _in_range(value: Any) -> Any:
 def _calculate(sign: str, left: Any, right: Any) -> Any:
     if sign == "+" and isinstance(left, str | list):
         return left + expect(right, type(left))
-    return _in_range(_ARITHMETIC[sign](expect(left, int, float), expect(right, int, float)))
+    return _check_range(_ARITHMETIC[sign](expect(left, int, float), expect(right, int, float)))
 
 
-def _joined(texts: list[str]) -> str:
+def _join(texts: list[str]) -> str:
     library.check_length(sum(map(len, texts)))
     return "".join(texts)
 
 
-def _unpacked(target: nodes.Node, item: Any) -> dict[str, Any]:
+def _unpack(target: nodes.Node, item: Any) -> dict[str, Any]:
     if isinstance(target, nodes.Name):
         return {target.name: item}
     names = [name.name for name in target.find_all(nodes.Name)]

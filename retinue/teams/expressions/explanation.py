@@ -1,4 +1,4 @@
-"""Says why a condition came out as it did, in the values that it read."""
+"""Explains why a condition was true or false, in terms of the values that it read."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -30,7 +30,7 @@ _SIGNS = {
 
 
 class Explainer(Evaluator):
-    """`evaluate` gives `{holds, because, values}` for a condition."""
+    """An evaluator whose `evaluate` returns `{holds, because, values}` for a condition."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Explainer(Evaluator):
         return value
 
     def _reasons(self, node: nodes.Node) -> list[str]:
-        """The parts that decided it, each worded so that it is true."""
+        """The parts of a condition that decided it, each worded so that it is true."""
         match node:
             case nodes.Not(node=operand):
                 return self._reasons(operand)
@@ -110,7 +110,7 @@ def evaluator_for(request: Evaluate, names: Mapping[str, Any], work_limit: int) 
 
 
 def _label(node: nodes.Node) -> str:
-    """How the author wrote a value. A literal speaks for itself."""
+    """A value's name, as the author wrote it. Empty for a literal."""
     match node:
         case nodes.Filter(node=subject, name=name) if subject is not None and _label(subject):
             return f"{_label(subject)}|{name}"

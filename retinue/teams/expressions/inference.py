@@ -1,4 +1,4 @@
-"""Works out the shape of a template's result, and finds the names and fields that it gets wrong."""
+"""Infers the shape of a template's result, and finds the names and fields that it gets wrong."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from retinue.teams.expressions.shapes import (
 )
 from retinue.teams.expressions.syntax import is_template, parse, spelling
 
-_GIVES = {
+_RESULT_SHAPES = {
     **dict.fromkeys(["abs", "count", "float", "int", "length", "round", "sum"], NUMBER),
     **dict.fromkeys(["capitalize", "join", "lower", "replace", "string", "tojson"], TEXT),
     **dict.fromkeys(["trim", "truncate", "upper"], TEXT),
@@ -45,11 +45,11 @@ class Context:
     guarded: frozenset[str] = frozenset()
     """Paths, such as `a.b`, that a condition has shown not to be none."""
 
-    def seeing(self, **names: Shape) -> "Context":
+    def with_names(self, **names: Shape) -> "Context":
         guarded = frozenset(path for path in self.guarded if _root(path) not in names)
         return replace(self, names={**self.names, **names}, guarded=guarded)
 
-    def given(self, condition: str | nodes.Node | None, holds: bool = True) -> "Context":
+    def assuming(self, condition: str | nodes.Node | None, holds: bool = True) -> "Context":
         """This context where a condition is known to hold, or not to."""
         try:
             tree = parse(condition) if isinstance(condition, str) else condition
@@ -106,13 +106,16 @@ def _present_if(node: nodes.Node, holds: bool) -> frozenset[str]:
     return frozenset()
 
 
-def _shape(node: nodes.Node, context: Context, forgiving: bool = False) -> Shape:
-    """`forgiving` is for the subject of `default` and `is defined`, which may read through none."""
-    shape = _unguarded_shape(node, context, forgiving)
+def _shape(node: nodes.Node, context: Context, allow_none: bool = False) -> Shape:
+    """The shape of a node.
+
+    `allow_none` is for the subject of `default` and `is defined`, which may read through none.
+    """
+    shape = _unguarded_shape(node, context, allow_none)
     return replace(shape, absent="") if shape.absent and spelling(node) in context.guarded else shape
 
 
-def _present(node: nodes.Node, context: Context) -> Shape:
+def _required_shape(node: nodes.Node, context: Context) -> Shape:
     shape = _shape(node, context)
     if shape.absent and (path := spelling(node)):
         raise Mistake(
@@ -122,15 +125,15 @@ def _present(node: nodes.Node, context: Context) -> Shape:
     return shape
 
 
-def _unguarded_shape(node: nodes.Node, context: Context, forgiving: bool) -> Shape:
+def _unguarded_shape(node: nodes.Node, context: Context, allow_none: bool) -> Shape:
     match node:
         case nodes.Const(value=value):
             return shape_of_constant(value)
         case nodes.Name(name=name):
-            return _named(name, context)
+            return _shape_of_name(name, context)
         case nodes.Getattr(node=owner) | nodes.Getitem(node=owner):
-            shape = _shape(owner, context, forgiving) if forgiving else _present(owner, context)
-            return _part(node, shape, context)
+            shape = _shape(owner, context, allow_none) if allow_none else _required_shape(owner, context)
+            return _shape_of_part(node, shape, context)
         case nodes.List(items=items) | nodes.Tuple(items=items):
             return _list_of_any([_shape(item, context) for item in items])
         case nodes.Dict(items=pairs):
@@ -140,29 +143,29 @@ def _unguarded_shape(node: nodes.Node, context: Context, forgiving: bool) -> Sha
                 "a mapping", dict(zip(keys, values, strict=True)) if len(keys) == len(pairs) else None
             )
         case nodes.And(left=left, right=right):
-            return _shape(left, context) | _shape(right, context.given(left))
+            return _shape(left, context) | _shape(right, context.assuming(left))
         case nodes.Or(left=left, right=right):
-            return replace(_shape(left, context), absent="") | _shape(right, context.given(left, False))
+            return replace(_shape(left, context), absent="") | _shape(right, context.assuming(left, False))
         case nodes.CondExpr(test=test, expr1=then, expr2=otherwise):
             _shape(test, context)
-            other = TEXT if otherwise is None else _shape(otherwise, context.given(test, False))
-            return _shape(then, context.given(test)) | other
+            other = TEXT if otherwise is None else _shape(otherwise, context.assuming(test, False))
+            return _shape(then, context.assuming(test)) | other
         case nodes.Compare():
             _check_comparison(node, context)
             return BOOLEAN
         case nodes.Filter() | nodes.Test():
-            return _applied(node, context)
+            return _shape_of_filter(node, context)
         case nodes.Call(args=bounds):
             for bound in bounds:
-                _present(bound, context)
+                _required_shape(bound, context)
             return list_of(NUMBER)
         case nodes.BinExpr(left=left, right=right):
-            return _present(left, context) | _present(right, context)
+            return _required_shape(left, context) | _required_shape(right, context)
         case nodes.If():
             for case in (node, *node.elif_):
                 _shape(case.test, context)
-                _check_all(case.body, context.given(case.test))
-                context = context.given(case.test, False)
+                _check_all(case.body, context.assuming(case.test))
+                context = context.assuming(case.test, False)
             _check_all(node.else_, context)
         case nodes.For():
             _check_loop(node, context)
@@ -176,7 +179,7 @@ def _check_all(body: Sequence[nodes.Node], context: Context) -> None:
         _shape(node, context)
 
 
-def _named(name: str, context: Context) -> Shape:
+def _shape_of_name(name: str, context: Context) -> Shape:
     if name in context.names:
         return context.names[name]
     if name in context.hidden:
@@ -189,7 +192,7 @@ def _named(name: str, context: Context) -> Shape:
     raise Mistake(f"unknown name `{name}`", remedy)
 
 
-def _part(node: nodes.Getattr | nodes.Getitem, owner: Shape, context: Context) -> Shape:
+def _shape_of_part(node: nodes.Getattr | nodes.Getitem, owner: Shape, context: Context) -> Shape:
     described = spelling(node.node) or "it"
     match node:
         case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=str() as key)):
@@ -216,7 +219,7 @@ def _check_comparison(node: nodes.Compare, context: Context) -> None:
     left = node.expr
     for operand in node.ops:
         ordering = operand.op not in ("eq", "ne", "in", "notin")
-        sides = [(_present if ordering else _shape)(side, context) for side in (left, operand.expr)]
+        sides = [(_required_shape if ordering else _shape)(side, context) for side in (left, operand.expr)]
         if ordering and {sides[0].kind, sides[1].kind} == {"text", "a number"}:
             raise Mistake("this compares text with a number", "convert the text with `| float`")
         if operand.op in ("eq", "ne") and {sides[0].kind, sides[1].kind} == {"text", "true or false"}:
@@ -235,12 +238,12 @@ def _check_choice(literal: nodes.Expr, shape: Shape, never: str) -> None:
         raise Mistake(f"{never} `{value}`", suggest(value, map(str, shape.choices)))
 
 
-def _applied(node: nodes.Filter | nodes.Test, context: Context) -> Shape:
+def _shape_of_filter(node: nodes.Filter | nodes.Test, context: Context) -> Shape:
     assert node.node is not None
     if isinstance(node, nodes.Test) or node.name in _TAKES_NONE:
-        subject = _shape(node.node, context, forgiving=node.name in ("default", *ABSENCE_TESTS))
+        subject = _shape(node.node, context, allow_none=node.name in ("default", *ABSENCE_TESTS))
     else:
-        subject = _present(node.node, context)
+        subject = _required_shape(node.node, context)
     arguments = [_shape(argument, context) for argument in (*node.args, *(kw.value for kw in node.kwargs))]
     first = node.args[0].value if node.args and isinstance(node.args[0], nodes.Const) else None
     if isinstance(node, nodes.Test):
@@ -263,16 +266,16 @@ def _applied(node: nodes.Filter | nodes.Test, context: Context) -> Shape:
         return list_of(replace(item, absent=""))
     if node.name in _KEEPS_ITEMS or (node.name == "list" and subject.item):
         return subject
-    return item if node.name in _PICKS_ONE else _GIVES.get(node.name, ANYTHING)
+    return item if node.name in _PICKS_ONE else _RESULT_SHAPES.get(node.name, ANYTHING)
 
 
 def _check_loop(node: nodes.For, context: Context) -> None:
-    item = _present(node.iter, context).item or ANYTHING
+    item = _required_shape(node.iter, context).item or ANYTHING
     if isinstance(node.target, nodes.Name):
-        inner = context.seeing(**{node.target.name: item})
+        inner = context.with_names(**{node.target.name: item})
     else:
-        inner = context.seeing(**{name.name: ANYTHING for name in node.target.find_all(nodes.Name)})
+        inner = context.with_names(**{name.name: ANYTHING for name in node.target.find_all(nodes.Name)})
     if node.test is not None:
         _shape(node.test, inner)
-    _check_all(node.body, inner.given(node.test).seeing(loop=_LOOP))
+    _check_all(node.body, inner.assuming(node.test).with_names(loop=_LOOP))
     _check_all(node.else_, context)

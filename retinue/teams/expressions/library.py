@@ -1,4 +1,4 @@
-"""The filters and tests. Each takes JSON and gives JSON, at once and in a fixed order."""
+"""The filters and tests. Each takes JSON and returns JSON, quickly and deterministically."""
 
 import operator
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def expect(value: Any, *types: type) -> Any:
 
 
 def check_length(characters: int) -> None:
-    """Called before making a long text, not after."""
+    """Refuse a text that would be too long. Call this before building the text."""
     if characters > TOOL_RESULT_BYTES:
         raise ValueError(f"the text would be over {in_units(TOOL_RESULT_BYTES)}, which is the limit")
 
@@ -67,7 +67,7 @@ def _truncate(text: Any, length: int = 255) -> str:
     return str(text if len(expect(text, str)) <= length else text[: max(length - 1, 0)] + "…")
 
 
-def _end(index: int) -> Callable[[Any], Any]:
+def _item_at(index: int) -> Callable[[Any], Any]:
     return lambda items: items[index] if expect(items, list, str) else None
 
 
@@ -92,12 +92,12 @@ def _round(number: Any, precision: int = 0) -> Any:
     return round(expect(number, int, float), max(-20, min(expect(precision, int), 20)))
 
 
-def _having(wanted: bool) -> Callable[..., list[Any]]:
+def _selector(wanted: bool) -> Callable[..., list[Any]]:
     def choose(items: Any, attribute: str | None, test: str | None = None, *arguments: Any) -> list[Any]:
         if test is not None and test not in TESTS:
             raise ValueError(f"unknown test `{test}`")
         passes: Callable[..., Any] = bool if test is None else TESTS[test]
-        # An item without the field is none only to the tests that ask about that.
+        # A missing field counts as none only for the tests of absence.
         missing = None if test in (None, *ABSENCE_TESTS) else _NO_DEFAULT
         return [
             item
@@ -113,25 +113,25 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "capitalize": lambda text: expect(text, str).capitalize(),
     "count": lambda value: len(expect(value, list, dict, str)),
     "default": _default,
-    "first": _end(0),
+    "first": _item_at(0),
     "float": lambda value: float(expect(value, int, float, str, bool)),
     "int": lambda value: int(expect(value, int, float, str, bool)),
     "items": lambda mapping: [list(pair) for pair in expect(mapping, dict).items()],
     "join": _join,
-    "last": _end(-1),
+    "last": _item_at(-1),
     "length": lambda value: len(expect(value, list, dict, str)),
     "list": lambda value: list(expect(value, list, dict)),
     "lower": lambda text: expect(text, str).lower(),
     "map": _map,
     "max": _extreme(max),
     "min": _extreme(min),
-    "reject": lambda items, *test: _having(False)(items, None, *test),
-    "rejectattr": _having(False),
+    "reject": lambda items, *test: _selector(False)(items, None, *test),
+    "rejectattr": _selector(False),
     "replace": _replace,
     "reverse": lambda items: expect(items, list, str)[::-1],
     "round": _round,
-    "select": lambda items, *test: _having(True)(items, None, *test),
-    "selectattr": _having(True),
+    "select": lambda items, *test: _selector(True)(items, None, *test),
+    "selectattr": _selector(True),
     "sort": _sort,
     "split": lambda text, separator=None: expect(text, str).split(separator),
     "string": lambda value: as_text(value),

@@ -1,4 +1,4 @@
-"""What can be known about a value before any task runs."""
+"""Shapes: what can be known about a value before any task runs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ class Shape:
     item: "Shape | None" = None
     choices: tuple[Any, ...] = ()
     absent: str = field(default="", compare=False)
-    """Why it may be none, if it may."""
+    """The reason why the value may be none. Empty if it cannot be."""
 
     def maybe(self, reason: str) -> "Shape":
         return replace(self, absent=self.absent or reason)

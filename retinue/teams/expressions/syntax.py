@@ -87,7 +87,7 @@ def _names(source: str) -> frozenset[str]:
 
 
 def spelling(node: nodes.Node) -> str | None:
-    """`a.b[0]`, if the node is such a path."""
+    """The source text of a path such as `a.b[0]`, or None for any other node."""
     match node:
         case nodes.Name(name=name):
             return name

@@ -45,18 +45,18 @@ class Tool(ABC):
 
     @abstractmethod
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
-        """What to call the function with. Raises a `ValueError` for wrong arguments."""
+        """The keyword arguments for the function. Raises a `ValueError` for wrong arguments."""
 
     @abstractmethod
-    def understood(self, arguments: dict[str, Any]) -> Any:
+    def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
         """The arguments as the function would get them, as JSON, with their fixed defaults."""
 
     async def close(self) -> None:  # noqa: B027
-        """Its worker is stopping."""
+        """Release the tool's resources, as its worker stops."""
 
 
 @dataclass(frozen=True)
-class _Declared(Tool):
+class _FunctionTool(Tool):
     arguments: type[BaseModel]
     context_parameter: str | None
 
@@ -67,7 +67,7 @@ class _Declared(Tool):
         }
         return keywords | ({self.context_parameter: context} if self.context_parameter else {})
 
-    def understood(self, arguments: dict[str, Any]) -> Any:
+    def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
         parsed = self.arguments.model_validate(arguments)
         parameters = self.spec.parameters["properties"].items()
         defaults = {name: part["default"] for name, part in parameters if "default" in part}
@@ -141,14 +141,14 @@ def tool(
         )
         if key is not None and key not in spec.required:
             raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
-        setattr(function, _ATTRIBUTE, _Declared(spec, function, arguments, context_parameter))
+        setattr(function, _ATTRIBUTE, _FunctionTool(spec, function, arguments, context_parameter))
         return function
 
     return declare
 
 
 class Untitled(GenerateJsonSchema):
-    """Titles only repeat the names, and each one is paid for in tokens."""
+    """Leaves titles out of a schema. They only repeat the names, and each one costs tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

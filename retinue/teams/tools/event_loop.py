@@ -8,7 +8,7 @@ _starting = threading.Lock()
 
 
 @cache
-def _started() -> asyncio.AbstractEventLoop:
+def _start_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="async tools", daemon=True).start()
     return loop
@@ -16,4 +16,4 @@ def _started() -> asyncio.AbstractEventLoop:
 
 def tool_loop() -> asyncio.AbstractEventLoop:
     with _starting:
-        return _started()
+        return _start_loop()

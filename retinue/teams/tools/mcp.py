@@ -1,4 +1,7 @@
-"""Makes tools of what an MCP server offers. Its hints are ignored: only the team file can call one safe."""
+"""Turns an MCP server's tools into Retinue's.
+
+The server's hints are ignored: only the team file can declare a tool safe.
+"""
 
 import asyncio
 import sys
@@ -28,7 +31,7 @@ _MOST_PAGES = 100
 
 
 class ServerError(Exception):
-    """A call failed on the server, which does not say how far it got."""
+    """A call failed on the server, which does not say whether it had any effect."""
 
 
 class Connection:
@@ -38,7 +41,7 @@ class Connection:
         self._name, self._server, self._folder = name, server, folder
         self._session: tuple[asyncio.Task[None], asyncio.Future[Client]] | None = None
 
-    async def listing(self) -> list[types.Tool]:
+    async def list_tools(self) -> list[types.Tool]:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 client, found, cursor = await self._client(), [], None
@@ -75,7 +78,7 @@ class Connection:
             await asyncio.wait([session[0]], timeout=10)
 
     async def _live_client(self) -> Client:
-        """A write that meets a dead session would be in doubt, so the session is tried first."""
+        """A client whose session has just been tested, since a write sent to a dead session would be in doubt."""
         for is_last in (False, True):
             client = None
             try:
@@ -91,7 +94,7 @@ class Connection:
         return client
 
     async def _drop(self, client: Client | None) -> None:
-        """Another call may have opened a new session already."""
+        """Close this client's session, unless another call has already opened a new one."""
         ready = self._session[1] if self._session else None
         if ready is not None and ready.done() and not ready.exception() and ready.result() is client:
             await self.close()
@@ -103,7 +106,7 @@ class Connection:
         return await asyncio.shield(self._session[1])
 
     async def _keep_open(self, ready: asyncio.Future[Client]) -> None:
-        """The SDK wants a session to be opened and closed by the same task."""
+        """Hold a session open until cancelled. The SDK requires the same task to open and close it."""
         try:
             async with asyncio.timeout(_CONNECT_SECONDS) as limit, AsyncExitStack() as stack:
                 client = Client(await self._transport(stack), validate_tool_results=False)
@@ -144,7 +147,10 @@ class Connection:
 
 
 def _ends_session(error: Exception) -> bool:
-    """A server that has restarted, or let a session expire, refuses every call until a new one is opened."""
+    """Whether an error means that the session is over.
+
+    A server that has restarted, or let a session expire, refuses every call until a new one is opened.
+    """
     if isinstance(error, SessionNotFoundError) or not isinstance(error, MCPError):
         return True
     return error.code == types.CONNECTION_CLOSED
@@ -165,15 +171,15 @@ def _text_of(part: types.ContentBlock) -> str:
 @dataclass(frozen=True)
 class McpTool(Tool):
     connection: Connection
-    takes: JsonSchema
+    argument_schema: JsonSchema
 
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
-        self.understood(arguments)
+        self.normalize_arguments(arguments)
         meta = {f"retinue/{key}": value for key, value in vars(context).items()}
         return {"arguments": arguments, "meta": meta}
 
-    def understood(self, arguments: dict[str, Any]) -> Any:
-        if reason := mismatch(arguments, self.takes):
+    def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
+        if reason := mismatch(arguments, self.argument_schema):
             raise ValueError(reason)
         parameters = self.spec.parameters["properties"].items()
         return {name: part["default"] for name, part in parameters if "default" in part} | arguments
@@ -184,7 +190,7 @@ class McpTool(Tool):
 
 def tools_of(name: str, server: McpServer, folder: Path) -> list[Tool]:
     connection = Connection(name, server, folder)
-    offered = asyncio.run_coroutine_threadsafe(connection.listing(), tool_loop()).result()
+    offered = asyncio.run_coroutine_threadsafe(connection.list_tools(), tool_loop()).result()
     names = [it.name for it in offered]
     for key, listed in (("effects", server.effects), ("sensitive", server.sensitive)):
         if unknown := [it for it in listed if it not in names]:
@@ -200,8 +206,8 @@ def _tool(name: str, offered: types.Tool, server: McpServer, connection: Connect
     parameters = offered.input_schema | {
         "properties": {key: part if isinstance(part, dict) else {} for key, part in properties.items()}
     }
-    returns = _usable(offered.output_schema or {})
-    # The official SDK wraps a result that is no object.
+    returns = _checkable_schema(offered.output_schema or {})
+    # The official SDK wraps a result that is not an object.
     is_wrapped = list(returns.get("properties", ())) == ["result"]
 
     async def function(**keywords: Any) -> Any:
@@ -220,14 +226,17 @@ def _tool(name: str, offered: types.Tool, server: McpServer, connection: Connect
         key=None,
     )
     # Unless the server says otherwise, an argument that it does not name could slip past `bind`.
-    takes = {"additionalProperties": False} | (
-        _usable(parameters) or {"properties": dict.fromkeys(properties, True)}
+    argument_schema = {"additionalProperties": False} | (
+        _checkable_schema(parameters) or {"properties": dict.fromkeys(properties, True)}
     )
-    return McpTool(spec, function, connection, takes)
+    return McpTool(spec, function, connection, argument_schema)
 
 
-def _usable(schema: JsonSchema) -> JsonSchema:
-    """One that could recurse, fetch or run for ever is left to the server to check."""
+def _checkable_schema(schema: JsonSchema) -> JsonSchema:
+    """The schema with its references expanded, or `{}` if it could recurse, fetch or run for ever.
+
+    The server is then left to check.
+    """
     try:
         check_schema(plain := without_references(schema))
     except Mistake:

@@ -1,4 +1,7 @@
-"""The tools by which agents reach memory. They are only signatures: a worker's `Memory` does the work."""
+"""The signatures of the memory tools, which `retinue/memory/calls.py` implements.
+
+Models read their docstrings.
+"""
 
 from dataclasses import replace
 from typing import Annotated, Any, get_args

@@ -34,7 +34,10 @@ class _Folder(ModuleType):
     def __import__(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
     ) -> ModuleType:
-        """An installed module comes first, so that a team's `email.py` cannot hide the standard one."""
+        """Import a module.
+
+        An installed one comes first, so that a team's `email.py` cannot hide the standard one.
+        """
         top = name.partition(".")[0]
         if level or top in sys.modules or not PathFinder.find_spec(top, self.__path__) or find_spec(top):
             return __import__(name, globals, locals, fromlist, level)

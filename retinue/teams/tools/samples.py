@@ -1,4 +1,4 @@
-"""Makes up the result of a write that a dry run leaves out."""
+"""Makes up a result for a write that a dry run skips."""
 
 from typing import Any
 

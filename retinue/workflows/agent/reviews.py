@@ -8,7 +8,7 @@ from dataclasses import replace
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.child_protocol import Rework, Write
-from retinue.schemas.team_file.verdict import Repair, Review, draw, risk_named
+from retinue.schemas.team_file.verdict import Repair, Review, draw, parse_risk
 from retinue.schemas.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.agent.judging import ask_judge
@@ -31,7 +31,7 @@ async def sample_for_review(
 ) -> None:
     risk = "high"
     with suppress(Failure):
-        risk = risk_named((await evaluate(scope, review.risk, output=output, **visible)).data)
+        risk = parse_risk((await evaluate(scope, review.risk, output=output, **visible)).data)
     rate = getattr(review.rates, risk)
     sampled = draw(scope.state.chain.task_id, scope.path) < rate
     scope.record("review_draw", {"risk": risk, "rate": rate, "sampled": sampled})

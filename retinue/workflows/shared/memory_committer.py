@@ -13,14 +13,14 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue.schemas.limits import KIB
 from retinue.schemas.memory import (
-    REGISTRAR_TYPE,
+    COMMITTER_TYPE,
     Addition,
     Commit,
+    CommitOutcome,
+    DraftStatus,
     Head,
-    Registered,
     Shelf,
-    Standing,
-    Survey,
+    ShelfStatus,
     text_part,
 )
 from retinue.schemas.payloads.calls import Request
@@ -34,7 +34,7 @@ _LONG_EVENTS = 120
 _LONG_BYTES = 256 * KIB
 
 
-@workflow.defn(name=REGISTRAR_TYPE, sandboxed=False)
+@workflow.defn(name=COMMITTER_TYPE, sandboxed=False)
 class MemoryCommitter:
     @workflow.init
     def __init__(self, shelf: Shelf) -> None:
@@ -52,10 +52,10 @@ class MemoryCommitter:
         await wait_until(workflow.all_handlers_finished)
 
     @workflow.update
-    async def commit(self, batches: list[str]) -> dict[str, list[Registered]]:
+    async def commit(self, batches: list[str]) -> dict[str, list[CommitOutcome]]:
         shelf = self._shelf
         async with self._turn:
-            survey = await _execute_with_retries(SurveyDrafts(shelf=shelf, batches=batches), Survey)
+            survey = await _execute_with_retries(SurveyDrafts(shelf=shelf, batches=batches), ShelfStatus)
             outcomes, additions = decide_drafts(survey.standings)
             if additions:
                 commit = Commit(number=survey.last_commit + 1, at=workflow.now(), additions=additions)
@@ -79,7 +79,7 @@ async def _execute_with_retries(request: Request, result_type: type[Result]) -> 
     )
 
 
-def decide_drafts(standings: list[Standing]) -> tuple[dict[str, list[Registered]], list[Addition]]:
+def decide_drafts(standings: list[DraftStatus]) -> tuple[dict[str, list[CommitOutcome]], list[Addition]]:
     """Decide the outcome of each draft. Returns the outcomes by batch, and the versions to add."""
     heads: dict[str, Head] = {}
     outcomes, additions = defaultdict(list), []
@@ -95,21 +95,21 @@ def decide_drafts(standings: list[Standing]) -> tuple[dict[str, list[Registered]
             additions.append(
                 Addition(entry=draft.entry, version=head.version + 1, replaces=head.entry, digest=digest)
             )
-        outcomes[draft.batch].append(outcome or Registered(outcome="stored", version=head.version + 1))
+        outcomes[draft.batch].append(outcome or CommitOutcome(outcome="stored", version=head.version + 1))
     return outcomes, additions
 
 
-def _objection(draft: Standing, head: Head) -> Registered | None:
+def _objection(draft: DraftStatus, head: Head) -> CommitOutcome | None:
     if draft.committed_as:
-        return Registered(outcome="stored", version=draft.committed_as)
+        return CommitOutcome(outcome="stored", version=draft.committed_as)
     if draft.state != "live":
         is_gone = not head.version or head.state in ("retracted", draft.state)
-        return Registered(outcome="absent", version=head.version) if is_gone else None
+        return CommitOutcome(outcome="absent", version=head.version) if is_gone else None
     if head.state == "retracted" and text_part(head.digest) == text_part(draft.digest) and not draft.restores:
-        return Registered(outcome="retracted", version=head.version)
+        return CommitOutcome(outcome="retracted", version=head.version)
     # Even if the texts are the same: of two that each add one to a count, the second has to hear of it.
     if draft.expects not in (None, head.version, head.version if head.state == "live" else 0):
-        return Registered(outcome="conflict", version=head.version)
+        return CommitOutcome(outcome="conflict", version=head.version)
     if draft.expects is None and head.state == "live" and head.digest == draft.digest:
-        return Registered(outcome="unchanged", version=head.version)
+        return CommitOutcome(outcome="unchanged", version=head.version)
     return None

@@ -41,7 +41,7 @@ class Child:
 
     @property
     def _outstanding(self) -> Amount:
-        return (self.granted - self.last.returned - Amount.of(self.last.spent)).or_nothing()
+        return (self.granted - self.last.returned - Amount.of(self.last.spent)).at_least_zero()
 
     def _book(self, charge: Spend, outstanding: Amount) -> None:
         before, self._reserved = self._reserved, outstanding.as_spend() if outstanding.tokens else None

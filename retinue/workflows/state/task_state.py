@@ -107,7 +107,7 @@ class Loan(Mutable):
         return self.granted - self.returned - Amount.of(purse.spent, *purse.reserved)
 
     def give_back(self, purse: BudgetAccount) -> None:
-        self.returned += self.unused(purse).or_nothing()
+        self.returned += self.unused(purse).at_least_zero()
         self.settled_tokens = purse.spent.tokens
 
     def is_settled(self, purse: BudgetAccount) -> bool:

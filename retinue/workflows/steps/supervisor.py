@@ -73,7 +73,7 @@ class _Supervisor:
         step, state, definition = self.step, self.state, self.scope.definition
         agents = [definition.agents[name] for name in step.workers if isinstance(name, str)]
         teams = [definition.teams[path].team for _, path in step.teams()]
-        schemas = {it.name: it.takes for it in teams}
+        schemas = {it.name: it.input_json_schema for it in teams}
         roster = [f"- {it.name}: {it.description}" for it in agents]
         for team in teams:
             takes = f" Its `input` must match {as_text(schemas[team.name])}" if schemas[team.name] else ""
