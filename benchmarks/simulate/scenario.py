@@ -19,8 +19,11 @@ from benchmarks.simulate.tools import Tools
 from retinue import Client, Hold, RetinueError, load_team
 from retinue.activities.models.providers import Providers, ServeLocally
 from retinue.activities.tools.threads import Crash, Running
+from retinue.analytics import store
+from retinue.analytics.database import LedgerUnavailable
 from retinue.schemas.hold import HOLD_MEMO
 from retinue.simulator import Simulation, run_virtually
+from retinue.simulator.database import MemoryDatabase
 from retinue.simulator.runs import Run
 from retinue.simulator.server import Conditions, Server
 from retinue.simulator.simulation import SimulatedPlatform
@@ -77,7 +80,9 @@ class _Scenario:
             repeat_rate=0.2,
             long_events=dice.choice([20, 60, 4096, 4096]),
         )
-        async with Simulation(self._seed, conditions, platform=self._platform) as simulation:
+        async with Simulation(
+            self._seed, conditions, platform=self._platform, database=_NoSql()
+        ) as simulation:
             self._simulation, shape = simulation, self._edition(1)[1]
             person = Person(
                 simulation.client, str(self._seed), self._tools, 3 * 86400 if shape.is_patient else 240
@@ -159,6 +164,23 @@ class _Scenario:
                 "events": len(record.events),
             }
         )
+
+
+class _NoSql(MemoryDatabase):
+    """A ledger that answers no query, except for a stored value.
+
+    A process has one ClickHouse engine, in which a seed would find the tasks of the seeds before it, under the
+    same ids. The only query here is the client's, for the wording of why a hold is no longer open.
+    """
+
+    async def read(self, query: str, parameters: dict[str, Any] | None, output_format: str) -> bytes:
+        if query != store.FIND:
+            await self._reach()
+            raise LedgerUnavailable("this simulation runs no SQL")
+        return await super().read(query, parameters, output_format)
+
+    async def close(self) -> None:
+        """Its rows stay out of the process's engine."""
 
 
 class _Platform(SimulatedPlatform):

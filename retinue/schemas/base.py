@@ -1,8 +1,10 @@
 """What the parts of a team file have in common."""
 
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -45,7 +47,11 @@ def omitted(default: Any) -> Any:
     A field that a later release adds to a request has to be one. A request's size decides where a workflow
     task ends, so a replay needs the same bytes.
     """
-    return Field(default, exclude_if=lambda value: value == default)
+    # Both spare each record a call of Python code: of a lambda, and of `deepcopy` for an empty list or dict.
+    is_default = partial(operator.eq, default)
+    if default in ([], {}):
+        return Field(default_factory=type(default), exclude_if=is_default)
+    return Field(default, exclude_if=is_default)
 
 
 class Frozen(BaseModel):
@@ -69,17 +75,21 @@ class Section(Frozen):
 
     @classmethod
     def known_keys(cls) -> list[str]:
-        return [it.alias or name for name, it in cls.model_fields.items()]
+        return [spec.alias or name for name, spec in cls.model_fields.items()]
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            known = cls.known_keys()
-            for key in data:
-                if key not in known:
-                    raise Mistake(f"unknown key `{key}`", suggest(key, known), at=(key,))
+        if isinstance(data, dict) and not _key_set(cls).issuperset(data):
+            key = next(key for key in data if key not in _key_set(cls))
+            raise Mistake(f"unknown key `{key}`", suggest(key, cls.known_keys()), at=(key,))
         return data
+
+
+@cache
+def _key_set(section: type[Section]) -> frozenset[str]:
+    """Cached, since requests and a task's state hold sections too, and are parsed all the time."""
+    return frozenset(section.known_keys())
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import json
 from typing import Any, Self
 
 import orjson
-from pydantic import Field
 
 from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.errors import Failure
@@ -18,7 +17,7 @@ class Value(Frozen):
     data: Any = None
     ref: str | None = None
     size_bytes: int = len("null")
-    key: str | None = Field(None, exclude_if=lambda key: key is None)
+    key: str | None = omitted(None)
     """Opens a stored value that may hold a secret. It never reaches ClickHouse."""
     is_message: bool = omitted(False)
     """It is what the user has said in a conversation, and not a step's result that happens to be equal."""

@@ -16,15 +16,12 @@ from temporalio.bridge.proto.child_workflow import ChildWorkflowResult, ParentCl
 from temporalio.bridge.proto.workflow_activation import WorkflowActivationJob as Job
 from temporalio.bridge.proto.workflow_commands import WorkflowCommand as Command
 
-from retinue.schemas.limits import MIB
-from retinue.simulator.history import WorkflowTaskFailed
 from retinue.simulator.runs import Parent, Run
 from retinue.simulator.workers import Activity
 
 if TYPE_CHECKING:
     from retinue.simulator.server import Server
 
-_PAYLOAD_BYTES = 2 * MIB
 _ENDINGS = (
     *("complete_workflow_execution", "fail_workflow_execution"),
     *("cancel_workflow_execution", "continue_as_new_workflow_execution"),
@@ -33,11 +30,14 @@ _ENDINGS = (
 
 def carry_out(server: "Server", run: Run, commands: list[Command]) -> None:
     """As the SDK's core does, it puts the end of a workflow last."""
-    for command in sorted(commands, key=lambda it: it.WhichOneof("variant") in _ENDINGS):
+    handlers = _Commands(server, run)
+    for command in sorted(commands, key=_is_ending):
         kind = str(command.WhichOneof("variant"))
-        if command.ByteSize() > _PAYLOAD_BYTES:
-            raise WorkflowTaskFailed(f"`{kind}` has a payload of over 2 MiB")
-        getattr(_Commands(server, run), kind)(getattr(command, kind))
+        getattr(handlers, kind)(getattr(command, kind))
+
+
+def _is_ending(command: Command) -> bool:
+    return command.WhichOneof("variant") in _ENDINGS
 
 
 def may_start(existing: Run | None, policy: WorkflowIdReusePolicy.ValueType) -> bool:
@@ -193,8 +193,8 @@ class _Commands:
     def continue_as_new_workflow_execution(self, command: kinds.ContinueAsNewWorkflowExecution) -> None:
         server, run, event = self._server, self._run, HistoryEvent()
         # Real Temporal lets no run close before it has seen these. They can only have come during a local activity.
-        unseen = [it for it in run.jobs if it.HasField("signal_workflow")]
-        had_unseen_cancel = any(it.HasField("cancel_workflow") for it in run.jobs)
+        unseen = [job for job in run.jobs if job.HasField("signal_workflow")]
+        had_unseen_cancel = any(job.HasField("cancel_workflow") for job in run.jobs)
         memo = command.memo or run.start.memo.fields
         following = server.start(
             run.id, run.start.workflow_type, run.queue, command.arguments, memo, run.parent, run

@@ -16,10 +16,13 @@ from temporalio.bridge.proto.workflow_commands import WorkflowCommand as Command
 from temporalio.converter import DataConverter
 from temporalio.worker import UnsandboxedWorkflowRunner, WorkflowInstance
 
+from retinue.schemas.limits import MIB
 from retinue.temporal import sdk
 
 # A workflow task is three events. Most jobs are one, and an activity's result is two.
 _EVENTS_OF_A_TASK = 3
+_COMMAND_BYTES = 4 * MIB
+_PAYLOAD_BYTES = 2 * MIB
 
 
 class WorkflowTaskFailed(Exception):
@@ -51,16 +54,21 @@ class History:
     def activate(
         self, jobs: Sequence[Job], at: float, *, begins_a_task: bool, is_long: bool
     ) -> list[Command]:
+        """Give the workflow its jobs, record the step, and return the commands that it issues."""
         self._restore()
         length = self.length + (_EVENTS_OF_A_TASK + len(jobs) if begins_a_task else 0)
-        length += sum(it.HasField("resolve_activity") for it in jobs)
-        size_bytes = self.size_bytes + sum(it.ByteSize() for it in jobs)
+        size_bytes = self.size_bytes
+        for job in jobs:
+            length += job.HasField("resolve_activity")
+            size_bytes += job.ByteSize()
         activation = self._activation(jobs, at, length, size_bytes, is_long)
         commands = self._run(activation)
-        if (step := _for_replay(activation, commands, begins_a_task)) is not None:
-            self.steps.append(step)
-            self.length = length + len(step.commands)
-            self.size_bytes = size_bytes + sum(it.ByteSize() for it in step.commands)
+        issued_bytes = _checked_size(commands)
+        kept = _prepare_for_replay(activation, commands)
+        if activation.jobs or kept:
+            self.steps.append(Step(activation, kept, begins_a_task))
+            self.length = length + len(kept)
+            self.size_bytes = size_bytes + (issued_bytes if kept is commands else _checked_size(kept))
         return commands
 
     def query(self, job: Job) -> Command:
@@ -106,11 +114,13 @@ class History:
         self._instance = UnsandboxedWorkflowRunner().create_instance(sdk.with_all_jobs_at_once(details))
         for number, step in enumerate(self.steps):
             again = self._run(step.activation)
-            kinds = [[it.WhichOneof("variant") for it in side] for side in (step.commands, again)]
+            if again == step.commands:
+                continue
+            first, second = _kinds_of(step.commands), _kinds_of(again)
             # Temporal compares only the kinds. The arguments hold the events, so they count too, except that a
             # tool's request names its run, which is another after a reset.
-            if kinds[0] != kinds[1] or (step.activation.run_id == info.run_id and again != step.commands):
-                raise WorkflowTaskFailed(f"step {number} gave {kinds[0]}, and its replay differs: {kinds[1]}")
+            if first != second or step.activation.run_id == info.run_id:
+                raise WorkflowTaskFailed(f"step {number} gave {first}, and its replay differs: {second}")
 
     def _activation(
         self, jobs: Sequence[Job], at: float, length: int, size_bytes: int, is_long: bool
@@ -136,23 +146,47 @@ class History:
         if completion.HasField("failed"):
             failure = completion.failed.failure
             raise WorkflowTaskFailed(f"{failure.message}\n{failure.stack_trace}")
-        self._flags.update(completion.successful.used_internal_flags)
-        activation.available_internal_flags[:] = sorted(self._flags)
-        return list(completion.successful.commands)
+        outcome = completion.successful
+        if outcome.used_internal_flags:
+            self._flags.update(outcome.used_internal_flags)
+            activation.available_internal_flags[:] = sorted(self._flags)
+        return outcome.commands[:]
 
 
-def _for_replay(activation: WorkflowActivation, commands: list[Command], begins_a_task: bool) -> Step | None:
-    """An update that its validator refuses leaves nothing in the history."""
-    responses = [it.update_response for it in commands if it.HasField("update_response")]
-    accepted = {it.protocol_instance_id for it in responses if it.HasField("accepted")}
-    refused = {it.do_update.id for it in activation.jobs if it.HasField("do_update")} - accepted
-    for index in reversed(range(len(activation.jobs))):
-        if (job := activation.jobs[index]).do_update.id in refused:
-            del activation.jobs[index]
-        elif job.HasField("do_update"):
-            job.do_update.run_validator = False
-    patches = [it.set_patch_marker.patch_id for it in commands if it.HasField("set_patch_marker")]
-    activation.jobs.extend(Job(notify_has_patch=NotifyHasPatch(patch_id=it)) for it in patches)
+def _kinds_of(commands: list[Command]) -> list[str | None]:
+    return [command.WhichOneof("variant") for command in commands]
+
+
+def _checked_size(commands: list[Command]) -> int:
+    """The bytes of one activation's commands, which have to be within Temporal's limits."""
+    total = 0
+    for command in commands:
+        total += (size := command.ByteSize())
+        if size > _PAYLOAD_BYTES:
+            raise WorkflowTaskFailed(f"`{command.WhichOneof('variant')}` has a payload of over 2 MiB")
+    if total > _COMMAND_BYTES:
+        raise WorkflowTaskFailed("its commands come to more than Temporal takes at once")
+    return total
+
+
+def _prepare_for_replay(activation: WorkflowActivation, commands: list[Command]) -> list[Command]:
+    """Turn an activation into the one that a replay gives, and return the commands that the history keeps."""
     activation.is_replaying = True
-    kept = [it for it in commands if it.update_response.protocol_instance_id not in refused]
-    return Step(activation, kept, begins_a_task) if activation.jobs or kept else None
+    kept = commands
+    for index, job in reversed(list(enumerate(activation.jobs))):
+        if not job.HasField("do_update"):
+            continue
+        job.do_update.run_validator = False
+        responses = [
+            command
+            for command in commands
+            if command.update_response.protocol_instance_id == job.do_update.id
+        ]
+        # An update that its validator refuses leaves nothing in the history.
+        if not any(response.update_response.HasField("accepted") for response in responses):
+            kept = [command for command in kept if command not in responses]
+            del activation.jobs[index]
+    for command in commands:
+        if command.HasField("set_patch_marker"):
+            activation.jobs.add(notify_has_patch=NotifyHasPatch(patch_id=command.set_patch_marker.patch_id))
+    return kept

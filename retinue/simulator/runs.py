@@ -67,6 +67,7 @@ class Run:
 
     status: Status.ValueType = Status.WORKFLOW_EXECUTION_STATUS_RUNNING
     last_event: HistoryEvent | None = None
+    """The event that closed it."""
     has_closed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -75,7 +76,7 @@ class Run:
 
     @property
     def is_running(self) -> bool:
-        return self.status == Status.WORKFLOW_EXECUTION_STATUS_RUNNING
+        return self.last_event is None
 
     def info(self, now: float) -> workflow.Info:
         start, above = self.start, self.parent and self.parent.run

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import Context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from temporalio.api.common.v1 import Memo, Payload
@@ -17,14 +18,13 @@ from temporalio.converter import DataConverter
 
 from retinue.schemas.limits import MIB
 from retinue.simulator import commands
-from retinue.simulator.history import History, WorkflowTaskFailed
+from retinue.simulator.history import History
 from retinue.simulator.loop import VirtualLoop
 from retinue.simulator.runs import Parent, Run
 from retinue.simulator.workers import Worker
 
 _STICKY_SECONDS = 3
 _LONG_BYTES = 4 * MIB
-_COMMAND_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,9 @@ class Server:
             self._workers[worker.queue].remove(worker)
 
     def workers(self, queue: str | None = None) -> list[Worker]:
-        return [it for name, listed in self._workers.items() if queue in (None, name) for it in listed]
+        return [
+            worker for name, polling in self._workers.items() if queue in (None, name) for worker in polling
+        ]
 
     def look_for_workers(self) -> None:
         waiting, self._waiting = self._waiting, []
@@ -87,7 +89,7 @@ class Server:
 
     def worker_for(self, queue: str, retry: Callable[[], None], *, is_awake: bool = False) -> Worker | None:
         """If there is none, `retry` is called when there may be."""
-        if found := [it for it in self._workers[queue] if not (is_awake and it.is_frozen)]:
+        if found := [worker for worker in self._workers[queue] if not (is_awake and worker.is_frozen)]:
             return self.dice.choice(found)
         self._waiting.append(retry)
         return None
@@ -145,7 +147,7 @@ class Server:
         if not (run.is_scheduled or run.local_activities):
             run.is_scheduled = True
             is_silent = run.worker is not None and run.worker.is_frozen
-            self.later(lambda: self._give_task(run), _STICKY_SECONDS * is_silent)
+            self.later(partial(self._give_task, run), _STICKY_SECONDS * is_silent)
 
     def go_on_after_local_activity(self, run: Run, job: Job) -> None:
         run.local_activities -= 1
@@ -204,8 +206,6 @@ class Server:
             first = history.steps[-1].activation
             at, is_long = first.timestamp.ToMicroseconds() / 1e6, first.continue_as_new_suggested
         issued = history.activate(taken, at, begins_a_task=begins_a_task, is_long=is_long)
-        if sum(it.ByteSize() for it in issued) > _COMMAND_BYTES:
-            raise WorkflowTaskFailed("its commands come to more than Temporal takes at once")
         commands.carry_out(self, run, issued)
 
     def _guarded(self, run: Run, action: Callable[[], Any]) -> None:

@@ -69,11 +69,12 @@ class Simulation:
         *,
         settings: Settings | None = None,
         platform: Callable[[Server], Platform] = SimulatedPlatform,
+        database: MemoryDatabase | None = None,
     ) -> None:
         loop = asyncio.get_running_loop()
         if not isinstance(loop, VirtualLoop):
             raise RetinueError("a simulation needs virtual time; start it with `run_virtually`")
-        self.loop, self.database = loop, MemoryDatabase()
+        self.loop, self.database = loop, database or MemoryDatabase()
         self.server = Server(loop, random.Random(seed), conditions or Conditions(), data_converter())
         self.server.client = TemporalClient(Service(self.server), data_converter=self.server.converter)
         self._services = _Services(settings or Settings(home=Path()), self.server.client, self.database)

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from temporalio.activity import ActivityCancellationDetails
+from temporalio.activity import ActivityCancellationDetails, Info
 from temporalio.api.enums.v1 import TimeoutType
 from temporalio.api.failure.v1 import ActivityFailureInfo, CanceledFailureInfo, Failure, TimeoutFailureInfo
 from temporalio.bridge.proto import activity_result
 from temporalio.bridge.proto.activity_result import ActivityResolution
 from temporalio.bridge.proto.workflow_commands import ScheduleActivity, ScheduleLocalActivity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.testing import ActivityEnvironment
 
 from retinue.simulator.loop import PROCESS
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from retinue.simulator.server import Server
 
 _INFO = ActivityEnvironment.default_info()
+_START_TO_CLOSE = TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE
+_HEARTBEAT = TimeoutType.TIMEOUT_TYPE_HEARTBEAT
 
 
 class Worker:
@@ -36,8 +40,12 @@ class Worker:
         grace: timedelta,
     ) -> None:
         self.queue = task_queue
-        self.workflows = {sdk.workflow_type_of(it): it for it in workflows}
-        self.activities = {(found := sdk.signature_of(it))[0]: (it, found[1]) for it in activities}
+        self.workflows = {sdk.workflow_type_of(workflow): workflow for workflow in workflows}
+        self.activities: dict[str, tuple[Callable[..., Any], list[type]]] = {}
+        """Each function and the types of its arguments, by the activity's name."""
+        for function in activities:
+            name, argument_types = sdk.signature_of(function)
+            self.activities[name] = function, argument_types
         self.context = copy_context()
         self.running: set[asyncio.Task[None]] = set()
         self._server, self._grace = server, grace
@@ -61,10 +69,12 @@ class Worker:
 
 @dataclass
 class _Attempt:
-    environment: ActivityEnvironment
+    number: int
     started_at: float
     heard_at: float
     watchdog: asyncio.TimerHandle | None = None
+    cancel: Callable[[ActivityCancellationDetails], None] | None = None
+    """Set while the activity's function runs, until it has been cancelled."""
 
 
 class Activity:
@@ -79,6 +89,7 @@ class Activity:
     ) -> None:
         """`place` is its task queue, its workflow's id and its run's."""
         self._server, self._command, self._place, self._on_end = server, command, place, on_end
+        self._timeout_seconds = command.start_to_close_timeout.ToNanoseconds() / 1e9
         self._heartbeat_seconds = (
             command.heartbeat_timeout.ToNanoseconds() / 1e9 if isinstance(command, ScheduleActivity) else 0
         )
@@ -101,18 +112,8 @@ class Activity:
 
     def run_on(self, worker: Worker) -> None:
         self._attempts += 1
-        loop, (queue, workflow_id, run_id) = self._server.loop, self._place
-        environment = ActivityEnvironment(self._server.client)
-        environment.info = replace(
-            _INFO,
-            activity_type=self._command.activity_type,
-            attempt=self._attempts,
-            task_queue=queue,
-            workflow_id=workflow_id,
-            workflow_run_id=run_id,
-        )
-        attempt = self._current = _Attempt(environment, loop.time(), loop.time())
-        environment.on_heartbeat = lambda *_: self._hear_from(attempt)
+        loop = self._server.loop
+        attempt = self._current = _Attempt(self._attempts, started_at=loop.time(), heard_at=loop.time())
         # A local activity is part of its workflow task, which the simulator never breaks off.
         is_local = isinstance(self._command, ScheduleLocalActivity)
         context = (self._server.context if is_local else worker.context).copy()
@@ -130,8 +131,9 @@ class Activity:
         try:
             function, types = worker.activities[self._command.activity_type]
             arguments = converter.payload_converter.from_payloads(self._command.arguments, types)
+            self._enter_context(attempt)
             with self._server.loop.real_time():
-                result = await attempt.environment.run(function, *arguments)
+                result = await function(*arguments)
             [payload] = converter.payload_converter.to_payloads([result])
         except asyncio.CancelledError:
             failure.message = "the worker has stopped"
@@ -139,26 +141,58 @@ class Activity:
             if attempt is self._current and self._is_cancelled:
                 self._end_cancelled()
         except Exception as error:
+            if isinstance(error, ApplicationError) and error.category == ApplicationErrorCategory.BENIGN:
+                # Nobody reads the traceback of a foreseen failure, and an outage would format thousands.
+                error.__traceback__ = None
             converter.failure_converter.to_failure(error, converter.payload_converter, failure)
         else:
             if attempt is self._current:
                 self._end(ActivityResolution(completed=activity_result.Success(result=payload)))
+        finally:
+            attempt.cancel = None
         if attempt is self._current:
             self._fail(failure)
 
+    def _enter_context(self, attempt: _Attempt) -> None:
+        """Let the current asyncio task heartbeat, learn of its workflow, and be cancelled."""
+        task = asyncio.current_task()
+        info = partial(self._info, attempt.number)
+        context = sdk.ActivityContext(self._server.client, info, lambda *_: self._hear_from(attempt))
+
+        def cancel(details: ActivityCancellationDetails) -> None:
+            assert task is not None
+            attempt.cancel = None
+            context.note_cancellation(details)
+            task.cancel()
+
+        attempt.cancel = cancel
+        context.enter()
+
+    def _info(self, attempt_number: int) -> Info:
+        queue, workflow_id, run_id = self._place
+        return replace(
+            _INFO,
+            activity_type=self._command.activity_type,
+            attempt=attempt_number,
+            task_queue=queue,
+            workflow_id=workflow_id,
+            workflow_run_id=run_id,
+        )
+
     def _hear_from(self, attempt: _Attempt) -> None:
         attempt.heard_at = self._server.loop.time()
+        if attempt.cancel is None:
+            return
         if attempt is not self._current:
-            attempt.environment.cancel(ActivityCancellationDetails(not_found=True))
+            attempt.cancel(ActivityCancellationDetails(not_found=True))
         elif self._is_cancelled:
-            attempt.environment.cancel(ActivityCancellationDetails(cancel_requested=True))
+            attempt.cancel(ActivityCancellationDetails(cancel_requested=True))
 
     def _watch(self, attempt: _Attempt) -> None:
-        loop, timeout = self._server.loop, self._command.start_to_close_timeout.ToNanoseconds() / 1e9
-        deadlines = {TimeoutType.TIMEOUT_TYPE_START_TO_CLOSE: attempt.started_at + timeout}
-        if self._heartbeat_seconds:
-            deadlines[TimeoutType.TIMEOUT_TYPE_HEARTBEAT] = attempt.heard_at + self._heartbeat_seconds
-        kind, deadline = min(deadlines.items(), key=lambda it: it[1])
+        """Time the attempt out, or look again at the next moment at which it could."""
+        loop, kind, deadline = self._server.loop, _START_TO_CLOSE, attempt.started_at + self._timeout_seconds
+        if self._heartbeat_seconds and attempt.heard_at + self._heartbeat_seconds < deadline:
+            kind, deadline = _HEARTBEAT, attempt.heard_at + self._heartbeat_seconds
         if deadline > loop.time() + 1e-5:
             attempt.watchdog = loop.call_at(deadline, self._watch, attempt, context=self._server.context)
         else:

@@ -1,1 +1,1 @@
-"""What Retinue adds to Temporal's SDK: a runner, encryption and helpers for requests."""
+"""What Retinue adds to Temporal's SDK: a runner, payloads, encryption and helpers for requests."""

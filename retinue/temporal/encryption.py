@@ -1,7 +1,6 @@
 """Encrypts what Temporal keeps, through its codec interface, and large values that may hold a secret."""
 
 import base64
-import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -26,11 +25,12 @@ _SHORTEST_KEY = 32
 def data_converter(keys: Sequence[str] = ()) -> "DataConverter":
     """For a Temporal client. With AES-256-GCM under the first key, if there is one; any of them decrypts."""
     from temporalio.api.common.v1 import Payload
-    from temporalio.contrib.pydantic import pydantic_data_converter
-    from temporalio.converter import DefaultFailureConverterWithEncodedAttributes, PayloadCodec
+    from temporalio.converter import DataConverter, DefaultFailureConverterWithEncodedAttributes, PayloadCodec
+
+    from retinue.temporal.payloads import PayloadConverter
 
     if not keys:
-        return pydantic_data_converter
+        return DataConverter(payload_converter_class=PayloadConverter)
     if min(map(len, keys)) < _SHORTEST_KEY:
         raise RetinueError(
             f"RETINUE_PAYLOAD_KEY needs {_SHORTEST_KEY} random characters; try: openssl rand -hex 32"
@@ -63,8 +63,8 @@ def data_converter(keys: Sequence[str] = ()) -> "DataConverter":
         async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
             return list(map(decrypted, payloads))
 
-    return dataclasses.replace(
-        pydantic_data_converter,
+    return DataConverter(
+        payload_converter_class=PayloadConverter,
         payload_codec=Codec(),
         failure_converter_class=DefaultFailureConverterWithEncodedAttributes,
     )

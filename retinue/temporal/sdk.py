@@ -1,15 +1,16 @@
 """Every use of a private part of Temporal's SDK (1.38). A worker checks that they are there as it starts."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from datetime import timedelta
 from importlib.metadata import version
 from typing import Any
 
-from temporalio import activity, workflow
+from temporalio import activity, common, workflow
 from temporalio.api.common.v1 import Payloads
-from temporalio.client import WithStartWorkflowOperation
+from temporalio.client import Client, WithStartWorkflowOperation
 from temporalio.converter import DataConverter
 from temporalio.service import ServiceClient
 from temporalio.worker import Worker, WorkflowInstanceDetails, _workflow_instance
@@ -25,7 +26,7 @@ def check_private_parts(worker: Worker) -> None:
     needed = {
         _ALL_JOBS_AT_ONCE: hasattr(flags, _ALL_JOBS_AT_ONCE),
         "default_workflow_logic_flags": any(
-            it.name == "default_workflow_logic_flags" for it in fields(WorkflowInstanceDetails)
+            field.name == "default_workflow_logic_flags" for field in fields(WorkflowInstanceDetails)
         ),
         "request_workflow_eviction": hasattr(
             getattr(worker, "_bridge_worker", None), "request_workflow_eviction"
@@ -85,6 +86,38 @@ def instance_details(
         last_completion_result=Payloads(),
         last_failure=None,
     )
+
+
+class ActivityContext:
+    """What `temporalio.activity` tells one attempt at an activity.
+
+    The SDK's `ActivityEnvironment` does the same, but with an asyncio task of its own for each attempt.
+    """
+
+    _NO_SHUTDOWN = common._CompositeEvent(threading.Event(), None)
+
+    def __init__(
+        self, client: Client, info: Callable[[], activity.Info], on_heartbeat: Callable[..., None]
+    ) -> None:
+        self._context = activity._Context(
+            info=info,
+            heartbeat=on_heartbeat,
+            cancelled_event=common._CompositeEvent(threading.Event(), asyncio.Event()),
+            worker_shutdown_event=self._NO_SHUTDOWN,
+            shield_thread_cancel_exception=None,
+            payload_converter_class_or_instance=client.data_converter.payload_converter,
+            runtime_metric_meter=common.MetricMeter.noop,
+            client=client,
+            cancellation_details=activity._ActivityCancellationDetailsHolder(),
+        )
+
+    def enter(self) -> None:
+        """Make it the context of the current asyncio task, and of those that this one starts."""
+        activity._Context.set(self._context)
+
+    def note_cancellation(self, details: activity.ActivityCancellationDetails) -> None:
+        self._context.cancellation_details.details = details
+        self._context.cancelled_event.set()
 
 
 def restore_running_loop(loop: asyncio.AbstractEventLoop) -> None:
