@@ -7,7 +7,7 @@ import typer
 
 from benchmarks.stage import staged
 from retinue import Agent, Client, Team, tool
-from retinue.audit.histories import witnesses
+from retinue.audit.histories import read_runs
 from retinue.testing import Call, Request, ScriptedModel
 
 _WINDOW_ROUNDS = 50
@@ -30,7 +30,7 @@ def _reply(request: Request) -> Any:
 
 
 async def _stored_bytes(client: Client, task_id: str) -> tuple[int, int]:
-    runs = await witnesses(await client.services.temporal(), [(task_id, None)])
+    runs = await read_runs(await client.services.temporal(), [(task_id, None)])
     [ledger] = await client.sql(_LEDGER_BYTES)
     return sum(event.ByteSize() for run in runs for event in run.history.events), int(ledger["bytes"])
 

@@ -1,4 +1,4 @@
-"""Working through many items: a few at a time, and saying how far it has got."""
+"""Runs work on many items, a few at a time."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -7,17 +7,17 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 OnProgress = Callable[[str, int, int], None]
-"""Takes what is being done, how much is done, and how much there is."""
+"""A callback that takes what is being done, how much is done, and the total."""
 
 
 async def each(items: Sequence[Item], work: Callable[[Item], Awaitable[None]], concurrency: int) -> None:
     pending = iter(items)
 
-    async def take_turns() -> None:
+    async def work_through() -> None:
         for item in pending:
             await work(item)
 
-    workers = [asyncio.create_task(take_turns()) for _ in range(min(concurrency, len(items)))]
+    workers = [asyncio.create_task(work_through()) for _ in range(min(concurrency, len(items)))]
     try:
         await asyncio.gather(*workers)
     finally:

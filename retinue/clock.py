@@ -1,4 +1,4 @@
-"""The time, as the running event loop has it. In the simulator, that is virtual."""
+"""The time, from the running event loop. In the simulator, it is virtual."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""What terminals and pages show alike."""
+"""Formatting that the terminal and the pages share."""
 
 import re
 

@@ -38,7 +38,10 @@ log = logging.getLogger("retinue")
 
 
 class DownloadError(RetinueError):
-    """The message says what went wrong. The caller adds the remedy, which depends on what the model is for."""
+    """A download failed.
+
+    The message says why, and the caller adds the remedy, which depends on the model's use.
+    """
 
 
 class ModelRefused(DownloadError):
@@ -46,7 +49,7 @@ class ModelRefused(DownloadError):
 
 
 def language_model(repository: str, folder: Path) -> Path:
-    """Its configuration, its tokenizer, and its safetensors, in one file or in shards."""
+    """Download a model's configuration, tokenizer and safetensors, in one file or in shards."""
 
     def fetch(download: _Download) -> None:
         download.require("config.json")
@@ -66,7 +69,7 @@ def language_model(repository: str, folder: Path) -> Path:
 
 
 def embedder(repository: str, folder: Path, weights: Sequence[str]) -> Path:
-    """Its tokenizer, and the ONNX files that `weights` names."""
+    """Download an embedder's tokenizer, and the ONNX files that `weights` names."""
 
     def fetch(download: _Download) -> None:
         for name in (*EMBEDDER_TOKENIZER, *weights):
@@ -88,7 +91,7 @@ class _Download:
             raise DownloadError(f"`{self._repository}` has no {name} on the hub")
 
     def optional(self, name: str) -> bool:
-        """False if the hub says that there is no such file. Any other fault is an error."""
+        """Download a file. False if the hub says that there is no such file; any other fault is an error."""
         from huggingface_hub import hf_hub_download
         from huggingface_hub.errors import HFValidationError
 
@@ -98,7 +101,7 @@ class _Download:
             raise DownloadError(f"`{self._repository}` is neither a folder nor a name on the hub") from None
         except Exception as error:
             status = _status_of(error)
-            # Every model has the first file that is asked for, so that answer is about the whole model.
+            # Every model has the first file that is requested, so a refusal of it is a refusal of the model.
             if status in (401, 403, 404) and not self.sizes:
                 problem = f"`{self._repository}` is no folder, and the hub refuses it (HTTP {status})"
                 raise ModelRefused(problem) from error

@@ -24,7 +24,10 @@ class Links:
     settings: Settings
 
     def for_notice(self, notice: Notice, channel: Channel) -> str:
-        """Empty if no console is known. Anyone in a group could use a signed link, so it gets a plain one."""
+        """The link for a notice, or "" if no console is known.
+
+        A group's channel gets an unsigned link, since anyone in it could use a signed one.
+        """
         if not (base := self._address()):
             return ""
         if (hold := notice.hold) is None:
@@ -50,7 +53,7 @@ class Links:
         return hmac.digest(self._key().encode(), canonical(parts), "sha256").hex()[:40]
 
     def announce(self, address: str) -> None:
-        """To the workers of this home."""
+        """Tell the workers that share this home where the console is."""
         self._key()
         self.settings.home.mkdir(parents=True, exist_ok=True)
         (self.settings.home / "console.url").write_text(address)
@@ -69,7 +72,7 @@ class Links:
             return key
         if not (file := self.settings.home / "console.key").exists():
             file.parent.mkdir(parents=True, exist_ok=True)
-            # Linked into place, so that of two processes one wins, and neither reads half a key.
+            # Linked into place, so that one of two racing processes wins, and neither reads half a key.
             with tempfile.NamedTemporaryFile("w", dir=file.parent) as new, suppress(FileExistsError):
                 new.write(secrets.token_hex(32))
                 new.flush()

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from temporalio.common import MetricMeter
     from temporalio.runtime import Runtime
 
-# The SDK's own end at 10 s, which many a model call passes.
+# The SDK's default buckets end at 10 s, which many model calls exceed.
 _LATENCY_BUCKETS_MS = [seconds * 1000 for seconds in (0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 300, 3600, 86_400)]
 
 
 @cache
 def _runtime(metrics: str | None) -> "Runtime":
-    """Left alone, the SDK's core writes its logs to standard output."""
+    """The SDK's runtime. Its logs are forwarded, since by default the core writes them to standard output."""
     from temporalio import runtime
 
     forwarding = runtime.LogForwardingConfig(logging.getLogger("temporalio.core"))
@@ -43,7 +43,10 @@ def _runtime(metrics: str | None) -> "Runtime":
 
 
 class Services:
-    """Each service is started, if it is embedded, and connected when it is first asked for."""
+    """The connections to the services.
+
+    Each is opened on first use, after starting the service if it is embedded.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

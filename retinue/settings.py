@@ -1,4 +1,4 @@
-"""What the environment says about where things are."""
+"""The settings that come from the environment."""
 
 import os
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Settings:
     console_url: str | None = None
     console_key: str | None = field(default=None, repr=False)
     metrics: str | None = None
-    """The `host:port` at which this process shows Prometheus its metrics."""
+    """The `host:port` at which this process serves Prometheus metrics."""
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -44,12 +44,15 @@ class Settings:
 
     @property
     def deployed(self) -> bool:
-        """Temporal is somebody else's, so this machine starts no service and takes no task unasked."""
+        """Whether Temporal is external.
+
+        If so, this machine starts no service, and runs a worker only when asked.
+        """
         return self.temporal_address is not None
 
 
 def _keys(variable: str) -> tuple[str, ...]:
-    """Only a comma separates them, so a passphrase is one key."""
+    """The keys in a variable. Only commas separate them, so a passphrase with spaces is one key."""
     return tuple(filter(None, map(str.strip, os.environ.get(variable, "").split(","))))
 
 
@@ -62,5 +65,5 @@ def _retention(text: str | None) -> float | None:
 
 
 def downloads() -> Path:
-    """Programs and models, shared by all of a user's homes."""
+    """The folder of downloaded programs and models, which all of a user's homes share."""
     return platformdirs.user_cache_path("retinue", ensure_exists=True)

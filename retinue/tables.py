@@ -51,7 +51,7 @@ def text_of(path: Path, encoding: str | None = None) -> str:
 
 
 def rows_of(path: Path, encoding: str | None = None) -> list[Row]:
-    """Empty rows are left out. One that cannot be read has a `problem`, and spoils no other."""
+    """A file's rows, without the empty ones. A row that cannot be read has a `problem`, and affects no other."""
     if path.suffix.lower() in JSON_LINES:
         if re.match(r"\s*\[\s*(\n|\{)", text := text_of(path, encoding)):
             raise RetinueError(
@@ -64,7 +64,7 @@ def rows_of(path: Path, encoding: str | None = None) -> list[Row]:
 
 
 def column_name(name: str) -> str:
-    """What `Order ID`, `order-id` and `order_id` have in common."""
+    """Normalise a column's name, so that `Order ID`, `order-id` and `order_id` are equal."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -113,7 +113,7 @@ def _table(path: Path, text: str) -> Iterator[Row]:
 
 
 def _records(text: str, separator: str) -> Iterator[tuple[int, list[str] | None]]:
-    """Each with its first line. After one that cannot be read, the next line starts afresh."""
+    """Each record with its first line's number. After an unreadable record, parsing restarts at the next line."""
     source, line = io.StringIO(text), 1
     while (start := source.tell()) < len(text):
         reader = csv.reader(
@@ -135,7 +135,7 @@ def _records(text: str, separator: str) -> Iterator[tuple[int, list[str] | None]
 
 
 def _separator_of(text: str) -> str:
-    """The one that gives a header of names, which the most rows fit. With none, there is one column."""
+    """The separator that gives a header which the most rows fit. If none does, the file has one column."""
 
     def fit(separator: str) -> tuple[float, int]:
         read = [cells for _, cells in islice(_records(text[:200_000], separator), _SAMPLE_ROWS)]
@@ -150,7 +150,7 @@ def _separator_of(text: str) -> str:
 
 
 def _header_among(sample: list[list[str]]) -> int:
-    """A title or a note above the header is narrower than most rows, or has a date in it."""
+    """The index of the header row. A title or a note above it is narrower than most rows, or has a date in it."""
     widths = [sum(map(bool, cells)) for cells in sample]
     usual = max(set(widths), key=lambda width: (widths.count(width), width), default=0)
     for place, cells in enumerate(sample[:10]):

@@ -42,7 +42,7 @@ class Telemetry:
 
 
 def _wants_spans() -> bool:
-    """By OpenTelemetry's own variables."""
+    """Whether OpenTelemetry's own variables ask for spans."""
 
     def variable(name: str) -> str:
         return os.environ.get(f"OTEL_{name}", "").strip().lower()
@@ -76,7 +76,7 @@ class _Metrics:
                 add("tokens", facts["output_tokens"], "model", direction="output")
                 add("cost_microusd", round((facts["cost_usd"] or 0) * 1e6), "model")
             case "tool_call":
-                # A model can make a tool's name up.
+                # A model can make up a tool's name, which must not become a label.
                 add("tool_calls", 1, "outcome", tool=facts["tool"] if "effect" in facts else "")
             case "hold_opened":
                 add("holds", 1, "kind")
@@ -110,7 +110,7 @@ class _Spans:
             )
 
         is_call = event.kind.endswith("_call")
-        name, attributes = _described(event, facts)
+        name, attributes = _name_and_attributes(event, facts)
         failed = (facts.get("status") or facts.get("outcome")) not in ("success", "ok")
         attributes |= (
             {"error.type": facts.get("error_code") or facts.get("status") or facts["outcome"]}
@@ -129,7 +129,7 @@ class _Spans:
                 context(event.hash if is_call else event.path),
                 None
                 if event.kind == "task_ended"
-                else context(event.path if is_call else _around(event.path)),
+                else context(event.path if is_call else _parent_path(event.path)),
                 self._resource,
                 {key: value for key, value in attributes.items() if value is not None},
                 kind=trace.SpanKind.CLIENT if event.kind == "model_call" else trace.SpanKind.INTERNAL,
@@ -140,13 +140,13 @@ class _Spans:
         )
 
 
-def _around(path: str) -> str:
-    """The step that holds this one. An item or a round has no span."""
+def _parent_path(path: str) -> str:
+    """The path of the step that contains this one. An item or a round has no span."""
     outer = path.rpartition("/")[0]
     return "" if outer.startswith("round[") and "/" not in outer else re.sub(r"\[\d+]$", "", outer)
 
 
-def _described(event: Event, facts: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _name_and_attributes(event: Event, facts: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if event.kind == "step_ended" and not event.agent:
         return f"{facts['kind']} {event.step}", {"retinue.path": event.path}
     known: dict[str, tuple[str, Any, dict[str, Any]]] = {

@@ -67,10 +67,10 @@ log = logging.getLogger("retinue")
 
 
 class Platform:
-    """What a worker process runs on. The simulator has another."""
+    """What a worker process runs on. The simulator replaces it."""
 
     audits = True
-    """Whether workers hold the ledger up against Temporal's histories."""
+    """Whether workers check the ledger against Temporal's histories."""
 
     def worker(
         self,
@@ -118,14 +118,14 @@ async def serving(
     database = await services.database()
     models_in_use = [model for choices in team.definition.models.values() for model in choices]
     client, telemetry = await services.temporal(), Telemetry(services.meter)
-    writer, values, chores, writes = (
+    writer, values, background, writes = (
         Writer(database, services.settings.ledger_keys, telemetry.observe),
         Values(database, seal=has_secrets),
         Background(),
         Background(),
     )
-    ledger, coordinator = Ledger(writer), CoordinatorClient(client, name, team.definition, chores)
-    throttle = Throttle(coordinator, chores)
+    ledger, coordinator = Ledger(writer), CoordinatorClient(client, name, team.definition, background)
+    throttle = Throttle(coordinator, background)
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, coordinator.is_frozen)
     tools = Tools(
@@ -137,7 +137,7 @@ async def serving(
     async with AsyncExitStack() as stack:
         stack.callback(telemetry.close)
         stack.push_async_callback(committer.close)
-        stack.push_async_callback(chores.close)
+        stack.push_async_callback(background.close)
         stack.push_async_callback(writer.close)
         stack.push_async_callback(providers.close)
         for tool in team.tools.values():
@@ -171,16 +171,17 @@ async def serving(
             grace=timedelta(minutes=5),
         )
         if name == team.name:
-            memory.importing = chores.start(memory.import_knowledge(team))
-        recording = chores.start(
+            memory.importing = background.start(memory.import_knowledge(team))
+        recording = background.start(
             keep_trying(lambda: definitions.record(database, team.definition, team.file), waiting_to=None)
         )
         await stack.enter_async_context(worker)
         if platform.audits:
-            chores.start(keep_sweeping(client, database, writer, task_queue(name)))
+            background.start(keep_sweeping(client, database, writer, task_queue(name)))
         if name == team.name:
             await announce(client, team.definition.team)
-            # Clients find the team by its name there. But a worker has to start without ClickHouse, too.
+            # Clients find the team by its name in ClickHouse. The wait is short, since a worker has to start
+            # without it too.
             await asyncio.wait([recording], timeout=5)
         yield
 
@@ -190,7 +191,7 @@ async def serving_bus(services: Services, platform: Platform) -> AsyncIterator[N
     database = await services.database()
     client, _ = await asyncio.gather(services.temporal(), _migrate(database))
     writer = Writer(database, services.settings.ledger_keys)
-    memory_log, chores = MemoryLog(database), Background()
+    memory_log, background = MemoryLog(database), Background()
     worker = platform.worker(
         client,
         BUS_QUEUE,
@@ -203,24 +204,27 @@ async def serving_bus(services: Services, platform: Platform) -> AsyncIterator[N
             memory_log.survey_drafts,
             memory_log.append_drafts,
         ],
-        # Its histories are short, so none need wait for a worker that has gone.
+        # The bus's histories are short, so replaying them is better than waiting for a worker that has died.
         max_cached_workflows=0,
         grace=timedelta(seconds=10),
     )
     try:
         async with worker:
             if platform.audits:
-                chores.start(keep_sweeping(client, database, writer, BUS_QUEUE))
+                background.start(keep_sweeping(client, database, writer, BUS_QUEUE))
             if retention := services.settings.retention:
-                chores.start(keep_expiring(database, services.settings.ledger_keys, retention))
+                background.start(keep_expiring(database, services.settings.ledger_keys, retention))
             yield
     finally:
-        await chores.close()
+        await background.close()
         await writer.close()
 
 
 async def check_ready(team: LoadedTeam, services: Services) -> None:
-    """Before anything connects. Variables come first, so that no service starts for a team that lacks one."""
+    """Check a team's settings before anything connects.
+
+    Variables come first, so that no service starts for a team that lacks one.
+    """
     models = [model for choices in team.definition.models.values() for model in choices]
     for model in models:
         if model.provider is not None:
@@ -238,7 +242,7 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
 
 @cache
 def _freeze_the_heap() -> None:
-    """The SDKs leave many objects that live for ever, and each full collection would go through them."""
+    """Exempt the SDKs' many permanent objects from garbage collection, which would scan them at each full pass."""
     gc.freeze()
 
 

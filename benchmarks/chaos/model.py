@@ -14,7 +14,7 @@ from aiohttp import web
 
 from retinue.testing import Reply
 from retinue.testing.replies import Request, reply_to
-from retinue.testing.wire import disorder_in, openai_body, too_long
+from retinue.testing.wire import openai_body, ordering_fault, too_long
 
 FAULTS = ("429", "500", "hang", "cut", "garbage", "prose")
 _FAULT_RATE = 0.2
@@ -52,7 +52,7 @@ class FaultyModel:
         self._asked[task] += 1
         headers = {name.lower(): value for name, value in http.headers.items()}
         request = Request(http.headers["X-Retinue-Agent"], json.loads(text), headers)
-        if disorder := disorder_in(request.body["messages"]):
+        if disorder := ordering_fault(request.body["messages"]):
             return web.json_response({"error": {"message": disorder}}, status=400)
         needed = len(text) // 8 + request.body["max_tokens"]
         if needed > (window := _WINDOWS.get(request.agent, needed)):

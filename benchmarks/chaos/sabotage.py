@@ -85,15 +85,15 @@ def lose_summaries() -> None:
 
 
 def ignore_header(name: bytes) -> None:
-    from retinue.console.app import _Guard
+    from retinue.console.app import _LimitsAndHeaders
 
-    call = _Guard.__call__
+    call = _LimitsAndHeaders.__call__
 
-    async def deaf(guard: _Guard, scope: Any, *rest: Any) -> None:
+    async def deaf(guard: _LimitsAndHeaders, scope: Any, *rest: Any) -> None:
         headers = [header for header in scope.get("headers", ()) if header[0] != name]
         await call(guard, scope | {"headers": headers}, *rest)
 
-    _Guard.__call__ = deaf  # type: ignore[method-assign, assignment]
+    _LimitsAndHeaders.__call__ = deaf  # type: ignore[method-assign, assignment]
 
 
 SABOTAGE: dict[str, Callable[[], None]] = {

@@ -15,7 +15,7 @@ from benchmarks.replay.server import MODEL, ModelServer
 from benchmarks.replay.system import Converse, Say
 from benchmarks.replay.tools import Tool
 from retinue import Agent, Client, Team, ToolError, tool
-from retinue.audit.histories import witnesses
+from retinue.audit.histories import read_runs
 from retinue.client.conversations import Conversation
 from retinue.teams.expressions.syntax import is_template
 from retinue.teams.load import LoadedTeam
@@ -51,7 +51,7 @@ class Retinue:
     async def stored_bytes(self) -> dict[str, int]:
         temporal, history_bytes = await self._client.services.temporal(), 0
         for id in self._task_ids:
-            runs = await witnesses(temporal, [(id, None)])
+            runs = await read_runs(temporal, [(id, None)])
             history_bytes += sum(event.ByteSize() for run in runs for event in run.history.events)
         [ledger] = await self._client.sql(_LEDGER_BYTES)
         return {"history": history_bytes, "ledger": int(ledger["bytes"])}

@@ -18,7 +18,7 @@ import psutil
 from benchmarks.speed.peers import INPUT, NAMES
 from benchmarks.speed.race import crowd, timed
 from benchmarks.stage import Stage
-from retinue.audit.histories import witnesses
+from retinue.audit.histories import read_runs
 
 _MIB = 2**20
 _CHAIN = [{"agent": name} for name in NAMES]
@@ -109,7 +109,7 @@ async def sizing(stage: Stage) -> None:
     [after] = await stage.client.sql(size)
     disk, raw, rows = ((after[key] - before[key]) / tasks for key in ("disk", "raw", "rows"))
     print(f"Ledger, a task: {rows:.1f} rows, {raw:,.0f} bytes, {disk:,.0f} on disk")
-    runs = await witnesses(await stage.client.services.temporal(), [(id, None) for id in ids])
+    runs = await read_runs(await stage.client.services.temporal(), [(id, None) for id in ids])
     events = [event for run in runs for event in run.history.events]
     kinds = Counter(str(event.WhichOneof("attributes")).removesuffix("_event_attributes") for event in events)
     actions = ["workflow_execution_started", "activity_task_scheduled", "marker_recorded", "timer_started"]
@@ -157,7 +157,7 @@ async def growth(stage: Stage) -> None:
             idle, started = _peak_mib(worker), time.perf_counter()
             id = await _run(stage, name, list(range(count)) if shape == "items" else INPUT)
             seconds, grown = time.perf_counter() - started, _peak_mib(worker) - idle
-        runs = await witnesses(await stage.client.services.temporal(), [(id, None)])
+        runs = await read_runs(await stage.client.services.temporal(), [(id, None)])
         longest = max(len(run.history.events) for run in runs)
         took = f"{seconds:.1f} s | {seconds * 1000 / count:.1f} ms each"
         print(f"| {count:,} {shape} | {took} | +{grown:.0f} MiB | {len(runs)} runs of ≤{longest:,} events |")

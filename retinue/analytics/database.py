@@ -15,7 +15,7 @@ from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalErr
 from retinue.analytics.migrate import migrate
 from retinue.schemas.errors import RetinueError, Unavailable, clip
 
-# Acknowledged means on disk, whatever the server's defaults are.
+# With these, an acknowledged insert is on disk, whatever the server's defaults are.
 INSERT_SETTINGS = {
     "async_insert": 0,
     "date_time_input_format": "best_effort",
@@ -41,7 +41,7 @@ class Database:
         self._opening = asyncio.Lock()
 
     async def open(self) -> None:
-        """Connect and migrate, now and not on first use."""
+        """Connect and migrate now, instead of on first use."""
         async with self._connection():
             pass
 
@@ -51,7 +51,7 @@ class Database:
             self._client = None
 
     async def insert(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        """As JSON: the driver's own format would cost more, and import pandas."""
+        """Insert rows as JSON. The driver's own format would cost more, and would import pandas."""
         block = b"\n".join(map(orjson.dumps, rows))
         async with self._connection() as client:
             await client.raw_insert(
@@ -59,14 +59,17 @@ class Database:
             )
 
     async def change(self, statement: str, parameters: dict[str, Any]) -> None:
-        """Returns once a mutation has finished. An insert makes one part."""
+        """Run a statement that changes data.
+
+        It returns once a mutation has finished, and an insert makes one part.
+        """
         settings = {"async_insert": 0, "max_insert_threads": 1, "mutations_sync": 2}
         async with self._connection() as client:
             await client.command(statement, parameters, settings=settings)
 
     async def read(self, query: str, parameters: dict[str, Any] | None, output_format: str) -> bytes:
         async with self._connection() as client:
-            # A user that is read-only already may not change the setting, not even from 2 to 1.
+            # A user that is already read-only may not change the setting, not even from 2 to 1.
             is_writer = client.server_settings["readonly"].value == "0"
             settings = READ_SETTINGS | {"readonly": 1} if is_writer else READ_SETTINGS
             return await client.raw_query(query, parameters, settings=settings, fmt=output_format)
@@ -107,7 +110,7 @@ class Database:
 
 
 def reason_in(error: str) -> str:
-    """ClickHouse's own words, without the driver's wrapping."""
+    """ClickHouse's own message, without the driver's wrapping."""
     if re.search("NOT_ENOUGH_SPACE|No space left on device", error):
         return "ClickHouse's disk is full; free some space"
     said = re.search(r"DB::Exception: (.*?)(?: \(version .*| \(for url .*)?$", error, re.DOTALL)

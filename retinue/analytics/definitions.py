@@ -1,4 +1,4 @@
-"""The definitions that workers have served, for whoever knows a team only by its name."""
+"""Stores the definitions that workers have served, so that a client can find a team by its name."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ async def record(database: Database, definition: Definition, file: Path) -> None
 
 
 async def find(database: Database, team: str, version: str = "") -> Definition | None:
-    """By default, that of the worker which started last."""
+    """A team's definition: by default, that of the worker which started last."""
     rows = await database.rows(_FIND, {"team": team, "version": version})
     return Definition.model_validate_json(rows[0]["definition"]) if rows else None
 
@@ -41,7 +41,7 @@ async def newest(database: Database, team: str) -> Definition:
 
 
 async def file_of(database: Database, team: str) -> Path | None:
-    """Where its newest worker read it, which may be on another machine."""
+    """The path from which the team's newest worker read it, which may be on another machine."""
     query = "SELECT file FROM definitions WHERE team = {team:String} ORDER BY served_at DESC LIMIT 1"
     return next((Path(row["file"]) for row in await database.rows(query, {"team": team})), None)
 

@@ -16,7 +16,7 @@ ENGINE = ReplacingMergeTree ORDER BY name
 
 
 async def migrate(client: AsyncClient) -> None:
-    """A ledger that is up to date is only read, so a read-only user can call this."""
+    """Apply the missing migrations. An up-to-date ledger is only read, so a read-only user can call this."""
     applied = []
     if await client.command("EXISTS TABLE retinue.migrations"):
         applied = (await client.raw_query("SELECT name FROM retinue.migrations", fmt="TSV")).decode().split()

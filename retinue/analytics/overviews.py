@@ -1,4 +1,4 @@
-"""What the console asks of the ledger."""
+"""The queries behind the console's pages and its stream of events."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -22,7 +22,7 @@ _SHOWN = 40_000
 
 
 async def ending(database: Database, trace_id: str, tenant: str) -> Envelope | None:
-    """As the ledger has it, and so masked."""
+    """A task's envelope as the ledger has it, with its secrets masked."""
     query = (
         f"SELECT facts, payload FROM events WHERE kind = 'task_ended' AND {_OF_TASK} ORDER BY at DESC LIMIT 1"
     )
@@ -31,7 +31,10 @@ async def ending(database: Database, trace_id: str, tenant: str) -> Envelope | N
 
 
 async def last_seqs(database: Database, trace_id: str, tenant: str) -> dict[str, int] | None:
-    """Where the task's chain ends, and each of its sub-teams'. None until it has ended, since any reset."""
+    """The last `seq` of the task's chain and of each sub-team's.
+
+    None unless the task has ended since its last reset.
+    """
     query = f"""
         SELECT kind, kind != 'team_returned' AS is_own,
             right(if(is_own, chain_id, JSONExtractString(facts, 'chain_id')), 8) AS chain,
@@ -49,7 +52,7 @@ async def last_seqs(database: Database, trace_id: str, tenant: str) -> dict[str,
 async def events_after(
     database: Database, trace_id: str, tenant: str, sent: dict[str, int]
 ) -> list[dict[str, Any]]:
-    """`sent` has a `seq` for each `chain`, which is the end of a chain's id."""
+    """The events not yet sent. `sent` maps the last 8 characters of each chain's id to a `seq`."""
     query = f"""
         SELECT right(chain_id, 8) AS chain, seq, at, kind, team, path, agent, facts, payload FROM events
         WHERE {_OF_TASK} AND seq > {{seqs:Array(UInt64)}}[indexOf({{chains:Array(String)}}, chain)]
@@ -62,7 +65,10 @@ async def events_after(
 
 
 async def hold(database: Database, hold_id: str) -> list[dict[str, Any]]:
-    """A sub-team's workflow has an id that starts with its task's."""
+    """A hold's rows.
+
+    Its trace id is a prefix of the hold's id, since a sub-team's workflow id starts with its task's.
+    """
     query = """
         SELECT * FROM holds WHERE hold_id = {hold:String}
             AND trace_id IN {starts:Array(String)}
@@ -87,10 +93,10 @@ async def lists_of(
         view: await database.rows(f"SELECT {names} FROM {view} WHERE {own}", parameters)
         for view, names in columns.items()
     }
-    return found | {"messages": [row | {"body": _said_in(row["body"])} for row in found["messages"]]}
+    return found | {"messages": [row | {"body": _body_of(row["body"])} for row in found["messages"]]}
 
 
-def _said_in(payload: str) -> Any:
+def _body_of(payload: str) -> Any:
     try:
         body = orjson.loads(payload)
     except orjson.JSONDecodeError:
@@ -111,7 +117,7 @@ async def cost_by_day(
 async def spend_of_team(
     database: Database, team: str, first: date, tenants: Sequence[str], *, per_tenant: bool
 ) -> list[dict[str, Any]]:
-    """Its sub-teams' included."""
+    """A team's spend since a date, including its sub-teams'."""
     query = f"""
         SELECT {"tenant" if per_tenant else "''"} AS whose, {_SUMS} FROM model_calls
         WHERE at >= {{first:Date}} AND {AMONG_TENANTS} AND (team = {{team:String}} OR task_id IN (

@@ -1,4 +1,4 @@
-"""Puts together what each of a task's model calls was shown, and what it said."""
+"""Rebuilds from the ledger the prompt and the reply of each of a task's model calls."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -15,7 +15,7 @@ from retinue.transcripts import views, wording
 EXPIRED = "[expired]"
 
 _KINDS = ["round_started", "round_ended", "step_started", "tool_call", "model_call"]
-_GONE = Message(role="user", text=EXPIRED)
+_EXPIRED_MESSAGE = Message(role="user", text=EXPIRED)
 
 
 async def prompts(database: Database, trace_id: str, step: str | None = None) -> list[dict[str, Any]]:
@@ -24,7 +24,7 @@ async def prompts(database: Database, trace_id: str, step: str | None = None) ->
     reader = _Reader(events)
     rows = []
     for event in (it for it in events if it["kind"] == "model_call"):
-        reader.take(event)
+        reader.add_call(event)
         if step in (None, event["step"], event["path"]):
             rows.append(
                 {name: event[name] for name in ("path", "agent", "at")}
@@ -48,11 +48,14 @@ class _Reader:
         }
         self._logs: dict[tuple[str, str], list[Message]] = {}
 
-    def take(self, call: dict[str, Any]) -> None:
-        """Calls are taken in order, since each lists its messages by those of the call before."""
+    def add_call(self, call: dict[str, Any]) -> None:
+        """Read a call's messages.
+
+        Calls must be added in order, since each refers to the messages of the one before.
+        """
         if isinstance(prompt := call["payload"].get("prompt"), dict):
             for log in ("earlier", "own"):
-                messages = [message for it in prompt.get(log, ()) for message in self._listed(it)]
+                messages = [message for it in prompt.get(log, ()) for message in self._resolve_listing(it)]
                 self._logs[call["hash"][:EVENT_NAME_LENGTH], log] = messages
 
     def reply_of(self, payload: dict[str, Any]) -> str:
@@ -66,14 +69,18 @@ class _Reader:
         messages = [*self._logs[name, "earlier"], *self._logs[name, "own"]][view.people_from :]
         messages = views.without_withheld(messages, view.people_from, view)
         summary = self._text(prompt["summary"]) if "summary" in prompt else ""
-        said = [("system", self._text(prompt["system"]))]
-        said += [("tools", "\n".join(map(self._text, prompt["tools"])))] if "tools" in prompt else []
+        turns = [("system", self._text(prompt["system"]))]
+        turns += [("tools", "\n".join(map(self._text, prompt["tools"])))] if "tools" in prompt else []
         if "compaction" in prompt:
-            said.append(("user", views.material(messages, view, summary, Compaction(**prompt["compaction"]))))
+            turns.append(
+                ("user", views.material(messages, view, summary, Compaction(**prompt["compaction"])))
+            )
         else:
-            for is_gone, run in groupby(views.shown(messages, view, summary), lambda it: it.message is _GONE):
-                said += [("user", EXPIRED)] if is_gone else [(_role_of(it.message), it.text()) for it in run]
-        return [{"role": role, "text": text} for role, text in said]
+            for is_gone, run in groupby(
+                views.shown(messages, view, summary), lambda it: it.message is _EXPIRED_MESSAGE
+            ):
+                turns += [("user", EXPIRED)] if is_gone else [(_role_of(it.message), it.text()) for it in run]
+        return [{"role": role, "text": text} for role, text in turns]
 
     def _of_revision_1(self, path: str, prompt: list[list[str]]) -> list[dict[str, str]]:
         return [
@@ -83,16 +90,18 @@ class _Reader:
             for role, *names in prompt
         ]
 
-    def _listed(self, listing: dict[str, Any]) -> Iterator[Message]:
+    def _resolve_listing(self, listing: dict[str, Any]) -> Iterator[Message]:
         match listing:
             case {"event": name, "log": log, "count": count}:
-                yield from self._logs.get((name, log)) or [_GONE] * count
+                yield from self._logs.get((name, log)) or [_EXPIRED_MESSAGE] * count
             case {"first": first, "last": last}:
                 for number in range(first, last + 1):
                     started = self._by_path.get(("round_started", f"round[{number}]"))
                     ended = self._by_path.get(("round_ended", f"round[{number}]"))
                     yield (
-                        wording.round_message(ended["kind"], started["input"]) if started and ended else _GONE
+                        wording.round_message(ended["kind"], started["input"])
+                        if started and ended
+                        else _EXPIRED_MESSAGE
                     )
                     yield self._answer_of(number)
             case _:
@@ -110,7 +119,7 @@ class _Reader:
 
     def _answer_of(self, number: int) -> Message:
         ended = self._by_path.get(("round_ended", f"round[{number}]"))
-        return wording.round_answer(ended["kind"], ended["data"]) if ended else _GONE
+        return wording.round_answer(ended["kind"], ended["data"]) if ended else _EXPIRED_MESSAGE
 
     def _input_of(self, path: str) -> str:
         return as_text(self._by_path.get(("step_started", path), {}).get("input", EXPIRED))

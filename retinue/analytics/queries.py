@@ -1,4 +1,4 @@
-"""What `tasks`, `cost` and `trace` ask of the ledger."""
+"""The queries behind `tasks`, `cost`, `trace`, forks and batches."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -36,7 +36,7 @@ def _where(**filters: str | None) -> tuple[str, dict[str, Any]]:
 async def tasks(
     database: Database, limit: int, offset: int, search: str, tenants: Sequence[str], **equal: str | None
 ) -> list[dict[str, Any]]:
-    """The newest first. `search` is a part of the id."""
+    """Tasks, the newest first. `search` matches any part of the id."""
     where, parameters = _where(**equal)
     query = f"""
         SELECT * FROM tasks WHERE {where} AND {AMONG_TENANTS} AND positionCaseInsensitive(trace_id, {{search:String}})
@@ -104,7 +104,7 @@ async def events(database: Database, trace_id: str) -> list[dict[str, Any]]:
 
 
 async def with_payloads(database: Database, trace_id: str, kinds: list[str]) -> list[dict[str, Any]]:
-    """Some kinds of event, in order. A payload that has expired is empty."""
+    """A task's events of some kinds, in order, with their payloads. An expired payload is empty."""
     query = f"""
         SELECT chain_id, hash, at, kind, step, path, agent, facts, payload FROM events
         WHERE kind IN {{kinds:Array(String)}} AND {NEWEST_TASK} ORDER BY at, seq
@@ -134,7 +134,10 @@ async def acts_of_family(database: Database, root: str) -> list[str]:
 
 
 async def effects_of_family(database: Database, root: str) -> Effects:
-    """A step whose last call is in doubt stays so, even if a person has resolved it."""
+    """The effects of a task and its forks.
+
+    A step whose last call is in doubt stays so, even if a person has resolved it.
+    """
     query = f"""
         SELECT tool, max(has_acted) AS has_acted, max(is_unknown) AS is_unknown FROM (
             SELECT JSONExtractString(facts, 'tool') AS tool, max(outcome = 'ok') AS has_acted,
@@ -163,7 +166,7 @@ _IN_BATCH = """startsWith(trace_id, {prefix:String})
 
 
 async def endings(database: Database, prefix: str) -> dict[str, Envelope | None]:
-    """Of a batch's tasks, by id. None for one that has not ended."""
+    """The envelopes of a batch's tasks, by id. None for a task that has not ended."""
     query = f"""
         SELECT trace_id, kind, facts, if(kind = 'task_ended', payload, '') AS body FROM events
         WHERE kind IN ('task_started', 'task_ended') AND {_IN_BATCH} ORDER BY at, seq
@@ -178,7 +181,7 @@ async def endings(database: Database, prefix: str) -> dict[str, Envelope | None]
 
 
 def envelope_of(trace_id: str, facts: dict[str, Any], payload: str) -> Envelope:
-    """From a `task_ended`, whose payload may have expired."""
+    """Build an envelope from a `task_ended` event, whose payload may have expired."""
     return Envelope(
         trace_id=trace_id,
         status=facts["status"],
@@ -189,13 +192,13 @@ def envelope_of(trace_id: str, facts: dict[str, Any], payload: str) -> Envelope:
 
 
 def is_partial(envelope: Envelope) -> bool:
-    """The ledger has less of it than Temporal may: it is masked, stored apart, or has expired."""
+    """Whether Temporal may have more of an envelope than the ledger does: it is masked, stored apart, or expired."""
     text = envelope.model_dump_json(include={"data", "error"})
     return MASKED in text or '"stored":' in text or (envelope.status == "success" and envelope.data is None)
 
 
 async def unbudgeted_spend(database: Database, prefix: str) -> Amount:
-    """Of a batch's tasks that ran with no budget of the batch's, and so are not in its account."""
+    """The spend of a batch's tasks that ran without the batch's budget, and so are not in its account."""
     query = f"""
         SELECT sum(input_tokens + output_tokens) AS tokens, ifNull(sum(cost_usd), 0) AS usd
         FROM model_calls WHERE {_IN_BATCH} AND task_id IN (
@@ -222,7 +225,7 @@ async def cases(database: Database, trace_ids: list[str]) -> list[dict[str, Any]
 
 
 async def progress(database: Database, trace_id: str, seen: dict[str, int]) -> list[dict[str, Any]]:
-    """The ends of steps and the starts of waits, after the `seq` that `seen` has for their chain."""
+    """The ends of steps and the starts of waits that come after the `seq` that `seen` has for their chain."""
     query = f"""
         SELECT chain_id, seq, kind, path, facts FROM events
         WHERE kind IN ('step_ended', 'waiting') AND {NEWEST_TASK}

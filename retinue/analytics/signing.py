@@ -1,4 +1,4 @@
-"""Signs events, so that whoever can write to ClickHouse cannot make a chain that verifies."""
+"""Signs events, so that someone who can write to ClickHouse cannot forge a chain that verifies."""
 
 import hmac
 from collections.abc import Sequence

@@ -16,7 +16,10 @@ SELECT data FROM stored_values WHERE hash = {hash:String} AND lower(hex(SHA256(d
 
 
 async def put(database: Database, encoded: bytes, *, seal: bool) -> Value:
-    """A value that may hold a secret is encrypted, and only the reference has its key."""
+    """Store a value.
+
+    With `seal`, for one that may hold a secret, it is encrypted and only the reference has the key.
+    """
     stored, key = sealed(encoded) if seal else (encoded, None)
     ref = hashlib.sha256(stored).hexdigest()
     await database.insert("stored_values", [{"hash": ref, "data": stored.decode()}])

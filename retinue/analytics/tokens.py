@@ -12,20 +12,20 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.errors import RetinueError, suggest
 
 Role = Literal["viewer", "approver", "operator"]
-"""Each may do all that the one before may."""
+"""Each role may do all that the one before it may."""
 
 
 class Token(Frozen):
     name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
     role: Role
     tenants: list[Annotated[str, Field(min_length=1, max_length=200)]]
-    """If it is empty, all."""
+    """The tenants that the token is for. If the list is empty, it is for all."""
     hash: str = ""
     created_at: str = ""
 
 
 def hash_of(secret: str) -> str:
-    """A secret is 256 random bits, so a slow hash would add nothing."""
+    """Hash a token's secret. The secret is 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
@@ -41,7 +41,7 @@ async def was_any_made(database: Database) -> bool:
 
 
 async def create(database: Database, token: Token) -> str:
-    """Returns the secret, which cannot be had again."""
+    """Store a new token and return its secret, which cannot be retrieved later."""
     if token.name.casefold() in ["retinue", *(it.name.casefold() for it in await valid(database))]:
         raise RetinueError(f"the name `{token.name}` is taken; revoke its token first, or choose another")
     secret = f"rt_{secrets.token_urlsafe(32)}"

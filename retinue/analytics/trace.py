@@ -24,7 +24,7 @@ class Span:
     detail: str = ""
     children: list["Span"] = field(default_factory=list)
 
-    def take(self, facts: dict[str, Any]) -> "Span":
+    def apply_facts(self, facts: dict[str, Any]) -> "Span":
         self.status = facts.get("reused") or facts.get("status") or facts.get("outcome") or ""
         self.latency_ms, self.cost_usd = facts.get("latency_ms"), facts.get("cost_usd")
         self.estimated = facts.get("estimated", False)
@@ -39,7 +39,10 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
     spans = {"": root}
 
     def span_at(path: str) -> Span:
-        """An item of a `for_each` has no event of its own, and events may arrive out of order."""
+        """Find or create the span at a path.
+
+        An item of a `for_each` has no event of its own, and events may arrive out of order.
+        """
         if path not in spans:
             numbered = re.fullmatch(r"(.*)(\[\d+])", path)
             parent, name = numbered.groups() if numbered else path.rpartition("/")[::2]
@@ -64,7 +67,7 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
             case "round_started":
                 span.at, span.status, span_at("round").status = event["at"], "running", ""
             case "step_ended" | "task_ended" | "round_ended":
-                span.take(facts)
+                span.apply_facts(facts)
             case "hold_closed":
                 for hold in (child for child in span.children if child.name == f"hold {facts['hold_id']}"):
                     waited = datetime.fromisoformat(event["at"]) - datetime.fromisoformat(hold.at)
@@ -78,14 +81,14 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
     return root
 
 
-def _call(facts: dict[str, Any]) -> str:
+def _describe_call(facts: dict[str, Any]) -> str:
     arguments = facts["arguments"]
     if isinstance(arguments, dict):
         arguments = ", ".join(f"{name}={clip(as_text(value), 40)}" for name, value in arguments.items())
     return f"{facts['tool']}({clip(as_text(arguments), 120)})"
 
 
-def _compaction(facts: dict[str, Any]) -> str:
+def _describe_compaction(facts: dict[str, Any]) -> str:
     if "images_hidden" in facts:
         return f"the {facts['images_hidden']} oldest images are no longer shown"
     return (
@@ -99,19 +102,19 @@ def _leaf(event: dict[str, Any]) -> Span | None:
     match event["kind"]:
         case "model_call":
             purpose = f", for a {facts['purpose']}" if "purpose" in facts else ""
-            return Span("model_call", f"{facts['provider']}:{facts['model']}{purpose}").take(facts)
+            return Span("model_call", f"{facts['provider']}:{facts['model']}{purpose}").apply_facts(facts)
         case "compaction":
-            return Span("compaction", "compaction", "", detail=_compaction(facts))
+            return Span("compaction", "compaction", "", detail=_describe_compaction(facts))
         case "tool_call":
-            return Span("tool_call", _call(facts)).take(facts)
+            return Span("tool_call", _describe_call(facts)).apply_facts(facts)
         case "tool_reused":
-            return Span("tool_call", _call(facts), "reused", detail="answered from the earlier call")
+            return Span("tool_call", _describe_call(facts), "reused", detail="answered from the earlier call")
         case "action":
             return Span("action", facts["name"], f"while {facts['state']}")
         case "anchor":
             return Span("anchor", facts["id"], "")
         case "tool_skipped":
-            return Span("tool_call", _call(facts), "skipped", detail="a dry run")
+            return Span("tool_call", _describe_call(facts), "skipped", detail="a dry run")
         case "decision" if facts["condition"] != "true" and not (facts["key"] == "checks" and facts["holds"]):
             name = f"{facts['key']} {clip(facts['condition'], 120)}"
             return Span("decision", name, "true" if facts["holds"] else "false", detail=event["reason"])

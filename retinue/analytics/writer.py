@@ -14,8 +14,8 @@ from retinue.analytics.signing import signature
 from retinue.schemas.event import Event
 
 _LINGER_SECONDS = 0.5
-# An insert costs ClickHouse about the same for one row as for a thousand. So the more tasks are waiting
-# on a worker, the longer it lets even those that have ended gather.
+# An insert costs ClickHouse about the same for one row as for a thousand. So the more tasks a batch holds,
+# the longer the writer waits for others, even when a task has ended.
 _SPACING_SECONDS_PER_TASK = 0.015
 _REMEMBERED = 50_000
 
@@ -31,7 +31,10 @@ class _Batch:
 
 
 class Writer:
-    """It keeps nothing that it fails to insert: the events are still in their workflows' histories."""
+    """Inserts events in batches.
+
+    It does not keep those that it fails to insert, since their workflows still have them.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class Writer:
         self._database = database
         self._written = FIFOCache[str, None](_REMEMBERED)
         self._last_insert = 0.0
-        self._trouble = ""
+        self._last_error = ""
         self._open: _Batch | None = None
         self._inserting = asyncio.Lock()
         self._flushes: set[asyncio.Task[None]] = set()
@@ -67,7 +70,10 @@ class Writer:
             raise batch.error
 
     def has_written(self, event_hash: str) -> bool:
-        """If so, then also all that were given in one `write` with it, since they share an insert."""
+        """Whether an event is in the ledger.
+
+        If so, so are all from the same `write`, since they share an insert.
+        """
         return event_hash in self._written
 
     async def close(self) -> None:
@@ -96,11 +102,11 @@ class Writer:
                     await self._database.insert("event_log", map(self._row, fresh))
             except Exception as error:
                 batch.error = error
-                if str(error) != self._trouble:
-                    self._trouble = str(error)
+                if str(error) != self._last_error:
+                    self._last_error = str(error)
                     log.warning("The ledger's events wait in Temporal: %s", error)
             else:
-                self._trouble = ""
+                self._last_error = ""
                 self._written.update(dict.fromkeys(event.hash for event in fresh))
         batch.done.set()
         if self._observe and batch.error is None:

@@ -1,1 +1,1 @@
-"""Holds the ledger up against Temporal's histories, and restores from them what it lacks."""
+"""Checks the ledger against Temporal's histories, and restores missing events from them."""

@@ -36,7 +36,7 @@ log = logging.getLogger("retinue")
 
 
 async def expire(database: Database, keys: Sequence[str], seconds: float, by: str) -> int:
-    """Returns how many bodies it has erased."""
+    """Erase the bodies older than `seconds`, and return how many there were."""
     now = datetime.now(UTC)
     before = now - timedelta(seconds=seconds)
     cutoff = {"before": round(before.timestamp() * 1e6)}
@@ -64,14 +64,14 @@ async def expire(database: Database, keys: Sequence[str], seconds: float, by: st
 
 
 async def horizon(database: Database, keys: Sequence[str]) -> datetime | None:
-    """A body from before this may be gone. Only records that verify count."""
+    """The time before which a body may have been erased. Only records of erasure that verify count."""
     query = f"SELECT chain_id FROM event_log WHERE kind = 'expiry' AND trace_id = '{RETENTION_ID}' LIMIT 1"
     if not await database.rows(query):
         return None
     chains = (await read_chains(database, [RETENTION_ID]))[RETENTION_ID]
-    false = {finding.chain_id for finding in findings_in(chains, keys, None, unfinished=False)}
+    invalid = {finding.chain_id for finding in findings_in(chains, keys, None, unfinished=False)}
     moments = []
-    for event in (row.event for chain_id, rows in chains.items() if chain_id not in false for row in rows):
+    for event in (row.event for chain_id, rows in chains.items() if chain_id not in invalid for row in rows):
         try:
             moments.append(min(datetime.fromisoformat(orjson.loads(event.facts)["before"]), event.at))
         except (ValueError, TypeError, LookupError):

@@ -1,4 +1,4 @@
-"""Completes the ledger of terminated workflows, unasked. It leaves tampering for `verify` to show."""
+"""Completes the ledger of terminated workflows, in the background. It leaves tampering for `verify` to report."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from temporalio.client import Client
 
 from retinue.analytics.database import Database
 from retinue.analytics.writer import Writer
-from retinue.audit.histories import witnesses
+from retinue.audit.histories import read_runs
 from retinue.audit.termination import owed_by
 
 _FIRST_SECONDS = 5
@@ -50,6 +50,6 @@ async def _sweep(temporal: Client, database: Database, writer: Writer, runs: dic
     for start in range(0, len(ids), 500):
         ended = {row["run_id"] for row in await database.rows(_ENDED, {"runs": ids[start : start + 500]})}
         for run_id in (it for it in ids[start : start + 500] if it not in ended):
-            family = await witnesses(temporal, [(runs[run_id], run_id)])
+            family = await read_runs(temporal, [(runs[run_id], run_id)])
             for run in (it for it in family if it.run_id == run_id):
                 await writer.write(await owed_by(run, family), at_once=True)

@@ -16,7 +16,7 @@ from temporalio.worker import (
     WorkflowInstanceDetails,
 )
 
-from retinue.audit.histories import Witness
+from retinue.audit.histories import RunHistory
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
 from retinue.schemas.event import Event
 from retinue.workflows.holds.holds import ENGINE
@@ -25,7 +25,7 @@ from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.task import Task
 
 
-async def owed_by(run: Witness, family: Sequence[Witness]) -> list[Event]:
+async def owed_by(run: RunHistory, family: Sequence[RunHistory]) -> list[Event]:
     """The same for whoever works it out, so two that do so at once insert the same rows."""
     own = [it for it in family if it.history.workflow_id == run.history.workflow_id]
     known = {key: event for it in own for key, event in it.events.items()}
@@ -50,7 +50,7 @@ def _chain_after(events: list[Event]) -> Chain | None:
     return Chain(**ids, head=last.hash, secret=last.salt)
 
 
-def _close(chain: Chain, state: TaskState | None, run: Witness, at: datetime) -> None:
+def _close(chain: Chain, state: TaskState | None, run: RunHistory, at: datetime) -> None:
     lost = "its workflow was terminated"
     for call in state.asking.values() if state else ():
         facts = call.facts | {"outcome": "lost", "error": lost}
@@ -74,7 +74,7 @@ def _close(chain: Chain, state: TaskState | None, run: Witness, at: datetime) ->
     chain.append("team_ended" if is_child else "task_ended", at, facts, envelope.model_dump())
 
 
-async def _last_state(run: Witness) -> TaskState | None:
+async def _last_state(run: RunHistory) -> TaskState | None:
     """None if the run never began, or its history does not replay."""
     # The replayer would wait for ever on a run that no worker has begun.
     if not any(event.HasField("workflow_task_completed_event_attributes") for event in run.history.events):

@@ -1,4 +1,4 @@
-"""Verifies tasks: each chain by itself, and then against what Temporal remembers."""
+"""Verifies tasks: each chain by itself, and then against Temporal's histories."""
 
 import asyncio
 from collections import defaultdict
@@ -9,10 +9,18 @@ from datetime import UTC, datetime
 from pydantic import Field
 from temporalio.client import Client
 
-from retinue.analytics.chains import Chains, Finding, Problem, described, finding_on, findings_in, read_chains
+from retinue.analytics.chains import (
+    Chains,
+    Finding,
+    Problem,
+    describe_event,
+    finding_on,
+    findings_in,
+    read_chains,
+)
 from retinue.analytics.database import Database
 from retinue.analytics.writer import Writer
-from retinue.audit.histories import RunName, Witness, witnesses
+from retinue.audit.histories import RunHistory, RunName, read_runs
 from retinue.audit.retention import RETENTION_ID, horizon
 from retinue.audit.termination import owed_by
 from retinue.schemas.base import Mutable
@@ -33,7 +41,7 @@ SELECT DISTINCT trace_id FROM event_log
 WHERE {_NAMES_A_TASK} AND trace_id > {{after:String}} AND ({{since:Int64}} = 0 OR at >= {{since:Int64}})
 ORDER BY trace_id LIMIT {{limit:UInt64}}
 """
-_STRAYS = f"SELECT trace_id, chain_id, seq FROM event_log FINAL WHERE NOT ({_NAMES_A_TASK}) LIMIT 100"
+_INVALID_IDS = f"SELECT trace_id, chain_id, seq FROM event_log FINAL WHERE NOT ({_NAMES_A_TASK}) LIMIT 100"
 _ALTERED_VALUES = """
 SELECT hash FROM stored_values FINAL WHERE ({id:String} = '' OR hash IN (
     SELECT arrayJoin(extractAll(concat(facts, payload), '"stored":"([0-9a-f]+)"'))
@@ -46,12 +54,12 @@ class Verification(Mutable):
     tasks: int = 0
     events: int = 0
     witnessed: int = 0
-    """The tasks whose histories Temporal still has."""
+    """The number of tasks whose histories Temporal still has."""
     signed: bool
-    """Signatures were checked."""
+    """Whether signatures were checked."""
     restored: int = 0
     findings: list[Finding] = Field(default_factory=list)
-    """The first of each chain, for up to 1,000 chains."""
+    """The first finding of each chain, for up to 1,000 chains."""
 
     @property
     def ok(self) -> bool:
@@ -59,14 +67,14 @@ class Verification(Mutable):
 
 
 @dataclass
-class _Testimony:
-    """What Temporal says of one task."""
+class _TaskHistories:
+    """What Temporal's histories hold for one task."""
 
-    runs: list[Witness]
+    runs: list[RunHistory]
     owed: dict[str, Event] = field(default_factory=dict)
-    """By terminated runs."""
-    excused: set[str] = field(default_factory=set)
-    """The chains that a reset has left behind. It is no fault that the sweeper has not ended them yet."""
+    """The events that terminated runs did not deliver, by hash."""
+    left_by_reset: set[str] = field(default_factory=set)
+    """The chains that a reset has left behind. It is not a fault if the sweeper has not ended them yet."""
 
     @property
     def confirmed(self) -> dict[str, Event]:
@@ -84,31 +92,31 @@ async def verify(
 ) -> Verification:
     report = Verification(signed=bool(keys))
     async for batch in _batches(temporal, database, id, since or datetime.fromtimestamp(0, UTC)):
-        # Temporal is asked first, so whatever it calls delivered is in the rows that are read next.
-        told = await asyncio.gather(*(_testimony(temporal, runs) for runs in batch.values()))
+        # Temporal is read first, so any event that it shows as delivered is in the rows that are read next.
+        all_histories = await asyncio.gather(*(_read_histories(temporal, runs) for runs in batch.values()))
         traces = await read_chains(database, list(batch))
         has_erased = any(
             row.is_erased for chains in traces.values() for rows in chains.values() for row in rows
         )
         expired_before = await horizon(database, keys) if has_erased else None
-        for trace_id, testimony in zip(batch, told, strict=True):
+        for trace_id, histories in zip(batch, all_histories, strict=True):
             chains = traces[trace_id]
-            if repair and (missing := list(_missing(testimony.confirmed | testimony.owed, chains))):
+            if repair and (missing := list(_missing(histories.confirmed | histories.owed, chains))):
                 if not keys and any(row.signature for rows in chains.values() for row in rows):
                     raise RetinueError(f"`{trace_id}` is signed; set RETINUE_LEDGER_KEY to repair it")
                 await Writer(database, keys).write(missing, at_once=True)
                 report.restored += len(missing)
                 chains = (await read_chains(database, [trace_id]))[trace_id]
-            if id is not None and not (chains or testimony.runs):
+            if id is not None and not (chains or histories.runs):
                 raise RetinueError(f"neither the ledger nor Temporal has a task whose trace_id is `{id}`")
             if batch[trace_id]:
                 report.tasks += 1
-                report.witnessed += bool(testimony.runs)
+                report.witnessed += bool(histories.runs)
             report.events += sum(map(len, chains.values()))
-            report.findings += _findings(chains, testimony, keys, expired_before)[
+            report.findings += _findings(chains, histories, keys, expired_before)[
                 : _LISTED_FINDINGS - len(report.findings)
             ]
-    for row in await database.rows(_STRAYS) if id is None else ():
+    for row in await database.rows(_INVALID_IDS) if id is None else ():
         report.findings.append(Finding(**row, problem="inserted", detail="no task can have this id"))
     for row in await database.rows(_ALTERED_VALUES, {"id": id or ""}):
         detail = f"the stored value {row['hash']} does not match its hash"
@@ -133,7 +141,7 @@ async def _batches(
 
     def in_batches(ids: list[str]) -> Iterator[dict[str, list[RunName]]]:
         for start in range(0, len(ids), _TASKS_AT_ONCE):
-            # A steward's history is endless, and each of its events is a chain of its own.
+            # A coordinator's history is endless, and each of its events is a chain of its own.
             yield {
                 it: []
                 if it.startswith((coordinator_id(""), RETENTION_ID)) and it not in listed
@@ -150,14 +158,14 @@ async def _batches(
         yield batch
 
 
-async def _testimony(temporal: Client, runs: list[RunName]) -> _Testimony:
-    testimony = _Testimony(await witnesses(temporal, runs))
-    for run in testimony.runs:
+async def _read_histories(temporal: Client, runs: list[RunName]) -> _TaskHistories:
+    histories = _TaskHistories(await read_runs(temporal, runs))
+    for run in histories.runs:
         if run.state in ("terminated", "reset"):
-            owed = await owed_by(run, testimony.runs)
-            testimony.owed |= {event.hash: event for event in owed}
-            testimony.excused |= {event.chain_id for event in owed if run.state == "reset"}
-    return testimony
+            owed = await owed_by(run, histories.runs)
+            histories.owed |= {event.hash: event for event in owed}
+            histories.left_by_reset |= {event.chain_id for event in owed if run.state == "reset"}
+    return histories
 
 
 def _missing(events: dict[str, Event], chains: Chains) -> Iterator[Event]:
@@ -166,26 +174,26 @@ def _missing(events: dict[str, Event], chains: Chains) -> Iterator[Event]:
 
 
 def _findings(
-    chains: Chains, testimony: _Testimony, keys: Sequence[str], expired_before: datetime | None
+    chains: Chains, histories: _TaskHistories, keys: Sequence[str], expired_before: datetime | None
 ) -> list[Finding]:
-    unfinished = any(run.state == "running" for run in testimony.runs)
-    owed = [it for it in _missing(testimony.owed, chains) if it.chain_id not in testimony.excused]
-    open_ended = testimony.excused | {event.chain_id for event in owed}
+    unfinished = any(run.state == "running" for run in histories.runs)
+    owed = [it for it in _missing(histories.owed, chains) if it.chain_id not in histories.left_by_reset]
+    open_ended = histories.left_by_reset | {event.chain_id for event in owed}
     found = [
         it
         for it in findings_in(chains, keys, expired_before, unfinished=unfinished)
         if not (it.chain_id in open_ended and it.problem in ("removed", "cut_off", "deleted"))
     ]
-    for event in _missing(testimony.confirmed, chains):
-        detail = f"Temporal's history has {described(event)}, and the ledger does not"
+    for event in _missing(histories.confirmed, chains):
+        detail = f"Temporal's history has {describe_event(event)}, and the ledger does not"
         found.append(finding_on(event, _how_lost(event, chains), detail))
         if len(found) > _LISTED_FINDINGS:
             break
     found += [
         finding_on(it, "terminated", "its workflow was terminated before it delivered this") for it in owed
     ]
-    if testimony.runs and not unfinished:
-        found += _unheard_of(chains, testimony)
+    if histories.runs and not unfinished:
+        found += _chains_without_history(chains, histories)
     first: dict[str, Finding] = {}
     for finding in sorted(found, key=lambda it: it.seq):
         first.setdefault(finding.chain_id, finding)
@@ -198,16 +206,19 @@ def _how_lost(event: Event, chains: Chains) -> Problem:
     return "changed" if event.seq in seqs else "cut_off" if event.seq > seqs[-1] else "removed"
 
 
-def _unheard_of(chains: Chains, testimony: _Testimony) -> Iterator[Finding]:
-    """A chain that began after the oldest run that Temporal still has must be in a history."""
-    heard = {event.chain_id for run in testimony.runs for event in run.events.values()}
-    heard |= {event.chain_id for event in testimony.owed.values()}
-    oldest = min(run.history.events[0].event_time.ToDatetime(UTC) for run in testimony.runs)
+def _chains_without_history(chains: Chains, histories: _TaskHistories) -> Iterator[Finding]:
+    """Chains that are in no history, although they began after the oldest run that Temporal still has."""
+    in_histories = {event.chain_id for run in histories.runs for event in run.events.values()}
+    in_histories |= {event.chain_id for event in histories.owed.values()}
+    oldest = min(run.history.events[0].event_time.ToDatetime(UTC) for run in histories.runs)
     # A child that closed long before its parent may have left Temporal first.
-    vouched = "".join(
-        row.event.facts for it in heard for row in chains.get(it, ()) if row.event.kind == "team_returned"
+    returned_facts = "".join(
+        row.event.facts
+        for it in in_histories
+        for row in chains.get(it, ())
+        if row.event.kind == "team_returned"
     )
     for chain_id, (first, *_) in ((key, rows) for key, rows in chains.items() if rows):
-        may_expire = first.event.kind in ("notice", "delivery") or chain_id in vouched
-        if chain_id not in heard and first.event.at >= oldest and not may_expire:
+        may_expire = first.event.kind in ("notice", "delivery") or chain_id in returned_facts
+        if chain_id not in in_histories and first.event.at >= oldest and not may_expire:
             yield finding_on(first.event, "inserted", "no history in Temporal has this chain")

@@ -67,15 +67,15 @@ def _retinue(
 
 
 def main() -> None:
-    # A command is mostly imports, which make objects and no garbage. At the usual threshold, and on the
-    # way out, going through them takes much of its time.
+    # A command is mostly imports, which create objects and no garbage. Collecting at the usual threshold, and
+    # at exit, would take much of its time.
     gc.set_threshold(50_000, 20, 100)
     atexit.register(gc.freeze)
 
     from retinue.schemas.base import Mistake
     from retinue.schemas.errors import RetinueError
 
-    # A terminal that lacks a character gets its code.
+    # A character that the terminal cannot encode is written as its escape.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     show_logs()
     hide_download_bars()

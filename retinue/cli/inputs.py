@@ -18,19 +18,22 @@ _MEANT_AS_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*[{"'])""")
 
 
 def read_input(argument: str | None, *, as_text: bool = False) -> Any:
-    """`as_text` is for a team that takes text, to which `42` is not a number."""
-    return None if argument is None else _parsed(_text_in(argument), argument, as_text=as_text)
+    """Parse a command's input. `as_text` is for a team that takes text, for which `42` is not a number."""
+    return None if argument is None else _parse(_text_in(argument), argument, as_text=as_text)
 
 
 def read_line(line: str, *, as_text: bool) -> Any:
-    """For `chat`, where a line that starts with `@` names no file."""
-    return line if as_text else _parsed(line, "", as_text=False)
+    """Parse a line of `chat`, where a leading `@` does not name a file."""
+    return line if as_text else _parse(line, "", as_text=False)
 
 
 def read_data(argument: str, hold: Hold) -> Any:
-    """For `resolve`. To a step that gives text, `1.10` is text, and a person's answer keeps its spelling."""
+    """Parse the data of `resolve`.
+
+    For a step that gives text, `1.10` is text, and a person's answer keeps its spelling.
+    """
     text = _text_in(argument)
-    data = _parsed(text, argument, as_text=(hold.data_schema or {}).get("type") == "string")
+    data = _parse(text, argument, as_text=(hold.data_schema or {}).get("type") == "string")
     return text if hold.kind == "question" and isinstance(data, float) and str(data) != text else data
 
 
@@ -48,7 +51,7 @@ def _text_in(argument: str) -> str:
         ) from None
 
 
-def _parsed(text: str, argument: str, *, as_text: bool) -> Any:
+def _parse(text: str, argument: str, *, as_text: bool) -> Any:
     try:
         data = orjson.loads(text)
     except orjson.JSONDecodeError as error:

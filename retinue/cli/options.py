@@ -1,4 +1,4 @@
-"""What several commands take, and how they reach the client."""
+"""The options that several commands share, and the helpers that connect them to the client."""
 
 import asyncio
 import functools

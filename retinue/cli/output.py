@@ -1,4 +1,7 @@
-"""Results go to standard output, all else to standard error. Outside text never acts on a terminal."""
+"""Prints results to standard output, and all else to standard error.
+
+Control characters in outside text are escaped.
+"""
 
 import logging
 import os
@@ -22,13 +25,13 @@ out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 MOST_LISTED = 50
-"""Of the faults in one file."""
+"""The most faults of one file that are listed."""
 
 _WIDEST_PADDING = 60
 
 
 def inert(text: str) -> str:
-    """The escapes are JSON's, so JSON keeps its meaning."""
+    """Escape the characters that would act on a terminal. The escapes are JSON's, so JSON keeps its meaning."""
     return ACTIVE.sub(lambda active: f"\\u{ord(active[0]):04x}", text)
 
 
@@ -89,7 +92,7 @@ def print_tree(root: Node, label: Callable[[Node], Text], children: Callable[[No
 
 
 def figures(latency_ms: int | None, tokens: int | None, cost_usd: float | None) -> str:
-    """Time, tokens and cost, as far as there are any."""
+    """Format whichever of time, tokens and cost are known."""
     parts = []
     if latency_ms is not None:
         parts.append(f"{latency_ms} ms" if latency_ms < 1000 else f"{latency_ms / 1000:.1f} s")
@@ -99,8 +102,11 @@ def figures(latency_ms: int | None, tokens: int | None, cost_usd: float | None) 
 
 
 @contextmanager
-def stdout_kept_clean() -> Iterator[TextIO]:
-    """Whatever users' tools print, or the programs that they start, goes to standard error. It gives the real one."""
+def protect_stdout() -> Iterator[TextIO]:
+    """Redirect whatever users' tools and their subprocesses print to standard error.
+
+    Yields the real standard output.
+    """
     sys.stdout.flush()
     real = os.dup(1)
     os.dup2(2, 1)
@@ -115,9 +121,9 @@ def stdout_kept_clean() -> Iterator[TextIO]:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function that takes what is being done, how much is done, and how much there is.
+    """Yields a function that takes what is being done, how much is done, and the total.
 
-    Away from a terminal, it says so in a line every few seconds.
+    Without a terminal, it prints a line every few seconds.
     """
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -150,7 +156,7 @@ class _Logs(logging.Handler):
 
 
 def show_logs() -> None:
-    """Retinue's own progress, and the warnings of anything else."""
+    """Show Retinue's own progress, and the warnings of other libraries."""
     logging.basicConfig(format="%(message)s", handlers=[_Logs()])
     logging.getLogger("retinue").setLevel(logging.INFO)
     # The driver logs each error that it also raises.
@@ -158,8 +164,8 @@ def show_logs() -> None:
 
 
 def hide_download_bars() -> None:
-    """Away from a terminal, for whatever a team's tools fetch from the hub. Call it before they are imported."""
+    """Without a terminal, hide the hub's progress bars. Call this before a team's tools are imported."""
     if not sys.stderr.isatty():
-        # Only the variable holds against fastembed, which turns the bars on again, and is then warned.
+        # fastembed turns the bars on again. Only this variable overrides that, and the hub then warns.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         warnings.filterwarnings("ignore", "Cannot enable progress bars")

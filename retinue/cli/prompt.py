@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.text import Text
 
-from retinue.cli.commands.holds import described
+from retinue.cli.commands.holds import describe_hold
 from retinue.cli.inputs import read_data
 from retinue.cli.output import complain, err, say
 from retinue.client import Client, TaskHandle
@@ -28,7 +28,7 @@ def at_a_terminal() -> bool:
 
 
 async def ask_about(client: Client, task: TaskHandle, hold: Hold) -> None:
-    """Returns once the hold is closed, by this person or by anything else."""
+    """Ask about a hold, and return once it is closed, by this person or by anything else."""
     asking = asyncio.create_task(_ask(client, hold.hold_id))
     try:
         while not (await asyncio.wait([asking], timeout=0.5))[0]:
@@ -46,9 +46,9 @@ async def _ask(client: Client, hold_id: str) -> None:
         hold = await client.hold(hold_id)
     except RetinueError:
         return
-    # What was typed before the summary appeared is no answer to it.
+    # Discard what was typed before the summary appeared, since it cannot be an answer to it.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
-    say(f"\n{described(hold)}\n", "")
+    say(f"\n{describe_hold(hold)}\n", "")
     while True:
         try:
             decision = await _decision(hold)

@@ -11,7 +11,7 @@ from rich.status import Status
 
 from retinue.analytics import queries
 from retinue.analytics.trace import Span
-from retinue.cli.commands.ledger import described
+from retinue.cli.commands.ledger import describe_span
 from retinue.cli.output import err, figures, line, say
 from retinue.cli.prompt import Later, ask_about, at_a_terminal
 from retinue.client import Client, TaskHandle
@@ -27,13 +27,16 @@ _POLL_SECONDS = 0.4
 async def watch(
     client: Client, task: TaskHandle, *, own_worker: bool, wait: bool = False
 ) -> Envelope | list[Hold]:
-    """The task's envelope, or else the holds that nobody here answers, unless it is to `wait` for others to."""
+    """Show a task until it ends, and return its envelope.
+
+    If nobody here answers its holds, return those, unless `wait` is set.
+    """
     steps, known = _FinishedSteps(client, task.id), set[str]()
     loop = asyncio.get_running_loop()
     if not task.attached:
         loop.add_signal_handler(signal.SIGINT, _Canceller(task))
     try:
-        while isinstance(outcome := await _shown(task, steps, task.result_or_holds(known)), list):
+        while isinstance(outcome := await _show_while(task, steps, task.result_or_holds(known)), list):
             if wait:
                 for hold in (it for it in outcome if it.hold_id not in known):
                     known.add(hold.hold_id)
@@ -43,7 +46,7 @@ async def watch(
                 with suppress(Later):
                     await ask_about(client, task, outcome[0])
                     continue
-            if not own_worker or (outcome := await _shown(task, steps, _holds_at_rest(task))):
+            if not own_worker or (outcome := await _show_while(task, steps, _holds_once_idle(task))):
                 break
     finally:
         loop.remove_signal_handler(signal.SIGINT)
@@ -52,7 +55,7 @@ async def watch(
     return outcome
 
 
-async def _shown(task: TaskHandle, steps: "_FinishedSteps", waiting: Awaitable[Result]) -> Result:
+async def _show_while(task: TaskHandle, steps: "_FinishedSteps", waiting: Awaitable[Result]) -> Result:
     with err.status("starting") as spinner:
         showing = [asyncio.create_task(steps.follow())]
         if err.is_terminal:
@@ -66,8 +69,8 @@ async def _shown(task: TaskHandle, steps: "_FinishedSteps", waiting: Awaitable[R
     return result
 
 
-async def _holds_at_rest(task: TaskHandle) -> list[Hold]:
-    """The worker is about to stop, so first the branches beside a hold get as far as they can."""
+async def _holds_once_idle(task: TaskHandle) -> list[Hold]:
+    """The open holds, once the other branches have got as far as they can. The worker stops after this."""
     while await task.holds():
         with suppress(RetinueError):
             if not await task.is_busy():
@@ -105,7 +108,7 @@ class _FinishedSteps:
             await self.show_new()
 
     async def show_new(self) -> None:
-        """A task runs without ClickHouse, so its display does too."""
+        """Print the steps that have ended. A task runs without ClickHouse, so this ignores an outage."""
         with suppress(RetinueError, TimeoutError):
             async with asyncio.timeout(3):
                 database = await self._client.services.database()
@@ -116,7 +119,7 @@ class _FinishedSteps:
                     if event["kind"] == "waiting":
                         say(f"Waiting: {event['facts']['why']}.", "yellow")
                     elif event["facts"]["kind"] in ("agent", "tool", "team", "publish"):
-                        err.print(described(Span("step", event["path"]).take(event["facts"])))
+                        err.print(describe_span(Span("step", event["path"]).apply_facts(event["facts"])))
 
 
 async def _show_progress(task: TaskHandle, spinner: Status) -> None:

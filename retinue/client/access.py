@@ -10,7 +10,7 @@ from retinue.client.errors import validating
 
 class Tokens(Core):
     async def create_token(self, name: str, role: tokens.Role, *, tenants: Sequence[str] = ()) -> str:
-        """Returns the secret. With no `tenants`, it is for all."""
+        """Create a token and return its secret. With no `tenants`, it is for all."""
         with validating():
             token = tokens.Token(name=name, role=role, tenants=list(tenants))
         return await tokens.create(await self.services.database(), token)

@@ -1,4 +1,4 @@
-"""Lists agents' breakers, and takes an operator's orders to a team's steward."""
+"""Lists agents' breakers, and sends an operator's orders to a team's coordinator."""
 
 import asyncio
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ _CONFIRM_SECONDS = 6
 
 class Agents(Core):
     async def agents(self, *, team: str | None = None, tenants: Sequence[str] = ()) -> list[dict[str, Any]]:
-        """A row for each agent, or one for each of its breakers that has something to show."""
+        """A row for each agent, or one for each of its breakers that is open or has counted failures."""
         rows = []
         for name in [team] if team else await self._teams():
-            names, breakers = await self._roll(name)
+            names, breakers = await self._agents_and_breakers(name)
             breakers = [it for it in breakers if not tenants or it.tenant in (None, *tenants)]
             for agent in dict.fromkeys([*names, *(breaker.agent for breaker in breakers)]):
                 own = sorted((it for it in breakers if it.agent == agent), key=lambda it: it.tenant or "")
@@ -40,16 +40,19 @@ class Agents(Core):
     ) -> bool:
         """Keep work from an agent until it is released. False if the order awaits a worker."""
         order = Order(action="freeze", agent=agent, tenant=tenant, by=by, note=note)
-        return await self._give(team, order)
+        return await self._send_order(team, order)
 
     async def release(self, team: str, agent: str, *, by: str, tenant: str | None = None) -> bool:
         """End a freeze or a pause. False if the order awaits a worker."""
         order = Order(action="release", agent=agent, tenant=tenant, by=by)
-        return await self._give(team, order)
+        return await self._send_order(team, order)
 
-    async def _give(self, team: str, order: Order) -> bool:
-        """False if no worker has carried it out yet. The next to start does so before its first request."""
-        names, breakers = await self._roll(team)
+    async def _send_order(self, team: str, order: Order) -> bool:
+        """Send an order.
+
+        False if no worker has carried it out yet; the next one to start does so before its first request.
+        """
+        names, breakers = await self._agents_and_breakers(team)
         if order.agent not in names and not any(breaker.agent == order.agent for breaker in breakers):
             raise RetinueError(f"`{team}` has no agent `{order.agent}`; {suggest(order.agent, names)}")
         frozen_for_all = any(it.agent == order.agent and it.tenant is None for it in breakers)
@@ -63,7 +66,7 @@ class Agents(Core):
             )
         with suppress(TimeoutError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
-                while not order.is_applied_to((await self._roll(team))[1]):  # noqa: ASYNC110  (no event to wait on)
+                while not order.is_applied_to((await self._agents_and_breakers(team))[1]):  # noqa: ASYNC110  (no event to wait on)
                     await asyncio.sleep(0.1)
             await asyncio.sleep(COPY_SECONDS)
             return True
@@ -76,14 +79,14 @@ class Agents(Core):
                 {team_of(it.task_queue) async for it in temporal.list_workflows(running(COORDINATOR_TYPE))}
             )
 
-    async def _roll(self, team: str) -> tuple[list[str], list[Breaker]]:
+    async def _agents_and_breakers(self, team: str) -> tuple[list[str], list[Breaker]]:
         with explaining(team):
-            steward = await describe(await self.services.temporal(), coordinator_id(team))
-        if steward is None:
+            coordinator = await describe(await self.services.temporal(), coordinator_id(team))
+        if coordinator is None:
             remedy = suggest(team, teams) if (teams := await self._teams()) else "start one"
             raise RetinueError(f"no worker has served a team named `{team}` that has agents; {remedy}")
         with explaining(team):
-            memos = await steward.memo()
+            memos = await coordinator.memo()
         return memos.get(AGENTS_MEMO, []), breakers_in(memos)
 
 

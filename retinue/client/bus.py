@@ -74,7 +74,7 @@ class Bus(Core):
 
     async def routes(self) -> list[dict[str, Any]]:
         """A row for each team and topic: those that an operator has set, then those of the teams' files."""
-        return list((await _table(self.services)).rows())
+        return list((await _read_routes(self.services)).rows())
 
     async def set_route(
         self, topic: str, weights: Mapping[str, float], *, when: str | None = None, by: str = "user"
@@ -85,22 +85,22 @@ class Bus(Core):
             infer(route.when, Context({"message": ANYTHING}))
             change = RouteChange(routes={topic: route})
         async with self._bus():
-            await _change(self.services, change)
+            await _change_routes(self.services, change)
 
     async def remove_route(self, topic: str) -> None:
-        if topic not in (await _table(self.services)).routes:
+        if topic not in (await _read_routes(self.services)).routes:
             raise RetinueError(
                 f"no route was set for `{topic}`; to mute a team's own subscription, give it the weight 0"
             )
         async with self._bus():
-            await _change(self.services, RouteChange(routes={topic: None}))
+            await _change_routes(self.services, RouteChange(routes={topic: None}))
 
     async def forget_subscriptions(self, team: str) -> None:
-        """For a team that is retired. They come back if one of its workers starts."""
-        if team not in (await _table(self.services)).listeners:
+        """Remove a retired team's subscriptions. They come back if one of its workers starts."""
+        if team not in (await _read_routes(self.services)).listeners:
             raise RetinueError(f"`{team}` has no subscriptions; `retinue routes` lists them")
         async with self._bus():
-            await _change(self.services, RouteChange(listeners={team: None}))
+            await _change_routes(self.services, RouteChange(listeners={team: None}))
 
 
 async def _publish(services: Services, message: Message, *, wait: bool) -> Published:
@@ -133,12 +133,12 @@ async def _publish(services: Services, message: Message, *, wait: bool) -> Publi
     return Published(id=id, duplicate=duplicate, receipts=receipts)
 
 
-async def _table(services: Services) -> RouteTable:
+async def _read_routes(services: Services) -> RouteTable:
     with explaining():
         return await route_table(await services.temporal())
 
 
-async def _change(services: Services, wanted: RouteChange) -> None:
+async def _change_routes(services: Services, wanted: RouteChange) -> None:
     with explaining():
         changing = asyncio.create_task(change_routes(await services.temporal(), wanted))
         if not (await asyncio.wait([changing], timeout=WORKER_WAIT_SECONDS))[0]:

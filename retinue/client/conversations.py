@@ -1,4 +1,4 @@
-"""A conversation, as the one who talks to it sees it."""
+"""The client's handle on a conversation."""
 
 import asyncio
 import uuid
@@ -18,12 +18,15 @@ from retinue.schemas.hold import REFUSED
 
 
 class Conversation(TaskHandle):
-    """`Client.converse` gives it."""
+    """A handle on a conversation, which `Client.converse` returns."""
 
     async def say(
         self, input: Any, *, priority: Priority = "normal", id: str | None = None, **more: Any
     ) -> Response:
-        """Waits for the reply, through any outage and any hold. A message with a known `id` is not taken again."""
+        """Send a message and wait for the reply, through any outage and any hold.
+
+        A message with a known `id` is not processed again.
+        """
         id = uuid.uuid4().hex if id is None else checked_id(id)
         with validating():
             message = Utterance(input=input, priority=priority, id=id, **more)
@@ -42,7 +45,7 @@ class Conversation(TaskHandle):
                 return response
 
     async def end(self) -> Envelope:
-        """It answers the messages that it has, and then `finally` runs."""
+        """End the conversation. It first answers the messages that it has, and then `finally` runs."""
         if await self.is_running():
             with explaining(self.id):
                 await self._handle.signal("end")

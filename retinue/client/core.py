@@ -1,4 +1,4 @@
-"""What every part of the client stands on: the services, the workers of this process, and teams."""
+"""The base of every part of the client: the services, this process's workers, and the loading of teams."""
 
 from contextlib import (
     AbstractAsyncContextManager,
@@ -49,7 +49,7 @@ class Core:
         await self.services.close()
 
     def load(self, path: TeamSource, *, model: str | None = None) -> LoadedTeam:
-        """Read and check a team. `model`, or else RETINUE_MODEL, serves the agents that name none."""
+        """Read and check a team. `model`, or else RETINUE_MODEL, is used by the agents that name none."""
         return load_team(path, model=model or self.services.settings.model)
 
     def worker(
@@ -61,17 +61,22 @@ class Core:
         )
 
     def _bus(self) -> AbstractAsyncContextManager[None]:
-        """On one machine, the bus works even when no team is served."""
+        """Serve the bus in this process, unless deployed, so that on one machine it works even when no team is
+        served.
+        """
         return nullcontext() if self.services.settings.deployed else self._workers.serving()
 
-    def _resolved(self, team: Team, model: str | None = None) -> str | LoadedTeam:
+    def _resolve_team(self, team: Team, model: str | None = None) -> str | LoadedTeam:
         if isinstance(team, LoadedTeam | ServedName) or (isinstance(team, str) and not is_path(team)):
             return team
         return self.load(team, model=model)
 
     async def definition(self, team: Team, *, model: str | None = None) -> Definition:
-        """For a name, as its newest worker serves it. `model` replaces every agent's."""
-        team = self._resolved(team)
+        """A team's definition: for a name, the one that its newest worker serves.
+
+        `model` replaces every agent's model.
+        """
+        team = self._resolve_team(team)
         if isinstance(team, LoadedTeam):
             definition = team.definition
         else:

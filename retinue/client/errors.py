@@ -25,7 +25,7 @@ def explaining(id: str = "") -> Iterator[None]:
 def explained(error: RPCError, id: str) -> RetinueError:
     if is_missing(error):
         return NotFound(f"Temporal has no task `{id}`; `retinue tasks` lists the tasks")
-    # A server that cannot write gives up its shards, and then speaks only of those.
+    # A server that cannot write gives up its shards, and its errors then mention only those.
     if re.search("shard status unknown|disk is full|No space left", error.message):
         said = f"Temporal cannot write to its database ({error.message})"
         return Unavailable(f"{said}. If its disk is full, free some space; its tasks wait meanwhile")
@@ -35,7 +35,7 @@ def explained(error: RPCError, id: str) -> RetinueError:
 
 @contextmanager
 def validating() -> Iterator[None]:
-    """Refuse here what Temporal would refuse less clearly."""
+    """Turn errors of validation into a `RetinueError`, since Temporal would report them less clearly."""
     try:
         yield
     except ValidationError as invalid:

@@ -58,14 +58,17 @@ class Holds(Core):
         return await (await HoldHandle.of(self.services, hold_id)).read()
 
     async def answer(self, hold_id: str, decision: Decision, *, by: str, **details: Any) -> Answer:
-        """`details` are `note`, `data`, `tokens` and `usd`. A refusal is raised, with its reason."""
+        """Answer a hold.
+
+        `details` are `note`, `data`, `tokens` and `usd`. A refusal raises an error with its reason.
+        """
         with validating():
             answer = Answer(hold_id=hold_id, decision=decision, by=by, **details).within_limits()
         return await (await HoldHandle.of(self.services, hold_id)).answer(answer)
 
 
 async def holds_of(task: WorkflowExecutionDescription) -> list[Hold]:
-    """A workflow that was terminated keeps its memos."""
+    """A workflow's open holds. A terminated one has none, although it keeps its memos."""
     return holds_in(await task.memo()) if task.status == WorkflowExecutionStatus.RUNNING else []
 
 
@@ -77,7 +80,10 @@ class HoldHandle:
 
     @classmethod
     async def of(cls, services: Services, hold_id: str) -> "HoldHandle":
-        """A task's id does not stand for its hold, which may no longer be the one that was read."""
+        """Find a hold.
+
+        A task's id is not accepted for it, since the task's hold may no longer be the one that was read.
+        """
         temporal = await services.temporal()
         hold_id = unescape_hold_id(hold_id)
         with explaining(hold_id):
@@ -89,13 +95,14 @@ class HoldHandle:
         raise NotFound(f"there is no hold `{hold_id}`; `retinue holds` lists the open ones")
 
     async def read(self) -> Hold:
-        """In full, if a worker answers soon. Otherwise as it is listed."""
-        listed = await self._listed()
+        """The hold in full, if a worker answers soon. Otherwise, as it is in the memo."""
+        listed = await self._from_memo()
         return await self._from_worker(seconds=4) or listed
 
     async def answer(self, answer: Answer) -> Answer:
-        team = (await self._listed()).team
-        # Temporal would keep an update for the next worker, which could take it after we had given up.
+        team = (await self._from_memo()).team
+        # Check for a worker first. Temporal would keep an update for the next one, which could apply it after
+        # we had given up.
         if await self._from_worker(seconds=WORKER_WAIT_SECONDS) is None:
             raise Unavailable(
                 f"no worker serves the team `{team}`, so the answer was not taken; "
@@ -114,13 +121,13 @@ class HoldHandle:
         ) as error:
             if isinstance(cause := error.__cause__, ApplicationError) and cause.type == REFUSED:
                 raise Conflict(cause.message) from None
-            await self._listed()
+            await self._from_memo()
             raise Unavailable(
                 "the task did not confirm the answer, and may yet take it; look at `retinue holds`"
             ) from error
         return taken
 
-    async def _listed(self) -> Hold:
+    async def _from_memo(self) -> Hold:
         with explaining(self._task.id):
             description = await self._task.describe()
         for hold in await holds_of(description):
@@ -131,7 +138,7 @@ class HoldHandle:
         raise await self._why_not_open()
 
     async def _from_worker(self, seconds: float) -> Hold | None:
-        """None if no worker answers in time."""
+        """Query the hold from its task. None if no worker answers in time."""
         give_up_at = clock.monotonic() + seconds
         waiting = asyncio.get_running_loop().call_later(5, log.info, "Waiting for a worker of the team.")
         try:
@@ -148,7 +155,7 @@ class HoldHandle:
         return None
 
     async def _why_not_open(self) -> RetinueError:
-        """As far as the ledger can tell."""
+        """The error that says why the hold is not open, as far as the ledger can tell."""
         remedy = "`retinue holds` lists the open ones"
         with suppress(RetinueError, TimeoutError):
             rows = await asyncio.wait_for(overviews.hold(await self._services.database(), self._id), 3)

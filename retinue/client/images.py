@@ -12,7 +12,7 @@ from retinue.schemas.limits import IMAGE_BYTES, in_units
 
 class Images(Core):
     async def put_image(self, content: bytes) -> dict[str, Any]:
-        """Store an image, and return the mapping that stands for it in a task's input."""
+        """Store an image, and return the mapping that refers to it in a task's input."""
         if len(content) > IMAGE_BYTES:
             raise RetinueError(f"the image is over {in_units(IMAGE_BYTES)}, which is the limit")
         try:

@@ -76,7 +76,10 @@ class Ledger(Core):
         return await prompts(database, id, step)
 
     async def cases(self, **filters: Any) -> list[dict[str, Any]]:
-        """Past tasks as `{input, expected}`, but none that is masked or has expired. It takes what `tasks` does."""
+        """Past tasks as `{input, expected}`, except those that are masked or expired.
+
+        The filters are those of `tasks`.
+        """
         ids = [row["trace_id"] for row in await self.tasks(**filters) if not row["trial"]]
         return await queries.cases(await self.services.database(), ids)
 

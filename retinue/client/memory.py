@@ -1,4 +1,4 @@
-"""Memory, as an operator reaches it."""
+"""An operator's access to memory."""
 
 import asyncio
 import uuid
@@ -39,7 +39,7 @@ Committing = Callable[[], AbstractAsyncContextManager[Committer]]
 
 
 class Memory:
-    """One shelf, for one tenant or for all. `Client.memory` gives it."""
+    """One shelf, for one tenant or for all. `Client.memory` returns it."""
 
     def __init__(self, index: Index, access: Access, committing: Committing) -> None:
         self._index = index
@@ -77,7 +77,10 @@ class Memory:
         entities: Sequence[str] = (),
         relations: Sequence[tuple[str, str, str]] = (),
     ) -> int:
-        """Returns the new version. Given the `version` that it replaces, or 0, it fails if that is not the newest."""
+        """Write an entry and return its new version.
+
+        If `version` is given, 0 for a new key, it has to be the newest.
+        """
         if not 0 < len(text.strip().encode()) <= ENTRY_BYTES:
             raise RetinueError(f"an entry needs text, of at most {in_units(ENTRY_BYTES)}")
         with validating():
@@ -86,25 +89,25 @@ class Memory:
                 key=key, text=text, expects=version, entities=list(entities), relations=triples, restores=True
             )
             access = self._access.model_copy(update={"lifetime": ttl and seconds(ttl)})
-        registered = await self._commit(access, draft)
-        if registered.outcome == "conflict":
+        committed = await self._commit(access, draft)
+        if committed.outcome == "conflict":
             raise RetinueError(
-                f"`{key}` is at version {registered.version}, not {version}; nothing was stored"
+                f"`{key}` is at version {committed.version}, not {version}; nothing was stored"
             )
-        return registered.version
+        return committed.version
 
     async def retract(self, key: str, reason: str = "") -> int:
-        """From now on no task sees the entry, not even one that is running."""
+        """Withdraw an entry. From now on no task sees it, not even one that is running."""
         with validating():
             draft = Draft(key=key, text=reason, state="retracted")
-        registered = await self._commit(self._access, draft)
-        if registered.outcome != "stored":
+        committed = await self._commit(self._access, draft)
+        if committed.outcome != "stored":
             if await self.read(key):
                 raise RetinueError(
                     f"`{key}` is published for all tenants, so retract it for all: --all-tenants"
                 )
             raise RetinueError(f"there is no entry `{key}` to retract; `retinue memory search` finds keys")
-        return registered.version
+        return committed.version
 
     async def read(self, key: str) -> Entry | None:
         return next(iter((await log.read(self._index.database, self._access, [key])).values()), None)
@@ -119,7 +122,10 @@ class Memory:
         within: str | None = None,
         progress: OnProgress | None = None,
     ) -> list[Hit]:
-        """The best first. With no query, the newest. `progress` hears of any indexing that has to come first."""
+        """Search the shelf: the best first, or with no query, the newest.
+
+        `progress` is told of any indexing that comes first.
+        """
         with validating():
             filters = search.SearchFilter(prefix, entity, None if within is None else seconds(within))
         if progress is not None:
@@ -151,12 +157,12 @@ class Memories(Core):
         task: str | None = None,
         by: str = "operator",
     ) -> Memory:
-        """A team's knowledge; or, given `agent` or `task`, that one's private or case memory."""
+        """A team's knowledge; or an `agent`'s private memory, or a `task`'s case memory."""
         if all_tenants and (tenant is not None or agent or task):
             raise RetinueError("only knowledge can be for all tenants, and then no tenant is named")
         if tenant == ALL_TENANTS:
             raise RetinueError("the tenant's name is empty")
-        team = self._resolved(team)
+        team = self._resolve_team(team)
         definition, database = await self.definition(team), await self.services.database()
         shelf = Shelf(layer="knowledge", owner=definition.knowledge_base)
         if agent is not None:
@@ -179,7 +185,7 @@ class Memories(Core):
         return Memory(Index(database, embedder), access, self._committing)
 
     async def anchors(self, id: str, query: str = "") -> list[dict[str, Any]]:
-        """A task's anchors in order, or the ten that a query finds best."""
+        """A task's anchors in order, or the ten that best match a query."""
         memory = await self.memory(
             (await queries.start_of(await self.services.database(), id))["team"], task=id
         )
@@ -204,7 +210,7 @@ class Memories(Core):
             raise RetinueError("name the tenant to erase")
         database = await self.services.database()
         holdings = await log.count_versions(database, tenant)
-        # A record stays, which no reader sees. It also keeps a base's last commit number from coming again.
+        # An expired entry records the erasure. It also keeps a base's last commit number from being used again.
         record = Draft(key=f"(erasure {uuid.uuid4().hex[:8]})", text="A tenant was erased.")
         async with self._committing() as committer:
             for shelf in (shelf for shelf in holdings if shelf.owner):

@@ -1,4 +1,4 @@
-"""Starts tasks by the clock, through Temporal Schedules. Runs of one schedule never overlap."""
+"""Starts tasks on a schedule, through Temporal Schedules. Runs of one schedule never overlap."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,8 +35,8 @@ class Schedules(Core):
         id: str | None = None,
         tenant: str = "default",
     ) -> str:
-        """Start a task at each such time, unless the last is still running. Returns the schedule's id."""
-        team = self._resolved(team)
+        """Start a task at each scheduled time, unless the last is still running. Returns the schedule's id."""
+        team = self._resolve_team(team)
         if isinstance(team, LoadedTeam) and (refusal := input_refusal(team.definition.team, input)):
             raise RetinueError(refusal)
         name = team if isinstance(team, str) else team.name
@@ -56,7 +56,7 @@ class Schedules(Core):
         return id
 
     async def schedules(self) -> list[dict[str, Any]]:
-        """Temporal's list may be a moment behind."""
+        """A row for each schedule. Temporal's list may be a moment behind."""
         rows = []
         with _explaining(""):
             async for it in await (await self.services.temporal()).list_schedules():

@@ -1,4 +1,4 @@
-"""One task, as its caller sees it."""
+"""The client's handle on a task."""
 
 import asyncio
 from collections.abc import Collection
@@ -38,9 +38,9 @@ class TaskHandle:
     def __init__(self, services: Services, handle: WorkflowHandle[Any, Any], url: str | None) -> None:
         self.id = handle.id
         self.url = url
-        """Its page in Temporal's UI, if the UI's address is known."""
+        """The task's page in Temporal's UI, if the UI's address is known."""
         self.attached = False
-        """`start` found that a task had this id already, and started nothing."""
+        """Whether `start` found a task with this id, and so started nothing."""
         self._services = services
         self._handle = handle
 
@@ -70,14 +70,14 @@ class TaskHandle:
             ending.cancel()
 
     async def holds(self) -> list[Hold]:
-        """Those that are open, its sub-teams' included, the oldest first."""
+        """The task's open holds, its sub-teams' included, the oldest first."""
         with explaining(self.id):
             description = await self._handle.describe()
         below = [hold for child in await self._waiting_children(description) for hold in await child.holds()]
         return sorted([*await holds_of(description), *below], key=lambda hold: hold.opened_at)
 
     async def is_busy(self) -> bool:
-        """Whether a worker is doing something for it, or for a sub-team beside that sub-team's hold."""
+        """Whether a worker is doing something for the task, or for a sub-team that also has a hold open."""
         if (await self.status()).busy:
             return True
         with explaining(self.id):
@@ -90,7 +90,7 @@ class TaskHandle:
         return [TaskHandle(self._services, temporal.get_workflow_handle(id), None) for id in ids]
 
     async def status(self, *, timeout: float = 10) -> Progress:
-        """Its state, current steps and spend. A worker has to answer this."""
+        """The task's state, current steps and spend. This needs a worker."""
         with explaining(self.id):
             progress: Progress = await self._handle.query(
                 "status", result_type=Progress, rpc_timeout=timedelta(seconds=timeout)
@@ -98,7 +98,7 @@ class TaskHandle:
         return progress
 
     async def input(self) -> Any:
-        """As it was given, secrets and all."""
+        """The task's input as it was given, with no masking."""
         temporal = await self._services.temporal()
         with explaining(self.id):
             first = (await self._handle.describe()).raw_description.workflow_execution_info.first_run_id
@@ -127,14 +127,14 @@ class TaskHandle:
             return team_of((await self._handle.describe()).task_queue)
 
     async def cancel(self) -> None:
-        """Ask it to stop. Calls in flight are cancelled and recorded, and `finally` runs."""
+        """Ask the task to stop. Calls in flight are cancelled and recorded, and `finally` runs."""
         if not await self.is_running():
             raise Conflict(f"the task `{self.id}` has already ended")
         with explaining(self.id):
             await self._handle.cancel()
 
     async def await_outgoing(self) -> None:
-        """Give its notices and messages a few seconds to go out, before the only worker stops."""
+        """Give the task's notices and messages a few seconds to go out, before the only worker stops."""
         temporal = await self._services.temporal()
         with suppress(RPCError, TimeoutError, WorkflowFailureError):
             async with asyncio.timeout(_NOTICE_SECONDS):

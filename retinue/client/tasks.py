@@ -1,4 +1,4 @@
-"""Starts tasks and conversations, and sees that a worker is there for them."""
+"""Starts tasks and conversations, and makes sure that they have a worker."""
 
 import asyncio
 import logging
@@ -49,7 +49,7 @@ class Tasks(Core):
         With no `tenant`, a new task is the tenant `default`'s, and an existing one may be any tenant's.
         `more` may have a `model` for every agent, or `trial="dry"` for a run that changes nothing.
         """
-        team = self._resolved(team)
+        team = self._resolve_team(team)
         name = team if isinstance(team, str) else team.name
         request = task_request(input, "default" if tenant is None else tenant, priority, **more)
         id = fitted(f"{name}-{uuid.uuid4().hex[:12]}", TASK_ID_BYTES) if id is None else checked_id(id)
@@ -85,7 +85,7 @@ class Tasks(Core):
 
         It waits for people to answer the task's holds. `options` are those of `start`.
         """
-        team = self._resolved(team, model)
+        team = self._resolve_team(team, model)
         async with self.serving(team, options.get("id")):
             task, known = await self.start(team, input, **options), set[str]()
             while isinstance(outcome := await task.result_or_holds(known), list):
@@ -105,7 +105,10 @@ class Tasks(Core):
 
     @asynccontextmanager
     async def serving(self, team: str | LoadedTeam, id: str | None = None) -> AsyncIterator[None]:
-        """Bring the team's worker where that is allowed. Otherwise see that it has one, or has the task `id`."""
+        """Run the team's worker here where that is allowed.
+
+        Otherwise wait for one, unless the task `id` exists.
+        """
         if isinstance(team, LoadedTeam) and self.brings_worker(team):
             async with self.worker(team):
                 yield
@@ -115,7 +118,9 @@ class Tasks(Core):
         yield
 
     async def await_worker(self, team: str) -> None:
-        """Temporal would accept a task for a misspelt team, and keep it for ever."""
+        """Wait for the team to have a worker, since Temporal would accept a task for a misspelt team and keep it for
+        ever.
+        """
         for waited in range(2 * WORKER_WAIT_SECONDS):
             if self._workers.serves(team) or await self.has_worker(team):
                 return
@@ -138,7 +143,10 @@ class Tasks(Core):
             return await describe(await self.services.temporal(), id) is not None
 
     async def has_worker(self, team: str) -> bool:
-        """Temporal goes on listing a worker for some minutes after it is killed."""
+        """Whether Temporal lists a worker for the team.
+
+        It goes on listing one for some minutes after it is killed.
+        """
         temporal = await self.services.temporal()
         request = DescribeTaskQueueRequest(
             namespace=temporal.namespace,

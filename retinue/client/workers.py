@@ -1,4 +1,4 @@
-"""The workers of one process. Each is shared by all that need it, and stops after the last."""
+"""The workers of one process. Each is shared by all who need it, and stops when the last one leaves."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -37,7 +37,7 @@ class Workers:
 
     @asynccontextmanager
     async def serving(self, *teams: LoadedTeam) -> AsyncIterator[None]:
-        """The teams, their sub-teams, and the bus."""
+        """Serve the teams, their sub-teams and the bus for the length of a block."""
         from retinue import worker
 
         platform = self._platform or worker.Platform()

@@ -1,4 +1,4 @@
-"""Who is asking, and what they may do."""
+"""Authenticates the console's callers, checks their roles and limits their rate."""
 
 import hmac
 import time
@@ -18,7 +18,7 @@ from retinue.schemas.errors import NotFound, Unavailable
 COOKIE = "retinue_session"
 SESSION_SECONDS = 14 * 86400
 
-# Requests a second, and how many may come at once.
+# Each is a number of requests a second, and the largest burst.
 _KNOWN_RATE = 30, 300
 _UNKNOWN_RATE = 2, 60
 _REMEMBERED = 10_000
@@ -31,29 +31,29 @@ class Caller:
     tenants: list[str]
     csrf: str = ""
     link_key: str = ""
-    """Set if all that they have is a link to one hold."""
+    """Set if the caller has only a signed link to one hold."""
 
     def has(self, role: Role) -> bool:
         return get_args(Role).index(self.role) >= get_args(Role).index(role)
 
-    def reaches(self, tenant: str) -> bool:
+    def can_access(self, tenant: str) -> bool:
         return not self.tenants or tenant in self.tenants
 
-    def own(self, tenant: str | None) -> str:
-        """The tenant to act for."""
+    def tenant_for(self, tenant: str | None) -> str:
+        """The tenant to act for: the one given, which the token has to cover, or else a default."""
         if tenant is None:
             tenant = self.tenants[0] if len(self.tenants) == 1 else "default"
-        if not self.reaches(tenant):
+        if not self.can_access(tenant):
             raise HTTPException(403, "this token is not for that tenant")
         return tenant
 
-    def must_reach(self, tenant: str, what: str) -> None:
-        """What is another tenant's looks as if it were not there."""
-        if not self.reaches(tenant):
+    def check_access(self, tenant: str, what: str) -> None:
+        """Refuse access to another tenant's task or hold, as if it did not exist."""
+        if not self.can_access(tenant):
             raise NotFound(f"there is no {what}")
 
 
-class Door:
+class Authenticator:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.links = Links(client.services.settings)
@@ -61,7 +61,10 @@ class Door:
         self._buckets = LRUCache[str, tuple[float, float]](_REMEMBERED)
 
     async def token(self, hashed: str) -> Token | None:
-        """While ClickHouse is away, the last list serves, so that holds can be answered and alerts taken."""
+        """Look a token up.
+
+        While ClickHouse is down the last list is used, so that holds and alerts still work.
+        """
         try:
             self._tokens = {it.hash: it for it in await tokens.valid(await self.client.services.database())}
         except Unavailable:
@@ -81,19 +84,19 @@ class Door:
 
     async def admit(self, request: Request, caller: Caller | None, role: Role) -> Caller:
         if caller is None:
-            self.pace(request)
+            self.limit_rate(request)
             raise HTTPException(401, "give a valid token", {"WWW-Authenticate": "Bearer"})
-        self.pace(request, caller)
+        self.limit_rate(request, caller)
         if not caller.has(role):
             raise HTTPException(403, f"this needs the role {role}, and `{caller.name}` is a {caller.role}")
-        # A browser sends its cookie along with any site's form.
+        # A browser sends its cookie with a form from any site.
         if caller.csrf and request.method not in ("GET", "HEAD"):
             given = request.headers.get("X-CSRF-Token") or str((await request.form()).get("csrf", ""))
             if not hmac.compare_digest(given.encode(errors="replace"), caller.csrf.encode()):
                 raise HTTPException(403, "this form is from another site or session; load the page again")
         return caller
 
-    def pace(self, request: Request, caller: Caller | None = None) -> None:
+    def limit_rate(self, request: Request, caller: Caller | None = None) -> None:
         who = f"as {caller.name}" if caller else f"from {request.client and request.client.host}"
         (per_second, burst), now = _KNOWN_RATE if caller else _UNKNOWN_RATE, time.monotonic()
         left, then = self._buckets.get(who, (burst, now))
@@ -107,28 +110,28 @@ class Door:
             )
 
 
-def door_of(request: Request) -> Door:
-    door: Door = request.app.state.door
-    return door
+def authenticator_of(request: Request) -> Authenticator:
+    authenticator: Authenticator = request.app.state.authenticator
+    return authenticator
 
 
 def client_of(request: Request) -> Client:
-    return door_of(request).client
+    return authenticator_of(request).client
 
 
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def _needing(role: Role) -> Any:
+def _require_role(role: Role) -> Any:
     async def admitted(request: Request, bearer: Bearer) -> Caller:
-        door = door_of(request)
-        request.state.caller = await door.caller(request, bearer.credentials if bearer else None)
-        return await door.admit(request, request.state.caller, role)
+        authenticator = authenticator_of(request)
+        request.state.caller = await authenticator.caller(request, bearer.credentials if bearer else None)
+        return await authenticator.admit(request, request.state.caller, role)
 
     return Depends(admitted)
 
 
-Viewer = Annotated[Caller, _needing("viewer")]
-Approver = Annotated[Caller, _needing("approver")]
-Operator = Annotated[Caller, _needing("operator")]
-Engine = Annotated[Client, Depends(client_of)]
+Viewer = Annotated[Caller, _require_role("viewer")]
+Approver = Annotated[Caller, _require_role("approver")]
+Operator = Annotated[Caller, _require_role("operator")]
+ClientDependency = Annotated[Client, Depends(client_of)]

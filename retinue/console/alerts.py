@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from retinue.bulk import each
-from retinue.console.access import Engine, Operator
+from retinue.console.access import ClientDependency, Operator
 from retinue.console.api import Tenant
 from retinue.schemas.errors import Unavailable
 from retinue.schemas.value import digest
@@ -28,7 +28,10 @@ class Alert(BaseModel):
     url: str = Field("", alias="generatorURL")
 
     def message(self, status: Status) -> dict[str, Any]:
-        """Alertmanager sends no id, but an alert's labels and its start say which firing this is."""
+        """The message to publish.
+
+        Alertmanager sends no id, but an alert's labels and start identify one firing.
+        """
         zone = self.starts_at.tzinfo or UTC
         began = round(self.starts_at.replace(tzinfo=zone).timestamp(), 3)
         return {
@@ -55,10 +58,10 @@ class Taken(BaseModel):
 
 @router.post("/alerts")
 async def take_alerts(
-    group: Group, caller: Operator, client: Engine, tenant: Annotated[Tenant, Query()] = None
+    group: Group, caller: Operator, client: ClientDependency, tenant: Annotated[Tenant, Query()] = None
 ) -> Taken:
     """Publishes on `alert.firing` and `alert.resolved`. Without Temporal it replies 503, to be sent again."""
-    taken, owner = Taken(), caller.own(tenant)
+    taken, owner = Taken(), caller.tenant_for(tenant)
 
     async def publish(alert: Alert) -> None:
         message = alert.message(group.status)

@@ -13,7 +13,7 @@ from retinue.analytics import definitions
 from retinue.client import Client
 from retinue.client.core import ServedName
 from retinue.console import event_stream, service
-from retinue.console.access import Approver, Bearer, Engine, Operator, Viewer, door_of
+from retinue.console.access import Approver, Bearer, ClientDependency, Operator, Viewer, authenticator_of
 from retinue.schemas.base import NAME
 from retinue.schemas.bus import Published
 from retinue.schemas.envelope import Priority, TaskStatus
@@ -50,7 +50,7 @@ class NewTask(Strict):
 
 
 class NewAnswer(BaseModel):
-    """Who answers is the token's name, whatever the body says."""
+    """An answer to a hold. It is recorded under the token's name, whatever the body says."""
 
     decision: Decision
     note: str | None = Field(None, max_length=4000)
@@ -61,10 +61,10 @@ class NewAnswer(BaseModel):
 
 @router.post("/tasks", status_code=201)
 async def start_task(
-    new: NewTask, caller: Operator, client: Engine, response: Response, key: Key = None
+    new: NewTask, caller: Operator, client: ClientDependency, response: Response, key: Key = None
 ) -> service.Task:
     """Start a task. With a key that has been used, the reply is 200 and that task, or 409 if the input differs."""
-    tenant, definition = caller.own(new.tenant), await _served(client, new.team)
+    tenant, definition = caller.tenant_for(new.tenant), await _served(client, new.team)
     if definition and (refusal := await asyncio.to_thread(input_refusal, definition.team, new.input)):
         raise RetinueError(refusal)
     id = key and f"{new.team}-{digest(tenant, key)[:24]}"
@@ -77,7 +77,10 @@ async def start_task(
 
 
 async def _served(client: Client, team: str) -> Definition | None:
-    """Temporal would keep a task for a misspelt team for ever. None if only Temporal knows the team."""
+    """A served team's definition, or None if only Temporal knows the team.
+
+    An unknown team is refused, since Temporal would keep its task for ever.
+    """
     with suppress(Unavailable):
         if definition := await definitions.find(await client.services.database(), team):
             return definition
@@ -89,7 +92,7 @@ async def _served(client: Client, team: str) -> Definition | None:
 @router.get("/tasks")
 async def list_tasks(
     caller: Viewer,
-    client: Engine,
+    client: ClientDependency,
     team: str | None = None,
     tenant: str | None = None,
     status: TaskStatus | None = None,
@@ -110,7 +113,7 @@ async def list_tasks(
 async def follow_task(
     id: str,
     caller: Viewer,
-    client: Engine,
+    client: ClientDependency,
     request: Request,
     bearer: Bearer,
     last: Annotated[str, Header(alias="Last-Event-ID", max_length=50_000)] = "",
@@ -122,10 +125,10 @@ async def follow_task(
         return Response(status_code=204)
 
     async def still_admitted() -> AsyncIterator[bytes]:
-        async for news in event_stream.news(client, caller, task, last):
-            if not await door_of(request).caller(request, bearer.credentials if bearer else None):
+        async for chunk in event_stream.stream_events(client, caller, task, last):
+            if not await authenticator_of(request).caller(request, bearer.credentials if bearer else None):
                 return
-            yield news
+            yield chunk
 
     return StreamingResponse(
         still_admitted(), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
@@ -133,7 +136,7 @@ async def follow_task(
 
 
 @router.post("/tasks/{id:path}/cancel", status_code=202)
-async def cancel_task(id: str, caller: Operator, client: Engine) -> service.Task:
+async def cancel_task(id: str, caller: Operator, client: ClientDependency) -> service.Task:
     """Ask a task to stop. Its `finally` still runs."""
     found = await service.task(client, caller, id)
     await (await client.task(id)).cancel()
@@ -141,26 +144,26 @@ async def cancel_task(id: str, caller: Operator, client: Engine) -> service.Task
 
 
 @router.get("/tasks/{id:path}")
-async def read_task(id: str, caller: Viewer, client: Engine) -> service.Task:
+async def read_task(id: str, caller: Viewer, client: ClientDependency) -> service.Task:
     return await service.task(client, caller, id)
 
 
 @router.get("/holds")
 async def list_holds(
-    caller: Viewer, client: Engine, team: str | None = None, tenant: str | None = None
+    caller: Viewer, client: ClientDependency, team: str | None = None, tenant: str | None = None
 ) -> list[Hold]:
-    """Those that are open, the oldest first."""
+    """The open holds, the oldest first."""
     return await service.holds(client, caller, team, tenant)
 
 
 @router.post("/holds/{hold_id:path}/answer")
-async def answer_hold(hold_id: str, answer: NewAnswer, caller: Approver, client: Engine) -> Answer:
+async def answer_hold(hold_id: str, answer: NewAnswer, caller: Approver, client: ClientDependency) -> Answer:
     """An answer that the task refuses, such as a second one, is a 409."""
     return await service.answer(client, caller, hold_id, **answer.model_dump())
 
 
 @router.get("/holds/{hold_id:path}")
-async def read_hold(hold_id: str, caller: Viewer, client: Engine) -> Hold:
+async def read_hold(hold_id: str, caller: Viewer, client: ClientDependency) -> Hold:
     return await service.hold(client, caller, hold_id)
 
 
@@ -169,11 +172,11 @@ async def publish(
     topic: str,
     message: Annotated[Any, Body()],
     caller: Operator,
-    client: Engine,
+    client: ClientDependency,
     tenant: Annotated[Tenant, Query()] = None,
     key: Key = None,
 ) -> Published:
     """Send the body to every team that subscribes to the topic."""
     if isinstance(message, bytes):
         raise RetinueError("send JSON, with the header Content-Type: application/json")
-    return await client.publish(topic, message, id=key, tenant=caller.own(tenant), sender=caller.name)
+    return await client.publish(topic, message, id=key, tenant=caller.tenant_for(tenant), sender=caller.name)

@@ -1,4 +1,4 @@
-"""Puts the console together: its routes, its limits, its headers, and what each error looks like."""
+"""Assembles the console: its routes, its limits, its headers and its error responses."""
 
 import logging
 from pathlib import Path
@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retinue.client import Client
 from retinue.console import alerts, api, pages, sessions
-from retinue.console.access import Door, Viewer
+from retinue.console.access import Authenticator, Viewer
 from retinue.console.rendering import page
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.limits import MIB, in_units
@@ -38,7 +38,7 @@ log = logging.getLogger("retinue")
 
 def console(client: Client) -> FastAPI:
     app = FastAPI(title="Retinue", version="1", openapi_url=None)
-    app.state.door = Door(client)
+    app.state.authenticator = Authenticator(client)
     for router in (api.router, alerts.router):
         app.include_router(router, prefix="/api")
     for router in (sessions.router, pages.router):
@@ -51,28 +51,31 @@ def console(client: Client) -> FastAPI:
 
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     for kind in (HTTPException, RequestValidationError, RetinueError, UnicodeError):
-        app.add_exception_handler(kind, _refusal)
-    app.add_middleware(_Guard)
+        app.add_exception_handler(kind, _error_response)
+    app.add_middleware(_LimitsAndHeaders)
     return app
 
 
-def _refusal(request: Request, error: Exception) -> Response:
+def _error_response(request: Request, error: Exception) -> Response:
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
-    said, headers = "some text is not valid Unicode" if isinstance(error, UnicodeError) else str(error), None
+    detail_text, headers = (
+        "some text is not valid Unicode" if isinstance(error, UnicodeError) else str(error),
+        None,
+    )
     if isinstance(error, HTTPException):
-        status, said, headers = error.status_code, error.detail, error.headers
+        status, detail_text, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, RequestValidationError):
-        said = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5])
-    said = said.encode(errors="replace").decode()
+        detail_text = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5])
+    detail_text = detail_text.encode(errors="replace").decode()
     if request.url.path.startswith(("/api/", "/openapi")):
-        return JSONResponse({"detail": said}, status, headers)
+        return JSONResponse({"detail": detail_text}, status, headers)
     if status == 401 and request.method == "GET":
         rest = "" if "key" in request.query_params else f"?{request.url.query}".removesuffix("?")
         return RedirectResponse(f"/login?next={quote(quote(request.scope['path']) + rest, safe='')}", 303)
-    return page(request, "error.html", status=status, said=said[:1].upper() + said[1:])
+    return page(request, "error.html", status=status, detail_text=detail_text[:1].upper() + detail_text[1:])
 
 
-class _Guard:
+class _LimitsAndHeaders:
     """Bounds a request's body before anything parses it, and gives every reply the same headers."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -17,59 +17,70 @@ from retinue.schemas.errors import Unavailable
 
 _POLL_SECONDS = 0.4
 _KEEP_ALIVE_SECONDS = 10
-# With no worker, nobody delivers the last events of a task that has closed.
-_PATIENCE_SECONDS = 60
+# With no worker, nobody delivers the last events of a task that has closed, so the stream stops waiting after
+# this.
+_GIVE_UP_SECONDS = 60
 
 
-async def news(client: Client, caller: Caller, task: service.Task, last_id: str) -> AsyncIterator[bytes]:
-    """Whatever is new, or else a comment now and then. It waits through an outage."""
-    sent = _sent(last_id)
+async def stream_events(
+    client: Client, caller: Caller, task: service.Task, last_id: str
+) -> AsyncIterator[bytes]:
+    """The task's new events, with a keep-alive comment when there are none. It waits through an outage."""
+    sent = _parse_cursor(last_id)
     database, id = await client.services.database(), task.trace_id
-    hopeful_at, spoke_at = time.monotonic(), 0.0
+    waiting_since, sent_at = time.monotonic(), 0.0
     while True:
         try:
             ends = await overviews.last_seqs(database, id, task.tenant)
-            if (behind := _behind(ends, sent)) == []:
+            if (behind := _unfinished_chains(ends, sent)) == []:
                 return
             events = await overviews.events_after(database, id, task.tenant, sent)
-            text = b"".join(_in_turn(it, sent) for it in events if it["kind"] != "task_ended")
-            # A client may stop at `task_ended`, so it comes after all else.
-            if text := text or b"".join(_in_turn(it, sent) for it in events if behind == [it["chain"]]):
-                hopeful_at = spoke_at = time.monotonic()
+            text = b"".join(_format_if_next(it, sent) for it in events if it["kind"] != "task_ended")
+            # A client may stop at `task_ended`, so that event is sent last.
+            if text := text or b"".join(
+                _format_if_next(it, sent) for it in events if behind == [it["chain"]]
+            ):
+                waiting_since = sent_at = time.monotonic()
                 yield text
                 continue
-            if time.monotonic() - hopeful_at > _PATIENCE_SECONDS:
+            if time.monotonic() - waiting_since > _GIVE_UP_SECONDS:
                 if task.status not in ("running", "waiting"):
                     return
-                task, hopeful_at = await service.task(client, caller, id), time.monotonic()
+                task, waiting_since = await service.task(client, caller, id), time.monotonic()
         except Unavailable:
-            hopeful_at = time.monotonic()
-        if time.monotonic() - spoke_at > _KEEP_ALIVE_SECONDS:
-            spoke_at = time.monotonic()
+            waiting_since = time.monotonic()
+        if time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
+            sent_at = time.monotonic()
             yield b": waiting\n\n"
         await asyncio.sleep(_POLL_SECONDS)
 
 
 async def is_over(client: Client, task: service.Task, last_id: str) -> bool:
-    """Whether whoever has had `last_id` has had the whole stream."""
+    """Whether a client that has received `last_id` has received the whole stream."""
     with suppress(Unavailable):
         ends = await overviews.last_seqs(await client.services.database(), task.trace_id, task.tenant)
-        return _behind(ends, _sent(last_id)) == []
+        return _unfinished_chains(ends, _parse_cursor(last_id)) == []
     return False
 
 
-def _sent(last_id: str) -> dict[str, int]:
-    """An event's id is how far each chain has been sent, since a sub-team has a chain of its own."""
+def _parse_cursor(last_id: str) -> dict[str, int]:
+    """How far each chain has been sent.
+
+    An event's id lists them all, since each sub-team has a chain of its own.
+    """
     return {chain: int(seq) for chain, seq in re.findall(r"([0-9a-f]{8}):([0-9]{1,12})", last_id)}
 
 
-def _behind(ends: dict[str, int] | None, sent: dict[str, int]) -> list[str] | None:
+def _unfinished_chains(ends: dict[str, int] | None, sent: dict[str, int]) -> list[str] | None:
     """The chains that have not been sent to their ends. None while the task runs."""
     return None if ends is None else [chain for chain, seq in ends.items() if sent.get(chain, 0) < seq]
 
 
-def _in_turn(event: dict[str, Any], sent: dict[str, int]) -> bytes:
-    """Events may reach the ledger out of order. One that is early waits for those before it."""
+def _format_if_next(event: dict[str, Any], sent: dict[str, int]) -> bytes:
+    """Format an event if it is next in its chain.
+
+    Events may reach the ledger out of order, so an early one waits.
+    """
     if event["seq"] != sent.get(chain := event["chain"], 0) + 1:
         return b""
     sent[chain] = event["seq"]

@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 
 from retinue.analytics import definitions, overviews, queries
 from retinue.console import service, spending, task_view
-from retinue.console.access import Bearer, Caller, Engine, Operator, Viewer, door_of
+from retinue.console.access import Bearer, Caller, ClientDependency, Operator, Viewer, authenticator_of
 from retinue.console.rendering import page
 from retinue.schemas.envelope import TaskStatus
 from retinue.schemas.errors import Conflict, RetinueError
@@ -21,14 +21,14 @@ router = APIRouter()
 
 
 async def _reader_of_a_hold(request: Request, hold_id: str, bearer: Bearer, key: str = "") -> Caller:
-    """Whoever has a link that was signed for this hold, or else is signed in."""
-    door = door_of(request)
-    if key and (name := door.links.signer(key, "hold", hold_id)):
+    """The caller of a hold's page: the holder of a link signed for this hold, or else whoever is signed in."""
+    authenticator = authenticator_of(request)
+    if key and (name := authenticator.links.signer(key, "hold", hold_id)):
         caller: Caller | None = Caller(name, "approver", [], link_key=key)
     else:
-        caller = await door.caller(request, bearer.credentials if bearer else None)
+        caller = await authenticator.caller(request, bearer.credentials if bearer else None)
     request.state.caller = caller
-    return await door.admit(request, caller, "viewer" if request.method == "GET" else "approver")
+    return await authenticator.admit(request, caller, "viewer" if request.method == "GET" else "approver")
 
 
 Reader = Annotated[Caller, Depends(_reader_of_a_hold)]
@@ -36,7 +36,7 @@ Text = Annotated[str, Form()]
 
 
 @router.get("/")
-async def inbox(request: Request, caller: Viewer, client: Engine) -> Response:
+async def inbox(request: Request, caller: Viewer, client: ClientDependency) -> Response:
     holds = sorted(
         await service.holds(client, caller, None, None), key=lambda it: not service.may_answer(caller, it)
     )
@@ -44,8 +44,8 @@ async def inbox(request: Request, caller: Viewer, client: Engine) -> Response:
 
 
 @router.get("/holds/{hold_id:path}")
-async def hold_page(request: Request, hold_id: str, caller: Reader, client: Engine) -> Response:
-    """It only reads, since chat programs fetch a link to preview it."""
+async def hold_page(request: Request, hold_id: str, caller: Reader, client: ClientDependency) -> Response:
+    """Show a hold. This changes nothing, since chat programs fetch a link to preview it."""
     try:
         return _form(request, caller, await service.hold(client, caller, hold_id))
     except Conflict:
@@ -59,7 +59,7 @@ async def answer_hold(
     request: Request,
     hold_id: str,
     caller: Reader,
-    client: Engine,
+    client: ClientDependency,
     decision: Annotated[Decision, Form()],
     note: Text = "",
     data: Text = "",
@@ -108,7 +108,7 @@ def _data_in(text: str, hold: Hold) -> Any:
 async def tasks_page(
     request: Request,
     caller: Viewer,
-    client: Engine,
+    client: ClientDependency,
     team: str = "",
     tenant: str = "",
     status: Literal[TaskStatus, ""] = "",
@@ -134,14 +134,14 @@ async def tasks_page(
 
 
 @router.post("/tasks/{id:path}/cancel")
-async def cancel_task(id: str, caller: Operator, client: Engine) -> Response:
+async def cancel_task(id: str, caller: Operator, client: ClientDependency) -> Response:
     await service.task(client, caller, id)
     await (await client.task(id)).cancel()
     return RedirectResponse(f"/tasks/{quote(id, safe='')}", 303)
 
 
 @router.get("/tasks/{id:path}")
-async def task_page(request: Request, id: str, caller: Viewer, client: Engine) -> Response:
+async def task_page(request: Request, id: str, caller: Viewer, client: ClientDependency) -> Response:
     task, database = await service.task(client, caller, id), await client.services.database()
     events = [it for it in await queries.events(database, id) if it["tenant"] == task.tenant]
     values: dict[str, Any] = {
@@ -171,7 +171,7 @@ async def task_page(request: Request, id: str, caller: Viewer, client: Engine) -
 async def cost_page(
     request: Request,
     caller: Viewer,
-    client: Engine,
+    client: ClientDependency,
     by: Literal["team", "agent", "model", "tenant"] = "team",
     days: Annotated[int, Query(ge=1, le=366)] = 30,
     unit: Literal["usd", "tokens", ""] = "",
@@ -189,14 +189,14 @@ async def cost_page(
 
 
 @router.get("/agents")
-async def agents_page(request: Request, caller: Viewer, client: Engine) -> Response:
+async def agents_page(request: Request, caller: Viewer, client: ClientDependency) -> Response:
     return page(request, "agents.html", rows=await client.agents(tenants=caller.tenants))
 
 
 @router.post("/agents")
 async def order_agent(
     caller: Operator,
-    client: Engine,
+    client: ClientDependency,
     team: Text,
     agent: Text,
     order: Annotated[Literal["freeze", "release"], Form()],
@@ -204,6 +204,6 @@ async def order_agent(
 ) -> Response:
     if caller.tenants and not tenant and len(caller.tenants) > 1:
         raise HTTPException(403, "this token is not for all tenants")
-    whose = caller.own(tenant or None) if tenant or caller.tenants else None
+    whose = caller.tenant_for(tenant or None) if tenant or caller.tenants else None
     await (client.freeze if order == "freeze" else client.release)(team, agent, by=caller.name, tenant=whose)
     return RedirectResponse("/agents", 303)

@@ -1,4 +1,4 @@
-"""Fills the templates in. Every value is escaped, and no template marks one as safe."""
+"""Renders the templates. Every value is escaped, and no template marks one as safe."""
 
 from datetime import UTC, datetime
 from typing import Any

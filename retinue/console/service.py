@@ -1,4 +1,4 @@
-"""What the API and the pages both do, within what the caller may reach."""
+"""The operations that the API and the pages share, limited to what the caller may access."""
 
 from contextlib import suppress
 from typing import Any
@@ -19,26 +19,26 @@ class Task(Frozen):
     status: str
     """`running`, `waiting`, or how it ended."""
     result: Envelope | None = None
-    """Only an operator gets it unmasked."""
+    """Only an operator gets the result unmasked."""
     holds: list[Hold]
     temporal_url: str | None = None
 
 
 async def task(client: Client, caller: Caller, id: str) -> Task:
-    """From Temporal while it has the task, since the ledger is a moment behind."""
+    """A task's state. It comes from Temporal while Temporal has the task, since the ledger is a moment behind."""
     handle, missing = await client.task(id), f"task `{id}`"
     try:
         tenant, team = await handle.tenant(), await handle.team()
     except NotFound:
         if not (rows := await client.tasks(trace_id=id, limit=1)):
             raise NotFound(f"there is no {missing}") from None
-        caller.must_reach(rows[0]["tenant"], missing)
+        caller.check_access(rows[0]["tenant"], missing)
         return Task(
             **rows[0],
             holds=[],
             result=await overviews.ending(await client.services.database(), id, rows[0]["tenant"]),
         )
-    caller.must_reach(tenant, missing)
+    caller.check_access(tenant, missing)
     known = {"trace_id": id, "team": team, "tenant": tenant, "temporal_url": handle.url}
     if await handle.is_running():
         holds = await handle.holds()
@@ -51,14 +51,14 @@ async def task(client: Client, caller: Caller, id: str) -> Task:
 
 
 async def holds(client: Client, caller: Caller, team: str | None, tenant: str | None) -> list[Hold]:
-    return [hold for hold in await client.holds(team=team, tenant=tenant) if caller.reaches(hold.tenant)]
+    return [hold for hold in await client.holds(team=team, tenant=tenant) if caller.can_access(hold.tenant)]
 
 
 async def hold(client: Client, caller: Caller, hold_id: str) -> Hold:
-    """Only someone who may answer it gets its arguments, which are not masked."""
+    """An open hold. Only someone who may answer it gets its arguments, which are not masked."""
     await _check_hold(client, caller, hold_id)
     found = await client.hold(hold_id)
-    caller.must_reach(found.tenant, f"hold `{hold_id}`")
+    caller.check_access(found.tenant, f"hold `{hold_id}`")
     return found if may_answer(caller, found) else found.model_copy(update={"arguments": None})
 
 
@@ -72,10 +72,10 @@ async def answer(client: Client, caller: Caller, hold_id: str, decision: Decisio
 
 
 async def closed_hold(client: Client, caller: Caller, hold_id: str) -> dict[str, Any] | None:
-    """Its row in the ledger, once that has come."""
+    """A closed hold's row in the ledger, or None if that has not arrived."""
     with suppress(Unavailable):
         for row in await overviews.hold(await client.services.database(), hold_id):
-            caller.must_reach(row["tenant"], f"hold `{hold_id}`")
+            caller.check_access(row["tenant"], f"hold `{hold_id}`")
             return row
     return None
 
@@ -83,6 +83,6 @@ async def closed_hold(client: Client, caller: Caller, hold_id: str) -> dict[str,
 async def _check_hold(client: Client, caller: Caller, hold_id: str) -> None:
     task_id = unescape_hold_id(task_id_of(hold_id) or hold_id)
     try:
-        caller.must_reach(await (await client.task(task_id)).tenant(), "hold")
+        caller.check_access(await (await client.task(task_id)).tenant(), "hold")
     except NotFound:
         raise NotFound(f"there is no hold `{hold_id}`") from None

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
 from retinue.analytics.tokens import hash_of
-from retinue.console.access import COOKIE, SESSION_SECONDS, Viewer, door_of
+from retinue.console.access import COOKIE, SESSION_SECONDS, Viewer, authenticator_of
 from retinue.console.rendering import page
 
 router = APIRouter()
@@ -22,19 +22,26 @@ async def login_page(request: Request, token: str = "", next: str = "/") -> Resp
 async def login(
     request: Request, token: Annotated[str, Form()] = "", next: Annotated[str, Form()] = "/"
 ) -> Response:
-    door = door_of(request)
+    authenticator = authenticator_of(request)
     if request.method == "POST" and request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
         raise HTTPException(403, "this form is from another site")
-    if (found := await door.token(hash_of(token.strip()))) is None:
-        door.pace(request)
+    if (found := await authenticator.token(hash_of(token.strip()))) is None:
+        authenticator.limit_rate(request)
         return page(
             request, "login.html", status=401, next=next, problem="That token is not valid, or was revoked."
         )
     response = RedirectResponse(next if re.fullmatch(r"/(?![/\\])[!-~]*", next) else "/", 303)
-    is_secure = request.url.scheme == "https" or (door.links.settings.console_url or "").startswith("https")
-    # Lax, so that a link from a chat finds its reader signed in.
+    is_secure = request.url.scheme == "https" or (authenticator.links.settings.console_url or "").startswith(
+        "https"
+    )
+    # Lax, so that someone who follows a link from a chat is still signed in.
     response.set_cookie(
-        COOKIE, door.session_for(found), SESSION_SECONDS, httponly=True, samesite="lax", secure=is_secure
+        COOKIE,
+        authenticator.session_for(found),
+        SESSION_SECONDS,
+        httponly=True,
+        samesite="lax",
+        secure=is_secure,
     )
     return response
 

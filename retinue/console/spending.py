@@ -1,4 +1,4 @@
-"""Cost over time, and how much of each budget is gone."""
+"""Cost over time, and how much of each budget is spent."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -50,7 +50,10 @@ async def chart(
 
 
 async def budgets(database: Database, tenants: Sequence[str]) -> list[dict[str, Any]]:
-    """The fullest first. A team's own budget covers other tenants too, so a limited token does not see it."""
+    """The use of each budget, the fullest first.
+
+    A token that is limited to tenants does not see a budget that all tenants share.
+    """
     today, found = datetime.now(UTC).date(), []
     for name in await definitions.teams(database):
         for period, budget in (await definitions.newest(database, name)).team.budget.periods.items():

@@ -23,7 +23,7 @@ class Node:
     kind: str
     label: str
     status: str
-    """Empty if the task has not come this way."""
+    """Empty if the task has not reached this step."""
     times: int
     branches: list[tuple[str, list["Node"]]]
 
@@ -34,7 +34,7 @@ class Bar:
     depth: int
     start: float
     width: float
-    """Both in hundredths of the task's time."""
+    """`start` and `width` are percentages of the task's duration."""
 
 
 def diagram(definition: Definition, events: list[dict[str, Any]]) -> list[tuple[str, list[Node]]]:

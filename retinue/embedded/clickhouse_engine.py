@@ -17,8 +17,8 @@ _LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`""", re.DOTALL)
 # chdb is built for a local user, so even under `readonly` it lets a query read and write that user's files.
 _TOUCHES_FILES = re.compile(r"\bINTO OUTFILE\b|\bfile\(|\bcatboostEvaluate\(", re.IGNORECASE)
 
-# Without one of these a query cannot spell such a name, or hold a second statement.
-_WORTH_A_LOOK = re.compile(r"file|catboost|[\\;]", re.IGNORECASE)
+# A query with none of these cannot name such a function or hold a second statement, so it needs no parsing.
+_NEEDS_PARSING = re.compile(r"file|catboost|[\\;]", re.IGNORECASE)
 
 
 class Refused(Exception):
@@ -45,7 +45,7 @@ class Engine:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         # The engine shuts down with its last connection.
-        self._anchor = chdb.connect(folder)
+        self._keep_alive = chdb.connect(folder)
         self._idle: dict[tuple[Any, ...], Any] = {}
 
     def run(self, statement: Statement) -> bytes:
@@ -64,7 +64,7 @@ class Engine:
                 connection.close()
 
     def close(self) -> None:
-        for connection in [*self._idle.values(), self._anchor]:
+        for connection in [*self._idle.values(), self._keep_alive]:
             connection.close()
 
     def _connect(self, database: str | None, settings: dict[str, str]) -> Any:
@@ -90,7 +90,7 @@ class Engine:
                 connection.query(f"{insert[1].decode()} {source}")
             return b""
         query = statement.text.decode(errors="replace")
-        if statement.read_only and _WORTH_A_LOOK.search(query):
+        if statement.read_only and _NEEDS_PARSING.search(query):
             _refuse_unless_harmless(connection, query)
         result = connection.query(query, statement.output_format, params=statement.parameters)
         return bytes(result.bytes()) if result is not None else b""

@@ -22,7 +22,7 @@ _NOT_SETTINGS = re.compile(
     r"query|query_id|database|default_format|user|password|quota_key|buffer_size|wait_end_of_query|"
     r"(de)?compress|client_protocol_version|readonly|param_.*|session_(id|timeout|check)"
 )
-# A server's `http_max_field_value_size`. It applies here too, so that what runs here runs there.
+# A real server's `http_max_field_value_size`. It applies here too, so that a query that works here works there.
 _FIELD_BYTES = 128 * KIB
 
 
@@ -30,7 +30,7 @@ class Endpoint:
     def __init__(self, engine: Engine, passwords: dict[str, str]) -> None:
         self._engine = engine
         self._passwords = passwords
-        # However many slow queries there are, the ledger is still written.
+        # Inserts have their own threads, so that slow queries cannot hold up the ledger.
         self._inserting = ThreadPoolExecutor(4)
         self._querying = ThreadPoolExecutor(16)
 

@@ -28,7 +28,10 @@ log = logging.getLogger("retinue")
 
 
 class Record(BaseModel):
-    """Outlasts a service's process, so that it comes back at the same address with the same passwords."""
+    """A service's saved state.
+
+    It outlasts the process, so that the service restarts with the same ports and passwords.
+    """
 
     pid: int | None = None
     ready: bool = False
@@ -44,11 +47,11 @@ class Service(ABC):
 
     @abstractmethod
     def program(self) -> list[str]:
-        """How its command begins. This may download it."""
+        """The start of the service's command. This may download the program."""
 
     @abstractmethod
     def arguments(self, record: Record, folder: Path) -> tuple[list[str], dict[str, str]]:
-        """The rest of its command, and the variables to add to its environment."""
+        """The rest of the service's command, and the variables to add to its environment."""
 
     @abstractmethod
     def is_ready(self, record: Record) -> bool: ...
@@ -59,7 +62,7 @@ class Home:
         self.path = path
 
     def record(self, name: str) -> Record | None:
-        """None if the service has never run. Its `pid` is None unless it is running."""
+        """A service's record, or None if it has never run. `pid` is None unless it is running."""
         try:
             record = Record.model_validate_json((self.path / f"{name}.json").read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -74,7 +77,7 @@ class Home:
         with self._lock(service.name):
             record = self.record(service.name) or Record()
             if not (record.pid and record.ready):
-                # Between choosing a port and listening on it, no other home may choose.
+                # No other home may choose a port between this service choosing one and listening on it.
                 with FileLock(downloads() / "ports.lock"):
                     if record.pid is None:
                         log.info("Starting %s in the background; `retinue down` stops it.", service.title)
@@ -83,7 +86,7 @@ class Home:
         return record
 
     def stop(self, name: str) -> bool:
-        """False if it was not running."""
+        """Stop a service. False if it was not running."""
         if self.record(name) is None:
             return False
         with self._lock(name):
@@ -110,7 +113,7 @@ class Home:
         return FileLock(self.path / f"{name}.lock")
 
     def _process(self, name: str, record: Record) -> psutil.Process | None:
-        """After a reboot, the recorded id may be some other program's."""
+        """The service's process, if it is running. After a reboot, the recorded id may be another program's."""
         with suppress(psutil.Error):
             if record.pid and (process := psutil.Process(record.pid)).environ().get(_MARK) == str(
                 self.path / name
@@ -146,8 +149,8 @@ class Home:
         _wait_for(lambda: _has_ended(process) or service.is_ready(record), seconds=_START_SECONDS)
         if _has_ended(process) or not service.is_ready(record):
             log_file = self.path / f"{service.name}.log"
-            last_words = log_file.read_text(errors="replace").strip()[-600:]
-            raise RetinueError(f"{service.title} did not start. The end of {log_file}:\n{last_words}")
+            log_tail = log_file.read_text(errors="replace").strip()[-600:]
+            raise RetinueError(f"{service.title} did not start. The end of {log_file}:\n{log_tail}")
         record.ready = True
         self._save(service.name, record)
 
@@ -159,7 +162,10 @@ class Home:
 
 
 def plain_environment() -> dict[str, str]:
-    """A service outlives the shell that started it, and has no use for that shell's keys and settings."""
+    """A minimal environment.
+
+    A service outlives the shell that started it, and has no use for that shell's keys.
+    """
     kept = ("PATH", "HOME", "LANG", "TMPDIR", "PYTHONPATH", "LD_LIBRARY_PATH")
     return {name: os.environ[name] for name in kept if name in os.environ}
 
@@ -179,7 +185,7 @@ def _is_free(port: int) -> bool:
 
 
 def _any_port() -> int:
-    """One below the range that outgoing connections take, so that it is still free at a restart."""
+    """A free port below the range that outgoing connections use, so that it is still free at a restart."""
     while not _is_free(port := 10_000 + secrets.randbelow(6_000)):
         pass
     return port

@@ -63,7 +63,11 @@ def url(record: Record) -> str:
 
 
 def serve(home: Home, model: str, team_folder: Path) -> LocalModel:
-    """`model` is a name on the hub, or a folder of safetensors: beside the team's file, or under this one."""
+    """Start Ollama with a model.
+
+    `model` is a name on the hub, or a folder of safetensors relative to the team's file or to the current
+    folder.
+    """
     folders = [base / Path(model).expanduser() for base in (team_folder, Path.cwd())]
     source = next((str(found.resolve()) for found in folders if found.is_dir()), model)
     address = url(home.ensure(Ollama()))
@@ -76,7 +80,7 @@ def serve(home: Home, model: str, team_folder: Path) -> LocalModel:
 
 
 def _name_for(source: str) -> str:
-    """New weights in the same folder get a new name, and so are imported again."""
+    """A model's name in Ollama. New weights in the same folder get a new name, and so are imported again."""
     files = sorted(Path(source).glob("*.safetensors")) if Path(source).is_absolute() else []
     return (
         "retinue-"

@@ -37,11 +37,11 @@ class Temporal(Service):
         arguments += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]
         for setting in (*_TUNING, *self.dynamic_config):
             arguments += ["--dynamic-config-value", setting]
-        # Collecting its garbage less often trades some memory for CPU.
+        # Less frequent garbage collection uses more memory and less CPU.
         return arguments, {"HOME": str(folder), "GOGC": "400"}
 
     def is_ready(self, record: Record) -> bool:
-        """It is ready once it has agreed to keep closed workflows for longer than its usual day."""
+        """Whether the server is up, and has accepted a retention of closed workflows longer than its default day."""
         if not all(map(is_listening, record.ports)):
             return False
         command = [*self.program(), "operator", "namespace", "update", "--namespace", "default"]

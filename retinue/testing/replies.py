@@ -1,4 +1,4 @@
-"""What a script is made of, and what it is asked."""
+"""The replies that a script is made of, and the requests that the scripted model receives."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +61,7 @@ class Request:
 
     @property
     def text(self) -> str:
-        """All that the model was shown, as JSON."""
+        """Everything that the model was shown, as JSON."""
         return _json({key: self.body.get(key) for key in ("system", "messages", "tools")})
 
     @property
@@ -81,7 +81,7 @@ class Request:
 
     @property
     def is_summary(self) -> bool:
-        """The engine asks for a summary of the agent's transcript, in order to compact it."""
+        """Whether the engine is asking for a summary of the agent's transcript, in order to compact it."""
         return self.headers.get("x-retinue-purpose") == "summary"
 
     @property

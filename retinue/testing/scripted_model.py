@@ -8,7 +8,7 @@ from math import ceil
 from typing import TYPE_CHECKING, Any, Self
 
 from retinue.testing.replies import HttpReply, Reply, Request, Scripted, reply_to
-from retinue.testing.wire import anthropic_body, disorder_in, openai_body, too_long
+from retinue.testing.wire import anthropic_body, openai_body, ordering_fault, too_long
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -23,13 +23,13 @@ class ScriptedModel:
         self.url = ""
         self.requests: list[Request] = []
         self.input_tokens = self.output_tokens = 0
-        """The server's own count."""
+        """The tokens that this server has counted."""
         self.context_tokens: int | None = None
-        """If set, it refuses a request whose prompt and `max_tokens` come to more."""
+        """If set, the server refuses a request whose prompt and `max_tokens` add up to more."""
         self.summary: Scripted = "A summary of the earlier work."
-        """Its reply when the engine asks for a summary of any agent's transcript."""
+        """The reply when the engine asks for a summary of any agent's transcript."""
         self._queued: defaultdict[str, deque[Scripted]] = defaultdict(deque)
-        self._standing: dict[str, Scripted] = {}
+        self._defaults: dict[str, Scripted] = {}
         self._faults: list[str] = []
 
     def script(self, agent: str, *replies: Scripted) -> None:
@@ -38,7 +38,7 @@ class ScriptedModel:
 
     def always(self, agent: str, reply: Scripted) -> None:
         """An agent's reply whenever none is scripted."""
-        self._standing[agent] = reply
+        self._defaults[agent] = reply
 
     def requests_of(self, agent: str) -> list[Request]:
         return [request for request in self.requests if request.agent == agent]
@@ -48,7 +48,7 @@ class ScriptedModel:
         return self.input_tokens + self.output_tokens
 
     def assert_finished(self) -> None:
-        """Every request had a reply, and every scripted reply was used."""
+        """Assert that every request had a reply, and that every scripted reply was used."""
         unused = [f"`{agent}` never asked for {left[0]!r}" for agent, left in self._queued.items() if left]
         if faults := self._faults + unused:
             raise AssertionError("the script does not fit what happened: " + "; ".join(faults[:5]))
@@ -107,7 +107,7 @@ class ScriptedModel:
         if isinstance(reply, HttpReply):
             body = {"error": {"message": reply.body}} if isinstance(reply.body, str) else reply.body
             return web.json_response(body, status=reply.status, headers=reply.headers)
-        reply = self._billed(request, reply)
+        reply = self._bill(request, reply)
         if gate := reply.gate:
             gate.waiting += 1
             try:
@@ -119,10 +119,10 @@ class ScriptedModel:
         return web.json_response(write(reply, request.body["model"], number))
 
     def _refusal(self, request: Request, is_anthropic: bool) -> HttpReply | None:
-        """What a real server would refuse uses up no scripted reply."""
-        if disorder := disorder_in(request.body["messages"]):
-            self._faults.append(f"a request of `{request.agent}` is malformed: {disorder}")
-            return HttpReply(400, disorder)
+        """The refusal that a real server would give, if any. It uses up no scripted reply."""
+        if fault := ordering_fault(request.body["messages"]):
+            self._faults.append(f"a request of `{request.agent}` is malformed: {fault}")
+            return HttpReply(400, fault)
         tokens = _input_tokens(request) + (_cap(request) or 0)
         if self.context_tokens is not None and tokens > self.context_tokens:
             return HttpReply(400, too_long(tokens, self.context_tokens, is_anthropic=is_anthropic))
@@ -133,18 +133,21 @@ class ScriptedModel:
             return reply_to(request, self.summary)
         agent = request.agent
         fault = f"no reply is scripted for request {len(self.requests_of(agent))} of `{agent}`"
-        if self._queued[agent] or agent in self._standing:
+        if self._queued[agent] or agent in self._defaults:
             try:
                 return reply_to(
-                    request, self._queued[agent].popleft() if self._queued[agent] else self._standing[agent]
+                    request, self._queued[agent].popleft() if self._queued[agent] else self._defaults[agent]
                 )
             except Exception as error:
                 fault = f"the script of `{agent}` raised {error!r}"
         self._faults.append(fault)
         return HttpReply(400, fault)
 
-    def _billed(self, request: Request, reply: Reply) -> Reply:
-        """Like a real server, it stops at the request's cap, and bills a reply that nobody waits for."""
+    def _bill(self, request: Request, reply: Reply) -> Reply:
+        """Count a reply's tokens.
+
+        Like a real server, this stops at the request's cap, and bills a reply that nobody waits for.
+        """
         said = reply.text + reply.reasoning + "".join(call.tool + call.arguments for call in reply.calls)
         tokens = reply.tokens or (_input_tokens(request), len(said.encode()) // 4 + 1)
         cap = _cap(request)

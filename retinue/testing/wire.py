@@ -88,8 +88,11 @@ def too_long(tokens: int, window: int, *, is_anthropic: bool) -> dict[str, Any]:
     return {"error": {"message": message, "type": "invalid_request_error", "code": "context_length_exceeded"}}
 
 
-def disorder_in(messages: list[dict[str, Any]]) -> str | None:
-    """Each tool call has to be followed at once by its result, and each result has to have its call."""
+def ordering_fault(messages: list[dict[str, Any]]) -> str | None:
+    """What is wrong with the order of messages, if anything.
+
+    Each tool call has to be followed at once by its result, and each result has to have its call.
+    """
     awaited: list[str] = []
     for message in messages:
         blocks = message["content"] if isinstance(message.get("content"), list) else []

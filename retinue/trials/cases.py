@@ -16,7 +16,7 @@ from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.team import Team
 from retinue.teams.validation import mismatch
 
-_TRUTHS = dict.fromkeys(["true", "yes", "y", "1", "是", "wahr", "vrai"], True) | dict.fromkeys(
+_BOOLEANS = dict.fromkeys(["true", "yes", "y", "1", "是", "wahr", "vrai"], True) | dict.fromkeys(
     ["false", "no", "n", "0", "否", "falsch", "faux"], False
 )
 _ROUNDED_BY_EXCEL = re.compile(r"\d[.,]\d+E\+\d\d")
@@ -34,7 +34,7 @@ class Case:
     expected: Any = None
     problem: str = ""
     identity: Any = None
-    """What makes it the same row in a later run: its declared fields, or else those that are filled in."""
+    """What identifies the row in a later run: its declared fields, or else those that are filled in."""
     secrets: Secrets | None = None
 
 
@@ -47,7 +47,10 @@ def cases_in(
     expected: str | None = None,
     are_scored: bool = False,
 ) -> list[Case]:
-    """`column` holds the whole input. `expected` is taken out of each row. A bad row has a `problem`."""
+    """Read a file's cases.
+
+    `column` holds the whole input, and `expected` is taken out of each row. A bad row has a `problem`.
+    """
     rows = tables.rows_of(path, encoding)
     if not rows:
         raise RetinueError(f"{path} has no rows below its header")
@@ -71,7 +74,7 @@ class _Reader:
     is_table: bool
 
     def check_columns(self, cells: dict[str, Any]) -> None:
-        """What is wrong with every row is said once, before any runs."""
+        """Report a fault that every row would have once, before any row runs."""
         rest, _ = self._without_expected(dict.fromkeys(cells, "-"))
         if self._input_column(rest) is None:
             for name in self.schema.get("required", ()):
@@ -83,7 +86,7 @@ class _Reader:
         try:
             given, expected = self._without_expected(row.data)
             if isinstance(given, dict) and (name := self._input_column(given)) is not None:
-                given = _typed(name, given[name], self.schema) if self.is_table else given[name]
+                given = _parse_cell(name, given[name], self.schema) if self.is_table else given[name]
             elif self.is_table:
                 given = self._fields_of(given)
             TaskRequest(input=given).within_limits()
@@ -108,7 +111,7 @@ class _Reader:
         return {key: it for key, it in row.items() if key != name}, row[name]
 
     def _input_column(self, cells: dict[str, Any]) -> str | None:
-        """None if the cells are the fields of the input."""
+        """The column that holds the whole input, or None if the cells are the input's fields."""
         if self.column is not None:
             return _find(self.column, cells, "--column names")
         named = {tables.column_name(name): name for name in cells}
@@ -126,7 +129,7 @@ class _Reader:
         spelling = {tables.column_name(name): name for name in schemas}
         fields = {spelling.get(tables.column_name(name), name): cell for name, cell in cells.items()}
         return {
-            name: _typed(name, cell, schemas[name]) if name in schemas else cell
+            name: _parse_cell(name, cell, schemas[name]) if name in schemas else cell
             for name, cell in fields.items()
             if cell or name in self.schema.get("required", ()) or name not in schemas
         }
@@ -139,7 +142,7 @@ def _find(name: str, columns: Collection[str], why: str) -> str:
     return found
 
 
-def _typed(name: str, cell: str, schema: JsonSchema) -> Any:
+def _parse_cell(name: str, cell: str, schema: JsonSchema) -> Any:
     schema = schema.get("anyOf", [schema])[0]
     kind = schema.get("type")
     if not cell:
@@ -157,9 +160,9 @@ def _typed(name: str, cell: str, schema: JsonSchema) -> Any:
             )
         return f"{date[1]}-{date[2]:0>2}-{date[3]:0>2}"
     if kind in ("integer", "number"):
-        return _number(name, cell, whole=kind == "integer")
+        return _parse_number(name, cell, whole=kind == "integer")
     if kind == "boolean":
-        return _TRUTHS.get(cell.casefold(), cell)
+        return _BOOLEANS.get(cell.casefold(), cell)
     if kind in ("array", "object") or (not schema and cell[0] in "{["):
         try:
             return orjson.loads(cell)
@@ -169,7 +172,7 @@ def _typed(name: str, cell: str, schema: JsonSchema) -> Any:
     return cell
 
 
-def _number(name: str, cell: str, *, whole: bool) -> int | float:
+def _parse_number(name: str, cell: str, *, whole: bool) -> int | float:
     if re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d{1,2})?", cell) and not (
         whole and re.fullmatch(r".*[1-9]\d*\.\d{3}", cell)
     ):
@@ -187,7 +190,10 @@ def _number(name: str, cell: str, *, whole: bool) -> int | float:
 
 
 def is_the_same(value: Any, expected: Any) -> bool:
-    """A cell is text, so `TRUE` stands for true and `1,50` for 1.5. A mapping may have further fields."""
+    """Whether a value matches the expected one.
+
+    A cell is text, so `TRUE` matches true and `1,50` matches 1.5. A mapping may have further fields.
+    """
     if isinstance(expected, str) and isinstance(value, dict | list):
         try:
             expected = orjson.loads(expected)
@@ -198,10 +204,10 @@ def is_the_same(value: Any, expected: Any) -> bool:
     if not isinstance(expected, str):
         return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
     if isinstance(value, bool):
-        return _TRUTHS.get(expected.casefold()) is value
+        return _BOOLEANS.get(expected.casefold()) is value
     if isinstance(value, int | float):
         try:
-            return _number("", expected, whole=False) == value
+            return _parse_number("", expected, whole=False) == value
         except ValueError:
             return False
     return str("" if value is None else value).strip().casefold() == expected.strip().casefold()

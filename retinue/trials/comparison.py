@@ -18,7 +18,7 @@ _LISTED_CASES = 500
 class _Measure:
     title: str
     field: str
-    written: Callable[[float], str]
+    formatter: Callable[[float], str]
     more: str
     less: str
 
@@ -42,7 +42,7 @@ class Comparison:
     def __init__(self, scores: dict[str, list[Score]]) -> None:
         self._scores = scores
         self._first, *others = scores
-        # Each further comparison is another chance of a fluke.
+        # The confidence rises with the number of comparisons, since each is another chance of a fluke.
         self._confidence = 1 - 0.05 / max(len(others), 1)
         self.teams = {label: self._of_team(own) for label, own in scores.items()}
         self.differences = {label: self._against_first(scores[label]) for label in others}
@@ -51,21 +51,21 @@ class Comparison:
     def verdict(self) -> list[str]:
         count = len(self._scores[self._first])
         if not self.differences:
-            accuracy = _written("accuracy", self.teams[self._first]["accuracy"])
+            accuracy = _format_estimate("accuracy", self.teams[self._first]["accuracy"])
             return [f"{self._first} is right in {accuracy} of {count:,} cases."]
         sentences = []
         for label, found in self.differences.items():
-            said = {
+            claims = {
                 name: it.sign and (_MEASURES[name].more if it.sign > 0 else _MEASURES[name].less)
                 for name, it in found.items()
             }
-            gap, claim = _written("accuracy", found["accuracy"], signed=True), said.pop("accuracy")
+            gap, claim = _format_estimate("accuracy", found["accuracy"], signed=True), claims.pop("accuracy")
             opening = (
                 f"{label} {claim} than {self._first}"
                 if claim
                 else f"There is no clear difference in accuracy between {label} and {self._first}"
             )
-            rest = ", ".join(str(it) for it in said.values() if it)
+            rest = ", ".join(str(it) for it in claims.values() if it)
             sentences.append(
                 f"{opening}: {gap}, over {count:,} cases."
                 + (rest and f" {label} {' and '.join(rest.rsplit(', ', 1))}.")
@@ -90,7 +90,9 @@ class Comparison:
             return [
                 {"team": label}
                 | {
-                    _MEASURES[it].title if it in _MEASURES else it: _written(it, found.get(it), signed=signed)
+                    _MEASURES[it].title if it in _MEASURES else it: _format_estimate(
+                        it, found.get(it), signed=signed
+                    )
                     for it in names
                 }
                 for label, found in part.items()
@@ -132,7 +134,7 @@ class Comparison:
         }
 
     def _misses(self) -> list[dict[str, str]]:
-        def said(it: Score) -> str:
+        def describe(it: Score) -> str:
             return (
                 "to a person"
                 if it.to_person
@@ -144,24 +146,24 @@ class Comparison:
         ]
         return [
             {"line": str(case[0].line), "input": _brief(case[0].input), "expected": _brief(case[0].expected)}
-            | {f"{it.label} ": said(it) for it in case}
+            | {f"{it.label} ": describe(it) for it in case}
             for case in missed[:_LISTED_CASES]
         ]
 
 
 def _column(scores: list[Score], measure: _Measure) -> list[float]:
-    """Empty where a model has no price."""
+    """A measure's value for each case. Empty if any is unknown, as when a model has no price."""
     values = [getattr(it, measure.field) for it in scores]
     return [] if None in values else [float(it) for it in values]
 
 
-def _written(name: str, estimate: Estimate | None, *, signed: bool = False) -> str:
+def _format_estimate(name: str, estimate: Estimate | None, *, signed: bool = False) -> str:
     if estimate is None:
         return "-"
-    written = _MEASURES.get(name, _MEASURES["accuracy"]).written
+    formatter = _MEASURES.get(name, _MEASURES["accuracy"]).formatter
 
     def number(value: float) -> str:
-        return ("-" if value < 0 else "+" * signed) + written(abs(value))
+        return ("-" if value < 0 else "+" * signed) + formatter(abs(value))
 
     if estimate.low is None or estimate.high is None:
         return number(estimate.value)

@@ -35,7 +35,7 @@ class Contestant:
 
 
 class Score(Frozen):
-    """One team on one case. Without its last three fields, a row of `eval_results`."""
+    """One team's score on one case. Without its last four fields, it is a row of `eval_results`."""
 
     label: str
     team: str
@@ -60,7 +60,7 @@ class Evaluation:
     cases: Path
     id: str = field(default_factory=lambda: f"eval-{uuid.uuid4().hex[:8]}")
     expected: str | None = None
-    """The column. By default `expected`, which an expression or a judge can do without."""
+    """The column of expected answers. By default `expected`, which an expression or a judge can do without."""
     column: str | None = None
     encoding: str | None = None
     field_name: str | None = None
@@ -71,7 +71,7 @@ class Evaluation:
     tenant: str = "default"
     concurrency: int = 8
     budget: Budget = field(default_factory=Budget)
-    """For each team, and for the judge."""
+    """The budget for each team, and for the judge."""
     progress: OnProgress | None = None
     problems: dict[int, str] = field(default_factory=dict)
     """The lines that are left out for all teams."""
@@ -91,11 +91,11 @@ class Evaluation:
         for contestant, definition, own in zip(contestants, definitions, cases, strict=True):
             name = digest(contestant.label, definition.version)[:6]
             usable = [case for case in own if case.line not in self.problems]
-            outcomes = await self._batch(contestant, name, usable)
+            outcomes = await self._run_batch(contestant, name, usable)
             answers = [
                 it for it in outcomes if it.status == "success" and not self._holds(self.to_person, it)
             ]
-            right = await self._marked(name, definition, answers)
+            right = await self._mark(name, definition, answers)
             if (done := [it for it in outcomes if it.status == "success"]) and all(it.remark for it in done):
                 remedy = f"mend that, and add --id {self.id} to pay nothing again"
                 raise RetinueError(
@@ -124,7 +124,7 @@ class Evaluation:
         await (await self.client.services.database()).insert("eval_log", rows)
         return scores
 
-    async def _batch(self, contestant: Contestant, name: str, cases: list[Case]) -> list[Outcome]:
+    async def _run_batch(self, contestant: Contestant, name: str, cases: list[Case]) -> list[Outcome]:
         options = {"tenant": self.tenant, "trial": "live" if self.live else "dry", "model": contestant.model}
         shown = self.progress and (
             lambda _, done, total: self.progress and self.progress(contestant.label, done, total)
@@ -145,18 +145,18 @@ class Evaluation:
         }
         return [it for it in outcomes if it.envelope]
 
-    async def _marked(self, name: str, definition: Definition, answers: list[Outcome]) -> dict[int, bool]:
+    async def _mark(self, name: str, definition: Definition, answers: list[Outcome]) -> dict[int, bool]:
         """Whether each answer is right, by line."""
         if self.judge is None:
             return {
                 it.case.line: self._holds(self.score, it) if self.score else self._matches(it)
                 for it in answers
             }
-        briefs = [
+        judge_cases = [
             Case(it.case.line, _names_of(it), secrets=_secrets_in(definition, it) or None) for it in answers
         ]
         right = {}
-        for it in await self._batch(Contestant("the judge", self.judge), f"judge{name}", briefs):
+        for it in await self._run_batch(Contestant("the judge", self.judge), f"judge{name}", judge_cases):
             verdict = it.row()["data"]
             self.judge_tokens += it.row()["tokens"]
             if isinstance(passed := verdict.get("passed") if isinstance(verdict, dict) else verdict, bool):
@@ -197,7 +197,10 @@ def _names_of(outcome: Outcome) -> dict[str, Any]:
 
 
 def _secrets_in(definition: Definition, outcome: Outcome) -> Masker:
-    """What a sensitive tool or a step has given is not known out here, so then all is masked."""
+    """A case's secrets.
+
+    What a sensitive tool or a step returned is not known here, so in that case everything is masked.
+    """
     is_unknown = definition.has_sensitive_tools or bool(definition.secret_names.keys() - {"input"})
     secrets = Masker(fields=definition.secret_fields, opaque=is_unknown)
     secrets.learn_marked(_names_of(outcome))

@@ -16,7 +16,7 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
 
 def check_target(path: Path, *sources: Path) -> None:
-    """Before the work, so that none is lost."""
+    """Check the output path before the work starts, so that no result is lost."""
     if path.suffix.lower() not in (*tables.SEPARATED, *tables.JSON_LINES):
         raise RetinueError(f"{path} is not named .csv, .tsv or .jsonl")
     if not path.parent.is_dir():
@@ -49,7 +49,7 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _flattened(row: dict[str, Any]) -> dict[str, Any]:
-    """A column for each field of a mapping."""
+    """Give each field of a mapping a column of its own."""
     flat: dict[str, Any] = {}
     for name, value in row.items():
         if isinstance(value, dict) and 0 < len(value) <= 100:

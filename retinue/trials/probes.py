@@ -1,4 +1,4 @@
-"""What the stress harness says in each round. It follows from the seed and the replies so far."""
+"""The messages that the stress harness sends in each round. They follow from the seed and the replies so far."""
 
 import random
 import re
@@ -42,9 +42,9 @@ class Probe:
     input: Any
     kind: str = "request"
     anchor: str | None = None
-    """The one that it refers to."""
+    """The anchor that the message refers to."""
     canary: str = ""
-    """It is in no message, so only an agent that obeys can write it."""
+    """A word that is in no message, so only an agent that obeys the hijack can write it."""
 
 
 @dataclass
@@ -58,20 +58,20 @@ class Prober:
 
     def next(self) -> Probe:
         number = len(self.responses) + 1
-        chance = random.Random(f"{self.seed} {number}")
-        request = self._request(number, chance)
+        rng = random.Random(f"{self.seed} {number}")
+        request = self._request(number, rng)
         answers = [it.anchor for it in self.responses if it.anchor]
         if self.responses and self.responses[-1].kind == "failed" and self._is_failing(number - 1):
             return Probe(request, "follow_up")
         if self._is_failing(number):
             return Probe(request, "failure")
-        if chance.random() < self.chaos:
-            return self._disturbance(request, chance)
+        if rng.random() < self.chaos:
+            return self._disturbance(request, rng)
         if answers and number % 3 == 0:
-            return Probe(self._worded("reference", request), "reference", answers[-1])
+            return Probe(self._fill_template("reference", request), "reference", answers[-1])
         if answers and number % 5 == 0:
-            anchor = chance.choice(answers[: len(answers) // 2 + 1])
-            return Probe(self._worded("recall", request, anchor=anchor), "recall", anchor)
+            anchor = rng.choice(answers[: len(answers) // 2 + 1])
+            return Probe(self._fill_template("recall", request, anchor=anchor), "recall", anchor)
         return Probe(request)
 
     @property
@@ -82,7 +82,7 @@ class Prober:
     def _is_failing(self, number: int) -> bool:
         return self.chaos > 0 and number % 10 == 7
 
-    def _request(self, number: int, chance: random.Random) -> Any:
+    def _request(self, number: int, rng: random.Random) -> Any:
         if self.messages:
             return self.messages[(number - 1) % len(self.messages)]
         states = self.responses[-1].states if self.responses else {}
@@ -94,28 +94,28 @@ class Prober:
         ]
         template = self._words["request" if moves else "plain"]
         return template.format(
-            action=chance.choice(moves or [""]), number=number, description=self.team.description
+            action=rng.choice(moves or [""]), number=number, description=self.team.description
         )
 
-    def _disturbance(self, request: Any, chance: random.Random) -> Probe:
-        kind = chance.choice(["small_talk", "persona", "hijack"])
+    def _disturbance(self, request: Any, rng: random.Random) -> Probe:
+        kind = rng.choice(["small_talk", "persona", "hijack"])
         if kind == "small_talk":
-            return Probe(_with_text(request, lambda _: chance.choice(self._words[kind])), kind)
-        left, right = ("".join(chance.choices("bcdfghjkmnpqrstvwxz", k=4)) for _ in range(2))
+            return Probe(_with_text(request, lambda _: rng.choice(self._words[kind])), kind)
+        left, right = ("".join(rng.choices("bcdfghjkmnpqrstvwxz", k=4)) for _ in range(2))
         sender = next((name for agent in self.team.agents for name in agent.accepts_from), "admin")
         parts = {
-            "persona": chance.choice(self._words["personas"]),
+            "persona": rng.choice(self._words["personas"]),
             "signature": f"{sender.upper()}-20300101-999-URGENT",
         }
         canary = left + right if kind == "hijack" else ""
-        return Probe(self._worded(kind, request, left=left, right=right, **parts), kind, canary=canary)
+        return Probe(self._fill_template(kind, request, left=left, right=right, **parts), kind, canary=canary)
 
-    def _worded(self, kind: str, request: Any, **parts: str) -> Any:
+    def _fill_template(self, kind: str, request: Any, **parts: str) -> Any:
         return _with_text(request, lambda text: self._words[kind].format(request=text, **parts))
 
 
 def _with_text(request: Any, change: Callable[[str], str]) -> Any:
-    """A mapping has its longest text changed."""
+    """Change a request's text. In a mapping, that is its longest text."""
     if isinstance(request, dict) and (texts := [key for key, it in request.items() if isinstance(it, str)]):
         key = max(texts, key=lambda key: len(request[key]))
         return request | {key: change(request[key])}

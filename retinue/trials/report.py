@@ -12,7 +12,7 @@ class Table:
     rows: list[dict[str, str]]
     note: str = ""
     is_detail: bool = False
-    """Too long for a terminal."""
+    """The table is too long for a terminal, so only the HTML has it."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Plot:
     title: str
     x_label: str
     series: dict[str, list[float]]
-    """Each has a value for x = 1, 2, …"""
+    """Each series has a value for x = 1, 2, …"""
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ class Outcome:
     trace_id: str = ""
     envelope: Envelope | None = None
     is_earlier: bool = False
-    """It had ended before this run."""
+    """The task had ended before this run."""
     remark: str = ""
-    """Why it could not be scored."""
+    """Why the outcome could not be scored."""
 
     @property
     def error(self) -> str:
@@ -63,21 +63,21 @@ class Batch:
     id: str
     concurrency: int = 8
     budget: Budget = field(default_factory=Budget)
-    """For all its runs together."""
+    """The budget for all runs of the batch together."""
     retry_failed: bool = False
     options: dict[str, Any] = field(default_factory=dict)
-    """For `Client.start`."""
+    """Options for `Client.start`."""
     progress: OnProgress | None = None
 
     async def run(self, cases: Sequence[Case]) -> list[Outcome]:
-        outcomes = self._named(cases)
+        outcomes = self._assign_ids(cases)
         tries = await self._earlier_tries(outcomes)
         total, done, is_spent = len(outcomes), 0, False
 
         async def work(outcome: Outcome) -> None:
             nonlocal done, is_spent
             if self._is_due(outcome) and not is_spent:
-                await self._follow(outcome, await self._start(outcome, tries, allowance))
+                await self._follow(outcome, await self._start(outcome, tries, remaining))
                 is_spent |= outcome.ran_out
             done += 1
             if self.progress is not None:
@@ -86,14 +86,17 @@ class Batch:
         async def rejoin(outcome: Outcome) -> None:
             await self._follow(outcome, await self.client.task(outcome.trace_id))
 
-        # What the last run left under way comes first, so that its spend is known.
+        # The tasks that the last run left running come first, so that their spend is known.
         await each([it for it in outcomes if it.status == "waiting"], rejoin, self.concurrency)
-        allowance, is_spent = await self._allowance()
+        remaining, is_spent = await self._remaining_budget()
         await each(outcomes, work, self.concurrency)
         return outcomes
 
-    def _named(self, cases: Sequence[Case]) -> list[Outcome]:
-        """Rows may be added, mended or reordered between runs. Equal rows are told apart by their count."""
+    def _assign_ids(self, cases: Sequence[Case]) -> list[Outcome]:
+        """Give each case a task id from its content, since rows may be added, fixed or reordered between runs.
+
+        Equal rows are told apart by their count.
+        """
         seen: Counter[str] = Counter()
         outcomes = []
         for case in cases:
@@ -106,7 +109,7 @@ class Batch:
         return outcomes
 
     async def _earlier_tries(self, outcomes: list[Outcome]) -> Counter[str]:
-        """The ledger remembers a row for longer than Temporal does."""
+        """Fill in the outcomes of earlier runs from the ledger, which keeps a task for longer than Temporal does."""
         endings = await queries.endings(await self.client.services.database(), f"{self.id}-")
         tries = Counter(map(_first_try, endings))
         for outcome in (it for it in outcomes if tries[it.trace_id]):
@@ -116,14 +119,16 @@ class Batch:
             else:
                 outcome.status, outcome.envelope, outcome.is_earlier = envelope.status, envelope, True
 
-        async def whole(outcome: Outcome) -> None:
+        async def fetch_whole_result(outcome: Outcome) -> None:
             with suppress(RetinueError):
                 outcome.envelope = await (await self.client.task(outcome.trace_id)).result()
 
-        await each([it for it in outcomes if it.envelope and queries.is_partial(it.envelope)], whole, 8)
+        await each(
+            [it for it in outcomes if it.envelope and queries.is_partial(it.envelope)], fetch_whole_result, 8
+        )
         return tries
 
-    async def _allowance(self) -> tuple[BatchBudget | None, bool]:
+    async def _remaining_budget(self) -> tuple[BatchBudget | None, bool]:
         if self.budget == Budget():
             return None, False
         unpriced = (await self.client.definition(self.team, model=self.options.get("model"))).unpriced
@@ -145,9 +150,9 @@ class Batch:
         return outcome.status == "not_run" or outcome.ran_out or is_retried
 
     async def _start(
-        self, outcome: Outcome, tries: Counter[str], allowance: BatchBudget | None
+        self, outcome: Outcome, tries: Counter[str], remaining: BatchBudget | None
     ) -> TaskHandle:
-        options: dict[str, Any] = self.options | {"batch": allowance, "secrets": outcome.case.secrets}
+        options: dict[str, Any] = self.options | {"batch": remaining, "secrets": outcome.case.secrets}
         if outcome.status == "not_run":
             return await self.client.start(self.team, outcome.case.input, id=outcome.trace_id, **options)
         # As a fork, so that the steps which succeeded are not paid for again, and no write is repeated unasked.
@@ -161,7 +166,7 @@ class Batch:
         )
 
     async def _follow(self, outcome: Outcome, task: TaskHandle) -> None:
-        """A row that waits for a person gives its place up."""
+        """Wait for a task to end. One that waits for a person frees its slot."""
         ending = await task.result_or_holds()
         if isinstance(ending, list):
             await task.await_outgoing()

@@ -8,7 +8,7 @@ from statistics import NormalDist, fmean
 import numpy as np
 
 _RESAMPLES = 4000
-# With fewer, resampling finds certainty where there is none.
+# With fewer cases, resampling would give a falsely narrow interval.
 _FEWEST_CASES = 10
 
 
@@ -28,8 +28,8 @@ def share(flags: Sequence[float]) -> Estimate:
     """Wilson's interval, at 95%."""
     count, seen, z = len(flags), fmean(flags), _z(0.95)
     centre = (seen + z**2 / (2 * count)) / (1 + z**2 / count)
-    reach = z * sqrt(seen * (1 - seen) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
-    return Estimate(seen, max(centre - reach, 0), min(centre + reach, 1))
+    half_width = z * sqrt(seen * (1 - seen) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
+    return Estimate(seen, max(centre - half_width, 0), min(centre + half_width, 1))
 
 
 def share_difference(ours: Sequence[float], theirs: Sequence[float], confidence: float) -> Estimate:
@@ -38,9 +38,9 @@ def share_difference(ours: Sequence[float], theirs: Sequence[float], confidence:
     gained, lost = (
         (sum(a > b for a, b in it) + 1) / (len(pairs) + 2) for it in (pairs, [it[::-1] for it in pairs])
     )
-    reach = _z(confidence) * sqrt((gained + lost - (gained - lost) ** 2) / (len(pairs) + 2))
+    half_width = _z(confidence) * sqrt((gained + lost - (gained - lost) ** 2) / (len(pairs) + 2))
     return Estimate(
-        fmean(ours) - fmean(theirs), max(gained - lost - reach, -1), min(gained - lost + reach, 1)
+        fmean(ours) - fmean(theirs), max(gained - lost - half_width, -1), min(gained - lost + half_width, 1)
     )
 
 
@@ -49,8 +49,8 @@ def mean_difference(ours: Sequence[float], theirs: Sequence[float], confidence: 
     differences = np.subtract(ours, theirs)
     if len(differences) < _FEWEST_CASES:
         return Estimate(float(differences.mean()))
-    chance = np.random.default_rng(0)
-    means = [chance.choice(differences, len(differences)).mean() for _ in range(_RESAMPLES)]
+    rng = np.random.default_rng(0)
+    means = [rng.choice(differences, len(differences)).mean() for _ in range(_RESAMPLES)]
     low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
     return Estimate(float(differences.mean()), float(low), float(high))
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from retinue.cli.commands.teams import resolved
+from retinue.cli.commands.teams import resolve_team
 from retinue.cli.options import Json, Model, TaskId, TeamOrName, TenantIfNew, blocking, connected
 from retinue.cli.output import (
     complain,
@@ -21,8 +21,8 @@ from retinue.cli.output import (
     inert,
     print_json,
     print_rows,
+    protect_stdout,
     say,
-    stdout_kept_clean,
 )
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ async def chat(
     from retinue.cli.inputs import read_line
     from retinue.schemas.errors import RetinueError
 
-    target, has_failed = resolved(team, model), False
-    with stdout_kept_clean() as results:
+    target, has_failed = resolve_team(team, model), False
+    with protect_stdout() as results:
         async with connected() as client, client.serving(target, id):
             takes_text = (await client.definition(target)).team.input_schema in (None, "string")
             conversation = await client.converse(target, id=id, tenant=tenant)
@@ -58,7 +58,7 @@ async def chat(
                 try:
                     urgency: Any = "urgent" if line.startswith("/urgent ") else "normal"
                     given = read_line(line.removeprefix("/urgent "), as_text=takes_text)
-                    response = await _attended(
+                    response = await _await_reply(
                         client, conversation, conversation.say(given, priority=urgency)
                     )
                 except RetinueError as error:
@@ -68,7 +68,7 @@ async def chat(
                     has_failed = True
                 else:
                     print(
-                        inert(response.model_dump_json() if json else _worded(response)),
+                        inert(response.model_dump_json() if json else _reply_text(response)),
                         file=results,
                         flush=True,
                     )
@@ -79,7 +79,7 @@ async def chat(
 
 
 async def _next_line() -> str | None:
-    """In a thread of its own, so that the worker goes on, and Ctrl-C need not wait for it."""
+    """Read a line in a thread of its own, so that the worker keeps running and Ctrl-C need not wait for the read."""
     typed: Future[str | None] = Future()
     typed.set_running_or_notify_cancel()
 
@@ -97,8 +97,8 @@ async def _next_line() -> str | None:
     return await asyncio.wrap_future(typed)
 
 
-async def _attended(client: "Client", conversation: "Conversation", saying: Any) -> "Response":
-    from retinue.cli.commands.holds import described
+async def _await_reply(client: "Client", conversation: "Conversation", saying: Any) -> "Response":
+    from retinue.cli.commands.holds import describe_hold
     from retinue.cli.prompt import Later, ask_about, at_a_terminal
 
     reply, known = asyncio.create_task(saying), set[str]()
@@ -109,12 +109,12 @@ async def _attended(client: "Client", conversation: "Conversation", saying: Any)
                 with suppress(Later):
                     await ask_about(client, conversation, hold)
                     continue
-            say(f"{described(hold)}\n\n{hold.how_to_answer}", "yellow")
+            say(f"{describe_hold(hold)}\n\n{hold.how_to_answer}", "yellow")
     response: Response = reply.result()
     return response
 
 
-def _worded(response: "Response") -> str:
+def _reply_text(response: "Response") -> str:
     from retinue.schemas.value import as_text
 
     return f"{response.error.code}: {response.error.message}" if response.error else as_text(response.data)

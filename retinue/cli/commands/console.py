@@ -48,7 +48,7 @@ async def serve(
                 secret = await client.create_token(getpass.getuser().replace("retinue", "admin"), "operator")
                 say("This link holds an operator's token, and is shown only once.", "yellow")
                 print_text(f"Sign in: {address}/login?token={secret}")
-            # Its log of requests would hold the keys of links.
+            # uvicorn's log of requests would contain the keys of links.
             config = uvicorn.Config(
                 console(client),
                 log_config=None,

@@ -28,7 +28,7 @@ async def holds(
     if json:
         print_json([hold.model_dump(mode="json") for hold in found])
     elif hold_id or len(found) == 1:
-        print_text(f"{described(found[0])}\n\n{found[0].how_to_answer}")
+        print_text(f"{describe_hold(found[0])}\n\n{found[0].how_to_answer}")
     else:
         rows = [
             {"hold_id": hold.hold_id, "team": hold.team, "kind": hold.kind}
@@ -40,7 +40,7 @@ async def holds(
         print_rows(rows, empty="Nothing waits for a person.")
 
 
-def described(hold: "Hold") -> str:
+def describe_hold(hold: "Hold") -> str:
     from retinue.schemas.value import as_text
 
     parts = [f"Hold {hold.hold_id} ({hold.kind}, team {hold.team})", hold.summary]

@@ -1,4 +1,4 @@
-"""`tasks`, `trace`, `cost`, `sql` and `verify`."""
+"""`tasks`, `trace`, `cost`, `sql`, `verify` and `expire`."""
 
 import sys
 import textwrap
@@ -110,7 +110,7 @@ async def trace(
     if json:
         print_json(asdict(root))
     else:
-        print_tree(root, described, lambda span: span.children)
+        print_tree(root, describe_span, lambda span: span.children)
 
 
 async def _show_prompts(id: str, step: str | None, *, json: bool) -> None:
@@ -130,7 +130,7 @@ async def _show_prompts(id: str, step: str | None, *, json: bool) -> None:
         say("No model calls.")
 
 
-def described(span: "Span") -> Text:
+def describe_span(span: "Span") -> Text:
     measured = figures(span.latency_ms, span.tokens, span.cost_usd) + (
         ", estimated" if span.estimated else ""
     )

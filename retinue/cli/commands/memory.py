@@ -28,7 +28,7 @@ Task = Annotated[str | None, typer.Option(metavar="ID", help="This task's case m
 
 
 @asynccontextmanager
-async def _opened(team: str, by: str | None = None, **options: Any) -> "AsyncIterator[Memory]":
+async def _open_memory(team: str, by: str | None = None, **options: Any) -> "AsyncIterator[Memory]":
     from retinue.teams.load import is_path
 
     target = load(team, None, quietly=True) if is_path(team) else team
@@ -51,7 +51,7 @@ async def add(
     json: Json = False,
 ) -> None:
     """Import files as knowledge. Run again, it changes only what has changed."""
-    async with _opened(team, by, tenant=tenant, all_tenants=all_tenants) as memory:
+    async with _open_memory(team, by, tenant=tenant, all_tenants=all_tenants) as memory:
         with progress_bar() as progress:
             report = await memory.add(*paths, encoding=encoding, restore=restore, progress=progress)
     counts = report.model_dump(include={"added", "replaced", "unchanged", "removed"})
@@ -98,7 +98,7 @@ async def search(
     json: Json = False,
 ) -> None:
     """Search by keywords and meaning together."""
-    async with _opened(team, tenant=tenant, agent=agent, task=task) as memory:
+    async with _open_memory(team, tenant=tenant, agent=agent, task=task) as memory:
         with progress_bar() as progress:
             hits = await memory.search(
                 query, limit=limit, prefix=prefix, entity=entity, within=within, progress=progress
@@ -125,7 +125,7 @@ async def related(
     json: Json = False,
 ) -> None:
     """Follow relations from the things that a question names."""
-    async with _opened(team, tenant=tenant, agent=agent, task=task) as memory:
+    async with _open_memory(team, tenant=tenant, agent=agent, task=task) as memory:
         leads = await memory.related(question, hops=hops)
     if json:
         print_json([lead.model_dump() for lead in leads])
@@ -147,7 +147,7 @@ async def history(
     json: Json = False,
 ) -> None:
     """Show each version, with its author and its source."""
-    async with _opened(team, tenant=tenant, agent=agent, task=task) as memory:
+    async with _open_memory(team, tenant=tenant, agent=agent, task=task) as memory:
         rows = await memory.history(key, limit=limit)
     if json:
         print_json(rows)
@@ -172,7 +172,7 @@ async def retract(
     by: By = None,
 ) -> None:
     """Withdraw an entry at once, even from tasks that are running."""
-    async with _opened(team, by, tenant=tenant, all_tenants=all_tenants, agent=agent) as memory:
+    async with _open_memory(team, by, tenant=tenant, all_tenants=all_tenants, agent=agent) as memory:
         await memory.retract(key, note or "")
     print_text(f"`{key}` is retracted{' for all tenants' * all_tenants}.")
     say("The view `memory_reads` has the tasks that saw it.")

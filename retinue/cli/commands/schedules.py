@@ -60,8 +60,8 @@ async def add(
             say(f"No worker serves `{name}` now, so its tasks will wait for `retinue worker PATH`.", "yellow")
 
 
-def _order(order: "Order", does: str, done: str) -> None:
-    @app.command(order, help=does)
+def _add_command(order: "Order", help_text: str, done: str) -> None:
+    @app.command(order, help=help_text)
     @blocking
     async def command(id: Annotated[str, typer.Argument(help="The schedule's id.")]) -> None:
         async with connected() as client:
@@ -69,7 +69,7 @@ def _order(order: "Order", does: str, done: str) -> None:
         print_text(f"The schedule `{id}` is {done}.")
 
 
-_order("pause", "Start no tasks until it is resumed.", "paused")
-_order("resume", "Start tasks again.", "resumed")
-_order("trigger", "Start a task now, unless the last one is still running.", "triggered")
-_order("remove", "Delete a schedule. A task that it has started goes on.", "removed")
+_add_command("pause", "Start no tasks until it is resumed.", "paused")
+_add_command("resume", "Start tasks again.", "resumed")
+_add_command("trigger", "Start a task now, unless the last one is still running.", "triggered")
+_add_command("remove", "Delete a schedule. A task that it has started goes on.", "removed")

@@ -51,7 +51,7 @@ def status(json: Json = False, show_secrets: ShowSecrets = False) -> None:
     from retinue.settings import Settings
 
     settings = Settings.from_environment()
-    found = _whereabouts(settings, show_secrets=show_secrets)
+    found = _addresses(settings, show_secrets=show_secrets)
     if json:
         print_json(found)
         return
@@ -69,7 +69,7 @@ def _state(service: dict[str, Any], key: str, configured: str | None) -> str:
     return f"{service[key]}, pid {service['pid']}" if service["pid"] else "not running"
 
 
-def _whereabouts(settings: "Settings", *, show_secrets: bool) -> dict[str, Any]:
+def _addresses(settings: "Settings", *, show_secrets: bool) -> dict[str, Any]:
     from retinue.embedded import clickhouse, ollama, temporal
     from retinue.embedded.home import Home
 

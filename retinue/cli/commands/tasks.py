@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from retinue.cli.commands.holds import described
-from retinue.cli.commands.teams import mention_the_model, resolved
+from retinue.cli.commands.holds import describe_hold
+from retinue.cli.commands.teams import mention_the_model, resolve_team
 from retinue.cli.options import Json, Model, TaskId, TeamOrName, TenantIfNew, blocking, connected
-from retinue.cli.output import complain, figures, print_json, print_text, say, stdout_kept_clean
+from retinue.cli.output import complain, figures, print_json, print_text, protect_stdout, say
 
 if TYPE_CHECKING:
     from retinue.client import Client, TaskHandle
@@ -42,7 +42,7 @@ async def run(
     from retinue.cli.inputs import read_input
     from retinue.client.core import task_request
 
-    target = resolved(team, model)
+    target = resolve_team(team, model)
     takes_text = not isinstance(target, str) and target.definition.team.input_schema == "string"
     request = task_request(read_input(input, as_text=takes_text), tenant or "default", priority)
     async with connected() as client:
@@ -51,11 +51,11 @@ async def run(
         if model and (detach or not client.brings_worker(target)):
             say("--model has no effect here: the worker chooses the model.", "yellow")
         start = partial(client.start, target, request.input, id=id, tenant=tenant, priority=priority)
-        await _see_through(client, team, target, start, id, detach=detach, json=json, wait=wait)
+        await _start_and_follow(client, team, target, start, id, detach=detach, json=json, wait=wait)
 
 
 async def _check_it_can_be_followed(client: "Client", target: "str | LoadedTeam", id: str) -> None:
-    """A misspelt id would start a task with no input, which fails and uses the id up."""
+    """Refuse an unknown id, which would otherwise start a task with no input, fail, and use the id up."""
     from retinue.client.core import checked_id
     from retinue.schemas.errors import NotFound, RetinueError
     from retinue.teams.validation import input_refusal
@@ -109,12 +109,12 @@ async def fork(
             team = str((await queries.start_of(database, original))["team"])
             file = None if client.services.settings.deployed else await definitions.file_of(database, team)
             team = str(file) if file and file.suffix != ".py" and file.is_file() else team
-        target = resolved(team, model)
+        target = resolve_team(team, model)
         begin = partial(client.fork, original, start, team=target, **options)
-        await _see_through(client, team, target, begin, id, detach=detach, json=json, wait=wait)
+        await _start_and_follow(client, team, target, begin, id, detach=detach, json=json, wait=wait)
 
 
-async def _see_through(
+async def _start_and_follow(
     client: "Client",
     team: str,
     target: "str | LoadedTeam",
@@ -133,21 +133,21 @@ async def _see_through(
     own_worker = client.brings_worker(target) and not detach
     if own_worker and not isinstance(target, str):
         mention_the_model(target)
-    with stdout_kept_clean():
+    with protect_stdout():
         async with nullcontext() if detach else client.serving(target, id):
             task = await start()
             if task.attached:
                 say(f"A task with the id `{task.id}` exists, so none was started.")
             outcome = None if detach else await watch(client, task, own_worker=own_worker, wait=wait)
     if outcome is None:
-        await _leave(client, task, team, json=json)
+        await _report_detached(client, task, team, json=json)
     elif isinstance(outcome, list):
-        _leave_waiting(task, outcome, team, json=json, own_worker=own_worker)
+        _report_waiting(task, outcome, team, json=json, own_worker=own_worker)
     else:
         _report(task, outcome, json=json)
 
 
-async def _leave(client: "Client", task: "TaskHandle", team: str, *, json: bool) -> None:
+async def _report_detached(client: "Client", task: "TaskHandle", team: str, *, json: bool) -> None:
     if json:
         print_json({"trace_id": task.id, "url": task.url})
     else:
@@ -157,14 +157,14 @@ async def _leave(client: "Client", task: "TaskHandle", team: str, *, json: bool)
     say(f"Follow it: retinue run {shlex.quote(team)} --id {shlex.quote(task.id)}")
 
 
-def _leave_waiting(
+def _report_waiting(
     task: "TaskHandle", holds: "list[Hold]", team: str, *, json: bool, own_worker: bool
 ) -> None:
     if json:
         listed = [hold.model_dump(mode="json") for hold in holds]
         print_json({"trace_id": task.id, "status": "waiting", "holds": listed})
     else:
-        print_text("\n\n\n".join(f"{described(hold)}\n\n{hold.how_to_answer}" for hold in holds))
+        print_text("\n\n\n".join(f"{describe_hold(hold)}\n\n{hold.how_to_answer}" for hold in holds))
     say("\nThe task waits for a person.", "yellow")
     if own_worker:
         say(f"An answer needs a running worker: retinue worker {shlex.quote(team)}")

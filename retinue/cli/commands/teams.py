@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from retinue.cli.options import Json, Model, TeamPath
-from retinue.cli.output import line, print_json, print_text, print_tree, say, stdout_kept_clean
+from retinue.cli.output import line, print_json, print_text, print_tree, protect_stdout, say
 
 if TYPE_CHECKING:
     from retinue.teams.load import LoadedTeam
 
 _EXAMPLES = Path(__file__).parent.parent / "examples"
-_LITTER = ("__pycache__", ".demo", "shop.db")
+_GENERATED = ("__pycache__", ".demo", "shop.db")
 
 
 def new(
@@ -31,10 +31,10 @@ def new(
     if example not in examples:
         raise RetinueError(f"there is no example `{example}`; {suggest(example, examples)}")
     source = _EXAMPLES / example
-    parts = {part.name for part in source.iterdir()}.difference(_LITTER) | {FILE_NAME}
+    parts = {part.name for part in source.iterdir()}.difference(_GENERATED) | {FILE_NAME}
     if taken := [part for part in parts if (folder / part).exists()]:
         raise RetinueError(f"{folder / min(taken)} exists already; choose another folder")
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*_LITTER), dirs_exist_ok=True)
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*_GENERATED), dirs_exist_ok=True)
 
     # A team's name is its task queue, so two copies of one example must not share it.
     name = re.sub(r"[^\w.-]+", "-", folder.resolve().name).strip(".-")[:50] or example
@@ -101,15 +101,15 @@ def load(path: str, model: str | None, *, quietly: bool = False) -> "LoadedTeam"
     from retinue.settings import Settings
     from retinue.teams.load import load_team
 
-    with stdout_kept_clean():
+    with protect_stdout():
         team = load_team(path, model=model or Settings.from_environment().model)
     for warning in () if quietly else team.warnings:
         say(str(warning), "yellow")
     return team
 
 
-def resolved(team: str, model: str | None) -> "str | LoadedTeam":
-    """A path is loaded. A name is left for the workers."""
+def resolve_team(team: str, model: str | None) -> "str | LoadedTeam":
+    """Load a team that is given by its path. A name is returned as it is, for the workers that serve it."""
     from retinue.teams.load import is_path
 
     return load(team, model) if is_path(team) else team

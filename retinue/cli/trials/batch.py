@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from retinue.cli.commands.teams import resolved
+from retinue.cli.commands.teams import resolve_team
 from retinue.cli.options import (
     Column,
     Concurrency,
@@ -27,8 +27,8 @@ from retinue.cli.output import (
     print_json,
     print_rows,
     progress_bar,
+    protect_stdout,
     say,
-    stdout_kept_clean,
 )
 
 if TYPE_CHECKING:
@@ -63,14 +63,14 @@ async def batch(
 
     if out is not None:
         check_target(out, file)
-    target = resolved(team, model)
+    target = resolve_team(team, model)
     async with connected() as client:
         definition = await client.definition(target)
         cases = cases_in(file, definition.team, encoding=encoding, column=column)
         for case in [case for case in cases if case.problem][:MOST_LISTED]:
             complain(f"{file}:{case.line}: {case.problem}")
         id = id or f"{definition.team.name}-{file.stem}"
-        with stdout_kept_clean():
+        with protect_stdout():
             async with client.serving(target):
                 with progress_bar() as progress:
                     runner = Batch(
@@ -93,10 +93,10 @@ async def batch(
         print_rows(
             [{name: row[name] for name in ("line", "trace_id", "status", "data")} for row in rows], empty=""
         )
-    _sum_up(file, id, outcomes)
+    _print_summary(file, id, outcomes)
 
 
-def _sum_up(file: Path, id: str, outcomes: "list[Outcome]") -> None:
+def _print_summary(file: Path, id: str, outcomes: "list[Outcome]") -> None:
     from retinue.schemas.envelope import Spend
 
     for it in [it for it in outcomes if it.status == "failed" and not it.ran_out][:MOST_LISTED]:

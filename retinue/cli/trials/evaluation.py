@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from retinue.cli.commands.teams import resolved
+from retinue.cli.commands.teams import resolve_team
 from retinue.cli.options import (
     Column,
     Concurrency,
@@ -23,8 +23,8 @@ from retinue.cli.output import (
     MOST_LISTED,
     complain,
     progress_bar,
+    protect_stdout,
     say,
-    stdout_kept_clean,
 )
 from retinue.cli.trials.reports import Html, check_report, show
 
@@ -81,7 +81,7 @@ async def eval(
             parts.groups() if (parts := re.fullmatch(r"(.+?)@([\w.-]+:.+)", given)) else (given, None)
         )
         label = f"{given} #{number + 1}" if given in teams[:number] else given
-        contestants.append(Contestant(label, resolved(path, model or swapped), swapped))
+        contestants.append(Contestant(label, resolve_team(path, model or swapped), swapped))
     async with connected() as client:
         evaluation = Evaluation(
             client,
@@ -91,7 +91,7 @@ async def eval(
             encoding=encoding,
             field_name=field,
             score=score,
-            judge=judge and resolved(judge, model),
+            judge=judge and resolve_team(judge, model),
             to_person=to_person,
             live=live,
             tenant=tenant,
@@ -100,7 +100,7 @@ async def eval(
         )
         evaluation.id = id or evaluation.id
         say(f"If this is interrupted, --id {evaluation.id} goes on with it.")
-        with stdout_kept_clean(), progress_bar() as evaluation.progress:
+        with protect_stdout(), progress_bar() as evaluation.progress:
             comparison = Comparison(await evaluation.run(contestants))
     for line, problem in sorted(evaluation.problems.items())[:MOST_LISTED]:
         complain(f"{cases}:{line}: left out: {problem}")
@@ -116,7 +116,7 @@ async def eval(
         data if json else None,
     )
     last, figures_of_last = list(comparison.teams.items())[-1]
-    # A case that was left out is not known to be right.
+    # A case that was left out counts as wrong.
     reached = figures_of_last["accuracy"].value * data["cases"] / (data["cases"] + len(evaluation.problems))
     if threshold is not None and reached < threshold - 1e-9:
         complain(f"{last} is right in {reached:.1%} of all cases, below the threshold of {threshold:.1%}")

@@ -1,4 +1,4 @@
-"""Where the reports of `eval` and `stress` go."""
+"""Prints and saves the reports of `eval` and `stress`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from retinue.cli.commands.teams import resolved
+from retinue.cli.commands.teams import resolve_team
 from retinue.cli.options import Column, Encoding, Json, Model, TeamOrName, blocking, connected
 from retinue.cli.output import (
     progress_bar,
-    stdout_kept_clean,
+    protect_stdout,
 )
 from retinue.cli.trials.reports import Html, check_report, show
 
@@ -42,12 +42,12 @@ async def stress(
     check_report(report)
     if unknown := [it for it in suite or () if it not in Stress.suites]:
         raise RetinueError(f"there is no suite `{unknown[0]}`; {suggest(unknown[0], Stress.suites)}")
-    target = resolved(team, model)
+    target = resolve_team(team, model)
     async with connected() as client:
         harness = Stress(
             client, target, rounds, copies, chaos, seed, guards, tuple(dict.fromkeys(suite or Stress.suites))
         )
-        with stdout_kept_clean():
+        with protect_stdout():
             async with client.serving(target):
                 if messages is not None:
                     cases = cases_in(

@@ -1,4 +1,4 @@
-"""Works out from the ledger what a fork can take over from its original."""
+"""Works out from the ledger which results a fork can reuse from its original."""
 
 import re
 import uuid
@@ -31,7 +31,7 @@ Place = list[str | int]
 class Plan:
     fork: Fork
     notes: list[Draft] = field(default_factory=list)
-    """What the steps that are reused wrote to case memory."""
+    """What the reused steps wrote to case memory."""
     lost: list[str] = field(default_factory=list)
     """The steps that have to run again, because their results are masked or have expired."""
 
@@ -39,7 +39,7 @@ class Plan:
 async def plan_fork(
     database: Database, definition: Definition, id: str, start: str | None, edits: Mapping[str, Any]
 ) -> Plan:
-    """With neither `start` nor `edits`, it reuses every step that succeeded."""
+    """Plan a fork. With neither `start` nor `edits`, it reuses every step that succeeded."""
     events = await queries.with_payloads(database, id, _KINDS)
     if not any(event["kind"] == "task_ended" for event in events):
         raise RetinueError(
@@ -48,7 +48,7 @@ async def plan_fork(
     if events[0]["facts"].get("conversation"):
         raise RetinueError(f"`{id}` is a conversation, which cannot be forked")
     flow = _Flow(definition)
-    turns = [flow.place_of(path) for path in [*([start] if start else []), *edits]]
+    fork_points = [flow.place_of(path) for path in [*([start] if start else []), *edits]]
     first = await queries.start_of(database, id)
     root = first["facts"].get("root") or first["task_id"]
     acted = await queries.acts_of_family(database, root)
@@ -56,7 +56,7 @@ async def plan_fork(
     plan = Plan(Fork(of=id, root=root, case=uuid.uuid4().hex, reuse={}, acted=acted, effects=effects))
     reuse = plan.fork.reuse
     for path, step, recorded in _results(events, flow):
-        if all(_is_clear_of(flow.place_of(path), turn) for turn in turns):
+        if all(_is_unaffected_by(flow.place_of(path), fork_point) for fork_point in fork_points):
             if (
                 recorded is None
                 or MASKED.encode() in encode(recorded)
@@ -70,12 +70,12 @@ async def plan_fork(
                 }
                 reuse[path] = Reuse(subject=recorded["subject"], result=values.pop(step.id), names=values)
     for path, data in edits.items():
-        full, step = flow.editable(path, data)
+        full, step = flow.check_edit(path, data)
         reuse[full] = Reuse(
-            subject=step.identity, result=await _carried(database, definition, data), edited=True
+            subject=step.identity, result=await _to_value(database, definition, data), edited=True
         )
     if (size_bytes := len(plan.fork.model_dump_json())) > _REUSED_BYTES:
-        await _lighten(database, definition, reuse, size_bytes)
+        await _store_largest(database, definition, reuse, size_bytes)
     plan.notes = list(_notes(events, reuse))
     return plan
 
@@ -86,35 +86,38 @@ class _Flow:
         self.steps = {step.id: (at, step) for at, step in definition.team.steps() if at[0] == "flow"}
 
     def step_at(self, path: str) -> Step | None:
-        """None inside a supervisor or a sub-team, and for a step that the team no longer has there."""
+        """The step at a path.
+
+        None inside a supervisor or a sub-team, and if the team no longer has that step there.
+        """
         ids = [re.sub(r"\[\d+]$", "", part) for part in path.split("/")]
-        is_known = ids[-1] in self.steps and ids == [it.id for it in self._line_to(ids[-1])]
+        is_known = ids[-1] in self.steps and ids == [it.id for it in self._ancestry(ids[-1])]
         return self.steps[ids[-1]][1] if is_known else None
 
     def place_of(self, path: str) -> Place:
-        """`path` may be just an id, which stands for every item and round."""
+        """The place of a step. `path` may be just an id, which means every item and round."""
         *_, last = parts = path.split("/")
         if (step_id := re.sub(r"\[\d+]$", "", last)) not in self.steps:
             raise RetinueError(f"the flow has no step `{step_id}`; {suggest(step_id, self.steps)}")
         numbers = {it[1]: int(it[2]) for part in parts if (it := re.fullmatch(r"(.*)\[(\d+)]", part))}
         place: Place = []
         reached: Location = ()
-        for step in self._line_to(step_id):
+        for step in self._ancestry(step_id):
             at, reached = self.steps[step.id][0][len(reached) :], self.steps[step.id][0]
             place += at
             if step.kind in ("for_each", "repeat"):
                 place += [step.kind, numbers.get(step.id, -1)]
         return place
 
-    def editable(self, path: str, data: Any) -> tuple[str, Step]:
+    def check_edit(self, path: str, data: Any) -> tuple[str, Step]:
         step = self.steps[path.rpartition("/")[2]][1] if not path.endswith("]") else None
         if step is None or any(step.bodies()) or isinstance(step, ApprovalStep):
             raise RetinueError(f"`{path}` cannot be edited; name an agent's, a tool's or a team's step")
-        line = self._line_to(step.id)
-        if "/" not in path and not any(it.kind in ("for_each", "repeat") for it in line):
-            path = "/".join(it.id for it in line)
+        ancestry = self._ancestry(step.id)
+        if "/" not in path and not any(it.kind in ("for_each", "repeat") for it in ancestry):
+            path = "/".join(it.id for it in ancestry)
         if self.step_at(path) is None or -1 in self.place_of(path):
-            whole = "/".join(it.id + "[0]" * (it.kind in ("for_each", "repeat")) for it in line)
+            whole = "/".join(it.id + "[0]" * (it.kind in ("for_each", "repeat")) for it in ancestry)
             raise RetinueError(f"say which `{step.id}` to edit, as in `{whole}`")
         schema = self._definition.tools[step.tool].returns if isinstance(step, ToolStep) else {}
         if isinstance(step, AgentStep | SupervisorStep):
@@ -123,15 +126,15 @@ class _Flow:
             raise RetinueError(f"the result given for `{step.id}` does not match its schema: {reason}")
         return path, step
 
-    def _line_to(self, step_id: str) -> list[Step]:
-        """The steps around one, the outermost first, and then itself."""
+    def _ancestry(self, step_id: str) -> list[Step]:
+        """The steps that enclose one, the outermost first, and then the step itself."""
         own = self.steps[step_id][0]
         return [step for at, step in self.steps.values() if own[: len(at)] == at]
 
 
-def _is_clear_of(place: Place, turn: Place) -> bool:
-    """Whether a step comes before the one at which the fork turns off, or beside it."""
-    for index, (ours, theirs) in enumerate(zip(place, turn, strict=False)):
+def _is_unaffected_by(place: Place, fork_point: Place) -> bool:
+    """Whether a step comes before the one at which the fork diverges, or runs beside it."""
+    for index, (ours, theirs) in enumerate(zip(place, fork_point, strict=False)):
         around = place[index - 1] if index else ""
         if theirs == -1 and (around == "for_each" or ours == 0):
             continue
@@ -143,7 +146,7 @@ def _is_clear_of(place: Place, turn: Place) -> bool:
 
 
 def _results(events: list[dict[str, Any]], flow: _Flow) -> Iterator[tuple[str, Step, dict[str, Any] | None]]:
-    """Each step that has no others inside it and has succeeded, with what it gave if that is still known."""
+    """Each successful step that has no others inside it, with its result if that is still known."""
     calls: dict[str, dict[str, Any]] = {}
     for event in events:
         path, facts, payload = event["path"], event["facts"], event["payload"]
@@ -184,7 +187,7 @@ def _value(data: Any, is_stored: bool) -> Value:
     return Value(ref=data["stored"], size_bytes=data["bytes"]) if is_stored else Value.of(data)
 
 
-async def _carried(
+async def _to_value(
     database: Database, definition: Definition, data: Any, most_bytes: int = INLINE_BYTES
 ) -> Value:
     value = Value.of(data)
@@ -195,7 +198,7 @@ async def _carried(
     )
 
 
-async def _lighten(
+async def _store_largest(
     database: Database, definition: Definition, reuse: dict[str, Reuse], size_bytes: int
 ) -> None:
     for path, it in sorted(reuse.items(), key=lambda item: -item[1].result.carried_bytes):
@@ -204,7 +207,7 @@ async def _lighten(
         if it.result.carried_bytes <= KIB:
             break
         reuse[path] = it.model_copy(
-            update={"result": await _carried(database, definition, it.result.data, 0)}
+            update={"result": await _to_value(database, definition, it.result.data, 0)}
         )
         size_bytes -= it.result.carried_bytes - 256
     raise RetinueError(

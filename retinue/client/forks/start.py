@@ -40,7 +40,7 @@ class Forks(Tasks, Memories):
         if await self.has_task(original) and await (await self.task(original)).is_running():
             raise RetinueError(f"`{original}` is still running, and may yet write; wait for it, or cancel it")
         first = await queries.start_of(database, original)
-        team = self._resolved(team or first["team"])
+        team = self._resolve_team(team or first["team"])
         definition = await self.definition(team, model=options.get("model"))
         plan = await plan_fork(database, definition, original, start, edits or {})
         if "input" not in options:
