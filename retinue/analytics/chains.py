@@ -59,7 +59,7 @@ def chains_of(events: Iterable[Event]) -> Chains:
     """Group one trace's events, which have their payloads, into chains."""
     chains: Chains = defaultdict(list)
     for event in sorted(events, key=lambda it: it.seq):
-        is_whole = event.hashed().payload_hash == event.payload_hash
+        is_whole = event.own_payload_hash() == event.payload_hash
         chains[event.chain_id].append(Row(event, is_whole, is_erased=False, spend_is_true=True, signature=""))
     return chains
 

@@ -90,8 +90,10 @@ class Writer:
         return vars(event) | {"signature": signature(event.hash, self._keys[0]) if self._keys else ""}
 
     async def _flush(self, batch: _Batch) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(batch.awaited.wait(), _LINGER_SECONDS)
+        if not batch.awaited.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LINGER_SECONDS):
+                    await batch.awaited.wait()
         async with self._inserting:
             while (wait := self._last_insert + self._spacing(batch) - clock.monotonic()) > 0:  # noqa: ASYNC110
                 await asyncio.sleep(wait)

@@ -103,11 +103,14 @@ class Event(Frozen):
 
     def hashed(self) -> Self:
         """This event with `payload_hash` and `hash` computed."""
-        payload_hash = hashlib.sha256((self.salt + self.payload).encode()).hexdigest()
+        payload_hash = self.own_payload_hash()
         return self.model_copy(update={"payload_hash": payload_hash, "hash": self.own_hash(payload_hash)})
 
+    def own_payload_hash(self) -> str:
+        return hashlib.sha256((self.salt + self.payload).encode()).hexdigest()
+
     def own_hash(self, payload_hash: str | None = None) -> str:
-        at = self.at.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S.%f")
+        at = self.at.astimezone(UTC).isoformat(" ", "microseconds").removesuffix("+00:00")
         return digest(
             *(self.format, self.trace_id, self.task_id, self.team, self.tenant, self.chain_id, self.seq),
             *(at, self.kind, self.step, self.path, self.agent, self.facts),

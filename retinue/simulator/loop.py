@@ -3,11 +3,13 @@
 import asyncio
 import selectors
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -40,6 +42,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     Otherwise real tools and a model on loopback may take part, and the clock runs at its real rate for as long
     as one of them may be at work.
     """
+
+    _ready: deque[asyncio.Handle]
+    """The base class's queue of callbacks."""
 
     def __init__(self, *, is_sealed: bool = False) -> None:
         self.is_sealed = is_sealed
@@ -78,10 +83,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
         """Each step of a coroutine passes through here, so a frozen process stops wherever it is."""
-        if context is None or (process := context.get(PROCESS)) is None or not process.is_frozen:
-            return super().call_soon(callback, *args, context=context)
         handle = asyncio.Handle(callback, args, self, context)
-        process.parked.append((handle, callback, args, context))
+        if context is not None and (process := context.get(PROCESS)) is not None and process.is_frozen:
+            process.parked.append((handle, callback, args, context))
+        else:
+            self._ready.append(handle)
         return handle
 
     def run_in_executor(self, executor: Executor | None, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
@@ -96,6 +102,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return future
 
     def _wait(self, select: Callable[[float | None], Any], timeout: float | None) -> Any:
+        """Wait for sockets and threads if they may be at work. Otherwise move the clock on by the timeout."""
         if self._outside_work or timeout is None:
             started = time.monotonic()
             ready = select(timeout)
@@ -107,12 +114,11 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class _Selector(selectors.DefaultSelector):
+    """Hands each of the loop's waits to `wait`, with the real `select`."""
+
     def __init__(self, wait: Callable[[Callable[[float | None], Any], float | None], Any]) -> None:
         super().__init__()
-        self._wait = wait
-
-    def select(self, timeout: float | None = None) -> Any:
-        return self._wait(super().select, timeout)
+        self.select = partial(wait, super().select)  # type: ignore[method-assign]
 
 
 def run_virtually(main: Coroutine[Any, Any, Result], *, is_sealed: bool = False) -> Result:

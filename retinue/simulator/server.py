@@ -67,7 +67,7 @@ class Server:
         return self.dice.random() * self.conditions.latency_seconds
 
     def later(self, action: Callable[[], None], delay: float = 0) -> asyncio.TimerHandle:
-        return self.loop.call_later(delay + self.latency(), action, context=self.context)
+        return self.loop.call_at(self.loop.time() + (delay + self.latency()), action, context=self.context)
 
     def add_worker(self, worker: Worker) -> None:
         self._workers[worker.queue].append(worker)

@@ -17,7 +17,7 @@ from retinue.schemas.payloads.fork import Trial
 from retinue.schemas.payloads.history import History, RoundTurns
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.budget import Budget
-from retinue.schemas.team_file.definition import Definition, ToolSpec
+from retinue.schemas.team_file.definition import SharedDefinition, ToolSpec
 from retinue.schemas.value import NONE, Value
 
 CHILD_MEMO = "works for"
@@ -91,7 +91,7 @@ class RunMode(Frozen):
 class ChildInput(Frozen):
     """The second argument of a child `Task`."""
 
-    definition: Definition
+    definition: SharedDefinition
     version: str
     input: Value
     terms: ChildContext

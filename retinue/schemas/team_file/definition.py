@@ -3,11 +3,12 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import inf
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
 
 from retinue.schemas.base import Effect, Frozen, omitted
 from retinue.schemas.image import IMAGE_SCHEMA
@@ -206,6 +207,19 @@ class Definition(Frozen):
     def tool_called(self, name: str) -> ToolSpec | None:
         """The tool that a model means by a name."""
         return next((spec for spec in self.tools.values() if name in (spec.name, spec.wire_name)), None)
+
+
+def _shared(definition: Any) -> Any:
+    return _parsed(to_json(definition)) if isinstance(definition, dict) else definition
+
+
+@lru_cache(maxsize=32)
+def _parsed(definition: bytes) -> Definition:
+    return Definition.model_validate_json(definition)
+
+
+SharedDefinition = Annotated[Definition, BeforeValidator(_shared)]
+"""A field that holds a definition. That is immutable and slow to validate, so equal ones are validated once."""
 
 
 def task_queue(team_name: str) -> str:

@@ -47,13 +47,20 @@ class Chain(Mutable):
     ) -> Event:
         if secrets := self.secrets:
             secrets.learn_marked([facts.get("arguments"), *(payload or {}).values()])
-            facts = {key: secrets.masked(it) if key in _QUOTING_FACTS else it for key, it in facts.items()}
+            facts = {
+                key: secrets.masked(fact) if key in _QUOTING_FACTS else fact for key, fact in facts.items()
+            }
             payload = payload and {
-                key: it if key in _NEVER_MASKED else secrets.masked(it) for key, it in payload.items()
+                key: part if key in _NEVER_MASKED else secrets.masked(part) for key, part in payload.items()
             }
         self.seq += 1
         event = Event(
-            **self.model_dump(include={"trace_id", "task_id", "team", "tenant", "chain_id", "seq"}),
+            trace_id=self.trace_id,
+            task_id=self.task_id,
+            team=self.team,
+            tenant=self.tenant,
+            chain_id=self.chain_id,
+            seq=self.seq,
             at=at,
             kind=kind,
             step=step,

@@ -24,7 +24,7 @@ from retinue.schemas.payloads.fork import BatchBudget, Reuse
 from retinue.schemas.payloads.history import History
 from retinue.schemas.team_file.budget import Budget, smallest
 from retinue.schemas.team_file.contract import USER, Anchor
-from retinue.schemas.team_file.definition import Definition
+from retinue.schemas.team_file.definition import SharedDefinition
 from retinue.schemas.team_file.steps import HoldSettings
 from retinue.schemas.team_file.verdict import Repair
 from retinue.schemas.value import NONE, Value
@@ -190,7 +190,7 @@ class TaskState(Mutable):
     format: Literal[1] = 1
     revision: int = 1
     """The engine revision, pinned when the task began. Release 0.1.0 stored none, hence the default."""
-    definition: Definition
+    definition: SharedDefinition
     version: str
     priority: Priority
     created_at: datetime
