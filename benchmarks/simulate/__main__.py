@@ -1,5 +1,4 @@
 import gc
-import logging
 import os
 import time
 from collections import Counter
@@ -19,8 +18,6 @@ _SEEDS_SHOWN = 20
 
 
 def play(without: str | None, seed: int) -> Outcome:
-    # The simulated tools crash and the ledger fails on purpose, and a worker logs each.
-    logging.disable(logging.WARNING)
     with SABOTAGE[without]() if without else nullcontext():
         try:
             return simulate(seed)
@@ -44,7 +41,6 @@ def main(
     started, figures, failed = time.monotonic(), Counter[str](), 0
     # Or the collector would spend much of the time on the modules' own objects.
     gc.freeze()
-    gc.set_threshold(50_000)
     with ProcessPoolExecutor(processes) as pool:
         for outcome in pool.map(partial(play, without), range(seed, seed + ceil(tasks / TASKS_PER_SEED))):
             figures += outcome.figures

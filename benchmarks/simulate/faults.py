@@ -10,6 +10,8 @@ from retinue.simulator.loop import Process
 from retinue.simulator.resets import reset, reset_points
 from retinue.teams.load import LoadedTeam
 
+_CANCEL_PERCENT = 8
+
 
 class Faults:
     def __init__(
@@ -38,9 +40,10 @@ class Faults:
                 await self._hit(kind, dice.randrange(2))
         await asyncio.gather(*outages)
 
-    async def disturb(self, task: str) -> None:
+    async def disturb(self, task: str, reset_percent: int) -> None:
         """Cancel or reset some of the tasks, at any point."""
-        server, kind = self._simulation.server, self._dice.choices(["", "cancel", "reset"], [84, 8, 8])[0]
+        odds = {"": 100 - _CANCEL_PERCENT - reset_percent, "cancel": _CANCEL_PERCENT, "reset": reset_percent}
+        server, [kind] = self._simulation.server, self._dice.choices(list(odds), list(odds.values()))
         if not kind:
             return
         await asyncio.sleep(self._dice.uniform(0, 6))

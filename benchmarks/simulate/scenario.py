@@ -1,11 +1,13 @@
 """One seed's scenario: a team, its tasks and the faults."""
 
 import asyncio
+import gc
 import hashlib
+import logging
 import random
 from collections import Counter
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -45,8 +47,24 @@ class Outcome:
     """Of every event's hash. It is the same whenever the seed is."""
 
 
-def simulate(seed: int, tasks: int = TASKS_PER_SEED) -> Outcome:
-    return run_virtually(_Scenario(seed, tasks).play(), is_sealed=True)
+def simulate(seed: int, tasks: int = TASKS_PER_SEED, *, reset_percent: int = 8) -> Outcome:
+    """Play one seed, and check the promises. About `reset_percent` of its tasks are reset."""
+    with _without_overhead():
+        return run_virtually(_Scenario(seed, tasks, reset_percent).play(), is_sealed=True)
+
+
+@contextmanager
+def _without_overhead() -> Iterator[None]:
+    thresholds, disabled_level = gc.get_threshold(), logging.root.manager.disable
+    # By default the collector would go through the running workflows' objects many times a second.
+    gc.set_threshold(50_000)
+    # The simulated tools crash and the ledger fails on purpose, and a worker logs each.
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        logging.disable(disabled_level)
 
 
 async def carry_out(client: Client, team: str, shape: Shape, task: str, taken: list[str]) -> None:
@@ -64,7 +82,8 @@ async def carry_out(client: Client, team: str, shape: Shape, task: str, taken: l
 
 
 class _Scenario:
-    def __init__(self, seed: int, tasks: int) -> None:
+    def __init__(self, seed: int, tasks: int, reset_percent: int) -> None:
+        self._reset_percent = reset_percent
         self._seed, self._dice = seed, random.Random(f"{seed} scenario")
         self._tasks = [f"task-{n}" for n in range(tasks)]
         self._tools, self._log = Tools(str(seed)), ModelLog()
@@ -117,7 +136,8 @@ class _Scenario:
         record, client = self._record, self._simulation.client
         await asyncio.sleep(self._dice.uniform(0, _ARRIVAL_SECONDS))
         await asyncio.gather(
-            carry_out(client, _TEAM, record.shape, task, record.messages[task]), faults.disturb(task)
+            carry_out(client, _TEAM, record.shape, task, record.messages[task]),
+            faults.disturb(task, self._reset_percent),
         )
         if record.shape.is_conversation and task in faults.reset_tasks:
             await (await client.converse(_TEAM, id=task)).end()
