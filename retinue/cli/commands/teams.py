@@ -15,7 +15,7 @@ from retinue.cli.output import line, print_json, print_text, print_tree, protect
 if TYPE_CHECKING:
     from retinue.teams.load import LoadedTeam
 
-_EXAMPLES = Path(__file__).parent.parent / "examples"
+_EXAMPLES = Path(__file__).parents[2] / "examples"
 _GENERATED = ("__pycache__", ".demo", "shop.db")
 
 
