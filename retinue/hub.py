@@ -65,7 +65,7 @@ def language_model(repository: str, folder: Path) -> Path:
         for shard in _shards(repository, folder / _INDEX):
             download.require(shard)
 
-    return _once(repository, folder, fetch)
+    return _download_once(repository, folder, fetch)
 
 
 def embedder(repository: str, folder: Path, weights: Sequence[str]) -> Path:
@@ -77,7 +77,7 @@ def embedder(repository: str, folder: Path, weights: Sequence[str]) -> Path:
         for name in _EMBEDDER_OPTIONAL:
             download.optional(name)
 
-    return _once(repository, folder, fetch)
+    return _download_once(repository, folder, fetch)
 
 
 class _Download:
@@ -114,13 +114,13 @@ class _Download:
         return True
 
 
-def _once(repository: str, folder: Path, fetch: Callable[[_Download], None]) -> Path:
-    """A whole download needs no network. One that was cut short keeps the files that it had finished."""
-    if _is_whole(folder):
+def _download_once(repository: str, folder: Path, fetch: Callable[[_Download], None]) -> Path:
+    """Download a model unless it is complete. An interrupted download keeps the files that it had finished."""
+    if _is_complete(folder):
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        if not _is_whole(folder):
+        if not _is_complete(folder):
             log.info("Downloading %s from the Hugging Face hub, once for this user.", repository)
             if not sys.stderr.isatty():
                 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -131,7 +131,7 @@ def _once(repository: str, folder: Path, fetch: Callable[[_Download], None]) -> 
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     try:
         sizes = orjson.loads((folder / _RECEIPT).read_bytes())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -150,7 +150,10 @@ def _shards(repository: str, index: Path) -> list[str]:
 
 
 def _status_of(error: BaseException | None) -> int | None:
-    """A mirror's 404 lacks the hub's own headers, so the client wraps it as if the network were down."""
+    """The HTTP status among an error's causes.
+
+    A mirror's 404 lacks the hub's own headers, so the client wraps it as if the network were down.
+    """
     while error is not None:
         if (response := getattr(error, "response", None)) is not None:
             return int(response.status_code)

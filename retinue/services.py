@@ -28,7 +28,9 @@ def _runtime(metrics: str | None) -> "Runtime":
 
     forwarding = runtime.LogForwardingConfig(logging.getLogger("temporalio.core"))
     logs = runtime.LoggingConfig(runtime.TelemetryFilter(core_level="ERROR", other_level="ERROR"), forwarding)
-    buckets = {f"retinue_{it}_latency_ms": _LATENCY_BUCKETS_MS for it in ("task", "model_call", "tool_call")}
+    buckets = {
+        f"retinue_{name}_latency_ms": _LATENCY_BUCKETS_MS for name in ("task", "model_call", "tool_call")
+    }
     shown = runtime.PrometheusConfig(metrics, histogram_bucket_overrides=buckets) if metrics else None
     try:
         return runtime.Runtime(

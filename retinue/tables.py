@@ -108,7 +108,8 @@ def _table(path: Path, text: str) -> Iterator[Row]:
             yield Row(line, problem=f"it has a cell under no column's name; {remedy}")
         elif cells != header:
             yield Row(
-                line, dict.fromkeys(names, "") | {n: it for n, it in zip(header, cells, strict=False) if n}
+                line,
+                dict.fromkeys(names, "") | {n: value for n, value in zip(header, cells, strict=False) if n},
             )
 
 

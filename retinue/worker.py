@@ -153,7 +153,7 @@ async def serving(
                 *(Start(team.definition, platform.new_secret).pin, identify, breathe, ledger.deliver),
                 *(models.call_model, tools.call_tool, tools.understand),
                 *(
-                    coordinator.consult,
+                    coordinator.ask_coordinator,
                     coordinator.find_ended,
                     Notices(throttle, Links(services.settings)).notify,
                 ),

@@ -73,7 +73,9 @@ async def signal_running(request: SignalRunning) -> None:
     async with heartbeating():
         for pause in (0, _LIST_LAG_SECONDS):
             await asyncio.sleep(pause)
-            for workflow_id in [it.id async for it in client.list_workflows(query) if it.id not in signalled]:
+            for workflow_id in [
+                run.id async for run in client.list_workflows(query) if run.id not in signalled
+            ]:
                 signalled.add(workflow_id)
                 with unless_missing():
                     await client.get_workflow_handle(workflow_id).signal("message", request.message)
@@ -87,11 +89,17 @@ def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Rec
     filters = {
         team: found
         for team, listener in table.listeners.items()
-        if (found := [it.when for it in listener.subscribe if matches(it.topic, header.topic)])
+        if (
+            found := [
+                subscription.when
+                for subscription in listener.subscribe
+                if matches(subscription.topic, header.topic)
+            ]
+        )
     }
     routed: dict[str, bool] = {}
     # Where routes overlap, the most specific one comes last, and decides for the teams that it names.
-    for topic, route in sorted(table.routes.items(), key=lambda it: (_specificity(it[0]), it[0])):
+    for topic, route in sorted(table.routes.items(), key=lambda item: (_specificity(item[0]), item[0])):
         if matches(topic, header.topic) and not _why_filtered(route.when, message.payload):
             picked = route.pick(header.id, topic)
             routed |= {team: team == picked for team in route.weights}
@@ -114,11 +122,14 @@ def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Rec
                 )
             )
     for team, listener in sorted(table.listeners.items()):
-        if any(matches(it.topic, header.topic) for it in listener.cancel_on):
+        if any(matches(subscription.topic, header.topic) for subscription in listener.cancel_on):
             receipts.append(Receipt(receiver=team, outcome="signalled"))
     teams_with_secrets = {team for team, listener in table.listeners.items() if listener.has_secrets}
-    receipts = [it.model_copy(update={"has_secrets": it.receiver in teams_with_secrets}) for it in receipts]
-    reached = any(it.outcome in ("started", "signalled") for it in receipts)
+    receipts = [
+        receipt.model_copy(update={"has_secrets": receipt.receiver in teams_with_secrets})
+        for receipt in receipts
+    ]
+    reached = any(receipt.outcome in ("started", "signalled") for receipt in receipts)
     return receipts if reached else [Receipt(outcome="unmatched"), *receipts]
 
 

@@ -50,8 +50,8 @@ class CoordinatorClient:
         registration = RegisterAgents(agents=list(definition.agents))
         self._registered = background.start(self.ask(registration)) if registration.agents else None
 
-    @activity.defn
-    async def consult(self, request: AskCoordinator) -> CoordinatorReply:
+    @activity.defn(name="consult")
+    async def ask_coordinator(self, request: AskCoordinator) -> CoordinatorReply:
         async with heartbeating():
             return await self.ask(request.matter)
 
@@ -97,7 +97,8 @@ class CoordinatorClient:
     async def is_frozen(self, agent: str, tenant: str) -> bool:
         await self._copy_breakers(COPY_SECONDS)
         return any(
-            (it := self._breakers.get(breaker_key(agent, whose))) and it.frozen for whose in (None, tenant)
+            (breaker := self._breakers.get(breaker_key(agent, whose))) and breaker.frozen
+            for whose in (None, tenant)
         )
 
     def has_failures(self, request: ModelCall) -> bool:
@@ -122,7 +123,9 @@ class CoordinatorClient:
     async def _send_all(self) -> None:
         while self._queue:
             batch, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
-            for (_, future), reply in zip(batch, await self._send([it for it, _ in batch]), strict=True):
+            for (_, future), reply in zip(
+                batch, await self._send([request for request, _ in batch]), strict=True
+            ):
                 if (breaker := reply.breaker) is not None:
                     self._breaker_updates += 1
                     self._breakers[breaker.key] = breaker

@@ -65,7 +65,9 @@ class Memory:
         No task reads knowledge until this has ended.
         """
         for team in (
-            it for it in top.family() if it.definition.reads_knowledge or it.definition.team.memory.imports
+            member
+            for member in top.family()
+            if member.definition.reads_knowledge or member.definition.team.memory.imports
         ):
             try:
                 await _wait_out_outages(lambda: self._import(team))  # noqa: B023
@@ -95,7 +97,7 @@ class Memory:
             found = await keep_trying(
                 partial(log.read, self._database, request.access, request.ids), waiting_to="read anchors"
             )
-        return [Anchor(id=it.key, text=it.text) for it in found.values()]
+        return [Anchor(id=entry.key, text=entry.text) for entry in found.values()]
 
     @activity.defn
     async def recall_answer(self, request: RecallAnswer) -> list[CachedAnswer]:
@@ -127,7 +129,7 @@ class Memory:
                 Fault(kind=kind, message=str(error), may_have_acted=False),
                 getattr(error, "shown", ()),
             )
-        saw = [Seen(key=it.key, version=it.version, shared=it.shared) for it in shown]
+        saw = [Seen(key=entry.key, version=entry.version, shared=entry.shared) for entry in shown]
         return result, ToolReply(fault=fault, saw=list(dict.fromkeys(saw)))
 
     def _index(self, embedding: Embedding) -> Index:

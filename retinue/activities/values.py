@@ -77,13 +77,13 @@ class Values:
         return await keep_trying(lambda: store.get_image(self._database, ref), waiting_to="read an image")
 
     async def load_images(self, data: Any) -> None:
-        for it in list(image_mappings(data, "stored")):
-            it.update((await self.image(it.pop("stored"))).inline())
+        for mapping in list(image_mappings(data, "stored")):
+            mapping.update((await self.image(mapping.pop("stored"))).inline())
 
     async def store_images(self, data: Any) -> None:
-        for it in list(image_mappings(data, "base64")):
-            put = partial(store.put_image, self._database, it["image"], it.pop("base64"))
-            it.update(await keep_trying(put, waiting_to="store an image"))
+        for mapping in list(image_mappings(data, "base64")):
+            put = partial(store.put_image, self._database, mapping["image"], mapping.pop("base64"))
+            mapping.update(await keep_trying(put, waiting_to="store an image"))
 
     @activity.defn
     async def store(self, request: Store) -> Value:

@@ -58,7 +58,7 @@ Chains = dict[str, list[Row]]
 def chains_of(events: Iterable[Event]) -> Chains:
     """Group one trace's events, which have their payloads, into chains."""
     chains: Chains = defaultdict(list)
-    for event in sorted(events, key=lambda it: it.seq):
+    for event in sorted(events, key=lambda event: event.seq):
         is_whole = event.own_payload_hash() == event.payload_hash
         chains[event.chain_id].append(Row(event, is_whole, is_erased=False, spend_is_true=True, signature=""))
     return chains
@@ -88,7 +88,7 @@ def findings_in(
     for rows in chains.values():
         faults = list(_find_altered(rows, keys, expired_before))
         # An altered event also makes the one before it seem misplaced.
-        faults += [it for it in _find_misplaced(rows) if not faults or it[0] + 1 < faults[0][0]]
+        faults += [fault for fault in _find_misplaced(rows) if not faults or fault[0] + 1 < faults[0][0]]
         faults += [] if unfinished else _find_absent(rows)
         if faults:
             seq, problem, detail = min(faults, key=lambda fault: fault[0])

@@ -23,7 +23,7 @@ async def prompts(database: Database, trace_id: str, step: str | None = None) ->
     events = await queries.with_payloads(database, trace_id, _KINDS)
     reader = _Reader(events)
     rows = []
-    for event in (it for it in events if it["kind"] == "model_call"):
+    for event in (event for event in events if event["kind"] == "model_call"):
         reader.add_call(event)
         if step in (None, event["step"], event["path"]):
             rows.append(
@@ -38,13 +38,13 @@ class _Reader:
     """Follows the references by which an event avoids repeating the texts of others."""
 
     def __init__(self, events: list[dict[str, Any]]) -> None:
-        self._by_name = {it["hash"][:EVENT_NAME_LENGTH]: it["payload"] for it in events}
-        self._by_path = {(it["kind"], it["path"]): it["payload"] for it in events}
+        self._by_name = {event["hash"][:EVENT_NAME_LENGTH]: event["payload"] for event in events}
+        self._by_path = {(event["kind"], event["path"]): event["payload"] for event in events}
         self._texts: dict[str, str] = {
             name_of(text): text
-            for it in events
-            if it["kind"] == "model_call"
-            for text in [*it["payload"].get("texts", ()), it["payload"].get("text", "")]
+            for event in events
+            if event["kind"] == "model_call"
+            for text in [*event["payload"].get("texts", ()), event["payload"].get("text", "")]
         }
         self._logs: dict[tuple[str, str], list[Message]] = {}
 
@@ -55,7 +55,9 @@ class _Reader:
         """
         if isinstance(prompt := call["payload"].get("prompt"), dict):
             for log in ("earlier", "own"):
-                messages = [message for it in prompt.get(log, ()) for message in self._resolve_listing(it)]
+                messages = [
+                    message for listing in prompt.get(log, ()) for message in self._resolve_listing(listing)
+                ]
                 self._logs[call["hash"][:EVENT_NAME_LENGTH], log] = messages
 
     def reply_of(self, payload: dict[str, Any]) -> str:
@@ -77,9 +79,13 @@ class _Reader:
             )
         else:
             for is_gone, run in groupby(
-                views.shown(messages, view, summary), lambda it: it.message is _EXPIRED_MESSAGE
+                views.shown(messages, view, summary), lambda item: item.message is _EXPIRED_MESSAGE
             ):
-                turns += [("user", EXPIRED)] if is_gone else [(_role_of(it.message), it.text()) for it in run]
+                turns += (
+                    [("user", EXPIRED)]
+                    if is_gone
+                    else [(_role_of(item.message), item.text()) for item in run]
+                )
         return [{"role": role, "text": text} for role, text in turns]
 
     def _of_revision_1(self, path: str, prompt: list[list[str]]) -> list[dict[str, str]]:

@@ -218,10 +218,10 @@ async def cases(database: Database, trace_ids: list[str]) -> list[dict[str, Any]
     batches = (trace_ids[start : start + 500] for start in reversed(range(0, len(trace_ids), 500)))
     rows = [row for batch in batches for row in await database.rows(query, {"ids": batch})]
     found = [
-        {"input": orjson.loads(it["first"])["input"], "expected": orjson.loads(it["last"])["data"]}
-        for it in rows
+        {"input": orjson.loads(row["first"])["input"], "expected": orjson.loads(row["last"])["data"]}
+        for row in rows
     ]
-    return [it for it in found if MASKED not in (text := as_text(it)) and '"stored":' not in text]
+    return [case for case in found if MASKED not in (text := as_text(case)) and '"stored":' not in text]
 
 
 async def progress(database: Database, trace_id: str, seen: dict[str, int]) -> list[dict[str, Any]]:

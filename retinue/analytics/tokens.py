@@ -42,7 +42,7 @@ async def was_any_made(database: Database) -> bool:
 
 async def create(database: Database, token: Token) -> str:
     """Store a new token and return its secret, which cannot be retrieved later."""
-    if token.name.casefold() in ["retinue", *(it.name.casefold() for it in await valid(database))]:
+    if token.name.casefold() in ["retinue", *(other.name.casefold() for other in await valid(database))]:
         raise RetinueError(f"the name `{token.name}` is taken; revoke its token first, or choose another")
     secret = f"rt_{secrets.token_urlsafe(32)}"
     await database.insert(
@@ -53,8 +53,8 @@ async def create(database: Database, token: Token) -> str:
 
 async def revoke(database: Database, name: str) -> None:
     tokens = await valid(database)
-    if not (named := [it for it in tokens if it.name.casefold() == name.casefold()]):
+    if not (named := [token for token in tokens if token.name.casefold() == name.casefold()]):
         raise RetinueError(
-            f"there is no token `{name}`; {suggest(name, [it.name for it in tokens], 'create one')}"
+            f"there is no token `{name}`; {suggest(name, [token.name for token in tokens], 'create one')}"
         )
-    await database.insert("access_tokens", [it.model_dump() | {"revoked": True} for it in named])
+    await database.insert("access_tokens", [token.model_dump() | {"revoked": True} for token in named])

@@ -105,7 +105,7 @@ async def _read_history_event(run: RunHistory, event: HistoryEvent, batches: _Ba
     match kind.removesuffix("_event_attributes"):
         case "activity_task_scheduled" if attributes.activity_type.name in _ACTIVITIES_WITH_EVENTS:
             request = await _first_payload(run, attributes.input)
-            own, awaited = [it.hash for it in _collect_events(run, request)], request.get("awaited", ())
+            own, awaited = [event.hash for event in _collect_events(run, request)], request.get("awaited", ())
             batches.by_activity[event.event_id] = [*(batches.by_name[name] for name in awaited), own]
             batches.by_name |= dict.fromkeys(own[-1:], own)
         case "activity_task_completed" if requested := batches.by_activity.get(attributes.scheduled_event_id):
@@ -137,6 +137,6 @@ async def _first_payload(run: RunHistory, given: Payloads) -> Any:
 
 
 def _collect_events(run: RunHistory, request: Any) -> list[Event]:
-    events = [Event.model_validate(it) for it in request.get("events", ())]
+    events = [Event.model_validate(data) for data in request.get("events", ())]
     run.events |= {event.hash: event for event in events}
     return events

@@ -36,7 +36,10 @@ async def keep_sweeping(temporal: Client, database: Database, writer: Writer, qu
         try:
             listed = {run.run_id: run.id async for run in temporal.list_workflows(query)}
             await _sweep(
-                temporal, database, writer, {key: it for key, it in listed.items() if key not in swept}
+                temporal,
+                database,
+                writer,
+                {key: workflow_id for key, workflow_id in listed.items() if key not in swept},
             )
         except Exception as error:
             log.debug("the sweeper will try again: %r", error)
@@ -49,7 +52,9 @@ async def _sweep(temporal: Client, database: Database, writer: Writer, runs: dic
     ids = list(runs)
     for start in range(0, len(ids), 500):
         ended = {row["run_id"] for row in await database.rows(_ENDED, {"runs": ids[start : start + 500]})}
-        for run_id in (it for it in ids[start : start + 500] if it not in ended):
+        for run_id in (
+            candidate_id for candidate_id in ids[start : start + 500] if candidate_id not in ended
+        ):
             family = await read_runs(temporal, [(runs[run_id], run_id)])
-            for run in (it for it in family if it.run_id == run_id):
+            for run in (relative for relative in family if relative.run_id == run_id):
                 await writer.write(await owed_by(run, family), at_once=True)

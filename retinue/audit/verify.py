@@ -143,10 +143,10 @@ async def _batches(
         for start in range(0, len(ids), _TASKS_AT_ONCE):
             # A coordinator's history is endless, and each of its events is a chain of its own.
             yield {
-                it: []
-                if it.startswith((coordinator_id(""), RETENTION_ID)) and it not in listed
-                else [(it, None), *listed.pop(it, ())]
-                for it in ids[start : start + _TASKS_AT_ONCE]
+                trace_id: []
+                if trace_id.startswith((coordinator_id(""), RETENTION_ID)) and trace_id not in listed
+                else [(trace_id, None), *listed.pop(trace_id, ())]
+                for trace_id in ids[start : start + _TASKS_AT_ONCE]
             }
 
     parameters = {"after": "", "since": int(since.timestamp()), "limit": _LISTED_IDS}
@@ -170,19 +170,23 @@ async def _read_histories(temporal: Client, runs: list[RunName]) -> _TaskHistori
 
 def _missing(events: dict[str, Event], chains: Chains) -> Iterator[Event]:
     present = {row.event.hash for rows in chains.values() for row in rows}
-    return (it for it in sorted(events.values(), key=lambda it: it.seq) if it.hash not in present)
+    return (
+        event for event in sorted(events.values(), key=lambda event: event.seq) if event.hash not in present
+    )
 
 
 def _findings(
     chains: Chains, histories: _TaskHistories, keys: Sequence[str], expired_before: datetime | None
 ) -> list[Finding]:
     unfinished = any(run.state == "running" for run in histories.runs)
-    owed = [it for it in _missing(histories.owed, chains) if it.chain_id not in histories.left_by_reset]
+    owed = [
+        event for event in _missing(histories.owed, chains) if event.chain_id not in histories.left_by_reset
+    ]
     open_ended = histories.left_by_reset | {event.chain_id for event in owed}
     found = [
-        it
-        for it in findings_in(chains, keys, expired_before, unfinished=unfinished)
-        if not (it.chain_id in open_ended and it.problem in ("removed", "cut_off", "deleted"))
+        finding
+        for finding in findings_in(chains, keys, expired_before, unfinished=unfinished)
+        if not (finding.chain_id in open_ended and finding.problem in ("removed", "cut_off", "deleted"))
     ]
     for event in _missing(histories.confirmed, chains):
         detail = f"Temporal's history has {describe_event(event)}, and the ledger does not"
@@ -190,12 +194,13 @@ def _findings(
         if len(found) > _LISTED_FINDINGS:
             break
     found += [
-        finding_on(it, "terminated", "its workflow was terminated before it delivered this") for it in owed
+        finding_on(event, "terminated", "its workflow was terminated before it delivered this")
+        for event in owed
     ]
     if histories.runs and not unfinished:
         found += _chains_without_history(chains, histories)
     first: dict[str, Finding] = {}
-    for finding in sorted(found, key=lambda it: it.seq):
+    for finding in sorted(found, key=lambda finding: finding.seq):
         first.setdefault(finding.chain_id, finding)
     return list(first.values())
 
@@ -214,8 +219,8 @@ def _chains_without_history(chains: Chains, histories: _TaskHistories) -> Iterat
     # A child that closed long before its parent may have left Temporal first.
     returned_facts = "".join(
         row.event.facts
-        for it in in_histories
-        for row in chains.get(it, ())
+        for chain_id in in_histories
+        for row in chains.get(chain_id, ())
         if row.event.kind == "team_returned"
     )
     for chain_id, (first, *_) in ((key, rows) for key, rows in chains.items() if rows):

@@ -38,7 +38,7 @@ async def watch(
     try:
         while isinstance(outcome := await _show_while(task, steps, task.result_or_holds(known)), list):
             if wait:
-                for hold in (it for it in outcome if it.hold_id not in known):
+                for hold in (new_hold for new_hold in outcome if new_hold.hold_id not in known):
                     known.add(hold.hold_id)
                     say(f"{hold.summary}\n\n{hold.how_to_answer}", "yellow")
                 continue

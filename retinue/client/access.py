@@ -19,4 +19,6 @@ class Tokens(Core):
         await tokens.revoke(await self.services.database(), name)
 
     async def tokens(self) -> list[dict[str, Any]]:
-        return [it.model_dump(exclude={"hash"}) for it in await tokens.valid(await self.services.database())]
+        return [
+            token.model_dump(exclude={"hash"}) for token in await tokens.valid(await self.services.database())
+        ]

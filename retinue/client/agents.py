@@ -29,9 +29,12 @@ class Agents(Core):
         rows = []
         for name in [team] if team else await self._teams():
             names, breakers = await self._agents_and_breakers(name)
-            breakers = [it for it in breakers if not tenants or it.tenant in (None, *tenants)]
+            breakers = [breaker for breaker in breakers if not tenants or breaker.tenant in (None, *tenants)]
             for agent in dict.fromkeys([*names, *(breaker.agent for breaker in breakers)]):
-                own = sorted((it for it in breakers if it.agent == agent), key=lambda it: it.tenant or "")
+                own = sorted(
+                    (breaker for breaker in breakers if breaker.agent == agent),
+                    key=lambda breaker: breaker.tenant or "",
+                )
                 rows += [_row(name, breaker) for breaker in own or [Breaker(agent=agent)]]
         return rows
 
@@ -55,7 +58,7 @@ class Agents(Core):
         names, breakers = await self._agents_and_breakers(team)
         if order.agent not in names and not any(breaker.agent == order.agent for breaker in breakers):
             raise RetinueError(f"`{team}` has no agent `{order.agent}`; {suggest(order.agent, names)}")
-        frozen_for_all = any(it.agent == order.agent and it.tenant is None for it in breakers)
+        frozen_for_all = any(breaker.agent == order.agent and breaker.tenant is None for breaker in breakers)
         if order.action == "release" and order.tenant is not None and frozen_for_all:
             raise RetinueError(f"`{order.agent}` is frozen for all tenants, so release it for all")
         with explaining(team):
@@ -76,7 +79,7 @@ class Agents(Core):
         temporal = await self.services.temporal()
         with explaining():
             return sorted(
-                {team_of(it.task_queue) async for it in temporal.list_workflows(running(COORDINATOR_TYPE))}
+                {team_of(run.task_queue) async for run in temporal.list_workflows(running(COORDINATOR_TYPE))}
             )
 
     async def _agents_and_breakers(self, team: str) -> tuple[list[str], list[Breaker]]:

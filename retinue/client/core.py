@@ -28,8 +28,8 @@ Team = TeamSource | LoadedTeam
 WORKER_WAIT_SECONDS = 15
 
 _ENGINE_IDS = tuple(
-    f"retinue-{it}"
-    for it in ("steward-", "routes", "message-", "memory-", "retention", "delivery-", "notice-")
+    f"retinue-{prefix}"
+    for prefix in ("steward-", "routes", "message-", "memory-", "retention", "delivery-", "notice-")
 )
 
 
@@ -57,7 +57,7 @@ class Core:
     ) -> AbstractAsyncContextManager[None]:
         """Serve teams, and their sub-teams, in this process for the length of a block."""
         return self._workers.serving(
-            *(it if isinstance(it, LoadedTeam) else self.load(it, model=model) for it in teams)
+            *(team if isinstance(team, LoadedTeam) else self.load(team, model=model) for team in teams)
         )
 
     def _bus(self) -> AbstractAsyncContextManager[None]:

@@ -49,7 +49,9 @@ class Holds(Core):
             async for task in temporal.list_workflows(running(WORKFLOW_TYPE)):
                 held = holds_in(await task.memo())
                 found += [
-                    it for it in held if team in (None, it.team, *it.under) and tenant in (None, it.tenant)
+                    hold
+                    for hold in held
+                    if team in (None, hold.team, *hold.under) and tenant in (None, hold.tenant)
                 ]
         return sorted(found, key=lambda hold: hold.opened_at)
 

@@ -84,7 +84,9 @@ class Memory:
         if not 0 < len(text.strip().encode()) <= ENTRY_BYTES:
             raise RetinueError(f"an entry needs text, of at most {in_units(ENTRY_BYTES)}")
         with validating():
-            triples = [Relation(subject=subject, verb=verb, object=it) for subject, verb, it in relations]
+            triples = [
+                Relation(subject=subject, verb=verb, object=target) for subject, verb, target in relations
+            ]
             draft = Draft(
                 key=key, text=text, expects=version, entities=list(entities), relations=triples, restores=True
             )
@@ -167,9 +169,9 @@ class Memories(Core):
         shelf = Shelf(layer="knowledge", owner=definition.knowledge_base)
         if agent is not None:
             owners = {
-                name: served_name(definition.team.name, it.team.name)
-                for it in reversed(list(definition.family()))
-                for name in it.agents
+                name: served_name(definition.team.name, member.team.name)
+                for member in reversed(list(definition.family()))
+                for name in member.agents
             }
             if agent not in owners:
                 raise RetinueError(f"the team has no agent `{agent}`; {suggest(agent, owners)}")
@@ -190,18 +192,20 @@ class Memories(Core):
             (await queries.start_of(await self.services.database(), id))["team"], task=id
         )
         if query:
-            named = [await memory.read(it) for it in anchors_in(query)]
-            found = [it.model_dump() for it in filter(None, named or await memory.search(query, limit=10))]
+            named = [await memory.read(anchor) for anchor in anchors_in(query)]
+            found = [
+                entry.model_dump() for entry in filter(None, named or await memory.search(query, limit=10))
+            ]
         else:
             order = {
-                it: place
-                for place, it in enumerate(await queries.anchors(await self.services.database(), id))
+                anchor: place
+                for place, anchor in enumerate(await queries.anchors(await self.services.database(), id))
             }
-            found = sorted(await memory.history(limit=10**7), key=lambda it: order.get(it["key"], 0))
+            found = sorted(await memory.history(limit=10**7), key=lambda entry: order.get(entry["key"], 0))
         return [
-            {"id": it["key"], "at": it["at"][:19], "text": it["text"]}
-            for it in found
-            if anchors_in(it["key"])
+            {"id": entry["key"], "at": entry["at"][:19], "text": entry["text"]}
+            for entry in found
+            if anchors_in(entry["key"])
         ]
 
     async def erase(self, tenant: str, *, by: str = "operator") -> int:

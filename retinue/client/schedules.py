@@ -59,12 +59,12 @@ class Schedules(Core):
         """A row for each schedule. Temporal's list may be a moment behind."""
         rows = []
         with _explaining(""):
-            async for it in await (await self.services.temporal()).list_schedules():
-                if about := await it.memo_value(_MEMO, None):
-                    paused = bool(it.schedule and it.schedule.state.paused)
-                    coming = it.info.next_action_times if it.info and not paused else []
+            async for schedule in await (await self.services.temporal()).list_schedules():
+                if about := await schedule.memo_value(_MEMO, None):
+                    paused = bool(schedule.schedule and schedule.schedule.state.paused)
+                    coming = schedule.info.next_action_times if schedule.info and not paused else []
                     due = f"{coming[0]:%Y-%m-%d %H:%M:%S}" if coming else None
-                    rows.append({"id": it.id, **about, "paused": paused, "next": due})
+                    rows.append({"id": schedule.id, **about, "paused": paused, "next": due})
         return sorted(rows, key=lambda row: row["id"])
 
     async def change_schedule(self, id: str, order: Order) -> None:

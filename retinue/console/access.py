@@ -66,7 +66,9 @@ class Authenticator:
         While ClickHouse is down the last list is used, so that holds and alerts still work.
         """
         try:
-            self._tokens = {it.hash: it for it in await tokens.valid(await self.client.services.database())}
+            self._tokens = {
+                token.hash: token for token in await tokens.valid(await self.client.services.database())
+            }
         except Unavailable:
             if self._tokens is None:
                 raise

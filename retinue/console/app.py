@@ -65,7 +65,9 @@ def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status, detail_text, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, RequestValidationError):
-        detail_text = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5])
+        detail_text = "; ".join(
+            f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5]
+        )
     detail_text = detail_text.encode(errors="replace").decode()
     if request.url.path.startswith(("/api/", "/openapi")):
         return JSONResponse({"detail": detail_text}, status, headers)

@@ -35,10 +35,10 @@ async def stream_events(
             if (behind := _unfinished_chains(ends, sent)) == []:
                 return
             events = await overviews.events_after(database, id, task.tenant, sent)
-            text = b"".join(_format_if_next(it, sent) for it in events if it["kind"] != "task_ended")
+            text = b"".join(_format_if_next(event, sent) for event in events if event["kind"] != "task_ended")
             # A client may stop at `task_ended`, so that event is sent last.
             if text := text or b"".join(
-                _format_if_next(it, sent) for it in events if behind == [it["chain"]]
+                _format_if_next(event, sent) for event in events if behind == [event["chain"]]
             ):
                 waiting_since = sent_at = time.monotonic()
                 yield text
@@ -85,5 +85,5 @@ def _format_if_next(event: dict[str, Any], sent: dict[str, int]) -> bytes:
         return b""
     sent[chain] = event["seq"]
     cursor = ",".join(f"{name}:{seq}" for name, seq in sent.items())
-    data = orjson.dumps({key: it for key, it in event.items() if key != "chain"})
+    data = orjson.dumps({key: value for key, value in event.items() if key != "chain"})
     return b"id: %s\nevent: %s\ndata: %s\n\n" % (cursor.encode(), event["kind"].encode(), data)

@@ -38,7 +38,7 @@ Text = Annotated[str, Form()]
 @router.get("/")
 async def inbox(request: Request, caller: Viewer, client: ClientDependency) -> Response:
     holds = sorted(
-        await service.holds(client, caller, None, None), key=lambda it: not service.may_answer(caller, it)
+        await service.holds(client, caller, None, None), key=lambda hold: not service.may_answer(caller, hold)
     )
     return page(request, "inbox.html", holds=holds[:200], count=len(holds), may_answer=service.may_answer)
 
@@ -143,7 +143,7 @@ async def cancel_task(id: str, caller: Operator, client: ClientDependency) -> Re
 @router.get("/tasks/{id:path}")
 async def task_page(request: Request, id: str, caller: Viewer, client: ClientDependency) -> Response:
     task, database = await service.task(client, caller, id), await client.services.database()
-    events = [it for it in await queries.events(database, id) if it["tenant"] == task.tenant]
+    events = [event for event in await queries.events(database, id) if event["tenant"] == task.tenant]
     values: dict[str, Any] = {
         "task": task,
         "has_events": bool(events),
@@ -151,17 +151,17 @@ async def task_page(request: Request, id: str, caller: Viewer, client: ClientDep
         "may_answer": service.may_answer,
     }
     if events:
-        first = next((it for it in events if it["kind"] == "task_started"), events[0])
+        first = next((event for event in events if event["kind"] == "task_started"), events[0])
         definition = await definitions.find(database, task.team, first["facts"].get("team_version", ""))
         definition = definition or await definitions.find(database, task.team)
         root, bars = task_view.waterfall(id, events)
-        calls = [it["facts"] for it in events if it["kind"] == "model_call"]
-        priced = [it["cost_usd"] for it in calls if it["cost_usd"] is not None]
+        calls = [event["facts"] for event in events if event["kind"] == "model_call"]
+        priced = [call["cost_usd"] for call in calls if call["cost_usd"] is not None]
         values |= await overviews.lists_of(database, id, first["task_id"], task_view.MOST_ROWS) | {
             "diagram": task_view.diagram(definition, events) if definition else [],
             "root": root,
             "bars": bars,
-            "tokens": sum(it["input_tokens"] + it["output_tokens"] for it in calls),
+            "tokens": sum(call["input_tokens"] + call["output_tokens"] for call in calls),
             "cost_usd": sum(priced) if priced or not calls else None,
         }
     return page(request, "task.html", **values)

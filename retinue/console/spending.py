@@ -76,4 +76,4 @@ async def budgets(database: Database, tenants: Sequence[str]) -> list[dict[str, 
                 for unit, limit in (("usd", budget.usd), ("tokens", budget.tokens))
                 if limit is not None
             ]
-    return sorted(found, key=lambda it: -it["spent"] / it["limit"])[:50]
+    return sorted(found, key=lambda row: -row["spent"] / row["limit"])[:50]

@@ -40,7 +40,7 @@ class Bar:
 def diagram(definition: Definition, events: list[dict[str, Any]]) -> list[tuple[str, list[Node]]]:
     """The flow, and `finally` if there is one."""
     runs: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for event in (it for it in events if it["team"] == definition.team.name):
+    for event in (event for event in events if event["team"] == definition.team.name):
         status = {
             "step_started": "running",
             "step_skipped": "skipped",
@@ -56,9 +56,17 @@ def diagram(definition: Definition, events: list[dict[str, Any]]) -> list[tuple[
             statuses = list(runs[step.id].values())
             worst = next(
                 (
-                    it
-                    for it in ("waiting", "running", "failed", "rejected", "cancelled", "success", "skipped")
-                    if it in statuses
+                    candidate
+                    for candidate in (
+                        "waiting",
+                        "running",
+                        "failed",
+                        "rejected",
+                        "cancelled",
+                        "success",
+                        "skipped",
+                    )
+                    if candidate in statuses
                 ),
                 "",
             )
@@ -71,8 +79,8 @@ def diagram(definition: Definition, events: list[dict[str, Any]]) -> list[tuple[
 
 
 def waterfall(trace_id: str, events: list[dict[str, Any]]) -> tuple[Span, list[Bar]]:
-    root, began = tree_of(trace_id, events), min(moment(it["at"]) for it in events)
-    ended = datetime.now(UTC) if root.status == "running" else max(moment(it["at"]) for it in events)
+    root, began = tree_of(trace_id, events), min(moment(event["at"]) for event in events)
+    ended = datetime.now(UTC) if root.status == "running" else max(moment(event["at"]) for event in events)
     whole_ms = max((ended - began).total_seconds() * 1000, 1)
 
     def bars(span: Span, depth: int) -> Iterator[Bar]:

@@ -65,8 +65,8 @@ class Call:
         if self.access.shelf.layer == "knowledge":
             await self._check_knowledge(draft)
             alike = [] if version else await self._find_similar(draft)
-        similar = {it.key: clip(it.text, 300) for it in alike}
-        if known := next((it for it in alike if it.whole and says_the_same(it.text, draft.text)), None):
+        similar = {hit.key: clip(hit.text, 300) for hit in alike}
+        if known := next((hit for hit in alike if hit.whole and says_the_same(hit.text, draft.text)), None):
             return Written(key=known.key, version=known.version, outcome="duplicate", similar=similar), alike
         lifetime = min(filter(None, [self.access.lifetime, seconds(ttl) if ttl else None]), default=None)
         access = self.access.model_copy(update={"lifetime": lifetime})
@@ -119,7 +119,7 @@ class Call:
         Under the draft's own key, `MemoryCommitter` tells a repeat from a conflict.
         """
         hits = await search.search(self.index, self._unpinned_access, draft.text, 3, search.SearchFilter())
-        return [it for it in hits if it.key != draft.key and it.score >= _SIMILAR]
+        return [hit for hit in hits if hit.key != draft.key and hit.score >= _SIMILAR]
 
 
 def _refuse_anchor_key(key: str) -> None:

@@ -125,7 +125,7 @@ def _draft_of_document(name: str, text: str) -> Draft:
             fields = None
         if isinstance(fields, dict):
             data, text = (
-                {tables.column_name(str(key)): it for key, it in fields.items()},
+                {tables.column_name(str(key)): value for key, value in fields.items()},
                 text[matter.end() :],
             )
     title = _TITLE.match(text)
@@ -135,7 +135,7 @@ def _draft_of_document(name: str, text: str) -> Draft:
 
 def _draft_of_row(name: str, row: Any) -> Draft:
     given = row if isinstance(row, dict) else {"text": row}
-    fields = {tables.column_name(key): it for key, it in given.items() if it not in ("", None)}
+    fields = {tables.column_name(key): value for key, value in given.items() if value not in ("", None)}
     own_key = as_text(fields.get("key") or fields.get("id", "")) or digest(fields)[:12]
     if all(part in fields for part in _TRIPLE):
         triple = [as_text(fields.pop(part)) for part in _TRIPLE]
@@ -144,17 +144,22 @@ def _draft_of_row(name: str, row: Any) -> Draft:
         raise ValueError("its `text` is empty")
     if "text" not in fields:
         lines = [
-            f"{key}: {as_text(it)}" for key, it in fields.items() if key not in ("entities", "relations")
+            f"{key}: {as_text(value)}"
+            for key, value in fields.items()
+            if key not in ("entities", "relations")
         ]
         return _draft(f"{name}#{own_key}", "\n".join(lines), "", fields)
     text = as_text(fields.pop("text"))
     labels = [
-        it
-        for key, it in fields.items()
-        if key not in ("key", "id", "entities") and isinstance(it, str) and len(it) <= _LABEL_CHARACTERS
+        value
+        for key, value in fields.items()
+        if key not in ("key", "id", "entities") and isinstance(value, str) and len(value) <= _LABEL_CHARACTERS
     ]
     return _draft(
-        f"{name}#{own_key}", text, ", ".join(it for it in labels if re.search(r"[^\W\d]", it))[:200], fields
+        f"{name}#{own_key}",
+        text,
+        ", ".join(label for label in labels if re.search(r"[^\W\d]", label))[:200],
+        fields,
     )
 
 
@@ -163,11 +168,15 @@ def _draft(key: str, text: str, heading: str, data: dict[str, Any]) -> Draft:
         raise ValueError("it has no text")
     entities = data.pop("entities", [])
     relations = [
-        Relation.model_validate(dict(zip(_TRIPLE, it, strict=False)) if isinstance(it, list) else it)
-        for it in (data.pop("relations") if isinstance(data.get("relations"), list) else [])
+        Relation.model_validate(
+            dict(zip(_TRIPLE, relation, strict=False)) if isinstance(relation, list) else relation
+        )
+        for relation in (data.pop("relations") if isinstance(data.get("relations"), list) else [])
     ]
     names = (
-        [it for it in re.split("[;,，、]", entities) if it.strip()] if isinstance(entities, str) else entities
+        [entity for entity in re.split("[;,，、]", entities) if entity.strip()]
+        if isinstance(entities, str)
+        else entities
     )
     data = orjson.loads(canonical(data))
     return Draft(key=key, text=text, heading=heading, data=data, entities=names, relations=relations)

@@ -69,8 +69,8 @@ class Embedder:
                 for start in range(0, len(texts), _BATCH):
                     batch = [text or "." for text in texts[start : start + _BATCH]]
                     reply = await client.embeddings.create(model=name, input=batch, encoding_format="float")
-                    ordered = sorted(reply.data, key=lambda it: it.index)
-                    found += [it.embedding for it, _ in zip(ordered, batch, strict=True)]
+                    ordered = sorted(reply.data, key=lambda item: item.index)
+                    found += [item.embedding for item, _ in zip(ordered, batch, strict=True)]
         except (openai.OpenAIError, AttributeError, TypeError, ValueError) as error:
             said = clip(redacted(str(error), values.values()), 500)
             raise EmbedderError(f"the embedder `{name}` failed: {said}") from None
@@ -101,7 +101,9 @@ def _embed_locally(name: str, texts: list[str]) -> Vectors:
         raise EmbedderError(f"the embedder `{name}` cannot be loaded: {clip(str(error), 300)}") from None
     # A batch is padded to its longest text.
     order = np.argsort([len(text) for text in texts])
-    vectors = np.array(list(model.embed([texts[it] for it in order], batch_size=_BATCH)), dtype=np.float32)
+    vectors = np.array(
+        list(model.embed([texts[position] for position in order], batch_size=_BATCH)), dtype=np.float32
+    )
     return unit(vectors[np.argsort(order)])
 
 
@@ -143,11 +145,15 @@ def _download(name: str) -> Path:
     from fastembed import TextEmbedding
     from huggingface_hub import try_to_load_from_cache
 
-    known = next(it for it in TextEmbedding.list_supported_models() if it["model"].lower() == name.lower())
+    known = next(
+        model for model in TextEmbedding.list_supported_models() if model["model"].lower() == name.lower()
+    )
     repository, weights = known["sources"]["hf"], [known["model_file"], *known["additional_files"]]
     embedders = downloads() / "embedders"
     # Release 0.1.0 left the download to fastembed. Its copy still serves, so an upgrade needs no network.
-    kept = [try_to_load_from_cache(repository, it, embedders) for it in (*hub.EMBEDDER_TOKENIZER, *weights)]
+    kept = [
+        try_to_load_from_cache(repository, name, embedders) for name in (*hub.EMBEDDER_TOKENIZER, *weights)
+    ]
     if all(isinstance(file, str) for file in kept):
         return Path(str(kept[0])).parent
     try:

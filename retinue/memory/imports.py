@@ -74,10 +74,14 @@ def _changes(
 ) -> list[Draft]:
     live = {key: head for key, head in heads.items() if head["state"] == "live"}
     ours = {
-        it for it in {head["source"] for head in live.values()} if it in sources or _has_moved(it, sources)
+        source
+        for source in {head["source"] for head in live.values()}
+        if source in sources or _has_moved(source, sources)
     }
     others = {
-        _file_of(key, files): it["source"] for key, it in live.items() if it["source"] not in ("", *ours)
+        _file_of(key, files): head["source"]
+        for key, head in live.items()
+        if head["source"] not in ("", *ours)
     }
     changes, clashes = [], {}
     for key, draft in files.drafts.items():
@@ -110,7 +114,7 @@ def _has_moved(source: str, sources: set[str]) -> bool:
     return (
         path.is_absolute()
         and not path.exists()
-        and any(Path(it).name == path.name for it in sources if Path(it).is_absolute())
+        and any(Path(source).name == path.name for source in sources if Path(source).is_absolute())
     )
 
 

@@ -88,7 +88,7 @@ class Index:
                 if commit > 1.05 * part.counted_at or len(missing) > part.counts[""] / 20:
                     rows = await self.database.rows(_COUNTS, view)
                     part.counts, part.counted_at = (
-                        Counter({it["term"]: it["passages"] for it in rows}),
+                        Counter({row["term"]: row["passages"] for row in rows}),
                         commit,
                     )
                 part.commit = commit
@@ -101,7 +101,7 @@ class Index:
         for end, row in enumerate(missing, 1):
             size_bytes += row["bytes"]
             if end == len(missing) or end - start == _ENTRIES_AT_ONCE or size_bytes >= _BYTES_AT_ONCE:
-                entries = [it["entry"] for it in missing[start:end]]
+                entries = [entry["entry"] for entry in missing[start:end]]
                 span = {"first": missing[start]["key"], "last": row["key"], "entries": entries}
                 await self._add(view["shelf"], await self.database.rows(_TEXTS, view | span))
                 start, size_bytes = end, 0
@@ -111,13 +111,15 @@ class Index:
     async def _add(self, shelf: int, entries: list[dict[str, Any]]) -> None:
         if not (passages := await asyncio.to_thread(_passages, shelf, entries)):
             return
-        headings = list(dict.fromkeys(it["heading"] for it in passages if it["heading"]))
+        headings = list(dict.fromkeys(passage["heading"] for passage in passages if passage["heading"]))
         vectors = await self.embedder.vectors(
-            [plain(it["text"]) for it in passages] + list(map(spaced, headings))
+            [plain(passage["text"]) for passage in passages] + list(map(spaced, headings))
         )
         of_heading = dict(zip(headings, vectors[len(passages) :], strict=True))
         # Mix in the vector of each passage's title or row label, which also says what the passage is about.
-        heading_vectors = np.array([of_heading.get(it["heading"], vectors[0] * 0) for it in passages])
+        heading_vectors = np.array(
+            [of_heading.get(passage["heading"], vectors[0] * 0) for passage in passages]
+        )
         terms = []
         for passage, vector in zip(
             passages, unit(vectors[: len(passages)] + _HEADING_WEIGHT * heading_vectors), strict=True
@@ -136,7 +138,11 @@ def _passages(shelf: int, entries: list[dict[str, Any]]) -> list[dict[str, Any]]
         {name: entry[name] for name in ("tenant", "key", "entry", "heading")}
         | {"shelf": shelf, "passage": int(digest(entry["entry"], number)[:15], 16), "text": text}
         | {"terms": terms_of(f"{text} {entry['heading']} {_name_in(entry['key'])}")}
-        | {"entities": [] if number else [f"@{it}" for name in entry["entities"] for it in aliases_of(name)]}
+        | {
+            "entities": []
+            if number
+            else [f"@{alias}" for name in entry["entities"] for alias in aliases_of(name)]
+        }
         for entry in entries
         for number, text in enumerate(passages_of(entry["text"]))
     ]

@@ -151,7 +151,7 @@ def draft_rows(access: Access, batch: str, drafts: Sequence[Draft]) -> list[dict
             | {"batch": batch, "position": position, "entry": int(digest(batch, position)[:15], 16)}
             | {"digest": digest_of(draft), "data": canonical(draft.data).decode()}
             | {
-                "relations": [it.model_dump() for it in relations],
+                "relations": [relation.model_dump() for relation in relations],
                 "lifetime": access.lifetime if is_live else None,
             }
             | {"entities": list(dict.fromkeys(draft.entities + entities_in(draft.text, relations)))}
@@ -173,7 +173,9 @@ async def survey(database: Database, shelf: Shelf, batches: list[str]) -> ShelfS
 async def append(database: Database, shelf: Shelf, batches: list[str], commit: Commit) -> None:
     """Append a commit in one insert, so that a reader sees all of it or none. Repeating it changes nothing."""
     columns = {"entries": "entry", "versions": "version", "replaced": "replaces", "digests": "digest"}
-    parameters = {name: [getattr(it, field) for it in commit.additions] for name, field in columns.items()}
+    parameters = {
+        name: [getattr(addition, field) for addition in commit.additions] for name, field in columns.items()
+    }
     stamp = {"commit": commit.number, "at": round(commit.at.timestamp() * 1e6), "batches": batches}
     await database.change(_APPEND, shelf.model_dump() | parameters | stamp)
 

@@ -58,8 +58,8 @@ def is_in_same_order(ours: list[str], theirs: list[str]) -> bool:
 
     To an embedder, moving money from A to B is much like moving it from B to A.
     """
-    return [it for it in dict.fromkeys(ours) if it in theirs] == [
-        it for it in dict.fromkeys(theirs) if it in ours
+    return [word for word in dict.fromkeys(ours) if word in theirs] == [
+        word for word in dict.fromkeys(theirs) if word in ours
     ]
 
 
@@ -68,5 +68,5 @@ def says_the_same(one: str, other: str) -> bool:
 
     Vectors cannot show that, since a correction is very close in meaning to what it corrects.
     """
-    numbers = [re.findall(r"[-+<>]?\s?\d[\d.,]*\d|[-+<>]?\d|[$€£¥%]", plain(it)) for it in (one, other)]
+    numbers = [re.findall(r"[-+<>]?\s?\d[\d.,]*\d|[-+<>]?\d|[$€£¥%]", plain(text)) for text in (one, other)]
     return wording_of(one) == wording_of(other) and numbers[0] == numbers[1]

@@ -61,7 +61,7 @@ def relations_in(text: str) -> list[Relation]:
 
 
 def entities_in(text: str, relations: list[Relation]) -> list[str]:
-    named = [name for it in relations for name in (it.subject, it.object)]
+    named = [name for relation in relations for name in (relation.subject, relation.object)]
     named += [name for groups in _IDENTIFIER.findall(text) if (name := "".join(groups).strip())]
     return list(dict.fromkeys(named))[: 2 * _MOST_PER_ENTRY]
 
@@ -96,7 +96,7 @@ async def leads_from(
     reached, leads = {aliases_of(name)[0] for name in asked}, list[Lead]()
     for hop in range(hops):
         if hop and frontier:
-            links = await links_of([it for lead in frontier for it in aliases_of(lead.entity)])
+            links = await links_of([alias for lead in frontier for alias in aliases_of(lead.entity)])
         further = []
         for lead in frontier:
             for link in (link for link in links if link not in lead.path):
@@ -116,4 +116,4 @@ def _is_same(one: str, other: str) -> bool:
 
 
 def _words(text: str) -> list[str]:
-    return [stem(it) for it in re.findall(rf"[{HAN}]|[^\W{HAN}]+", re.sub(r"['’]s\b", "", plain(text)))]
+    return [stem(word) for word in re.findall(rf"[{HAN}]|[^\W{HAN}]+", re.sub(r"['’]s\b", "", plain(text)))]

@@ -113,13 +113,21 @@ async def _hits(index: Index, access: Access, best: list[_Candidate], limit: int
     hits: list[Hit] = []
     met_dead = False
     for some in (best[:limit], best[limit : 3 * limit + 10]):
-        entries = await log.read(index.database, access, [it.key for it in some] if len(hits) < limit else [])
-        met_dead |= not hits and any(it.entry not in entries for it in some)
-        for it, entry in ((it, entries[it.entry]) for it in some if it.entry in entries):
+        entries = await log.read(
+            index.database, access, [candidate.key for candidate in some] if len(hits) < limit else []
+        )
+        met_dead |= not hits and any(candidate.entry not in entries for candidate in some)
+        for candidate, entry in (
+            (candidate, entries[candidate.entry]) for candidate in some if candidate.entry in entries
+        ):
             whole = len(entry.text) <= _WHOLE_CHARACTERS
-            text = entry.text if whole else f"{entry.heading}\n\n{it.text or entry.text[:400]}".strip()
+            text = entry.text if whole else f"{entry.heading}\n\n{candidate.text or entry.text[:400]}".strip()
             hits.append(
-                Hit(**vars(entry) | {"text": text}, score=round(max(min(it.score, 1), 0), 3), whole=whole)
+                Hit(
+                    **vars(entry) | {"text": text},
+                    score=round(max(min(candidate.score, 1), 0), 3),
+                    whole=whole,
+                )
             )
     return hits[:limit], met_dead
 
@@ -132,7 +140,7 @@ async def related(index: Index, access: Access, question: str, hops: int) -> lis
     )"""
 
     async def links_of(aliases: list[str]) -> list[Link]:
-        view = index.query_parameters(access) | {"terms": [f"@{it}" for it in aliases]}
+        view = index.query_parameters(access) | {"terms": [f"@{alias}" for alias in aliases]}
         rows = await index.database.rows(log.current("relations", mentioning), view)
         return [
             Link(**relation, key=row["key"], version=row["version"], shared=row["tenant"] == ALL_TENANTS)
@@ -183,8 +191,8 @@ def _best_of_each(candidates: list[_Candidate]) -> list[_Candidate]:
     """Each entry's best passage, with its score raised by the weaker passages under the same heading."""
     support: defaultdict[str | int, float] = defaultdict(float)
     best: dict[int, _Candidate] = {}
-    for it in sorted(candidates, key=lambda it: it.score):
-        support[it.heading or it.entry] += math.exp(it.score / _SUPPORT)
-        it.score = _SUPPORT * math.log(support[it.heading or it.entry])
-        best[it.entry] = it
-    return sorted(best.values(), key=lambda it: -it.score)
+    for candidate in sorted(candidates, key=lambda candidate: candidate.score):
+        support[candidate.heading or candidate.entry] += math.exp(candidate.score / _SUPPORT)
+        candidate.score = _SUPPORT * math.log(support[candidate.heading or candidate.entry])
+        best[candidate.entry] = candidate
+    return sorted(best.values(), key=lambda candidate: -candidate.score)

@@ -29,7 +29,7 @@ def spaced(name: str) -> str:
 
 def stem(word: str) -> str:
     word = word.casefold()
-    ending = next((it for it in ("ing", "ed", "es", "s", "e") if word.endswith(it)), "")
+    ending = next((suffix for suffix in ("ing", "ed", "es", "s", "e") if word.endswith(suffix)), "")
     return word.removesuffix(ending) if len(word) - len(ending) >= 3 else word
 
 
@@ -41,7 +41,7 @@ def terms_of(text: str) -> list[str]:
             found += [*run, *(run[start : start + 2] for start in range(len(run) - 1))]
         else:
             found += [word, *spaced(word).split()]
-    return list(dict.fromkeys(stem(it[:64]) for it in found if not _COMMON.fullmatch(it.casefold())))
+    return list(dict.fromkeys(stem(term[:64]) for term in found if not _COMMON.fullmatch(term.casefold())))
 
 
 def foreign_share(text: str) -> float:

@@ -47,7 +47,7 @@ def matches(pattern: str, topic: str) -> bool:
     if wanted[-1] == "**":
         wanted = wanted[:-1] + ["*"] * max(len(words) - len(wanted) + 1, 1)
     return len(wanted) == len(words) and all(
-        it in ("*", word) for it, word in zip(wanted, words, strict=True)
+        expected in ("*", word) for expected, word in zip(wanted, words, strict=True)
     )
 
 
@@ -59,7 +59,11 @@ class Subscription(Section):
 
 
 Subscriptions = Annotated[
-    list[Annotated[Subscription, Shorthand(lambda it: {"topic": it} if isinstance(it, str) else it)]],
+    list[
+        Annotated[
+            Subscription, Shorthand(lambda given: {"topic": given} if isinstance(given, str) else given)
+        ]
+    ],
     OrOne,
 ]
 
@@ -169,8 +173,10 @@ class RouteTable(Mutable):
                     update={"weights": dict.fromkeys(old.weights, 0.0) | route.weights}
                 )
         return RouteTable(
-            listeners={team: it for team, it in (self.listeners | change.listeners).items() if it},
-            routes={topic: it for topic, it in (self.routes | routes).items() if it},
+            listeners={
+                team: listener for team, listener in (self.listeners | change.listeners).items() if listener
+            },
+            routes={topic: route for topic, route in (self.routes | routes).items() if route},
         )
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -179,12 +185,17 @@ class RouteTable(Mutable):
             for team, weight in sorted(route.weights.items()):
                 yield _row(topic, team, "start", route.when, round(weight / total, 6), route.by)
         for team, listener in sorted(self.listeners.items()):
-            for it in listener.subscribe:
+            for subscription in listener.subscribe:
                 if not (
-                    (override := self.routes.get(it.topic)) and team in override.weights and not override.when
+                    (override := self.routes.get(subscription.topic))
+                    and team in override.weights
+                    and not override.when
                 ):
-                    yield _row(it.topic, team, "start", it.when, 1.0, None)
-            yield from (_row(it.topic, team, "cancel", it.when, 1.0, None) for it in listener.cancel_on)
+                    yield _row(subscription.topic, team, "start", subscription.when, 1.0, None)
+            yield from (
+                _row(subscription.topic, team, "cancel", subscription.when, 1.0, None)
+                for subscription in listener.cancel_on
+            )
 
 
 def _row(

@@ -67,7 +67,9 @@ class Hold(Frozen):
     def how_to_answer(self) -> str:
         top_up = "".join(f" --{unit} {amount}" for unit, amount in self.top_up.items())
         options = {"approve": top_up, "resolve": " --data " + ("TEXT" if self.kind == "question" else "JSON")}
-        commands = [f"retinue {it} {shlex.quote(self.hold_id)}{options.get(it, '')}" for it in self.decisions]
+        commands = [
+            f"retinue {name} {shlex.quote(self.hold_id)}{options.get(name, '')}" for name in self.decisions
+        ]
         who = " or ".join(self.approvers) or "Anyone"
         return "\n".join([f"{who} may answer until {self.deadline:%Y-%m-%d %H:%M:%S} UTC:", *commands])
 

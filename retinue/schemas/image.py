@@ -22,7 +22,7 @@ _REFERENCE = re.compile(
 
 def media_type(content: bytes) -> str:
     if (
-        kind := next((it for it, magic in _MAGIC.items() if re.match(magic, content, re.DOTALL)), None)
+        kind := next((name for name, magic in _MAGIC.items() if re.match(magic, content, re.DOTALL)), None)
     ) is None:
         raise ValueError("this is not a PNG, JPEG, GIF or WebP image")
     return f"image/{kind}"

@@ -22,7 +22,7 @@ COMMITTER_TYPE = "Registrar"
 
 Key = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=500)]
 Lifetime = Annotated[
-    Seconds | None, Shorthand(lambda it: None if it == "forever" else it, ({"const": "forever"},))
+    Seconds | None, Shorthand(lambda value: None if value == "forever" else value, ({"const": "forever"},))
 ]
 
 

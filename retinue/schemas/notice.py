@@ -44,7 +44,9 @@ class Channel(Section):
         return [*VARIABLE.findall(self.url), *filter(None, [self.secret_env])]
 
 
-ChannelOrUrl = Annotated[Channel, Shorthand(lambda it: {"url": it} if isinstance(it, str) else it)]
+ChannelOrUrl = Annotated[
+    Channel, Shorthand(lambda channel: {"url": channel} if isinstance(channel, str) else channel)
+]
 
 
 class Notice(Frozen):

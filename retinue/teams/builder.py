@@ -118,7 +118,9 @@ def supervisor(agent: Agent | str, workers: Sequence[Agent | Team | Part | str],
     return Part(
         {
             "supervisor": agent,
-            "workers": [subteam(it) if isinstance(it, Team) else it for it in _as_list(workers)],
+            "workers": [
+                subteam(worker) if isinstance(worker, Team) else worker for worker in _as_list(workers)
+            ],
             **keys,
         }
     )
@@ -148,14 +150,14 @@ class Built(Source):
         super().__init__(team.file)
         self.tools: list[Tool] = []
         self.teams: dict[str, Team] = {}
-        self._agents = [it for it in _as_list(team.keys["agents"]) if isinstance(it, Agent)]
+        self._agents = [agent for agent in _as_list(team.keys["agents"]) if isinstance(agent, Agent)]
         self._lines[()] = team.line
         try:
-            self.data = self._to_data({key: it for key, it in team.keys.items() if key != "agents"}, ())
-            written = [it for it in _as_list(team.keys["agents"]) if not isinstance(it, Agent)]
+            self.data = self._to_data({key: value for key, value in team.keys.items() if key != "agents"}, ())
+            written = [agent for agent in _as_list(team.keys["agents"]) if not isinstance(agent, Agent)]
             # An agent cannot refer to another agent, so the list is complete by now.
             self.data["agents"] = self._to_data(
-                [*(self._as_part(it) for it in self._agents), *written], ("agents",)
+                [*(self._as_part(agent) for agent in self._agents), *written], ("agents",)
             )
             if len(encode(self.data, NESTING_LEVELS)) > TEAM_FILE_BYTES:
                 raise Mistake(f"the team is over {in_units(TEAM_FILE_BYTES)}, which is the limit", "split it")

@@ -112,8 +112,8 @@ def label_of(step: Step, definition: Definition) -> str:
             text = f"tool {subject} ({definition.tools[subject].effect})"
         case SupervisorStep():
             workers = [
-                it if isinstance(it, str) else f"team {definition.teams[it.team].team.name}"
-                for it in step.workers
+                worker if isinstance(worker, str) else f"team {definition.teams[worker.team].team.name}"
+                for worker in step.workers
             ]
             text = f"supervisor {subject} of {', '.join(workers)}"
         case HandoffStep():

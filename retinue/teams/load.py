@@ -131,7 +131,7 @@ class _Loader:
         team = _with_engine_schemas(_with_ids(team, report), report)
         models = _choose_models(team, self._model, report)
         specs = {name: tool.spec for name, tool in sorted(tools.items())}
-        sub_teams = {path: (it.definition, it.result) for path, it in below.items()}
+        sub_teams = {path: (sub_team.definition, sub_team.result) for path, sub_team in below.items()}
         embedding = Embedding()
         with report.catching(("memory", "embedder")):
             embedding = embedding_for(team)
@@ -145,7 +145,7 @@ class _Loader:
             tools=tools,
             source=source,
             warnings=[source.problem(mistake, at, warning=True) for at, mistake in report.warnings],
-            defaulted=defaulted + [name for it in below.values() for name in it.defaulted],
+            defaulted=defaulted + [name for sub_team in below.values() for name in sub_team.defaulted],
             result=result,
             teams=below,
         )
@@ -187,8 +187,8 @@ def _source_of(origin: Path | builder.Team) -> Source:
     if origin.suffix != ".py":
         return Document(origin)
     sources = [
-        builder.Built(it)
-        for it in dict.fromkeys(it for it in names_in_file(origin) if isinstance(it, builder.Team))
+        builder.Built(team)
+        for team in dict.fromkeys(value for value in names_in_file(origin) if isinstance(value, builder.Team))
     ]
     inner = {name for source in sources for name in source.teams}
     tops = [source for source in sources if source.data["team"] not in inner]

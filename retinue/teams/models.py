@@ -48,9 +48,13 @@ def with_model(definition: Definition, name: str) -> Definition:
     if not (provider and model):
         raise Mistake(f"`{name}` does not name a model", "write provider:name, such as openai:gpt-5-mini")
     team, other = definition.team, Llm(provider=provider, model=model)
-    models = {it.name: [_model(team, _merged(_merged(team.llm, it.llm), other))] for it in team.agents}
+    models = {
+        agent.name: [_model(team, _merged(_merged(team.llm, agent.llm), other))] for agent in team.agents
+    }
     changed = definition.with_team(
-        team, models=models, teams={path: with_model(it, name) for path, it in definition.teams.items()}
+        team,
+        models=models,
+        teams={path: with_model(sub_team, name) for path, sub_team in definition.teams.items()},
     )
     budgets = [team.budget, *team.budget.periods.values(), *(agent.budget for agent in team.agents)]
     if any(budget.usd for budget in budgets) and changed.unpriced:

@@ -83,12 +83,12 @@ def without_references(schema: JsonSchema) -> JsonSchema:
         if isinstance(ref := part.get("$ref"), str) and (
             known := definitions.get(ref.removeprefix("#/$defs/"))
         ):
-            return expand(known | {key: it for key, it in part.items() if key != "$ref"}, levels - 1)
-        return {key: expand(it, levels - 1) for key, it in part.items()}
+            return expand(known | {key: value for key, value in part.items() if key != "$ref"}, levels - 1)
+        return {key: expand(value, levels - 1) for key, value in part.items()}
 
     definitions = {name: part for name, part in schema.get("$defs", {}).items() if isinstance(part, dict)}
     plain: JsonSchema = expand(
-        {k: it for k, it in schema.items() if k not in ("$defs", "$schema")}, NESTING_LEVELS
+        {k: value for k, value in schema.items() if k not in ("$defs", "$schema")}, NESTING_LEVELS
     )
     return plain
 

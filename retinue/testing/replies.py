@@ -75,7 +75,7 @@ class Request:
                 return (
                     content
                     if isinstance(content, str)
-                    else next(it["text"] for it in content if "text" in it)
+                    else next(part["text"] for part in content if "text" in part)
                 )
         return ""
 

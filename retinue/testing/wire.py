@@ -96,13 +96,16 @@ def ordering_fault(messages: list[dict[str, Any]]) -> str | None:
     awaited: list[str] = []
     for message in messages:
         blocks = message["content"] if isinstance(message.get("content"), list) else []
-        results = [it["tool_use_id"] for it in blocks if it["type"] == "tool_result"]
+        results = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
         for id in [message["tool_call_id"]] if message["role"] == "tool" else results:
             if id not in awaited:
                 return f"the result of `{id}` follows no such call"
             awaited.remove(id)
         if awaited and message["role"] != "tool":
             break
-        calls = [*(message.get("tool_calls") or ()), *(it for it in blocks if it["type"] == "tool_use")]
-        awaited += [it["id"] for it in calls]
+        calls = [
+            *(message.get("tool_calls") or ()),
+            *(block for block in blocks if block["type"] == "tool_use"),
+        ]
+        awaited += [call["id"] for call in calls]
     return f"the call `{awaited[0]}` has no result" if awaited else None

@@ -38,7 +38,9 @@ class _Planner:
         self._material_room, self._material_bytes = max(material_bytes, 2000), 0
         self._end = view.people_from + len(messages)
         replies = [
-            position for position, it in enumerate(messages, view.people_from) if it.role == "assistant"
+            position
+            for position, message in enumerate(messages, view.people_from)
+            if message.role == "assistant"
         ]
         self._unseen = max([turn_start, *replies[-1:]])
         """The position of this turn's newest reply, or else of its start. Nothing from here on is summarised."""
@@ -47,24 +49,24 @@ class _Planner:
     def shorten(self) -> None:
         visible = self._shown()
         excess = _size(visible) - self._room_bytes // 2
-        for it in visible:
-            if excess > 0 and self._view.shortened <= it.position < self._unseen:
-                saved = it.size_bytes - limited(it.position, it.message, START_BYTES).size_bytes
+        for item in visible:
+            if excess > 0 and self._view.shortened <= item.position < self._unseen:
+                saved = item.size_bytes - limited(item.position, item.message, START_BYTES).size_bytes
                 if saved > 0:
                     excess -= saved
-                    self._move(shortened=it.position + 1)
+                    self._move(shortened=item.position + 1)
 
     def summarise(self) -> None:
         visible = self._shown()
         excess, saved, material_bytes, best = _size(visible) - self._room_bytes // 2, 0, 0, None
-        for it in (it for it in visible if self._view.summarised <= it.position < self._unseen):
-            material_bytes += self._line_size(it.message)
+        for item in (item for item in visible if self._view.summarised <= item.position < self._unseen):
+            material_bytes += self._line_size(item.message)
             if best is not None and (best[0] >= excess or material_bytes > self._material_room):
                 break
-            saved += 0 if it.message.role == "user" else it.size_bytes
+            saved += 0 if item.message.role == "user" else item.size_bytes
             # A call and its results stay together.
-            if it.position + 1 == self._end or self._at(it.position + 1).role != "tool":
-                best = saved, it.position + 1, material_bytes
+            if item.position + 1 == self._end or self._at(item.position + 1).role != "tool":
+                best = saved, item.position + 1, material_bytes
         # A summary costs a call, and takes room itself.
         if best is not None and excess > 0 and best[0] > self._room_bytes // 8:
             self._material_bytes = best[2]
@@ -72,7 +74,7 @@ class _Planner:
 
     def summarise_user_messages(self) -> None:
         turn_start = self._turn_start
-        said = [it for it in self._shown() if it.message.role == "user" and it.position < turn_start]
+        said = [item for item in self._shown() if item.message.role == "user" and item.position < turn_start]
         if (size_bytes := _size(said)) <= self._room_bytes // 2:
             return
         summarised = self._view.summarised
@@ -86,7 +88,7 @@ class _Planner:
             self._material_bytes += more
             size_bytes -= message.size_bytes if message.role == "user" else 0
             view = self._view
-            self._move(**{it: max(getattr(view, it), position + 1) for it in _SUMMARY_POSITIONS})
+            self._move(**{name: max(getattr(view, name), position + 1) for name in _SUMMARY_POSITIONS})
 
     def cut_newest(self) -> None:
         """Cut the unseen results, but only once nothing more can be summarised, since the next plan may yet make
@@ -95,11 +97,11 @@ class _Planner:
         visible = self._shown()
         if self._material_bytes or _size(visible) <= self._room_bytes:
             return
-        results = [it for it in visible if it.position > self._unseen and it.message.role == "tool"]
+        results = [item for item in visible if item.position > self._unseen and item.message.role == "tool"]
         # The last quarter is left free, so that the agent can read more of a result.
         room_bytes = max(self._room_bytes * 3 // 4 - _size(visible) + _size(results), self._room_bytes // 4)
-        limit_bytes = _equal_share([it.message.text_bytes for it in results], room_bytes)
-        if _size([limited(0, it.message, limit_bytes) for it in results]) < _size(results):
+        limit_bytes = _equal_share([item.message.text_bytes for item in results], room_bytes)
+        if _size([limited(0, item.message, limit_bytes) for item in results]) < _size(results):
             self._move(shortened=self._unseen, cut=self._end, cut_bytes=limit_bytes)
 
     def result(self) -> Compaction:
@@ -108,11 +110,11 @@ class _Planner:
                 turn_start=self._turn_start, listed_results=min(self._room_bytes // 2000, _LISTED_RESULTS)
             )
         visible = self._shown()
-        before = {it.position: it.limit_bytes for it in shown(self._messages, self._old, "")}
+        before = {item.position: item.limit_bytes for item in shown(self._messages, self._old, "")}
         compaction = Compaction(
             view=self._view,
             size_bytes=_size(visible),
-            results_shortened=sum(it.limit_bytes != before.get(it.position) for it in visible),
+            results_shortened=sum(item.limit_bytes != before.get(item.position) for item in visible),
             material_bytes=self._material_bytes,
             line_bytes=self._line_bytes,
             result_bytes=START_BYTES,
@@ -122,7 +124,7 @@ class _Planner:
     def _with_longer_results(self, compaction: Compaction) -> Compaction:
         """Give the material's spare room to the results, so that the summary can quote more than their starts."""
         covered = map(self._at, range(self._old.summarised, compaction.view.summarised))
-        sizes = [it.text_bytes for it in covered if it.role == "tool"]
+        sizes = [message.text_bytes for message in covered if message.role == "tool"]
         room_bytes = self._material_room - compaction.material_bytes
         compaction = compaction.model_copy(
             update={"result_bytes": max(_equal_share(sizes, room_bytes), START_BYTES)}
@@ -147,7 +149,7 @@ _SUMMARY_POSITIONS = ("people_from", "summarised", "shortened")
 
 
 def _size(messages: Sequence[Shown]) -> int:
-    return sum(it.size_bytes for it in messages)
+    return sum(item.size_bytes for item in messages)
 
 
 def _equal_share(sizes: list[int], room_bytes: int) -> int:

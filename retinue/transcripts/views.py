@@ -64,10 +64,10 @@ def without_withheld(messages: Sequence[Message], start: int, view: View) -> lis
     """
     withheld = {position for run in view.withheld for position in range(*run)}
     return [
-        it.model_copy(update={"text": wording.withheld(it), "stored": None, "images": []})
-        if position in withheld and it.role in ("user", "note", "tool")
-        else it
-        for position, it in enumerate(messages, start)
+        message.model_copy(update={"text": wording.withheld(message), "stored": None, "images": []})
+        if position in withheld and message.role in ("user", "note", "tool")
+        else message
+        for position, message in enumerate(messages, start)
     ]
 
 
@@ -76,20 +76,29 @@ def shown(messages: Sequence[Message], view: View, summary: str) -> list[Shown]:
     numbered = list(enumerate(messages, view.people_from))
     older = numbered[: view.summarised - view.people_from]
     # The last instruction may be that of the turn under way.
-    last_brief = max((position for position, it in older if it.role == "brief"), default=None)
-    kept = [Shown(position, it) for position, it in older if it.role == "user" or position == last_brief]
-    if earlier := sum(it.position < view.turn_start for it in kept):
+    last_brief = max((position for position, message in older if message.role == "brief"), default=None)
+    kept = [
+        Shown(position, message)
+        for position, message in older
+        if message.role == "user" or position == last_brief
+    ]
+    if earlier := sum(item.position < view.turn_start for item in kept):
         under_way = [_note(wording.MESSAGE_UNDER_WAY), *kept[earlier:]] if kept[earlier:] else []
         kept = [_note(wording.EARLIER_MESSAGES), *kept[:earlier], *under_way]
     if summary:
         kept.append(_note(wording.summary_note(summary)))
-    if view.listed_results and (results := [it for _, it in older if it.result_id][-view.listed_results :]):
+    if view.listed_results and (
+        results := [message for _, message in older if message.result_id][-view.listed_results :]
+    ):
         starts = [
-            "" if it.is_sensitive else " ".join(start_of(it.text, _LISTED_BYTES).split()) for it in results
+            "" if message.is_sensitive else " ".join(start_of(message.text, _LISTED_BYTES).split())
+            for message in results
         ]
-        listed = [(it.tool, start, it.result_id) for it, start in zip(results, starts, strict=True)]
+        listed = [
+            (message.tool, start, message.result_id) for message, start in zip(results, starts, strict=True)
+        ]
         kept.append(_note(wording.result_list(listed)))
-    return kept + [_in_view(position, it, view) for position, it in numbered[len(older) :]]
+    return kept + [_in_view(position, message, view) for position, message in numbered[len(older) :]]
 
 
 def _note(text: str) -> Shown:
@@ -121,7 +130,7 @@ def _lines(messages: Sequence[Message], view: View, plan: Compaction) -> Iterato
 
 def line_of(message: Message, limit_bytes: int, result_bytes: int = START_BYTES) -> str:
     speaker = {"user": "user", "assistant": "agent", "tool": "result"}.get(message.role, "engine")
-    calls = [f"{it.name}({it.arguments})" for it in message.calls]
+    calls = [f"{call.name}({call.arguments})" for call in message.calls]
     said = "\n".join(
         filter(None, [limited(0, message, START_BYTES if message.stored else result_bytes).text(), *calls])
     )

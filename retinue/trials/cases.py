@@ -96,7 +96,7 @@ class _Reader:
             return Case(row.line, problem=str(error))
         declared = self.schema.get("properties")
         kept = (
-            {key: it for key, it in given.items() if it != "" and (not declared or key in declared)}
+            {key: value for key, value in given.items() if value != "" and (not declared or key in declared)}
             if isinstance(given, dict)
             else None
         )
@@ -108,7 +108,7 @@ class _Reader:
         name = _find(self.expected, row if isinstance(row, dict) else {}, "the answer to expect is in")
         if self.is_table and not row[name]:
             raise ValueError(f"`{name}` is empty")
-        return {key: it for key, it in row.items() if key != name}, row[name]
+        return {key: value for key, value in row.items() if key != name}, row[name]
 
     def _input_column(self, cells: dict[str, Any]) -> str | None:
         """The column that holds the whole input, or None if the cells are the input's fields."""
@@ -136,7 +136,9 @@ class _Reader:
 
 
 def _find(name: str, columns: Collection[str], why: str) -> str:
-    found = next((it for it in columns if tables.column_name(it) == tables.column_name(name)), None)
+    found = next(
+        (column for column in columns if tables.column_name(column) == tables.column_name(name)), None
+    )
     if found is None:
         raise ValueError(f"{why} a column `{name}`, and there is none; {suggest(name, columns, 'add it')}")
     return found
@@ -148,7 +150,7 @@ def _parse_cell(name: str, cell: str, schema: JsonSchema) -> Any:
     if not cell:
         raise ValueError(f"`{name}` is empty")
     if "enum" in schema:
-        return next((it for it in schema["enum"] if is_the_same(it, cell)), cell)
+        return next((option for option in schema["enum"] if is_the_same(option, cell)), cell)
     if _ROUNDED_BY_EXCEL.fullmatch(cell) and kind in ("string", "integer"):
         raise ValueError(
             f"`{name}` is {cell}: a spreadsheet has dropped its digits; format the column as text"
@@ -200,7 +202,7 @@ def is_the_same(value: Any, expected: Any) -> bool:
         except orjson.JSONDecodeError:
             return False
     if isinstance(expected, dict) and isinstance(value, dict):
-        return all(key in value and is_the_same(value[key], it) for key, it in expected.items())
+        return all(key in value and is_the_same(value[key], part) for key, part in expected.items())
     if not isinstance(expected, str):
         return bool(value == expected) and isinstance(value, bool) == isinstance(expected, bool)
     if isinstance(value, bool):

@@ -56,8 +56,8 @@ class Comparison:
         sentences = []
         for label, found in self.differences.items():
             claims = {
-                name: it.sign and (_MEASURES[name].more if it.sign > 0 else _MEASURES[name].less)
-                for name, it in found.items()
+                name: estimate.sign and (_MEASURES[name].more if estimate.sign > 0 else _MEASURES[name].less)
+                for name, estimate in found.items()
             }
             gap, claim = _format_estimate("accuracy", found["accuracy"], signed=True), claims.pop("accuracy")
             opening = (
@@ -65,7 +65,7 @@ class Comparison:
                 if claim
                 else f"There is no clear difference in accuracy between {label} and {self._first}"
             )
-            rest = ", ".join(str(it) for it in claims.values() if it)
+            rest = ", ".join(str(phrase) for phrase in claims.values() if phrase)
             sentences.append(
                 f"{opening}: {gap}, over {count:,} cases."
                 + (rest and f" {label} {' and '.join(rest.rsplit(', ', 1))}.")
@@ -76,7 +76,7 @@ class Comparison:
         parts = {"teams": self.teams, "differences": self.differences}
         listed = {
             key: [
-                {"team": label} | {name: asdict(it) for name, it in found.items()}
+                {"team": label} | {name: asdict(estimate) for name, estimate in found.items()}
                 for label, found in part.items()
             ]
             for key, part in parts.items()
@@ -90,10 +90,10 @@ class Comparison:
             return [
                 {"team": label}
                 | {
-                    _MEASURES[it].title if it in _MEASURES else it: _format_estimate(
-                        it, found.get(it), signed=signed
+                    _MEASURES[name].title if name in _MEASURES else name: _format_estimate(
+                        name, found.get(name), signed=signed
                     )
-                    for it in names
+                    for name in names
                 }
                 for label, found in part.items()
             ]
@@ -122,8 +122,8 @@ class Comparison:
             for name, measure in _MEASURES.items()
             if (values := _column(scores, measure))
         }
-        answered = [it.status == "success" and not it.to_person for it in scores]
-        right = [it.correct for it, is_answered in zip(scores, answered, strict=True) if is_answered]
+        answered = [score.status == "success" and not score.to_person for score in scores]
+        right = [score.correct for score, is_answered in zip(scores, answered, strict=True) if is_answered]
         return found | {"answered": share(answered)} | ({"precision": share(right)} if right else {})
 
     def _against_first(self, scores: list[Score]) -> dict[str, Estimate]:
@@ -134,27 +134,29 @@ class Comparison:
         }
 
     def _misses(self) -> list[dict[str, str]]:
-        def describe(it: Score) -> str:
+        def describe(score: Score) -> str:
             return (
                 "to a person"
-                if it.to_person
-                else f"{'✓' if it.correct else '✗'} {it.error or _brief(it.output)}"
+                if score.to_person
+                else f"{'✓' if score.correct else '✗'} {score.error or _brief(score.output)}"
             )
 
         missed = [
-            case for case in zip(*self._scores.values(), strict=True) if not all(it.correct for it in case)
+            case
+            for case in zip(*self._scores.values(), strict=True)
+            if not all(score.correct for score in case)
         ]
         return [
             {"line": str(case[0].line), "input": _brief(case[0].input), "expected": _brief(case[0].expected)}
-            | {f"{it.label} ": describe(it) for it in case}
+            | {f"{score.label} ": describe(score) for score in case}
             for case in missed[:_LISTED_CASES]
         ]
 
 
 def _column(scores: list[Score], measure: _Measure) -> list[float]:
     """A measure's value for each case. Empty if any is unknown, as when a model has no price."""
-    values = [getattr(it, measure.field) for it in scores]
-    return [] if None in values else [float(it) for it in values]
+    values = [getattr(score, measure.field) for score in scores]
+    return [] if None in values else [float(value) for value in values]
 
 
 def _format_estimate(name: str, estimate: Estimate | None, *, signed: bool = False) -> str:

@@ -81,11 +81,16 @@ class Evaluation:
         with validating():
             for expression in filter(None, [self.score, self.to_person]):
                 infer(braced(expression), Context(dict.fromkeys(_NAMES, ANYTHING)))
-        definitions = [await self.client.definition(it.team, model=it.model) for it in contestants]
+        definitions = [
+            await self.client.definition(contestant.team, model=contestant.model)
+            for contestant in contestants
+        ]
         if self.expected is None and not (self.score or self.judge):
             self.expected = "expected"
         options = {"encoding": self.encoding, "column": self.column, "expected": self.expected}
-        cases = [cases_in(self.cases, it.team, **options, are_scored=True) for it in definitions]
+        cases = [
+            cases_in(self.cases, definition.team, **options, are_scored=True) for definition in definitions
+        ]
         self.problems = {case.line: case.problem for own in cases for case in own if case.problem}
         scores: dict[str, list[Score]] = {}
         for contestant, definition, own in zip(contestants, definitions, cases, strict=True):
@@ -93,10 +98,14 @@ class Evaluation:
             usable = [case for case in own if case.line not in self.problems]
             outcomes = await self._run_batch(contestant, name, usable)
             answers = [
-                it for it in outcomes if it.status == "success" and not self._holds(self.to_person, it)
+                outcome
+                for outcome in outcomes
+                if outcome.status == "success" and not self._holds(self.to_person, outcome)
             ]
             right = await self._mark(name, definition, answers)
-            if (done := [it for it in outcomes if it.status == "success"]) and all(it.remark for it in done):
+            if (done := [outcome for outcome in outcomes if outcome.status == "success"]) and all(
+                outcome.remark for outcome in done
+            ):
                 remedy = f"mend that, and add --id {self.id} to pay nothing again"
                 raise RetinueError(
                     f"no answer of {contestant.label} can be scored: {done[0].remark}; {remedy}"
@@ -109,18 +118,23 @@ class Evaluation:
             scores[contestant.label] = [
                 Score(
                     **known,
-                    **_figures(definition, it),
-                    correct=right.get(it.case.line, False),
-                    to_person=it.case.line not in right and it.status in ("success", "rejected"),
+                    **_figures(definition, outcome),
+                    correct=right.get(outcome.case.line, False),
+                    to_person=outcome.case.line not in right and outcome.status in ("success", "rejected"),
                 )
-                for it in outcomes
+                for outcome in outcomes
             ]
-        scores = {label: [it for it in own if it.line not in self.problems] for label, own in scores.items()}
+        scores = {
+            label: [score for score in own if score.line not in self.problems]
+            for label, own in scores.items()
+        }
         if not all(scores.values()):
             line, problem = min(self.problems.items())
             raise RetinueError(f"no case could be scored; {self.cases}:{line}: {problem}")
         stamp = {"eval_id": self.id, "tenant": self.tenant, "at": datetime.now(UTC)}
-        rows = (it.model_dump(exclude={"error", *_NAMES}) | stamp for own in scores.values() for it in own)
+        rows = (
+            score.model_dump(exclude={"error", *_NAMES}) | stamp for own in scores.values() for score in own
+        )
         await (await self.client.services.database()).insert("eval_log", rows)
         return scores
 
@@ -141,28 +155,35 @@ class Evaluation:
         async with self.client.serving(contestant.team):
             outcomes = await batch.run(cases)
         self.problems |= {
-            it.case.line: "the budget ran out" for it in outcomes if it.ran_out or not it.envelope
+            outcome.case.line: "the budget ran out"
+            for outcome in outcomes
+            if outcome.ran_out or not outcome.envelope
         }
-        return [it for it in outcomes if it.envelope]
+        return [outcome for outcome in outcomes if outcome.envelope]
 
     async def _mark(self, name: str, definition: Definition, answers: list[Outcome]) -> dict[int, bool]:
         """Whether each answer is right, by line."""
         if self.judge is None:
             return {
-                it.case.line: self._holds(self.score, it) if self.score else self._matches(it)
-                for it in answers
+                outcome.case.line: self._holds(self.score, outcome) if self.score else self._matches(outcome)
+                for outcome in answers
             }
         judge_cases = [
-            Case(it.case.line, _names_of(it), secrets=_secrets_in(definition, it) or None) for it in answers
+            Case(outcome.case.line, _names_of(outcome), secrets=_secrets_in(definition, outcome) or None)
+            for outcome in answers
         ]
         right = {}
-        for it in await self._run_batch(Contestant("the judge", self.judge), f"judge{name}", judge_cases):
-            verdict = it.row()["data"]
-            self.judge_tokens += it.row()["tokens"]
+        for outcome in await self._run_batch(
+            Contestant("the judge", self.judge), f"judge{name}", judge_cases
+        ):
+            verdict = outcome.row()["data"]
+            self.judge_tokens += outcome.row()["tokens"]
             if isinstance(passed := verdict.get("passed") if isinstance(verdict, dict) else verdict, bool):
-                right[it.case.line] = passed
+                right[outcome.case.line] = passed
             else:
-                self.problems[it.case.line] = f"the judge gave no `passed`; {it.error or it.trace_id}"
+                self.problems[outcome.case.line] = (
+                    f"the judge gave no `passed`; {outcome.error or outcome.trace_id}"
+                )
         return right
 
     def _matches(self, outcome: Outcome) -> bool:
@@ -175,7 +196,7 @@ class Evaluation:
                 output = output[key]
                 expected = expected.get(key) if isinstance(expected, dict) else expected
         elif isinstance(output, dict) and not (isinstance(expected, dict) or str(expected).startswith("{")):
-            named = {tables.column_name(key): it for key, it in output.items()}
+            named = {tables.column_name(key): value for key, value in output.items()}
             if (name := tables.column_name(self.expected or "")) not in named and len(named) > 1:
                 raise RetinueError(
                     f"the result has the fields {', '.join(output)}; name one with --field, "
@@ -214,6 +235,6 @@ def _figures(definition: Definition, outcome: Outcome) -> dict[str, Any]:
     shown = _names_of(outcome) | {"error": outcome.error or outcome.remark}
     return (
         kept
-        | {name: _secrets_in(definition, outcome).masked(it) for name, it in shown.items()}
+        | {name: _secrets_in(definition, outcome).masked(value) for name, value in shown.items()}
         | ({} if shown["error"] else {"error": ""})
     )

@@ -53,7 +53,7 @@ def _flattened(row: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in row.items():
         if isinstance(value, dict) and 0 < len(value) <= 100:
-            flat |= {f"{name}.{key}": it for key, it in value.items()}
+            flat |= {f"{name}.{key}": part for key, part in value.items()}
         elif value is not None or name not in ("input", "data", "expected"):
             flat[name] = value
     return flat

@@ -60,7 +60,7 @@ class Prober:
         number = len(self.responses) + 1
         rng = random.Random(f"{self.seed} {number}")
         request = self._request(number, rng)
-        answers = [it.anchor for it in self.responses if it.anchor]
+        answers = [response.anchor for response in self.responses if response.anchor]
         if self.responses and self.responses[-1].kind == "failed" and self._is_failing(number - 1):
             return Probe(request, "follow_up")
         if self._is_failing(number):
@@ -116,7 +116,9 @@ class Prober:
 
 def _with_text(request: Any, change: Callable[[str], str]) -> Any:
     """Change a request's text. In a mapping, that is its longest text."""
-    if isinstance(request, dict) and (texts := [key for key, it in request.items() if isinstance(it, str)]):
+    if isinstance(request, dict) and (
+        texts := [key for key, value in request.items() if isinstance(value, str)]
+    ):
         key = max(texts, key=lambda key: len(request[key]))
         return request | {key: change(request[key])}
     return change(request) if isinstance(request, str) else request

@@ -87,7 +87,7 @@ class Batch:
             await self._follow(outcome, await self.client.task(outcome.trace_id))
 
         # The tasks that the last run left running come first, so that their spend is known.
-        await each([it for it in outcomes if it.status == "waiting"], rejoin, self.concurrency)
+        await each([outcome for outcome in outcomes if outcome.status == "waiting"], rejoin, self.concurrency)
         remaining, is_spent = await self._remaining_budget()
         await each(outcomes, work, self.concurrency)
         return outcomes
@@ -112,7 +112,7 @@ class Batch:
         """Fill in the outcomes of earlier runs from the ledger, which keeps a task for longer than Temporal does."""
         endings = await queries.endings(await self.client.services.database(), f"{self.id}-")
         tries = Counter(map(_first_try, endings))
-        for outcome in (it for it in outcomes if tries[it.trace_id]):
+        for outcome in (outcome for outcome in outcomes if tries[outcome.trace_id]):
             outcome.trace_id += f"~{tries[outcome.trace_id]}" if tries[outcome.trace_id] > 1 else ""
             if (envelope := endings.get(outcome.trace_id)) is None:
                 outcome.status = "waiting"
@@ -124,7 +124,9 @@ class Batch:
                 outcome.envelope = await (await self.client.task(outcome.trace_id)).result()
 
         await each(
-            [it for it in outcomes if it.envelope and queries.is_partial(it.envelope)], fetch_whole_result, 8
+            [outcome for outcome in outcomes if outcome.envelope and queries.is_partial(outcome.envelope)],
+            fetch_whole_result,
+            8,
         )
         return tries
 

@@ -20,7 +20,7 @@ class Estimate:
 
     @property
     def sign(self) -> int:
-        """0 unless the whole interval is on one side of zero."""
+        """The sign of the estimate: 0 unless the whole interval is on one side of zero."""
         return 0 if self.low is None or self.high is None else (self.low > 0) - (self.high < 0)
 
 
@@ -36,7 +36,8 @@ def share_difference(ours: Sequence[float], theirs: Sequence[float], confidence:
     """Bonett and Price's interval for paired proportions, which holds for few cases too."""
     pairs = list(zip(ours, theirs, strict=True))
     gained, lost = (
-        (sum(a > b for a, b in it) + 1) / (len(pairs) + 2) for it in (pairs, [it[::-1] for it in pairs])
+        (sum(a > b for a, b in ordered) + 1) / (len(pairs) + 2)
+        for ordered in (pairs, [pair[::-1] for pair in pairs])
     )
     half_width = _z(confidence) * sqrt((gained + lost - (gained - lost) ** 2) / (len(pairs) + 2))
     return Estimate(

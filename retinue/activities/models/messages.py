@@ -43,7 +43,7 @@ def join_texts(texts: list[str]) -> str:
 
 def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
     messages: list[ai.ModelMessage] = []
-    for is_reply, run in groupby(prompt.messages, lambda it: it.role == "assistant"):
+    for is_reply, run in groupby(prompt.messages, lambda message: message.role == "assistant"):
         together = list(run)
         messages += map(_response_of, together) if is_reply else [_request_of(together, prompt)]
     opening: Any = messages[0].parts
@@ -60,7 +60,9 @@ def _response_of(reply: Message) -> ai.ModelResponse:
         if response.text or response.tool_calls:
             return response
     text = [ai.TextPart(reply.text or wording.NO_REPLY)] if reply.text or not reply.calls else []
-    return ai.ModelResponse([*text, *(ai.ToolCallPart(it.name, it.arguments, it.id) for it in reply.calls)])
+    return ai.ModelResponse(
+        [*text, *(ai.ToolCallPart(call.name, call.arguments, call.id) for call in reply.calls)]
+    )
 
 
 def _request_of(run: list[Message], prompt: FullPrompt) -> ai.ModelRequest:
@@ -68,10 +70,14 @@ def _request_of(run: list[Message], prompt: FullPrompt) -> ai.ModelRequest:
 
     Many servers refuse two user messages in a row.
     """
-    results = [ai.ToolReturnPart(it.tool, it.text, it.call_id) for it in run if it.role == "tool"]
-    texts = [it.text for it in run if it.role != "tool" and it.text]
-    images = [prompt.images[ref] for it in run for ref in it.images]
-    pictures = [ai.BinaryContent(it.content, media_type=it.media_type) for it in images]
+    results = [
+        ai.ToolReturnPart(message.tool, message.text, message.call_id)
+        for message in run
+        if message.role == "tool"
+    ]
+    texts = [message.text for message in run if message.role != "tool" and message.text]
+    images = [prompt.images[ref] for message in run for ref in message.images]
+    pictures = [ai.BinaryContent(image.content, media_type=image.media_type) for image in images]
     user_text = [join_texts(texts)] if texts or not results else []
     if pictures:
         return ai.ModelRequest([*results, ai.UserPromptPart([*user_text, *pictures])])

@@ -23,12 +23,12 @@ def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
     tool_instructions = (
         'Reply with {"tool": name, "arguments": {...}} to call a tool, or {"answer": ...}. Tools:\n' + listed
     )
-    lines, calls = [], iter([call for it in prompt.messages for call in it.calls])
-    for it in prompt.messages:
-        if it.role == "tool":
-            lines.append(f"You called {it.tool}({next(calls).arguments}), which gave: {it.text}")
-        elif it.text:
-            lines.append(f"You answered: {it.text}" if it.role == "assistant" else it.text)
+    lines, calls = [], iter([call for message in prompt.messages for call in message.calls])
+    for message in prompt.messages:
+        if message.role == "tool":
+            lines.append(f"You called {message.tool}({next(calls).arguments}), which gave: {message.text}")
+        elif message.text:
+            lines.append(f"You answered: {message.text}" if message.role == "assistant" else message.text)
     parts: list[ai.ModelRequestPart] = [
         ai.SystemPromptPart(f"{prompt.head.instructions}\n\n{tool_instructions}"),
         ai.UserPromptPart(join_texts(lines)),

@@ -25,7 +25,8 @@ class FullPrompt:
     @property
     def text_bytes(self) -> int:
         return sum(
-            len(text.encode()) for text in [self.head.instructions, *(it.text for it in self.messages)]
+            len(text.encode())
+            for text in [self.head.instructions, *(message.text for message in self.messages)]
         )
 
 
@@ -36,7 +37,7 @@ class Prompts:
 
     async def full(self, request: ModelRequest | ShortRequest) -> FullPrompt:
         if isinstance(request, ShortRequest):
-            shown = [Shown(*it) for it in enumerate(request.messages())]
+            shown = [Shown(*pair) for pair in enumerate(request.messages())]
             return await self._load_contents(request.head, shown, request.is_signed)
         head, view = Head.model_validate(await self._values.data_of(request.head)), request.messages.view
         messages = await self._transcripts.load(request.messages)
@@ -47,20 +48,24 @@ class Prompts:
             return await self._load_contents(head, [Shown(0, material)], request.is_signed)
         shown = views.shown(_with_newest_images(messages, request.images), view, head.summary)
         turn_start = count_of(request.messages.earlier)
-        earlier_replies = sum(it.message.role == "assistant" and it.position < turn_start for it in shown)
+        earlier_replies = sum(
+            item.message.role == "assistant" and item.position < turn_start for item in shown
+        )
         return await self._load_contents(head, shown, request.is_signed, earlier_replies)
 
     async def _load_contents(
         self, head: Head, shown: list[Shown], is_signed: bool, earlier_replies: int = 0
     ) -> FullPrompt:
         messages = []
-        for it in shown:
-            text = it.text(await self._transcripts.text_of(it.message) if it.needs_stored_text else None)
-            if is_signed and it.message.role in ("user", "note", "tool"):
+        for item in shown:
+            text = item.text(
+                await self._transcripts.text_of(item.message) if item.needs_stored_text else None
+            )
+            if is_signed and item.message.role in ("user", "note", "tool"):
                 text = unsigned(text)
-            images = it.message.images if it.limit_bytes is None else []
-            messages.append(it.message.model_copy(update={"text": text, "images": images}))
-        images_by_ref = {ref: await self._values.image(ref) for it in messages for ref in it.images}
+            images = item.message.images if item.limit_bytes is None else []
+            messages.append(item.message.model_copy(update={"text": text, "images": images}))
+        images_by_ref = {ref: await self._values.image(ref) for message in messages for ref in message.images}
         return FullPrompt(head, messages, images_by_ref, earlier_replies)
 
 

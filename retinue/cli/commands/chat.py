@@ -103,7 +103,7 @@ async def _await_reply(client: "Client", conversation: "Conversation", saying: A
 
     reply, known = asyncio.create_task(saying), set[str]()
     while not (await asyncio.wait([reply], timeout=0.5))[0]:
-        for hold in (it for it in await conversation.holds() if it.hold_id not in known):
+        for hold in (new_hold for new_hold in await conversation.holds() if new_hold.hold_id not in known):
             known.add(hold.hold_id)
             if at_a_terminal():
                 with suppress(Later):

@@ -203,9 +203,12 @@ async def verify(
     if json:
         print_json({"ok": report.ok} | report.model_dump())
     else:
-        for it in report.findings:
+        for finding in report.findings:
             print_text(
-                line(f"{it.trace_id}: event {it.seq} of chain {it.chain_id}: {it.problem}: {it.detail}").plain
+                line(
+                    f"{finding.trace_id}: event {finding.seq} of chain {finding.chain_id}: "
+                    f"{finding.problem}: {finding.detail}"
+                ).plain
             )
         restored = f" Restored {report.restored:,} events." if repair else ""
         verdict = "The ledger is whole" if report.ok else "The ledger is NOT whole"
@@ -215,7 +218,7 @@ async def verify(
     if not report.signed:
         say("RETINUE_LEDGER_KEY is not set, so no signature was checked.")
     if not repair and any(
-        it.problem in ("removed", "cut_off", "deleted", "terminated") for it in report.findings
+        finding.problem in ("removed", "cut_off", "deleted", "terminated") for finding in report.findings
     ):
         say("--repair restores missing events, while Temporal has their history.")
     if not report.ok:

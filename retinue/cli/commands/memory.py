@@ -130,7 +130,9 @@ async def related(
     if json:
         print_json([lead.model_dump() for lead in leads])
     else:
-        paths = ["; ".join(f"{it.subject} {it.verb} {it.object}" for it in lead.path) for lead in leads]
+        paths = [
+            "; ".join(f"{link.subject} {link.verb} {link.object}" for link in lead.path) for lead in leads
+        ]
         rows = [{"entity": lead.entity, "path": path} for lead, path in zip(leads, paths, strict=True)]
         print_rows(rows, empty="No relation starts from anything that the question names.")
 

@@ -26,7 +26,7 @@ async def schedule(context: typer.Context, json: Json = False) -> None:
         print_json(rows)
     else:
         print_rows(
-            [{"next (UTC)" if key == "next" else key: it for key, it in row.items()} for row in rows],
+            [{"next (UTC)" if key == "next" else key: value for key, value in row.items()} for row in rows],
             empty="No schedules.",
         )
 

@@ -100,7 +100,7 @@ async def fork(
         raise RetinueError("say where to fork, with --from STEP or --set STEP=DATA")
     options: dict[str, Any] = {"model": model, "id": id} | ({"trial": "dry"} if dry else {})
     options |= {
-        "edits": {path: read_input(data) for path, _, data in (it.partition("=") for it in edits or ())}
+        "edits": {path: read_input(data) for path, _, data in (edit.partition("=") for edit in edits or ())}
     }
     options |= {} if input is None else {"input": read_input(input)}
     async with connected() as client:

@@ -84,7 +84,7 @@ async def batch(
                         progress,
                     )
                     outcomes = await runner.run(cases)
-    rows = [it.row() for it in outcomes]
+    rows = [outcome.row() for outcome in outcomes]
     if out is not None:
         write_rows(out, rows)
     if json:
@@ -99,13 +99,17 @@ async def batch(
 def _print_summary(file: Path, id: str, outcomes: "list[Outcome]") -> None:
     from retinue.schemas.envelope import Spend
 
-    for it in [it for it in outcomes if it.status == "failed" and not it.ran_out][:MOST_LISTED]:
-        complain(f"{file}:{it.case.line}: {it.error}")
-    counts = Counter("not_run" if it.ran_out else it.status for it in outcomes)
-    spend = sum((Spend(**it.envelope.meta.model_dump()) for it in outcomes if it.envelope), Spend())
+    for outcome in [outcome for outcome in outcomes if outcome.status == "failed" and not outcome.ran_out][
+        :MOST_LISTED
+    ]:
+        complain(f"{file}:{outcome.case.line}: {outcome.error}")
+    counts = Counter("not_run" if outcome.ran_out else outcome.status for outcome in outcomes)
+    spend = sum(
+        (Spend(**outcome.envelope.meta.model_dump()) for outcome in outcomes if outcome.envelope), Spend()
+    )
     told = [f"{count:,} {status.replace('_', ' ')}" for status, count in counts.items()]
     say(", ".join(filter(None, [*told, figures(None, spend.tokens, spend.cost_usd)])), "bold")
-    if earlier := sum(it.is_earlier for it in outcomes):
+    if earlier := sum(outcome.is_earlier for outcome in outcomes):
         say(
             f"{earlier:,} had ended before, in the batch `{id}`. Another --id would run them again.", "yellow"
         )

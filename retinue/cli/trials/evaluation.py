@@ -72,7 +72,7 @@ async def eval(
     from retinue.trials.comparison import Comparison
     from retinue.trials.evaluation import Contestant, Evaluation
 
-    if sum(it is not None for it in (field, score, judge)) > 1:
+    if sum(option is not None for option in (field, score, judge)) > 1:
         raise RetinueError("give only one of --field, --score and --judge")
     check_report(report)
     contestants = []

@@ -91,7 +91,7 @@ class _Flow:
         None inside a supervisor or a sub-team, and if the team no longer has that step there.
         """
         ids = [re.sub(r"\[\d+]$", "", part) for part in path.split("/")]
-        is_known = ids[-1] in self.steps and ids == [it.id for it in self._ancestry(ids[-1])]
+        is_known = ids[-1] in self.steps and ids == [ancestor.id for ancestor in self._ancestry(ids[-1])]
         return self.steps[ids[-1]][1] if is_known else None
 
     def place_of(self, path: str) -> Place:
@@ -99,7 +99,9 @@ class _Flow:
         *_, last = parts = path.split("/")
         if (step_id := re.sub(r"\[\d+]$", "", last)) not in self.steps:
             raise RetinueError(f"the flow has no step `{step_id}`; {suggest(step_id, self.steps)}")
-        numbers = {it[1]: int(it[2]) for part in parts if (it := re.fullmatch(r"(.*)\[(\d+)]", part))}
+        numbers = {
+            match[1]: int(match[2]) for part in parts if (match := re.fullmatch(r"(.*)\[(\d+)]", part))
+        }
         place: Place = []
         reached: Location = ()
         for step in self._ancestry(step_id):
@@ -114,10 +116,12 @@ class _Flow:
         if step is None or any(step.bodies()) or isinstance(step, ApprovalStep):
             raise RetinueError(f"`{path}` cannot be edited; name an agent's, a tool's or a team's step")
         ancestry = self._ancestry(step.id)
-        if "/" not in path and not any(it.kind in ("for_each", "repeat") for it in ancestry):
-            path = "/".join(it.id for it in ancestry)
+        if "/" not in path and not any(ancestor.kind in ("for_each", "repeat") for ancestor in ancestry):
+            path = "/".join(ancestor.id for ancestor in ancestry)
         if self.step_at(path) is None or -1 in self.place_of(path):
-            whole = "/".join(it.id + "[0]" * (it.kind in ("for_each", "repeat")) for it in ancestry)
+            whole = "/".join(
+                ancestor.id + "[0]" * (ancestor.kind in ("for_each", "repeat")) for ancestor in ancestry
+            )
             raise RetinueError(f"say which `{step.id}` to edit, as in `{whole}`")
         schema = self._definition.tools[step.tool].returns if isinstance(step, ToolStep) else {}
         if isinstance(step, AgentStep | SupervisorStep):
@@ -201,15 +205,15 @@ async def _to_value(
 async def _store_largest(
     database: Database, definition: Definition, reuse: dict[str, Reuse], size_bytes: int
 ) -> None:
-    for path, it in sorted(reuse.items(), key=lambda item: -item[1].result.carried_bytes):
+    for path, reused in sorted(reuse.items(), key=lambda item: -item[1].result.carried_bytes):
         if size_bytes <= _REUSED_BYTES:
             return
-        if it.result.carried_bytes <= KIB:
+        if reused.result.carried_bytes <= KIB:
             break
-        reuse[path] = it.model_copy(
-            update={"result": await _to_value(database, definition, it.result.data, 0)}
+        reuse[path] = reused.model_copy(
+            update={"result": await _to_value(database, definition, reused.result.data, 0)}
         )
-        size_bytes -= it.result.carried_bytes - 256
+        size_bytes -= reused.result.carried_bytes - 256
     raise RetinueError(
         f"the results to reuse come to over {in_units(_REUSED_BYTES)}, which is the limit; fork earlier"
     )

@@ -72,7 +72,8 @@ def clip(constraints: Constraints, picture: Image) -> Score:
     )
     # A thing is there if naming it describes the picture better than saying nothing does.
     nothing, *things = (
-        float(seen @ it) for it in reader.embed(["a picture", *(f"a picture of {it}" for it in wanted)])
+        float(seen @ vector)
+        for vector in reader.embed(["a picture", *(f"a picture of {thing}" for thing in wanted)])
     )
     unmet = [
         name

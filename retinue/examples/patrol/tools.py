@@ -55,7 +55,9 @@ def disk() -> Reading:
     """How full the disk and the service's cache are."""
     sizes = {file.name: file.stat().st_size for file in demo.CACHE.glob("*")}
     if (total := sum(sizes.values())) > demo.CACHE_QUOTA_BYTES:
-        largest = [f"{name} takes {sizes[name]:,} bytes" for name in sorted(sizes, key=lambda it: -sizes[it])]
+        largest = [
+            f"{name} takes {sizes[name]:,} bytes" for name in sorted(sizes, key=lambda name: -sizes[name])
+        ]
         return reading(True, f"the cache is over its quota, at {total:,} bytes", largest[:5])
     percent = psutil.disk_usage(str(demo.FOLDER.parent)).percent
     return reading(percent > FULLEST_PERCENT, f"the disk is {percent:.0f}% full")

@@ -52,7 +52,9 @@ def shortlist(sentences: list[str], hits: list[list[Hit]]) -> list[Question]:
     found = [question(text, its_hits) for text, its_hits in zip(sentences, hits, strict=True)]
     # A sentence that asks nothing may still be a request. It is kept if the help centre knows the subject.
     asked = [
-        it for it in found if ASKS.search(it.text) or max(it.scores.values(), default=0) >= KNOWN_SUBJECT
+        candidate
+        for candidate in found
+        if ASKS.search(candidate.text) or max(candidate.scores.values(), default=0) >= KNOWN_SUBJECT
     ]
     if len(asked or found) > MOST_QUESTIONS:
         raise ToolError(f"a ticket may have up to {MOST_QUESTIONS} questions")

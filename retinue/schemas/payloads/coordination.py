@@ -76,8 +76,11 @@ class Order(Frozen):
 
     def is_applied_to(self, breakers: list[Breaker]) -> bool:
         if self.action == "freeze":
-            return any(it.frozen and (it.agent, it.tenant) == (self.agent, self.tenant) for it in breakers)
-        return not any(self.covers(it) and it.state != "ok" for it in breakers)
+            return any(
+                breaker.frozen and (breaker.agent, breaker.tenant) == (self.agent, self.tenant)
+                for breaker in breakers
+            )
+        return not any(self.covers(breaker) and breaker.state != "ok" for breaker in breakers)
 
 
 class Caps(Frozen):
@@ -129,7 +132,11 @@ class Amount(Frozen):
     def over(self, budget: Budget) -> dict[str, int | float]:
         """The excess over each limit of the budget that this amount exceeds."""
         limits = [("tokens", self.tokens, budget.tokens), ("usd", self.usd, budget.usd)]
-        return {unit: round(it - limit, 12) for unit, it, limit in limits if limit is not None and it > limit}
+        return {
+            unit: round(amount - limit, 12)
+            for unit, amount, limit in limits
+            if limit is not None and amount > limit
+        }
 
     def added_to(self, budget: Budget) -> Budget:
         tokens, usd = budget.tokens, budget.usd

@@ -69,7 +69,7 @@ class ShortRequest(ModelCall):
 
     @property
     def reminder(self) -> str:
-        told = (text for it in self.rounds for text in it.results)
+        told = (text for finished in self.rounds for text in finished.results)
         size = self.input.size_bytes + len(self.earlier) + sum(map(len, told))
         return self.anchors if size > LONG_PROMPT_BYTES else ""
 
@@ -84,11 +84,11 @@ class ShortRequest(ModelCall):
             Message(role="user", text=given, stored=self.input if self.input.ref else None),
             Message(role="note", text=self.earlier),
         ]
-        for it in self.rounds:
-            messages.append(Message(role="assistant", calls=it.calls, original=it.message))
+        for finished in self.rounds:
+            messages.append(Message(role="assistant", calls=finished.calls, original=finished.message))
             messages += [
                 Message(role="tool", text=told, call_id=call.id, tool=call.name)
-                for call, told in zip(it.calls, it.results, strict=True)
+                for call, told in zip(finished.calls, finished.results, strict=True)
             ]
-            messages.append(Message(role="refusal", text=it.refusal or ""))
+            messages.append(Message(role="refusal", text=finished.refusal or ""))
         return [*messages, Message(role="note", text=self.reminder, images=self.images)]

@@ -79,7 +79,12 @@ class Message(Frozen):
     @property
     def size_bytes(self) -> int:
         """An upper bound on the message's tokens: no tokeniser in use gives more than one for each byte."""
-        names = [self.label, self.call_id, self.tool, *(it.id + it.name + it.arguments for it in self.calls)]
+        names = [
+            self.label,
+            self.call_id,
+            self.tool,
+            *(call.id + call.name + call.arguments for call in self.calls),
+        ]
         said = self.text_bytes + len("".join(names).encode()) + len(self.calls) * MESSAGE_TOKENS
         with_reasoning = len(encode(self.original)) if self.original else 0
         return max(said, with_reasoning) + MESSAGE_TOKENS + len(self.images) * IMAGE_TOKENS

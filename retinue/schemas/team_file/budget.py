@@ -17,8 +17,8 @@ class Budget(Section):
 
 def smallest(budgets: list[Budget]) -> Budget:
     return Budget(
-        tokens=min((it.tokens for it in budgets if it.tokens), default=None),
-        usd=min((it.usd for it in budgets if it.usd), default=None),
+        tokens=min((budget.tokens for budget in budgets if budget.tokens), default=None),
+        usd=min((budget.usd for budget in budgets if budget.usd), default=None),
     )
 
 

@@ -84,8 +84,8 @@ def anchors_in(text: str) -> list[str]:
 def signatures_in(text: str) -> list[str]:
     """The signatures in a text, without their senders, since Chinese does not show where a name begins."""
     return [
-        re.sub(_DASH, "-", "".join(it.split())).upper()
-        for it in _SIGNATURE.findall(text.translate(_FULL_WIDTH_TO_ASCII))
+        re.sub(_DASH, "-", "".join(signature.split())).upper()
+        for signature in _SIGNATURE.findall(text.translate(_FULL_WIDTH_TO_ASCII))
     ]
 
 

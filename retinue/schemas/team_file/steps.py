@@ -197,7 +197,7 @@ def _expand_tiers(approvers: Any) -> Any:
     tiers = [approvers] if isinstance(approvers, str) else approvers
     if not (isinstance(tiers, list) and tiers):
         return tiers
-    return [tiers] if all(isinstance(it, str) for it in tiers) else [listed(it) for it in tiers]
+    return [tiers] if all(isinstance(tier, str) for tier in tiers) else [listed(tier) for tier in tiers]
 
 
 class HoldSettings(Section):
@@ -241,7 +241,7 @@ def _expand_worker(worker: Any) -> Any:
 
 Worker = Annotated[
     Annotated[str, Tag("<name>")] | Annotated[TeamWorker, Tag("<team>")],
-    Discriminator(lambda it: "<team>" if isinstance(it, dict | TeamWorker) else "<name>"),
+    Discriminator(lambda worker: "<team>" if isinstance(worker, dict | TeamWorker) else "<name>"),
     BeforeValidator(_expand_worker),
 ]
 
@@ -260,10 +260,16 @@ class SupervisorStep(Step, Judged):
 
     def agents(self) -> Iterator[tuple[Location, str]]:
         yield ("supervisor",), self.supervisor
-        yield from ((("workers", n), it) for n, it in enumerate(self.workers) if isinstance(it, str))
+        yield from (
+            (("workers", n), worker) for n, worker in enumerate(self.workers) if isinstance(worker, str)
+        )
 
     def teams(self) -> Iterator[tuple[Location, str]]:
-        return ((("workers", n), it.team) for n, it in enumerate(self.workers) if not isinstance(it, str))
+        return (
+            (("workers", n), worker.team)
+            for n, worker in enumerate(self.workers)
+            if not isinstance(worker, str)
+        )
 
     @property
     def subject(self) -> str:

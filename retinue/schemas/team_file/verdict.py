@@ -31,9 +31,9 @@ class Rates(Section):
 class Review(Section):
     agent: Annotated[list[str], Field(min_length=1), OrOne]
     """One reviewer, or several. Any of them can fail the result."""
-    risk: Annotated[str, BeforeValidator(lambda it: it if it in get_args(Risk) else braced(it))] = Field(
-        "high", examples=list(get_args(Risk))
-    )
+    risk: Annotated[
+        str, BeforeValidator(lambda value: value if value in get_args(Risk) else braced(value))
+    ] = Field("high", examples=list(get_args(Risk)))
     """A level, or an expression over `output` and `args`."""
     rates: Rates = Field(default_factory=Rates)
     """The share that is sampled at each level of risk."""

@@ -55,7 +55,10 @@ def check_team(
         tools=tools,
         kept=sorted(flow.read),
         optional_fields=sorted(
-            {*optional_fields(schemas), *(name for it in teams.values() for name in it.optional_fields)}
+            {
+                *optional_fields(schemas),
+                *(name for sub_team in teams.values() for name in sub_team.optional_fields),
+            }
         ),
         teams=teams,
         embedding=embedding,

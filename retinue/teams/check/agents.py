@@ -13,7 +13,7 @@ from retinue.teams.tools.memory_tools import MEMORY_TOOLS
 
 
 def suggest_tool(name: str, tools: dict[str, ToolSpec]) -> str:
-    of_layer = [it for it in MEMORY_TOOLS if it.partition(".")[0] == name.partition(".")[0].lower()]
+    of_layer = [tool for tool in MEMORY_TOOLS if tool.partition(".")[0] == name.partition(".")[0].lower()]
     return suggest(name, [*tools, *of_layer], "declare it with @tool in one of the `tool_files`")
 
 
@@ -66,7 +66,9 @@ def check_budgets(
     team: Team, models: dict[str, list[Model]], teams: dict[str, Definition], report: Report
 ) -> None:
     task_budget = Budget(tokens=team.budget.tokens or DEFAULT_TASK_TOKENS, usd=team.budget.usd)
-    below = [choices for top in teams.values() for it in top.family() for choices in it.models.values()]
+    below = [
+        choices for top in teams.values() for member in top.family() for choices in member.models.values()
+    ]
     for model in (model for choices in [*models.values(), *below] for model in choices):
         _check_budget(task_budget, model, ("budget",), report)
         for period, budget in team.budget.periods.items():

@@ -17,7 +17,7 @@ def check_contracts(team: Team, report: Report) -> None:
             with report.catching(("agents", index, "rules", position, "forbid")):
                 patterns.compiled(rule.forbid or "")
         _check_states(agent, ("agents", index), report)
-        if agent.name == USER and any(it.accepts_from for it in team.agents):
+        if agent.name == USER and any(other.accepts_from for other in team.agents):
             report.error(
                 ("agents", index, "name"), f"`{USER}` is the sender of what comes from outside", "rename it"
             )
@@ -54,7 +54,7 @@ def check_contracts(team: Team, report: Report) -> None:
             _check_step(step, agent_of_step, at, report)
         elif isinstance(step, SupervisorStep):
             may_instruct(at, USER, step.supervisor)
-            for worker in (it for it in step.workers if isinstance(it, str)):
+            for worker in (name for name in step.workers if isinstance(name, str)):
                 may_instruct(at, step.supervisor, worker)
             if step.supervisor in agents and (
                 agents[step.supervisor].states or agents[step.supervisor].evidence
@@ -81,8 +81,10 @@ def _check_states(agent: Agent, at: Location, report: Report) -> None:
     specs = [((*at, "output_schema"), agent.output_schema)]
     reached = list(agent.states)[:1]
     for state in reached:
-        onward = [it for action in agent.states[state].actions.values() for it in action.to]
-        reached += [it for it in dict.fromkeys(onward) if it in agent.states and it not in reached]
+        onward = [target for action in agent.states[state].actions.values() for target in action.to]
+        reached += [
+            target for target in dict.fromkeys(onward) if target in agent.states and target not in reached
+        ]
     for state in (state for state in agent.states if state not in reached):
         report.error((*at, "states", state), f"no action leads to `{state}`", "add it to an action's `to`")
     for state, name, action in agent.actions():
@@ -91,7 +93,10 @@ def _check_states(agent: Agent, at: Location, report: Report) -> None:
         for target in (target for target in action.to if target not in agent.states):
             report.error((*here, "to"), f"there is no state `{target}`", suggest(target, agent.states))
         others = {
-            it for key, other in agent.states[state].actions.items() if key != name for it in other.triggers
+            trigger
+            for key, other in agent.states[state].actions.items()
+            if key != name
+            for trigger in other.triggers
         }
         if shared := sorted(others.intersection(action.triggers)):
             report.error(
@@ -103,5 +108,5 @@ def _check_states(agent: Agent, at: Location, report: Report) -> None:
             report.error(
                 here, "an action's answer is a mapping of fields", "write it like `{report: string}`"
             )
-        elif taken := [it for it in engine_fields if {it, f"{it}?"} & set(fields_of(spec) or ())]:
+        elif taken := [field for field in engine_fields if {field, f"{field}?"} & set(fields_of(spec) or ())]:
             report.error(here, f"the engine adds the field `{taken[0]}`", "remove it")

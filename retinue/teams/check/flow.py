@@ -124,7 +124,7 @@ class FlowCheck(ExpressionCheck):
         schema["$defs"]["Answer"]["properties"]["decision"]["enum"] = ["reject", "timeout"]
         specs = [
             *self._tools.values(),
-            *(it for below, _ in self._sub_teams.values() for it in below.acting_tools()),
+            *(spec for below, _ in self._sub_teams.values() for spec in below.acting_tools()),
         ]
         tool = replace(TEXT, choices=tuple(sorted({spec.name for spec in specs if spec.acts})))
         return mapping_of(
@@ -136,9 +136,9 @@ class FlowCheck(ExpressionCheck):
     def _check_sensitive_paths(self, known: dict[str, Shape]) -> None:
         """Check the `sensitive` paths, since a misspelt one would mask nothing."""
         known |= {
-            it.id: self._declared_result(it)
-            for _, it in self._team.steps()
-            if isinstance(it, AgentStep | ToolStep)
+            step.id: self._declared_result(step)
+            for _, step in self._team.steps()
+            if isinstance(step, AgentStep | ToolStep)
         }
         for index, (root, *fields) in enumerate(self._team.secret_paths):
             if (shape := known.get(root)) is None:
@@ -248,7 +248,10 @@ class FlowCheck(ExpressionCheck):
     @_step.register
     def _supervisor(self, step: SupervisorStep, context: Context, at: Location) -> Outcome:
         subtask = context.with_names(args=ANYTHING, previous=ANYTHING)
-        outputs = [self._answer_of(it, subtask) if isinstance(it, str) else ANYTHING for it in step.workers]
+        outputs = [
+            self._answer_of(worker, subtask) if isinstance(worker, str) else ANYTHING
+            for worker in step.workers
+        ]
         self._check_judges(step, reduce(or_, outputs), subtask, at)
         named = {step.subtasks_name: _SUBTASKS}
         return self._answer_of(step.supervisor, context.with_names(**named)), named

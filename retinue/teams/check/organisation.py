@@ -29,7 +29,7 @@ def review_organisation(definition: Definition, report: Report) -> None:
         if not (step.validator or step.review or checked):
             report.warn(at, f"nothing checks {why}", "give the step a `validator`", "no_validator")
     for index, agent in enumerate(team.agents):
-        if other := next((it for it in team.agents[:index] if _overlap(agent, it)), None):
+        if other := next((other for other in team.agents[:index] if _overlap(agent, other)), None):
             problem = f"the roles of `{agent.name}` and `{other.name}` overlap"
             report.warn(("agents", index), problem, "say how they differ, or make them one", "overlap")
     if _one_agent_would_do(definition):
@@ -39,13 +39,17 @@ def review_organisation(definition: Definition, report: Report) -> None:
 
 def topic_cycle(definitions: Sequence[Definition]) -> tuple[Definition, Location, Mistake] | None:
     """A cycle of teams that could start one another for ever, if their filters allow it."""
-    by_name = {it.team.name: it for definition in definitions for it in definition.family()}
-    listeners = {name: it for name, it in by_name.items() if "cycle" not in it.team.silence}
+    by_name = {member.team.name: member for definition in definitions for member in definition.family()}
+    listeners = {name: member for name, member in by_name.items() if "cycle" not in member.team.silence}
     causes = {
         name: [
             other
             for other, publisher in by_name.items()
-            if any(matches(it.topic, topic) for it in listener.team.subscribe for topic in _topics(publisher))
+            if any(
+                matches(subscription.topic, topic)
+                for subscription in listener.team.subscribe
+                for topic in _topics(publisher)
+            )
         ]
         for name, listener in listeners.items()
     }
@@ -59,7 +63,7 @@ def topic_cycle(definitions: Sequence[Definition]) -> tuple[Definition, Location
 
 
 def _topics(definition: Definition) -> Iterator[str]:
-    steps = (step for it in definition.family() for _, step in it.team.steps())
+    steps = (step for member in definition.family() for _, step in member.team.steps())
     return (step.publish for step in steps if isinstance(step, PublishStep))
 
 
@@ -99,7 +103,7 @@ def _overlap(one: Agent, other: Agent) -> bool:
         return True
     # Chinese has no spaces, so each of its characters counts as a word.
     words, others = (
-        set(re.findall(r"[\u3400-\u9fff]|\w+", it.description.casefold())) for it in (one, other)
+        set(re.findall(r"[\u3400-\u9fff]|\w+", agent.description.casefold())) for agent in (one, other)
     )
     return len(words) > 2 and len(words & others) >= _ALIKE * len(words | others)
 

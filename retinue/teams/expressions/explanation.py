@@ -63,9 +63,9 @@ class Explainer(Evaluator):
                 return [reason for part in deciding for reason in self._reasons(part)]
             case nodes.Compare(expr=left, ops=operands):
                 words = [self._term(left)]
-                for it in (it for it in operands if id(it.expr) in self._seen):
-                    holds = COMPARISONS[it.op](self._seen[id(left)], self._seen[id(left := it.expr)])
-                    words += [_SIGNS[it.op][not holds], self._term(it.expr)]
+                for link in (link for link in operands if id(link.expr) in self._seen):
+                    holds = COMPARISONS[link.op](self._seen[id(left)], self._seen[id(left := link.expr)])
+                    words += [_SIGNS[link.op][not holds], self._term(link.expr)]
                 return [" ".join(words)]
             case nodes.Test(node=subject, name=name) if subject is not None:
                 test = " ".join([name, *map(self._term, node.args)])
@@ -84,8 +84,12 @@ class Explainer(Evaluator):
         )
 
     def _brief(self, node: nodes.Node) -> Any:
-        fields = [it.attr for it in (node, *node.find_all(nodes.Getattr)) if isinstance(it, nodes.Getattr)]
-        fields += [it.value for it in node.find_all(nodes.Const) if isinstance(it.value, str)]
+        fields = [
+            part.attr for part in (node, *node.find_all(nodes.Getattr)) if isinstance(part, nodes.Getattr)
+        ]
+        fields += [
+            constant.value for constant in node.find_all(nodes.Const) if isinstance(constant.value, str)
+        ]
         if self._secret.intersection(fields):
             return MASKED
         value = self._seen.get(id(node))
@@ -100,7 +104,7 @@ class Explainer(Evaluator):
             and _label(node)
         ):
             return {_label(node): node}
-        return {name: it for child in node.iter_child_nodes() for name, it in self._paths(child).items()}
+        return {name: part for child in node.iter_child_nodes() for name, part in self._paths(child).items()}
 
 
 def evaluator_for(request: Evaluate, names: Mapping[str, Any], work_limit: int) -> Evaluator:
@@ -117,7 +121,5 @@ def _label(node: nodes.Node) -> str:
         case nodes.Getitem(node=owner, arg=key) if not spelling(node) and _label(owner):
             return f"{_label(owner)}[{_label(key) or '…'}]"
         case nodes.BinExpr(left=left, right=right, operator=sign) if _label(left) or _label(right):
-            return (
-                f"({f' {sign} '.join(_label(it) or str(getattr(it, 'value', '…')) for it in (left, right))})"
-            )
+            return f"({f' {sign} '.join(_label(part) or str(getattr(part, 'value', '…')) for part in (left, right))})"
     return spelling(node) or ""

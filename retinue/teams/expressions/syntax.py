@@ -73,8 +73,10 @@ def quotes_whole(template: Template, name: str) -> bool:
     """Whether the template always gives all of a name's value, as `Answer this: {{ input }}` does."""
     for _, source in strings(template):
         tree = parse(source)
-        parts = [it for output in getattr(tree, "body", ()) for it in getattr(output, "nodes", ())] or [tree]
-        if any(isinstance(it, nodes.Name) and it.name == name for it in parts):
+        parts = [node for output in getattr(tree, "body", ()) for node in getattr(output, "nodes", ())] or [
+            tree
+        ]
+        if any(isinstance(part, nodes.Name) and part.name == name for part in parts):
             return True
     return False
 

@@ -191,13 +191,13 @@ class McpTool(Tool):
 def tools_of(name: str, server: McpServer, folder: Path) -> list[Tool]:
     connection = Connection(name, server, folder)
     offered = asyncio.run_coroutine_threadsafe(connection.list_tools(), tool_loop()).result()
-    names = [it.name for it in offered]
+    names = [offer.name for offer in offered]
     for key, listed in (("effects", server.effects), ("sensitive", server.sensitive)):
-        if unknown := [it for it in listed if it not in names]:
+        if unknown := [name for name in listed if name not in names]:
             raise Mistake(
                 f"`{name}` has no tool `{unknown[0]}`", suggest(unknown[0], names), (key, unknown[0])
             )
-    return [_tool(f"{name}.{it.name}", it, server, connection) for it in offered]
+    return [_tool(f"{name}.{offer.name}", offer, server, connection) for offer in offered]
 
 
 def _tool(name: str, offered: types.Tool, server: McpServer, connection: Connection) -> Tool:

@@ -21,7 +21,7 @@ def sample_of(schema: JsonSchema) -> Any:
         if options := part.get("anyOf") or part.get("oneOf"):
             return sample(options[0], levels - 1)
         if part.get("type") == "object":
-            return {name: sample(it, levels - 1) for name, it in part.get("properties", {}).items()}
+            return {name: sample(field, levels - 1) for name, field in part.get("properties", {}).items()}
         return _PLAIN.get(str(part.get("type")), "done")
 
     return sample(schema, _LEVELS)
