@@ -170,7 +170,7 @@ def test_a_misspelt_folder_is_not_asked_of_the_hub(mirror):
 
 def test_the_embedder_is_fetched_by_its_files_names_with_no_progress_bar(mirror):
     [expected] = embedders.embed(["a ticket"])
-    real = embedders._downloaded(Embedding().name)
+    real = embedders._download(Embedding().name)
     names = ["tokenizer.json", "tokenizer_config.json", "onnx/model_quantized.onnx"]
     mirror.files = {name: (real / name).read_bytes() for name in names}
     out, err = mirror.start(EMBED).communicate()
