@@ -45,6 +45,7 @@ from retinue.teams.load import LoadedTeam
 from retinue.teams.variables import variables
 from retinue.telemetry import Telemetry
 from retinue.temporal import sdk
+from retinue.temporal.build import BUILD_ID
 from retinue.temporal.runner import Runner
 from retinue.workflows.runtime.event_outbox import Delivery
 from retinue.workflows.shared.bus import Broadcast, Routes
@@ -90,6 +91,7 @@ class Platform:
             workflows=workflows,
             activities=activities,
             graceful_shutdown_timeout=grace,
+            build_id=BUILD_ID,
             **options,
         )
         sdk.check_private_parts(worker)

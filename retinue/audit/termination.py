@@ -19,6 +19,7 @@ from temporalio.worker import (
 from retinue.audit.histories import RunHistory
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
 from retinue.schemas.event import Event
+from retinue.temporal.build import BUILD_ID
 from retinue.workflows.holds.holds import ENGINE
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.state.task_state import TaskState
@@ -82,6 +83,7 @@ async def _last_state(run: RunHistory) -> TaskState | None:
     watcher = _Watcher()
     replayer = Replayer(
         workflows=[Task],
+        build_id=BUILD_ID,
         data_converter=run.converter,
         interceptors=[watcher],
         unsandboxed_workflow_runner=watcher,
