@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import re
 import shutil
 import tempfile
 from collections import defaultdict
@@ -19,6 +20,13 @@ from retinue.schemas.errors import RetinueError
 if TYPE_CHECKING:
     from retinue.embedded.clickhouse_engine import Engine
 
+_WORD = re.compile(r"\w+")
+_DEFINED = re.compile(r"retinue\.(\w+)")
+_FSYNC = re.compile(r"(fsync\w*) = 1")
+
+_backlog: defaultdict[str, list[Mapping[str, Any]]] = defaultdict(list)
+"""The rows that the engine lacks. An insert is slow, so they wait for a statement that can see their table."""
+
 
 class MemoryDatabase(Database):
     def __init__(self) -> None:
@@ -29,7 +37,7 @@ class MemoryDatabase(Database):
         self.loses_replies = False
         """An insert then takes effect, and fails all the same."""
         self._values: dict[str, bytes] = {}
-        self._in_engine: defaultdict[str, int] = defaultdict(int)
+        self._handed_over: defaultdict[str, int] = defaultdict(int)
 
     async def open(self) -> None:
         await self._reach()
@@ -37,7 +45,7 @@ class MemoryDatabase(Database):
     async def close(self) -> None:
         """Later simulations of this process find this one's memory, as they would on a real server."""
         if _engine.cache_info().currsize:
-            self._catch_up()
+            self._hand_over()
 
     async def insert(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
         await self._reach()
@@ -49,7 +57,7 @@ class MemoryDatabase(Database):
 
     async def change(self, statement: str, parameters: dict[str, Any]) -> None:
         await self._reach()
-        self._catch_up()
+        self._catch_up(statement)
         self._values.clear()
         _run(statement, parameters, {"mutations_sync": 2})
 
@@ -57,7 +65,7 @@ class MemoryDatabase(Database):
         await self._reach()
         if query == store.FIND and parameters and (value := self._values.get(parameters["hash"])):
             return value
-        self._catch_up()
+        self._catch_up(query)
         return _run(query, parameters, READ_SETTINGS, output_format)
 
     async def _reach(self) -> None:
@@ -65,12 +73,40 @@ class MemoryDatabase(Database):
         if self.is_down:
             raise LedgerUnavailable("the simulated ClickHouse does not answer")
 
-    def _catch_up(self) -> None:
+    def _hand_over(self) -> None:
         for table, rows in self.tables.items():
-            if new := rows[self._in_engine[table] :]:
-                lines = b"\n".join(map(orjson.dumps, new)).decode()
+            _backlog[table] += rows[self._handed_over[table] :]
+            self._handed_over[table] = len(rows)
+
+    def _catch_up(self, statement: str) -> None:
+        self._hand_over()
+        for table in _names_behind(statement):
+            if rows := _backlog.pop(table, None):
+                lines = b"\n".join(map(orjson.dumps, rows)).decode()
                 _run(f"INSERT INTO retinue.{table} FORMAT JSONEachRow\n{lines}", None, INSERT_SETTINGS)
-                self._in_engine[table] = len(rows)
+
+
+def _names_behind(statement: str) -> list[str]:
+    """The tables and views that a statement names, and those from which they are made."""
+    sources = _sources()
+    names = sorted(sources.keys() & _WORD.findall(statement))
+    for name in names:
+        names += sorted(sources[name].difference(names))
+    return names
+
+
+@cache
+def _sources() -> dict[str, set[str]]:
+    """For each table and view, those that its definitions mention."""
+    words: defaultdict[str, set[str]] = defaultdict(set)
+    for statement in _migrations():
+        if defined := _DEFINED.search(re.sub("(?m)^ *--.*", "", statement)):
+            words[defined[1]].update(_WORD.findall(statement))
+    return {name: mentioned & words.keys() for name, mentioned in words.items()}
+
+
+def _migrations() -> list[str]:
+    return [statement for _, script in migrate.scripts() for statement in script]
 
 
 def _run(
@@ -88,7 +124,9 @@ def _run(
         database=settings.get("database"),
         output_format=output_format or "TabSeparated",
         parameters={name.removeprefix("param_"): value for name, value in bound.items()},
-        settings={name: str(value) for name, value in settings.items() if name != "database"},
+        # For so few rows, more threads only cost more.
+        settings={"max_threads": "1"}
+        | {name: str(it) for name, it in settings.items() if name != "database"},
     )
     try:
         return _engine().run(statement)
@@ -105,6 +143,7 @@ def _engine() -> "Engine":
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     engine = Engine(folder)
     atexit.register(engine.close)
-    for statement in ["CREATE DATABASE retinue", *(it for _, script in migrate.scripts() for it in script)]:
-        engine.run(Statement(statement.encode(), read_only=False))
+    for statement in ["CREATE DATABASE retinue", *_migrations()]:
+        # The folder goes with the process, so nothing has to reach the disk.
+        engine.run(Statement(_FSYNC.sub(r"\1 = 0", statement).encode(), read_only=False))
     return engine
