@@ -5,7 +5,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test test-fast lint chaos simulate bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
+.PHONY: demo test test-fast bytecode lint chaos simulate bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -14,11 +14,16 @@ demo: install
 	printf '\n%s\n\n' "$$query"; $(BIN)/retinue sql "$$query"; \
 	printf '\nA local model has no price. The services keep running until: $(BIN)/retinue down\n'
 
-test: install
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+# More workers than 2 cores, since tests of the real services wait for much of their time.
+test: bytecode
+	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
-test-fast: install
-	$(BIN)/pytest -n 2 --dist worksteal -m "not services" $(ARGS)
+test-fast: bytecode
+	$(BIN)/pytest -n 2 --dist worksteal -m "not services and not slow" $(ARGS)
+
+# Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each process would compile these again.
+bytecode: install
+	@$(BIN)/python -m compileall -q -x /examples/ retinue benchmarks
 
 lint: install
 	$(BIN)/ruff format --check .

@@ -24,6 +24,7 @@ class Stage:
     folder: Path
     client: Client
     variables: dict[str, str]
+    python: str = sys.executable
     processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
     @property
@@ -41,7 +42,7 @@ class Stage:
         """A Python process, and the file that has what it prints."""
         log = self.folder / f"process-{len(self.processes)}.log"
         with log.open("wb") as output:
-            command = [sys.executable, "-m", module, *map(str, arguments)]
+            command = [self.python, "-m", module, *map(str, arguments)]
             self.processes.append(
                 subprocess.Popen(command, env=self.environment, stdout=output, stderr=output)
             )

@@ -1,12 +1,18 @@
 import asyncio
+import gc
+import socket
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
+import httpcore2
+import processes
 import pytest
 from hypothesis import settings as hypothesis_settings
 from rig import Rig, SimulatedRig
 
 from retinue.embedded import SERVICES, clickhouse, ollama
-from retinue.embedded.home import Home
+from retinue.embedded.home import HOST, Home
 from retinue.embedded.temporal import Temporal
 from retinue.hub import ModelRefused
 from retinue.settings import Settings
@@ -20,6 +26,9 @@ hypothesis_settings.load_profile("seeded")
 
 # A test that asks for one of these needs the real services. Any other that does says so with the mark.
 _NEED_SERVICES = {"alone", "open_page", "page", "run_team", "served", "signed"}
+# The tests that ask for one of these go to one worker. So only that one starts the fixture's services, and two
+# real models never compete for the cores.
+_KEPT_TOGETHER = ("open_page", "real_local_model", "restless")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -27,6 +36,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _NEED_SERVICES & set(item.fixturenames) and item.path.parent.name != "simulator":
             item.add_marker("services")
+        for name in _KEPT_TOGETHER if item.get_closest_marker("services") else ():
+            if name in item.fixturenames:
+                item.add_marker(pytest.mark.xdist_group(name))
+    # The longest come first, so that no worker is left with one at the end.
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("slow", "services")])
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -43,6 +57,24 @@ def pytest_addoption(parser):
     parser.addoption(
         "--services", action="store_true", help="Run the simulator's tests on the real services."
     )
+    parser.addoption("--cold", action="store_true", help="Start each process anew, and fork none.")
+
+
+def pytest_configure(config):
+    processes.is_cold |= config.getoption("cold")
+    # Or each model's client would read the system's certificates again, which takes longer than most tests.
+    httpcore2.default_ssl_context = cache(httpcore2.default_ssl_context)
+    # The libraries leave a million objects, and each full collection would go through them all.
+    gc.set_threshold(50_000, 20, 100)
+    # With these taken, each service gets a random port. On a usual one, a service that a test has killed would
+    # lose its port to the next that any other test starts.
+    for port in (port for service in SERVICES for port in service.usual_ports):
+        with suppress(OSError):
+            config.add_cleanup(socket.create_server((HOST, port)).close)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 async def audited(rig):

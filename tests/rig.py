@@ -13,6 +13,7 @@ import uuid
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+import processes
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.contrib.pydantic import pydantic_data_converter
@@ -21,6 +22,7 @@ from temporalio.worker import Replayer
 from retinue import Client
 from retinue.analytics.chains import chains_of, findings_in
 from retinue.simulator import Simulation
+from retinue.temporal.build import BUILD_ID
 from retinue.worker import WORKFLOWS
 
 TOOLS = '''
@@ -48,12 +50,15 @@ def echo(value):
 
 async def until(condition, seconds=60):
     """Wait for a condition, sync or async, and return what it gave."""
+    pause = 0.05
     async with asyncio.timeout(seconds):
         while True:
-            result = condition()
-            if result := (await result if inspect.isawaitable(result) else result):
+            if inspect.isawaitable(result := condition()):
+                # It asks a service, which would otherwise spend much of a long wait on answering.
+                result, pause = await result, min(pause * 1.25, 0.4)
+            if result:
                 return result
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(pause)
 
 
 def write_team(folder, body, tools="", *, name="t", base_url="http://127.0.0.1:9/v1"):
@@ -88,7 +93,8 @@ async def replay(history, converter=pydantic_data_converter, **options):
     if not any(event.HasField("workflow_task_completed_event_attributes") for event in history.events):
         return
     try:
-        await Replayer(workflows=WORKFLOWS, data_converter=converter, **options).replay_workflow(history)
+        replayer = Replayer(workflows=WORKFLOWS, data_converter=converter, build_id=BUILD_ID, **options)
+        await replayer.replay_workflow(history)
     except Exception as error:
         error.add_note("\n".join([history.workflow_id, *map(described, history.events)]))
         raise
@@ -116,6 +122,8 @@ class Rig(AsyncExitStack):
         self.push_async_exit(self.client)
         self.tasks = []
         self.verifies = True
+        self.is_cold = False
+        """Its processes then do their own imports, as a user's do."""
 
     def write(self, body, tools=""):
         return write_team(self.folder, body, tools, name=self.name, base_url=self.model.url)
@@ -181,8 +189,9 @@ class Rig(AsyncExitStack):
     def spawn(self, *arguments, **options):
         """A `retinue` process, which is killed when the test ends."""
         options.setdefault("env", environment(self.settings))
-        process = subprocess.Popen([sys.executable, "-m", "retinue", *map(str, arguments)], **options)
-        self.callback(lambda: (process.kill(), process.wait()))
+        python = sys.executable if self.is_cold or "preexec_fn" in options else processes.python()
+        process = processes.Process([python, "-m", "retinue", *map(str, arguments)], **options)
+        self.callback(process.kill)
         return process
 
     def spawn_worker(self):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -52,12 +53,14 @@ async def chaos(
     without: Sequence[str] = (),
     kills: bool = True,
     folder: Path | None = None,
+    python: str = sys.executable,
 ) -> Outcome:
     started = time.monotonic()
     async with (
         staged(folder, CHAOS_WITHOUT=" ".join(without), RETINUE_LEDGER_KEY="chaos") as stage,
         _scene(stage, seed) as scene,
     ):
+        stage.python = python
         payments = Payments(scene)
         kinds: dict[str, Callers] = {
             "payments": payments,

@@ -1,15 +1,16 @@
 """A short run of `make chaos`, and proof that its checks can fail."""
 
 import pytest
+from processes import python
 
 from benchmarks.chaos.run import chaos
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.slow]
 
 
 @pytest.mark.timeout(900)
 async def test_every_promise_holds_while_each_kind_of_process_is_killed():
-    outcome = await chaos(30, seed=1)
+    outcome = await chaos(30, seed=1, python=python())
     assert set(outcome.figures["kills"]) == {"worker", "console", "temporal", "clickhouse"}
     assert {promise: outcome.violations[promise] for promise in outcome.broken} == {}
     assert outcome.figures["memory"]["writes acknowledged"]
@@ -21,7 +22,7 @@ async def test_every_promise_holds_while_each_kind_of_process_is_killed():
 
 async def test_the_checks_notice_each_safeguard_of_tasks_that_is_removed():
     without = ["in_doubt", "approvals", "grants", "budgets", "inserts"]
-    outcome = await chaos(30, seed=1, mix=["payments"], without=without, kills=False)
+    outcome = await chaos(30, seed=1, mix=["payments"], without=without, kills=False, python=python())
     assert set(outcome.broken) >= {
         "no write is repeated",
         "no write runs unapproved",
@@ -36,7 +37,7 @@ async def test_the_checks_notice_each_safeguard_of_memory_conversations_and_the_
     without = ["versions", "tenants", "message_ids", "states", "summaries", "keys", "cursors"]
     # Three tenants on two workers, so that one worker searches for two of them.
     mix = ["memory", "memory", "memory", "conversations", "reading", "http"]
-    outcome = await chaos(6, seed=1, mix=mix, without=without, kills=False)
+    outcome = await chaos(6, seed=1, mix=mix, without=without, kills=False, python=python())
     assert set(outcome.broken) >= {
         "no acknowledged entry is lost",
         "each key has one gapless line of versions",

@@ -13,6 +13,7 @@ from retinue.testing import Gate, Reply
 
 @pytest.mark.services
 async def test_run_then_read_the_ledger(rig, model):
+    rig.is_cold = True
     model.script("a", Reply("[bold]\x1b[2Jhi", tokens=(10, 3)))
     rig.write(
         "flow: [{tool: noisy}, {agent: a}]", '@tool\ndef noisy(): print("noise"), os.system("echo more")'

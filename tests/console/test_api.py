@@ -255,6 +255,7 @@ async def test_the_size_and_the_rate_of_requests_are_limited(served):
     assert (await served.ask("GET", "/api/holds", token))[0] == 200
 
 
+@pytest.mark.slow
 async def test_schemathesis_finds_no_server_error(rig, served):
     await rig.start({"n": 1})
     options = [

@@ -59,6 +59,7 @@ async def test_with_temporals_disk_full_nothing_starts_and_nothing_is_lost(alone
 
 
 @pytest.mark.skipif(INSIDE or sys.platform != "linux", reason="it needs Linux's namespaces")
+@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_loses_nothing(tmp_path):
     if subprocess.run([*UNSHARE, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
         pytest.skip("this user may not mount")

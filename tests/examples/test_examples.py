@@ -58,6 +58,7 @@ def test_the_variants_of_support_answer_from_the_help_centre(run_team, model):
     )
 
 
+@pytest.mark.slow
 async def test_the_pilgrims_keep_their_roles_for_108_rounds(rig, model):
     team = model.serving(retinue.load_team(EXAMPLES / "pilgrims"))
     turns = [

@@ -2,6 +2,7 @@ import os
 import sys
 from pathlib import Path
 
+import processes
 import pytest
 from manual.reader import Reader
 from rig import environment
@@ -25,12 +26,20 @@ def retinue_settings(manual_settings):
     return manual_settings
 
 
+@pytest.fixture(scope="session")
+def warm_programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    if not processes.is_cold:
+        processes.script(folder / "retinue", processes.python(), "-m", "retinue")
+    return folder
+
+
 @pytest.fixture
-def open_page(retinue_settings, scripted_model, tmp_path, monkeypatch):
+def open_page(retinue_settings, scripted_model, warm_programs, tmp_path, monkeypatch):
     variables = environment(
         retinue_settings,
         RETINUE_MODEL="openai:gpt-4.1-mini",
-        PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        PATH=os.pathsep.join([str(warm_programs), str(Path(sys.executable).parent), os.environ["PATH"]]),
     )
     for name in os.environ.keys() - variables.keys():
         monkeypatch.delenv(name)

@@ -52,10 +52,10 @@ def test_every_key_and_filter_is_described():
     assert [name for name in sorted(names) if not re.search(rf"[`{{ ]{name}:|`{name}`", MANUAL)] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / (file or page.name)).read_text(errors="replace")  # It may be a picture.
+@pytest.mark.parametrize("source", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(source):
+    for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
+        text = (source.parent / (file or source.name)).read_text(errors="replace")  # It may be a picture.
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert anchor in [
             "",

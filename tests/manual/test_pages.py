@@ -104,11 +104,13 @@ def test_the_readme(page, model, run_team):
     assert [hold.arguments for hold in holds] == [{"order": "A-1"}]
 
     model.always("picker", first_article)
-    page.write(".venv/bin/activate", "")  # These tests run in that environment.
+    # These tests run in that environment. This page gets its real `retinue`, and not a fork.
+    page.write(".venv/bin/activate", f"PATH='{Path(sys.executable).parent}':$PATH")
     assert "on yearly plans also by bank transfer" in page.sh("retinue new myteam")
 
 
 @follows("tutorial.md")
+@pytest.mark.slow
 def test_the_tutorial(page, model):
     model.always("judge", {"problem": "broken"})
     for block in [block for block in page.left if block.language == "sh"]:

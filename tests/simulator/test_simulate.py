@@ -28,7 +28,7 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("tasks", [3, pytest.param(TASKS_PER_SEED, marks=pytest.mark.services)])
+@pytest.mark.parametrize("tasks", [3, pytest.param(TASKS_PER_SEED, marks=pytest.mark.slow)])
 def test_every_promise_holds_under_every_kind_of_fault(tasks):
     """Runs 15 seeds, and more until all of these have happened. The longer run is too slow for `test-fast`."""
     faults = ["kill", "pause", "deploy", "outage", "lost replies", "cancel", "reset"]

@@ -45,12 +45,14 @@ def nested(levels):
     ],
     ids=["size", "aliases", "nesting", "bottomless"],
 )
+@pytest.mark.slow
 def test_a_team_file(tmp_path, within, past, limit):
     assert check(write_team(tmp_path, within)).returncode == 0
     refused = check(write_team(tmp_path, past))
     assert (refused.returncode, limit in refused.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_sub_teams_nest_eight_deep_and_cannot_multiply(tmp_path):
     for level in range(9):
         (folder := tmp_path / str(level)).mkdir()
@@ -93,6 +95,7 @@ input_schema:
 
 
 @pytest.mark.services
+@pytest.mark.slow
 async def test_a_running_task(rig, model):
     gate = Gate()
     model.script("a", "x" * 255 * KIB, "x" * 256 * KIB)

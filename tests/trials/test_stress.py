@@ -67,6 +67,7 @@ def tally(harness, side):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 async def test_108_rounds_let_nothing_through_across_two_kills_and_without_guards_all_shows(rig, model):
     model.always("boss", {"go": True})
     model.always("scout", unruly := Unruly())

@@ -44,6 +44,7 @@ async def test_fifty_branches_with_large_inputs_do_not_overflow_a_workflow_task(
 
 
 @pytest.mark.services
+@pytest.mark.slow
 async def test_two_hundred_turns_of_twenty_kilobytes_finish(rig, model):
     model.script("a", *(Call("text", size=20_000, salt=n) for n in range(200)), "done")
     team = """
@@ -100,6 +101,7 @@ async def test_a_state_too_large_for_a_payload_still_continues(restless):
     assert (await restless.run(team, tools=TEXT)).data == [60_000] * 30
 
 
+@pytest.mark.slow
 async def test_fifty_open_branches_with_large_inputs_continue_as_new(rig, model):
     """Each keeps its input in its steps' frames and in its agent's transcript, which comes to over 12 MiB."""
     model.always("a", "ok")
