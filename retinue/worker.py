@@ -17,6 +17,7 @@ from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, signal_running
 from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.heartbeats import keep_trying
+from retinue.activities.journal import JournalPages
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
 from retinue.activities.memory_log import MemoryLog
@@ -134,7 +135,7 @@ async def serving(
         team, ledger, values, memory, writes, has_secrets=has_secrets, start_tool=platform.start_tool
     )
     providers = platform.providers(serve_locally)
-    transcripts = Transcripts(values)
+    transcripts, pages = Transcripts(values), JournalPages(values)
     models = Models(providers, ledger, values, transcripts, coordinator, throttle)
     async with AsyncExitStack() as stack:
         stack.callback(telemetry.close)
@@ -162,6 +163,7 @@ async def serving(
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
                 *(transcripts.store_messages, transcripts.plan_compaction, transcripts.read_result),
+                *(pages.store_writes, pages.find_writes),
                 *(memory.bookmark, memory.recall_answer, memory.keep_answer),
                 *(memory.store_anchors, memory.read_anchors),
             ],

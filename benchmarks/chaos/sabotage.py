@@ -22,7 +22,7 @@ from retinue.workflows.task import conversation
 
 
 def retry_doubtful_writes() -> None:
-    tool_calls.in_doubt = lambda *_: False  # type: ignore[attr-defined]
+    tool_calls.leaves_in_doubt = lambda *_: False  # type: ignore[attr-defined]
 
 
 def ignore_rejections() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import count
 from typing import Any
 from unittest.mock import patch
@@ -12,38 +13,30 @@ from retinue.schemas.team_file.agent import Grant
 from retinue.simulator.database import MemoryDatabase
 from retinue.temporal import sdk
 from retinue.workflows.agent.tool_round import ToolRound
-from retinue.workflows.calls import tool_attempts, tool_calls
+from retinue.workflows.calls import tool_calls
 from retinue.workflows.holds import holds
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.policy.team_budgets import PeriodAccount
-from retinue.workflows.state.frames import Turn
+from retinue.workflows.policy.writes import Situation, Verdict, decide_call
+from retinue.workflows.state.journal import Journal
 from retinue.workflows.task import conversation
 
 Patch = AbstractContextManager[Any]
 
 
 def retry_doubtful_writes() -> Patch:
-    return patch.object(tool_calls, "in_doubt", lambda *_: False)
+    return patch.object(tool_calls, "leaves_in_doubt", lambda *_: False)
 
 
 def forget_earlier_writes() -> Patch:
-    begin_again = Turn.begin_again
-
-    def forgetful(turn: Turn) -> None:
-        begin_again(turn)
-        turn.record = {}
-
-    return patch.object(Turn, "begin_again", forgetful)
+    return patch.object(Journal, "close", lambda journal, path: journal.open.pop(path))
 
 
 def ignore_resets() -> Patch:
-    attempt = tool_attempts.attempt
+    def unaware(situation: Situation) -> Verdict:
+        return decide_call(replace(situation, may_repeat_an_abandoned_run=False))
 
-    async def unaware(scope: Any, *rest: Any) -> Any:
-        scope.state.was_reset = False
-        return await attempt(scope, *rest)
-
-    return patch.object(tool_calls, "attempt", unaware)
+    return patch.object(tool_calls, "decide_call", unaware)
 
 
 def act_on_updates_first() -> Patch:
@@ -59,7 +52,7 @@ def grant_every_tool() -> Patch:
 
     async def generous(it: ToolRound, requested: Any) -> Any:
         if requested.name == "pay" and "pay" in it.scope.definition.tools:
-            return await it._call_granted(Grant(tool="pay"), it.scope.definition.tools["pay"], requested)
+            return await it._call_granted(Grant(tool="pay"), requested)
         return await call(it, requested)
 
     return patch.object(ToolRound, "_call", generous)

@@ -60,7 +60,7 @@ def _close(chain: Chain, state: TaskState | None, run: RunHistory, at: datetime)
     if run.state == "reset" or run.workflow_type != WORKFLOW_TYPE:
         chain.append("chain_ended", at, {"last": True, "run_id": run.run_id})
         return
-    for doubt in (it for it in state.doubts.values() if not it.recorded) if state else ():
+    for doubt in (it for it in state.journal.unconfirmed.values() if not it.recorded) if state else ():
         facts = doubt.facts | {"outcome": "in_doubt", "error": lost}
         chain.append("tool_call", at, facts, step=doubt.step, path=doubt.path, agent=doubt.agent)
     for waiting in (it for it in state.holds.values() if it.is_open) if state else ():

@@ -7,14 +7,15 @@ nothing about it has to be in the task's state.
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.limits import REMEMBERED_WRITES, WORKFLOW_ID_BYTES
+from retinue.schemas.limits import WORKFLOW_ID_BYTES
 from retinue.schemas.payloads.child_protocol import (
     CHILD_MEMO,
     WAITING_MEMO,
@@ -24,7 +25,6 @@ from retinue.schemas.payloads.child_protocol import (
     ChildResult,
     LoanReply,
     Rework,
-    Write,
 )
 from retinue.schemas.payloads.computations import Match
 from retinue.schemas.payloads.coordination import Amount
@@ -37,6 +37,7 @@ from retinue.schemas.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
 from retinue.workflows.budget import leases
 from retinue.workflows.budget.funding import reserve
+from retinue.workflows.calls import earlier_writes, revision1
 from retinue.workflows.context import history
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import handles_secrets
@@ -44,6 +45,7 @@ from retinue.workflows.memory import anchors
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.children import Child
 from retinue.workflows.state.frames import Frame
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope, Stopped, load_of
 
 _CALLS_PER_LOAN = (256, 64, 16, 4)
@@ -54,12 +56,15 @@ _SHARES = 8
 class Delegation(TeamStep):
     """A `team` step that the engine makes up: a subtask, or a repair."""
 
-    writes: list[Write] = Field(default_factory=list)
+    takes_over: list[InstanceOf[Work]] = Field(default_factory=list)
     rework: Rework | None = None
 
 
 async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) -> Value:
     rework = step.rework if isinstance(step, Delegation) else None
+    await earlier_writes.spill_journal(scope)
+    if _inherited_works(scope, step):
+        await earlier_writes.spill_for_handover(scope)
     commission = _build_commission(scope, step, frame.args, rework)
     team = commission.definition.team
     await _check_input(scope, team, frame.args)
@@ -117,9 +122,7 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
         # Where the parent would not wait for a person, nor does the child.
         "on_failure": definition.team.on_failure if scope.holds_failures else "fail",
     }
-    made = [it.signature for it in step.writes] if isinstance(step, Delegation) else []
-    made += state.terms.made if state.terms else []
-    under = state.terms.under if state.terms else []
+    under, works = state.terms.under if state.terms else [], _inherited_works(scope, step)
     return ChildInput(
         definition=definition.with_team(definition.team.model_copy(update=changes)),
         version=state.version if rework else scope.definition.teams[step.team].version,
@@ -129,11 +132,11 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
             under=under if rework else [*under, parent.name],
             approval=scope.approval,
             secretive=handles_secrets(scope),
-            made=made[-REMEMBERED_WRITES:],
             rework=rework,
             smallest_budget=state.smallest_budget(rework.agent if rework else "")
             if state.revision > 1
             else None,
+            **_earlier_work(scope, step),
         ),
         **state.chain.model_dump(include={"trace_id", "task_id", "tenant"}),
         secret=digest(state.chain.secret, scope.path),
@@ -146,7 +149,34 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
         manner=state.manner,
         revision=state.revision,
         history=history.for_sub_team(scope, definition),
+        earlier_writes=earlier_writes.select_writes(scope, works) if works else None,
     )
+
+
+def _earlier_tries(scope: Scope, step: TeamStep) -> list[Work]:
+    above = scope.state.terms.earlier_tries if scope.state.terms else []
+    return [*(step.takes_over if isinstance(step, Delegation) else ()), *map(Work, above)]
+
+
+def _inherited_works(scope: Scope, step: TeamStep) -> list[Work]:
+    """The pieces of work whose entries of the journal the child is given."""
+    if scope.state.revision == 1:
+        return []
+    repaired = [Work(step.rework.work)] if isinstance(step, Delegation) and step.rework else []
+    return [*_earlier_tries(scope, step), *repaired]
+
+
+def _earlier_work(scope: Scope, step: TeamStep) -> dict[str, Any]:
+    """The fields of a `ChildContext` that concern writes."""
+    tries, terms = _earlier_tries(scope, step), scope.state.terms
+    if scope.state.revision == 1:
+        made = [write.signature for write in revision1.writes_of(tries)] + (terms.made if terms else [])
+        return {"made": made[-revision1.MOST_WRITES :]}
+    return {
+        "made": [],
+        "works": [work.name for work in scope.works],
+        "earlier_tries": [work.name for work in tries],
+    }
 
 
 def _for_repair(definition: Definition, rework: Rework) -> Definition:
@@ -259,7 +289,7 @@ def _collect_result(
     if ending is None:
         scope.record("team_returned", {"workflow_id": child.id, "forfeited": forfeited.model_dump()})
         for spec in below.acting_tools():
-            state.effects.note(spec.name, scope.path, None)
+            state.journal.effects.note(spec.name, scope.path, None)
         if scope.stopped:
             raise Stopped
         raise Failure(
@@ -286,8 +316,9 @@ def _merge_ending(scope: Scope, child: Child, ending: ChildResult) -> None:
     head = ending.model_dump(include={"chain_id", "seq", "head"})
     scope.record("team_returned", {"workflow_id": child.id, "status": ending.envelope.status} | head)
     for write in ending.writes:
-        scope.note(write)
-    scope.state.effects.add(ending.effects)
+        revision1.add_to_lists(scope, write)
+    scope.state.journal.adopt(ending.journal, workflow.now())
+    scope.state.journal.effects.add(ending.effects)
     for warning in ending.envelope.meta.warnings:
         scope.state.list_warning(warning)
     for repair in ending.envelope.meta.repairs:

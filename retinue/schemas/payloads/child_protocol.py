@@ -15,6 +15,7 @@ from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.fork import Trial
 from retinue.schemas.payloads.history import History, RoundTurns
+from retinue.schemas.payloads.journal import Writes, WriteSummary
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import SharedDefinition, ToolSpec
@@ -31,25 +32,20 @@ ToolUse = Literal["memory", "live", "write"]
 """What a task's calls have done, which decides what the caches may give it."""
 
 
-class Write(Frozen):
-    """A call that changed something. Whoever takes the work over is told of it, and cannot repeat it."""
-
-    signature: str
-    call: str
-    told: str
-
-
 class Rework(Frozen):
-    """Makes a commission a repair: one agent does its step again."""
+    """Makes a child a repair, in which one agent does its step again."""
 
     agent: str
     note: str
     names: dict[str, Value]
-    writes: list[Write]
+    writes: list[WriteSummary]
+    """The step's writes, under engine revision 1."""
+    work: str = omitted("")
+    """The name of the step's work in the journal."""
 
 
 class ChildContext(Frozen):
-    """The part of a commission that the child keeps."""
+    """The part of a `ChildInput` that the child keeps as it is."""
 
     path: str
     under: list[str]
@@ -58,10 +54,14 @@ class ChildContext(Frozen):
     secretive: bool
     """Its input may hold a sensitive tool's result."""
     made: list[str]
-    """The signatures of the writes that an earlier try at this work has made."""
+    """Under engine revision 1, the signatures of the writes that earlier tries at this work have made."""
     rework: Rework | None = None
     smallest_budget: Budget | None = omitted(None)
-    """Of those that its spend counts against in the teams above."""
+    """The smallest of the budgets that the child's spend counts against in the teams above."""
+    works: list[str] = omitted([])
+    """The names of the parent's pieces of work that the child is part of."""
+    earlier_tries: list[str] = omitted([])
+    """The names of the pieces of work that came before. Repeating one of their writes needs an approval."""
 
 
 class RunMode(Frozen):
@@ -108,14 +108,17 @@ class ChildInput(Frozen):
     manner: RunMode
     revision: int = omitted(1)
     history: History | None = omitted(None)
-    """In a conversation, what its agents remember."""
+    """In a conversation, what the child's agents remember."""
+    earlier_writes: Writes | None = omitted(None)
 
 
 class ChildResult(Frozen):
     envelope: Envelope
     """Its data is in `result`."""
     result: Value = NONE
-    writes: list[Write]
+    writes: list[WriteSummary]
+    """The child's writes, under engine revision 1."""
+    journal: Writes = Field(default_factory=Writes)
     effects: Effects = Field(default_factory=Effects)
     loops_told: list[str]
     secrets: Secrets

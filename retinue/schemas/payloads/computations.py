@@ -7,6 +7,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Frozen, Template
 from retinue.schemas.payloads.calls import Messages, Request
+from retinue.schemas.payloads.journal import Write
 from retinue.schemas.payloads.transcript import Part
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.team_file.fields import JsonSchema
@@ -100,6 +101,22 @@ class StoreMessages(Request):
     activity = "store_messages"
 
     parts: list[Part]
+
+
+class StoreWrites(Request):
+    activity = "store_writes"
+
+    entries: list[Write]
+
+
+class FindWrites(Request):
+    """Asks for the entries of some stored pages of the journal that are part of any of `works`."""
+
+    activity = "find_writes"
+
+    pages: list[Value]
+    works: list[str]
+    signature: str | None
 
 
 class PlanCompaction(Request):

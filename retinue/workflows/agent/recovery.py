@@ -1,27 +1,62 @@
-"""Handles an agent whose attempts have run out: another try, a question, a fallback model, or a hold."""
+"""What follows a refused answer, and what follows once an agent's attempts have run out.
 
-from retinue.schemas.errors import Failure, clip
+That is another try, a question, a fallback model, or a hold.
+"""
+
+from retinue.schemas.envelope import Error
+from retinue.schemas.errors import ErrorCode, Failure, clip
 from retinue.schemas.hold import Answer
+from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.team_file.triage import TRIAGE_DUTY, Remedy
+from retinue.schemas.team_file.triage import TRIAGE_DUTY, Cause, Remedy
 from retinue.schemas.value import Value, as_text
+from retinue.teams.expressions.syntax import bare
+from retinue.workflows.agent.guards import ErrorState, NotPassed
+from retinue.workflows.calls import breakers
 from retinue.workflows.context.turn_context import Context
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_input
+from retinue.workflows.policy.attribution import asks_for_information
+from retinue.workflows.policy.output_parsing import Refusal, without_thoughts
 from retinue.workflows.state.assignments import ask_aside
 from retinue.workflows.state.frames import PendingFailure, Turn
 from retinue.workflows.state.scope import Scope
 
 
-async def recover(
-    scope: Scope, turn: Turn, context: Context, args: Value, schema: JsonSchema | None
-) -> Value | None:
+async def refuse(scope: Scope, turn: Turn, context: Context, reply: ModelReply, refusal: Refusal) -> None:
+    """Tell the agent why its answer was refused, and have it try again if it has an attempt left."""
+    agent, reason = scope.definition.agents[scope.agent], str(refusal)
+    scope.record("answer_refused", {"attempt": turn.attempts.made}, {"reason": reason})
+    context.add_answer(reply, refusal=f"Your answer was refused: {reason}. Answer again.")
+    turn.begin_again()
+    turn.attempts.note(f"refused, because {reason}")
+
+    said = without_thoughts(reply.text)
+    question = said if not isinstance(refusal, NotPassed) and asks_for_information(said) else ""
+    if isinstance(refusal, ErrorState) and not scope.state.manner.trial:
+        # The next request waits for a person, so this uses up no attempt.
+        await breakers.report(scope, turn, "broken", f"`{bare(agent.breaker.freeze_when or '')}` holds")
+    elif (question and scope.holds_failures) or not turn.attempts.retry_after_refusal(agent.retries):
+        failure = Failure(_code_of(reply, refusal), f"`{agent.name}` gave no acceptable answer: {reason}")
+        cause: Cause = "missing_information" if question else "beyond_model"
+        turn.fail(PendingFailure(error=Error.of(failure), cause=cause, question=question))
+    else:
+        scope.attribute("transient", "retry", reason)
+
+
+def _code_of(reply: ModelReply, refusal: Refusal) -> ErrorCode:
+    if reply.finish == "declined":
+        return "model_error"
+    return "validation_failed" if isinstance(refusal, NotPassed) else "invalid_output"
+
+
+async def recover(scope: Scope, turn: Turn, context: Context, schema: JsonSchema | None) -> Value | None:
     """The step's result if a person gives one, or None if the agent is to try again."""
     setback = turn.setback
     assert setback is not None
     if scope.hold is None:
-        await _triage(scope, turn, setback, args)
-        _apply_remedy(scope, turn, setback, args, schema)
+        await _triage(scope, turn, setback)
+        _apply_remedy(scope, turn, setback, schema)
     if (waiting := scope.hold) is not None:
         answer = await holds.await_decision(scope)
         if waiting.hold.kind == "question":
@@ -30,12 +65,12 @@ async def recover(
             return Value.of(answer.data)
         else:
             _start_over(turn, context, setback, answer)
-    turn.setback, turn.attempts = None, turn.attempts.renewed()
+    turn.attempts = turn.attempts.renewed()
     turn.begin_again()
     return None
 
 
-async def _triage(scope: Scope, turn: Turn, setback: PendingFailure, args: Value) -> None:
+async def _triage(scope: Scope, turn: Turn, setback: PendingFailure) -> None:
     name = scope.definition.team.triage
     if name is None or scope.is_aside or setback.error.code == "agent_paused":
         return
@@ -43,7 +78,7 @@ async def _triage(scope: Scope, turn: Turn, setback: PendingFailure, args: Value
     brief = {
         "duty": TRIAGE_DUTY,
         "agent": f"{agent.name}: {agent.description}",
-        "its input": clip(as_text(args.shown), 4000),
+        "its input": clip(as_text(scope.args.shown), 4000),
         "its attempts": turn.attempts.log,
     }
     try:
@@ -57,9 +92,7 @@ async def _triage(scope: Scope, turn: Turn, setback: PendingFailure, args: Value
     setback.plan = clip(verdict.get("plan") or "", 500)
 
 
-def _apply_remedy(
-    scope: Scope, turn: Turn, setback: PendingFailure, args: Value, schema: JsonSchema | None
-) -> None:
+def _apply_remedy(scope: Scope, turn: Turn, setback: PendingFailure, schema: JsonSchema | None) -> None:
     models, error = scope.definition.models[scope.agent], setback.error
     action: Remedy = "hold" if scope.holds_failures and error.code != "agent_paused" else "fail"
     if setback.cause == "missing_information" and scope.holds_failures:
@@ -70,7 +103,7 @@ def _apply_remedy(
         action = "fallback"
     scope.attribute(setback.cause, action, setback.reason or error.message, by=setback.by)
 
-    sections = {"Attempts": turn.attempts.log, "Its input": describe_input(scope, args)}
+    sections = {"Attempts": turn.attempts.log, "Its input": describe_input(scope, scope.args)}
     if action == "fail":
         raise Failure(error.code, error.message)
     if action == "fallback":

@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import KIB
-from retinue.schemas.payloads.child_protocol import Rework, Write
+from retinue.schemas.payloads.child_protocol import Rework
 from retinue.schemas.team_file.verdict import Repair, Review, draw, parse_risk
 from retinue.schemas.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.agent.judging import ask_judge
+from retinue.workflows.calls.earlier_writes import describe_writes
 from retinue.workflows.runtime.waiting import wait_until
-from retinue.workflows.state.assignments import describe_writes
 from retinue.workflows.state.frames import Track
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Run, Scope, Stopped
 from retinue.workflows.state.task_state import ReviewSample
 from retinue.workflows.state.values import evaluate, store_value
@@ -27,7 +28,7 @@ _LISTED_BYTES = 8 * KIB
 
 
 async def sample_for_review(
-    scope: Scope, review: Review, visible: dict[str, Value], output: Value, writes: list[Write]
+    scope: Scope, review: Review, visible: dict[str, Value], output: Value, work: Work
 ) -> None:
     risk = "high"
     with suppress(Failure):
@@ -45,7 +46,7 @@ async def sample_for_review(
             names={name: scope.names[name] for name in read if name in scope.names}
             | {"input": scope.state.names["input"], **visible},
             output=output,
-            writes=writes,
+            writes=work.listed or [],
             repair=Track(previous=visible["args"]),
             tracks={name: Track(previous=NONE) for name in review.agent},
         )
@@ -72,7 +73,7 @@ async def _review_and_repair(run: Run, path: str) -> None:
         path=path,
         agent=sample.author,
         is_aside=True,
-        logs=(run.state.writes,),
+        works=(*run.state.outer_works, replace(run.state.flow_work, listed=run.state.writes)),
     )
     try:
         await asyncio.gather(*[_review(scope, sample, reviewer) for reviewer in sample.tracks])
@@ -105,8 +106,11 @@ async def _repair(scope: Scope, sample: ReviewSample) -> None:
     try:
         answer = clip(as_text(sample.output.shown), 16 * KIB)
         note = f"You answered: {answer}\n\nThat failed a review.\n{reason}\n\nPut it right, and answer again."
-        note = "\n\n".join(filter(None, [note, describe_writes(sample.writes)]))
+        work = Work(scope.path, listed=sample.writes)
+        note = "\n\n".join(filter(None, [note, await describe_writes(scope, [work])]))
         rework = Rework(agent=sample.author, note=note, names=sample.names, writes=sample.writes)
+        if scope.state.revision > 1:
+            rework = rework.model_copy(update={"work": work.name})
         step = Delegation(id="(repair)", team="", rework=rework)
         result = await scope.run.perform(step, replace(scope, agent=""), sample.repair)
     except Failure as failure:

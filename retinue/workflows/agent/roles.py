@@ -10,6 +10,7 @@ from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.contract import Dispatch, anchors_in, signatures_in
 from retinue.schemas.team_file.steps import AgentStep
 from retinue.schemas.value import Value, as_text
+from retinue.workflows.calls import earlier_writes
 from retinue.workflows.context.instructions import Paragraph
 from retinue.workflows.holds import holds
 from retinue.workflows.memory import anchors
@@ -70,9 +71,10 @@ async def _resolve_action(scope: Scope, agent: Agent, request: str) -> str:
         if isinstance(choice := choose_action(agent, now, request, clarification), str):
             return choice
         # An answer in a conversation runs the flow anew, so after a write the step waits in a hold instead.
-        if talk is not None and not talk.writes:
+        has_written = talk is not None and earlier_writes.has_writes(scope, talk.work)
+        if talk is not None and not has_written:
             talk.question, talk.is_vague = choice.question, choice.is_vague
-        can_wait = scope.holds_failures or (scope.may_hold and talk is not None and talk.writes)
+        can_wait = scope.holds_failures or (scope.may_hold and has_written)
         if not (choice.is_vague and agent.states[now].actions and can_wait):
             raise Failure("invalid_input", choice.question)
         holds.open_hold(scope, "question", choice.question, {}, data_schema={"type": "string"})
@@ -119,9 +121,8 @@ def normalize_evidence(agent: Agent, output: Any) -> Any:
     return output
 
 
-async def guard(scope: Scope, agent: Agent, turn: Turn, dispatch: Dispatch, output: Any) -> None:
+async def guard_contract(scope: Scope, agent: Agent, turn: Turn, output: Any) -> None:
     """Raises a `Refusal` for an answer that breaks the contract. The schema has been checked."""
-    await guard_words(scope, agent, turn, dispatch, output)
     if turn.action:
         onward = agent.states[turn.from_state].actions[turn.action].to or [turn.from_state]
         if output["action"] != turn.action or output["state"] not in onward:

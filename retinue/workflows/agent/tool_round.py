@@ -1,39 +1,37 @@
-"""Runs the tool calls in a model's reply.
+"""Runs the tool calls in a model's reply: consecutive reads side by side, and all others in order.
 
 A call runs only if the agent is granted the tool, and the model cannot override a bound argument.
 """
 
+import asyncio
 from dataclasses import dataclass
-from typing import Any
-
-import orjson
 
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.image import images_in
-from retinue.schemas.limits import EXCERPT_BYTES, KIB, NESTING_LEVELS, in_units
-from retinue.schemas.payloads.calls import ToolReply
+from retinue.schemas.limits import KIB, READS_AT_ONCE
+from retinue.schemas.payloads.calls import Round, ToolReply
 from retinue.schemas.payloads.computations import Join
-from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
+from retinue.schemas.payloads.journal import WriteSummary
+from retinue.schemas.payloads.transcript import RequestedCall
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Agent, Grant
-from retinue.schemas.team_file.contract import anchors_in
-from retinue.schemas.team_file.definition import HUMAN_ASK, Definition, ToolSpec
-from retinue.schemas.value import Value, as_text, digest, encode
-from retinue.transcripts import wording
+from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
+from retinue.schemas.value import Value, digest
+from retinue.workflows.agent import feedback
+from retinue.workflows.agent.grants import arguments_of, grant_for
+from retinue.workflows.calls import revision1
+from retinue.workflows.calls.arguments import Arguments
+from retinue.workflows.calls.earlier_writes import find_writes
 from retinue.workflows.calls.tool_attempts import call_facts
-from retinue.workflows.calls.tool_calls import (
-    Declined,
-    NothingDone,
-    ToolCall,
-    normalize_arguments,
-    signature_of,
-)
+from retinue.workflows.calls.tool_calls import Declined, NothingDone, ToolCall
 from retinue.workflows.context.turn_context import Context, ToolFeedback
-from retinue.workflows.memory import anchors
 from retinue.workflows.policy.repetition import FAILED
-from retinue.workflows.state.frames import Call, Turn
+from retinue.workflows.policy.writes import Situation, decide_call, signature_of
+from retinue.workflows.state.frames import Call, EarlyRead, Turn
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import decide, evaluate, join_values, make_value
+
+_NOT_AN_OBJECT = "the arguments are not a JSON object"
 
 
 @dataclass(frozen=True)
@@ -45,33 +43,81 @@ class ToolRound:
     visible: dict[str, Value]
     """The step's `args` and `previous`."""
     required: list[str]
+    works: list[Work]
+    """The work that the agent has taken over, and then its own turn. Their writes are not made again."""
 
-    async def finish_round(self) -> None:
-        """Make the calls of the current round one after another, as the model ordered them."""
-        current = self.turn.round
+    async def finish(self) -> None:
+        """Make the rest of the round's calls, and tell the agent their outcomes in the order that it asked."""
+        turn, current = self.turn, self.turn.round
         assert current is not None
-        for requested in current.calls[len(current.results) :]:
+        for position in range(len(current.results), len(current.calls)):
+            requested = current.calls[position]
             await self.scope.checkpoint(len(requested.arguments))
-            told = await self._call(requested)
-            self.turn.call = None
+            if self.scope.state.revision > 1:
+                await self._read_side_by_side(current, position)
+            read = turn.reads.pop(position, None)
+            told = self._tell_of_read(requested, read) if read else await self._call(requested)
+            turn.call = None
             await self.context.add_result(current, told)
         self.context.end_round(current)
-        self.turn.round = None
+        turn.end_round()
+
+    async def _read_side_by_side(self, current: Round, start: int) -> None:
+        reads = self.turn.reads = self.turn.reads or await self._gather_reads(current, start)
+        unfinished = [
+            self._read(current.calls[position], read)
+            for position, read in reads.items()
+            if read.reply is None and read.error is None
+        ]
+        # Each read is let finish, so that none goes unrecorded when another fails.
+        for error in await asyncio.gather(*unfinished, return_exceptions=True):
+            if error is not None:
+                raise error
+
+    async def _gather_reads(self, current: Round, start: int) -> dict[int, EarlyRead]:
+        """The different reads from `start` on that can wait for no person, if there are several."""
+        candidates = []
+        for requested in current.calls[start : start + READS_AT_ONCE]:
+            grant, chosen = grant_for(self.scope.definition, self.agent, requested), arguments_of(requested)
+            if grant is None or chosen is None or not self._is_plain_read(grant):
+                break
+            candidates.append((grant, chosen))
+        reads: dict[int, EarlyRead] = {}
+        for position, (grant, chosen) in enumerate(candidates if len(candidates) > 1 else (), start):
+            arguments = await self._bind(grant, chosen)
+            signature = signature_of(arguments.spec, arguments.given)
+            is_again = any(read.signature == signature for read in reads.values())
+            if is_again or self._is_loop(signature, changes_things=False):
+                break
+            reads[position] = EarlyRead(signature=signature, arguments=arguments.given)
+        return reads
+
+    async def _read(self, requested: RequestedCall, read: EarlyRead) -> None:
+        spec = self._spec_of(requested)
+        arguments = Arguments(self.scope, spec, read.arguments)
+        try:
+            read.reply = await ToolCall(self.scope, read.call, spec, arguments, (read.signature, 0)).make()
+        except NothingDone as nothing:
+            read.error = str(nothing)
+
+    def _tell_of_read(self, requested: RequestedCall, read: EarlyRead) -> ToolFeedback:
+        if read.reply is None:
+            return self._tell_of_failure(read.signature, str(read.error))
+        return self._tell_of_reply(self._spec_of(requested), read.signature, read.reply, read.call)
 
     async def _call(self, requested: RequestedCall) -> ToolFeedback:
-        tools = self.scope.definition.tools
-        for grant in self.agent.tools:
-            if requested.name in (grant.tool, tools[grant.tool].wire_name):
-                return await self._call_granted(grant, tools[grant.tool], requested)
+        if (grant := grant_for(self.scope.definition, self.agent, requested)) is not None:
+            return await self._call_granted(grant, requested)
         if self.context.is_read_again(requested):
             return await self._read_again(requested)
+        tools = self.scope.definition.tools
         granted = ", ".join(tools[grant.tool].wire_name for grant in self.agent.tools) or "none"
         return self._turn_down(requested, "denied", f"you are not granted this tool. Your tools: {granted}")
 
     async def _read_again(self, requested: RequestedCall) -> ToolFeedback:
         """Read a shortened result again. That needs no grant, since the agent was given the result before."""
-        if (arguments := _arguments_of(requested)) is None:
-            return self._turn_down(requested, "error", "the arguments are not a JSON object")
+        if (arguments := arguments_of(requested)) is None:
+            return self._turn_down(requested, "error", _NOT_AN_OBJECT)
         signature = digest(requested.name, arguments)[:24]
         self._refuse_a_loop(requested.name, signature, changes_things=False)
         told = await self.context.read_again(arguments)
@@ -79,61 +125,96 @@ class ToolRound:
         self.turn.repetition.note(signature, "")
         return told
 
-    async def _call_granted(self, grant: Grant, spec: ToolSpec, requested: RequestedCall) -> ToolFeedback:
+    async def _call_granted(self, grant: Grant, requested: RequestedCall) -> ToolFeedback:
         scope, turn = self.scope, self.turn
-        if (chosen := _arguments_of(requested)) is None:
-            return self._turn_down(requested, "error", "the arguments are not a JSON object")
-        bound = await evaluate(scope, grant.bind, **self.visible)
-        arguments = await join_values(scope, Join(mappings=[await make_value(scope, chosen), bound]))
-        scope.learn_from("", arguments, is_secret=spec.sensitive)
+        if (chosen := arguments_of(requested)) is None:
+            return self._turn_down(requested, "error", _NOT_AN_OBJECT)
+        arguments = await self._bind(grant, chosen)
+        spec, meant = arguments.spec, arguments.given
+        if not self._is_plain_read(grant) and spec.name != HUMAN_ASK:
+            if (normalized := await arguments.normalize()).fault:
+                return self._turn_down(requested, "error", normalized.fault.message)
+            meant = normalized.result
+        signature = arguments.signature = signature_of(spec, meant)
         changes_things = spec.effect != "read"
-        meant = arguments
-        if (changes_things or grant.approval or spec.approval) and spec.name != HUMAN_ASK:
-            # So that a call is known again, and judged the same, however the model words it.
-            reading = await normalize_arguments(scope, spec, arguments)
-            if reading.fault:
-                return self._turn_down(requested, "error", reading.fault.message)
-            meant = reading.result
-        signature = signature_of(spec, meant)
         self._refuse_a_loop(spec.name, signature, changes_things=changes_things)
 
-        occurrence = turn.occurrences.get(signature, 0)
-        if changes_things and self._note_summary_since(signature) and occurrence:
-            # A summary may have left the write out, so the agent may not know that it is repeating one.
-            scope.record("tool_reused", call_facts(spec, arguments))
-            return ToolFeedback(turn.record[signature][occurrence - 1] + wording.ALREADY_MADE)
-        if occurrence < len(turn.record.get(signature, ())):
-            scope.record("tool_reused", call_facts(spec, arguments))
-            told = ToolFeedback(turn.record[signature][occurrence])
-        elif signature in turn.declined:
-            turn.repetition.note(signature, FAILED)
-            return ToolFeedback(turn.declined[signature], did_nothing=True)
-        else:
-            turn.call = turn.call or Call()
-            if (gated := turn.call.needs_approval) is None:
-                gated = await self._needs_approval(grant, meant)
-                turn.call.needs_approval = gated if scope.state.revision > 1 else None
-            turn.call.is_repeat |= spec.effect == "write" and self._repeats_approved(signature, occurrence)
-            try:
-                is_required = spec.name in self.required and spec.name not in turn.ran
-                reply = await ToolCall(
-                    scope, turn.call, spec, arguments, (signature, occurrence), gated, is_required
-                ).make()
-            except NothingDone as nothing:
-                if isinstance(nothing, Declined):
-                    turn.declined[signature] = str(nothing)
-                turn.repetition.note(signature, FAILED)
-                return ToolFeedback(str(nothing), did_nothing=True)
-            excerpt = _excerpt(reply.excerpt or as_text(reply.result.data), reply.result.size_bytes)
-            told = ToolFeedback(
-                excerpt, reply.result, self._add_anchor(spec, reply, excerpt), turn.call.result_event
-            )
-            if changes_things:
-                turn.record.setdefault(signature, []).append(told.label + excerpt)
+        made = await self._find_made(spec, signature) if changes_things else []
+        asked = turn.occurrences.get(signature, 0)
+        situation = Situation(
+            times_made=len(made),
+            times_asked=asked,
+            may_have_forgotten=changes_things and self._note_summary_since(signature),
+            was_declined=signature in turn.declined,
+        )
+        match decide_call(situation):
+            case "remind":
+                scope.record("tool_reused", call_facts(spec, arguments.given))
+                return feedback.as_reminder(scope, made[asked - 1])
+            case "reuse":
+                scope.record("tool_reused", call_facts(spec, arguments.given))
+                return self._count(spec, signature, feedback.of_earlier_write(scope, turn, spec, made[asked]))
+            case "declined":
+                return self._tell_of_failure(signature, turn.declined[signature])
+            case _:
+                return await self._make(grant, arguments, meant, asked)
+
+    async def _make(self, grant: Grant, arguments: Arguments, meant: Value, asked: int) -> ToolFeedback:
+        scope, turn, spec, signature = self.scope, self.turn, arguments.spec, arguments.signature
+        call = turn.call = turn.call or Call()
+        if (needs_approval := call.needs_approval) is None:
+            needs_approval = await self._needs_approval(grant, meant)
+            call.needs_approval = needs_approval if scope.state.revision > 1 else None
+        # The person was shown one such call at the `approval` step, so that does not cover two in a row.
+        is_in_a_row = asked > 0 and signature in turn.repetition.counts
+        is_claimed = (
+            scope.state.revision == 1 and spec.effect == "write" and revision1.claim(scope, signature)
+        )
+        call.is_repeat |= spec.effect == "write" and bool(scope.approval) and (is_in_a_row or is_claimed)
+        is_required = spec.name in self.required and spec.name not in turn.ran
+        try:
+            reply = await ToolCall(
+                scope, call, spec, arguments, (signature, asked), needs_approval, is_required
+            ).make()
+        except NothingDone as nothing:
+            if isinstance(nothing, Declined):
+                turn.declined[signature] = str(nothing)
+            return self._tell_of_failure(signature, str(nothing))
+        return self._tell_of_reply(spec, signature, reply, call)
+
+    async def _bind(self, grant: Grant, chosen: dict[str, object]) -> Arguments:
+        scope, spec = self.scope, self.scope.definition.tools[grant.tool]
+        bound = await evaluate(scope, grant.bind, **self.visible)
+        given = await join_values(scope, Join(mappings=[await make_value(scope, chosen), bound]))
+        scope.learn_from("", given, is_secret=spec.sensitive)
+        return Arguments(scope, spec, given)
+
+    async def _find_made(self, spec: ToolSpec, signature: str) -> list[WriteSummary]:
+        """One summary for each time that this very write has been made."""
+        if self._is_kept_in_the_turn(spec):
+            results, path = self.turn.record.get(signature, ()), self.scope.path
+            return [WriteSummary(signature=signature, call="", told=told, path=path) for told in results]
+        found = await find_writes(self.scope, self.works, signature)
+        made = [write for write in found.writes if write.was_made]
+        return made + made[-1:] * found.more
+
+    def _tell_of_reply(self, spec: ToolSpec, signature: str, reply: ToolReply, call: Call) -> ToolFeedback:
+        told = feedback.of_reply(self.scope, self.turn, spec, reply, call.result_event)
+        if self._is_kept_in_the_turn(spec):
+            self.turn.record.setdefault(signature, []).append(told.label + told.text)
+        return self._count(spec, signature, told)
+
+    def _tell_of_failure(self, signature: str, reason: str) -> ToolFeedback:
+        self.turn.repetition.note(signature, FAILED)
+        return ToolFeedback(reason, did_nothing=True)
+
+    def _count(self, spec: ToolSpec, signature: str, told: ToolFeedback) -> ToolFeedback:
+        """Count a call that has given the agent a result."""
+        turn, changes_things = self.turn, spec.effect != "read"
         if spec.name not in turn.ran:
             turn.ran.append(spec.name)
         if changes_things:
-            turn.occurrences[signature] = occurrence + 1
+            turn.occurrences[signature] = turn.occurrences.get(signature, 0) + 1
         turn.repetition.note(signature, None if changes_things else digest(told.text)[:12])
         return told
 
@@ -144,29 +225,18 @@ class ToolRound:
             noted[signature] = summarised
         return is_new
 
-    def _add_anchor(self, spec: ToolSpec, reply: ToolReply, excerpt: str) -> str:
-        """Note a result's anchor and images, which the agent may then cite and pass on. Returns its label."""
-        turn = self.turn
-        if self.agent.deals_in_images:
-            turn.images = list(dict.fromkeys([*turn.images, *images_in(excerpt)]))
-        if not self.scope.state.has_anchors:
-            return ""
-        anchor = anchors.add(self.scope, "DATA", spec.name, reply.result, spec.name)
-        read = [it.key for it in reply.saw if spec.layer == "case" and anchors_in(it.key) == [it.key]]
-        turn.shown = list(dict.fromkeys([*turn.shown, *read, anchor.id]))
-        return f"[{anchor.id}] "
+    def _is_plain_read(self, grant: Grant) -> bool:
+        spec = self.scope.definition.tools[grant.tool]
+        return spec.effect == "read" and not (grant.approval or spec.approval)
 
-    def _repeats_approved(self, signature: str, occurrence: int) -> bool:
-        """Whether this write repeats one that an `approval` step covered.
+    def _is_kept_in_the_turn(self, spec: ToolSpec) -> bool:
+        """A person's answer is no write, but nobody is asked the same question again for a new try."""
+        return spec.name == HUMAN_ASK or (self.scope.state.revision == 1 and spec.effect != "read")
 
-        The person was shown one such call, so the approval covers neither two in a row nor one for each
-        subtask.
-        """
-        scope = self.scope
-        is_claimed = scope.claims is not None and scope.claims.setdefault(signature, scope.path) != scope.path
-        return bool(scope.approval) and (
-            is_claimed or (occurrence > 0 and signature in self.turn.repetition.counts)
-        )
+    def _spec_of(self, requested: RequestedCall) -> ToolSpec:
+        grant = grant_for(self.scope.definition, self.agent, requested)
+        assert grant is not None
+        return self.scope.definition.tools[grant.tool]
 
     async def _needs_approval(self, grant: Grant, call: Value) -> bool:
         """Whether the grant's `approval` condition holds. One that cannot be evaluated counts as true."""
@@ -185,46 +255,19 @@ class ToolRound:
         self._refuse_a_loop(name, signature, changes_things=False)
         self.turn.repetition.note(signature, "")
         sensitive = bool(known and known.sensitive)
-        arguments = MASKED if sensitive else _arguments_of(requested) or clip(requested.arguments, 4 * KIB)
+        arguments = MASKED if sensitive else arguments_of(requested) or clip(requested.arguments, 4 * KIB)
         facts = {"tool": name, "arguments": arguments, "sensitive": sensitive, "attempt": 1}
         self.scope.record("tool_call", facts | {"outcome": outcome, "error": MASKED if sensitive else reason})
         return ToolFeedback(f"{outcome.capitalize()}: {reason}", did_nothing=True)
 
-    def _refuse_a_loop(self, name: str, signature: str, *, changes_things: bool) -> None:
-        if self.turn.repetition.is_loop(
+    def _is_loop(self, signature: str, *, changes_things: bool) -> bool:
+        return self.turn.repetition.is_loop(
             signature, changes_things=changes_things, revision=self.scope.state.revision
-        ):
+        )
+
+    def _refuse_a_loop(self, name: str, signature: str, *, changes_things: bool) -> None:
+        if self._is_loop(signature, changes_things=changes_things):
             message = (
                 f"`{self.agent.name}` keeps calling `{name}` with the same arguments, and gets no further"
             )
             raise Failure("loop_limit", message)
-
-
-def tool_offers(definition: Definition, agent: Agent) -> list[ToolOffer]:
-    return [_offer(definition.tools[grant.tool], grant) for grant in agent.tools]
-
-
-def _offer(spec: ToolSpec, grant: Grant) -> ToolOffer:
-    properties = {
-        name: part for name, part in spec.parameters["properties"].items() if name not in grant.bind
-    }
-    required = [name for name in spec.required if name not in grant.bind]
-    parameters = spec.parameters | {"properties": properties, "required": required}
-    return ToolOffer(name=spec.wire_name, description=spec.description, parameters=parameters)
-
-
-def _arguments_of(requested: RequestedCall) -> dict[str, Any] | None:
-    try:
-        arguments = orjson.loads(requested.arguments.strip() or "{}")
-        encode(arguments, NESTING_LEVELS)
-    except (orjson.JSONDecodeError, Failure):
-        return None
-    return arguments if isinstance(arguments, dict) else None
-
-
-def _excerpt(text: str, size_bytes: int) -> str:
-    if len(text.encode()) <= EXCERPT_BYTES - 100:
-        return text
-    return (
-        f"{clip(text, EXCERPT_BYTES - 100)}\n[This is only the start of a result of {in_units(size_bytes)}.]"
-    )

@@ -21,7 +21,7 @@ async def borrow(scope: Scope, need: Spend) -> None:
     loan.asked, loan.need, loan.refusal = loan.asked + 1, need, None
     scope.run.borrowing = True
     try:
-        await wait_until(lambda: loan.need is None or scope.stopped)
+        await scope.wait(lambda: loan.need is None)
     finally:
         scope.run.borrowing = False
     if loan.need is not None:

@@ -17,8 +17,8 @@ from retinue.workflows.policy.budget import charge_for, reservation_for
 from retinue.workflows.policy.output_parsing import without_thoughts
 from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.state.frames import Turn
+from retinue.workflows.state.journal import PendingCall
 from retinue.workflows.state.scope import Scope, Stopped, load_of
-from retinue.workflows.state.task_state import PendingCall
 
 _CODES: dict[str, ErrorCode] = {"timeout": "timeout", "too_large": "too_large"}
 

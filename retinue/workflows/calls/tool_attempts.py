@@ -11,9 +11,10 @@ from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value
 from retinue.workflows.holds import holds
+from retinue.workflows.policy.writes import leaves_in_doubt
 from retinue.workflows.state.frames import Call
-from retinue.workflows.state.scope import Scope, load_of
-from retinue.workflows.state.task_state import UnconfirmedWrite
+from retinue.workflows.state.journal import UnconfirmedWrite
+from retinue.workflows.state.scope import Scope
 
 STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
 
@@ -23,9 +24,13 @@ def call_facts(spec: ToolSpec, arguments: Value) -> dict[str, Any]:
     return {"tool": spec.name, "effect": spec.effect, "sensitive": spec.sensitive, "arguments": shown}
 
 
-async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest) -> tuple[ToolReply, str]:
-    """Make one attempt. Returns the reply, and the id under which a write's late outcome would arrive."""
-    await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
+async def attempt(
+    scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest, *, is_in_doubt: bool
+) -> tuple[ToolReply, str]:
+    """Make one attempt, or only record one if the call is in doubt already. Call `checkpoint` first.
+
+    Returns the reply, and the id under which a write's late outcome would arrive.
+    """
     state = scope.state
     call.attempts.made += 1
     facts = call_facts(spec, request.arguments) | {
@@ -35,8 +40,9 @@ async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest
     }
     if request.access is not None:
         facts["shelf"] = request.access.shelf.model_dump()
+    call.attempted_in = state.chain.chain_id
     attempt_id = f"{state.chain.chain_id}:{state.chain.seq}"
-    if spec.effect == "write" and state.was_reset and call.cleared_in != state.chain.chain_id:
+    if is_in_doubt:
         message = "the workflow was reset, and the run before may have made this call"
         reply = ToolReply(fault=Fault(kind="lost", message=message, may_have_acted=True))
     else:
@@ -46,24 +52,24 @@ async def attempt(scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest
             step=scope.step, path=scope.path, agent=scope.agent, tool=spec.name, facts=facts
         )
         if spec.effect == "write":
-            state.doubts[attempt_id] = doubt
+            state.journal.unconfirmed[attempt_id] = doubt
         request = request.model_copy(update={"run_id": workflow.info().run_id, "attempt_id": attempt_id})
         summary = f"{scope.path}: {spec.name} ({spec.effect}, #{call.attempts.made})"
         reply = await scope.attempt(request, ToolReply, summary)
         reply, doubt.recorded = doubt.outcome or reply, True
         if not (reply.fault and reply.fault.may_be_running):
-            state.doubts.pop(attempt_id, None)
+            state.journal.unconfirmed.pop(attempt_id, None)
     call.result_event = record(scope, spec, facts, reply)
     return reply, attempt_id
 
 
 def take_late_outcome(task: Scope, late: LateOutcome) -> None:
-    if (doubt := task.state.doubts.get(late.attempt_id)) is None:
+    if (doubt := task.state.journal.unconfirmed.get(late.attempt_id)) is None:
         return
     doubt.outcome = late.reply
     if not doubt.recorded:
         return
-    del task.state.doubts[late.attempt_id]
+    del task.state.journal.unconfirmed[late.attempt_id]
     scope = replace(task, step=doubt.step, path=doubt.path, agent=doubt.agent)
     spec, fault, waiting = task.definition.tools[doubt.tool], late.reply.fault, scope.hold
     record(scope, spec, doubt.facts | {"late": True}, late.reply)
@@ -72,12 +78,12 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
         scope.warn(
             f"attempt {doubt.facts['attempt']} of `{spec.name}` ended after its hold had closed: {said}"
         )
-    elif fault is not None and in_doubt(spec, fault):
+    elif fault is not None and leaves_in_doubt(spec, fault):
         ended = f"The call has since crashed: {' '.join(said.split())[:300]}"
         holds.update_hold(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
     else:
         waiting.late = late.reply
-        task.state.effects.note(spec.name, doubt.path, fault is None or fault.completed)
+        task.state.journal.effects.note(spec.name, doubt.path, fault is None or fault.completed)
         note = f"The worker reported the outcome: {said}"
         holds.close(
             scope,
@@ -98,19 +104,17 @@ def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply
         scope.record("cache_hit", {"cache": "tool", "match": "exact", "source_trace_id": reply.cached_from})
     fault = reply.fault
     if spec.acts and (fault is None or fault.may_have_acted or fault.completed):
-        scope.state.effects.note(spec.name, scope.path, True if fault is None or fault.completed else None)
+        scope.state.journal.effects.note(
+            spec.name, scope.path, True if fault is None or fault.completed else None
+        )
     if fault is None:
         result = MASKED if spec.sensitive else reply.result.shown
         facts |= {"outcome": "ok", "result_bytes": reply.result.size_bytes}
         return scope.record("tool_call", facts, {"result": result}).name
     acted = fault.completed and spec.effect != "read"
-    outcome = "in_doubt" if in_doubt(spec, fault) else "ok" if acted else "error"
+    outcome = "in_doubt" if leaves_in_doubt(spec, fault) else "ok" if acted else "error"
     scope.record("tool_call", facts | {"outcome": outcome, "error": fault_message(spec, fault)})
     return ""
-
-
-def in_doubt(spec: ToolSpec, fault: Fault) -> bool:
-    return spec.effect == "write" and fault.may_have_acted and not fault.completed
 
 
 def fault_message(spec: ToolSpec, fault: Fault) -> str:

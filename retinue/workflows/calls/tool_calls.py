@@ -5,30 +5,23 @@ from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.errors import ErrorCode, Failure, clip
+from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
-from retinue.schemas.payloads.child_protocol import Write
-from retinue.schemas.payloads.computations import NormalizeArguments
-from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.tools.samples import sample_of
-from retinue.workflows.calls.tool_attempts import (
-    STILL_RUNNING,
-    attempt,
-    call_facts,
-    fault_message,
-    in_doubt,
-    record,
-)
+from retinue.workflows.calls import journal_entries, revision1
+from retinue.workflows.calls.arguments import Arguments
+from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, fault_message, record
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_call, describe_input
 from retinue.workflows.memory import anchors
 from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.attribution import cause_of
+from retinue.workflows.policy.writes import Situation, Verdict, decide_call, leaves_in_doubt
 from retinue.workflows.state.frames import Call
-from retinue.workflows.state.scope import Scope, Stopped
+from retinue.workflows.state.scope import Scope, Stopped, load_of
 from retinue.workflows.state.task_state import HoldState
 from retinue.workflows.state.values import evaluate, load_data
 
@@ -48,7 +41,7 @@ class ToolCall:
     scope: Scope
     call: Call
     spec: ToolSpec
-    arguments: Value
+    arguments: Arguments
     position: tuple[str, int] | None = None
     """For an agent's call, its signature and occurrence. They stay the same over retries."""
     needs_approval: bool = False
@@ -56,14 +49,56 @@ class ToolCall:
     """True if the step `requires` the tool. A refused approval then ends the task, as for a `tool` step."""
 
     async def make(self) -> ToolReply:
+        scope, spec = self.scope, self.spec
+        request = await self._build_request()
+        scope.state.note_use("memory" if spec.layer else "write" if spec.acts else "live")
+        async with journal_entries.kept_for(scope, self.call, self.arguments) as entry:
+            reply = None
+            while reply is None:
+                reply = await self._advance(request, entry)
+            entry.note_result(reply)
+        return reply
+
+    async def _advance(self, request: ToolRequest, entry: journal_entries.OpenEntry) -> ToolReply | None:
+        """Take the call one step on. Returns its result, or None if a hold or a retry comes next."""
         scope, call, spec = self.scope, self.call, self.spec
-        scope.learn_from("", self.arguments, is_secret=spec.sensitive)
+        if scope.hold is not None:
+            return await self._act_on_hold(scope.hold, entry)
+        if spec.name == HUMAN_ASK:
+            await self._ask()
+        elif (verdict := self._decide()) == "ask":
+            await self._seek_approval()
+        elif verdict == "skip":
+            scope.record("tool_skipped", call_facts(spec, self.arguments.given))
+            return ToolReply(result=Value.of(sample_of(spec.returns)))
+        else:
+            await scope.sleep_until(call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}")
+            await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
+            # The workflow may have been reset during those waits.
+            is_in_doubt = self._decide() == "in_doubt"
+            return self._take(*await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt), entry)
+        return None
+
+    def _decide(self) -> Verdict:
+        state, call, spec = self.scope.state, self.call, self.spec
+        is_cleared = call.cleared_in == state.chain.chain_id
+        situation = Situation(
+            needs_approval=self.needs_approval or spec.approval or bool(self._in_a_fork),
+            is_repeat=call.is_repeat,
+            is_approved=bool(call.hold_id),
+            is_dry=state.manner.skips(spec),
+            may_repeat_an_abandoned_run=spec.effect == "write" and state.was_reset and not is_cleared,
+        )
+        return decide_call(situation)
+
+    async def _build_request(self) -> ToolRequest:
+        scope, spec, arguments = self.scope, self.spec, self.arguments.given
+        scope.learn_from("", arguments, is_secret=spec.sensitive)
         if spec.layer == "case":
             await anchors.store(scope)
-        arguments = self.arguments
         if spec.layer and spec.effect != "read" and (secrets := scope.state.chain.secrets):
             arguments = Value.of(secrets.masked_fields(await load_data(scope, arguments, "the entry")))
-        request = ToolRequest(
+        return ToolRequest(
             tool=spec.name,
             effect=spec.effect,
             arguments=arguments,
@@ -76,35 +111,6 @@ class ToolCall:
             access=access_for(scope, spec),
             embedding=scope.definition.embedding if spec.layer else None,
         )
-        scope.state.note_use("memory" if spec.layer else "write" if spec.acts else "live")
-        if scope.logs and spec.effect != "read" and spec.name != HUMAN_ASK and not call.signature:
-            call.signature = (
-                self.position[0]
-                if self.position
-                else signature_of(spec, await normalize_or_keep(scope, spec, self.arguments))
-            )
-        if (terms := scope.state.terms) and spec.effect == "write":
-            call.is_repeat |= call.signature in terms.made
-        reply = None
-        while reply is None:
-            if scope.hold is not None:
-                reply = await self._act_on_hold(scope.hold)
-            elif spec.name == HUMAN_ASK:
-                await self._ask()
-            elif (
-                self.needs_approval or spec.approval or call.is_repeat or self._in_a_fork
-            ) and not call.hold_id:
-                await self._seek_approval()
-            elif scope.state.manner.skips(spec):
-                scope.record("tool_skipped", call_facts(spec, self.arguments))
-                reply = ToolReply(result=Value.of(sample_of(spec.returns)))
-            else:
-                await scope.sleep_until(
-                    call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}"
-                )
-                reply = self._take(*await attempt(scope, call, spec, request))
-        self._note(reply.excerpt or as_text(reply.result.data))
-        return reply
 
     @property
     def _in_a_fork(self) -> str:
@@ -119,22 +125,15 @@ class ToolCall:
             return f"The approval before this call was given for `{manner.fork_of}`."
         return ""
 
-    def _note(self, told: str) -> None:
-        if self.call.signature:
-            arguments = MASKED if self.spec.sensitive else clip(as_text(self.arguments.shown), 300)
-            result = MASKED if self.spec.sensitive else clip(told, 700)
-            self.scope.note(
-                Write(signature=self.call.signature, call=f"{self.spec.name}({arguments})", told=result)
-            )
-
-    def _take(self, reply: ToolReply, attempt_id: str) -> ToolReply | None:
+    def _take(self, reply: ToolReply, attempt_id: str, entry: journal_entries.OpenEntry) -> ToolReply | None:
         """Handle an attempt's reply. Returns it if it is the result, or None if a retry or a hold comes next."""
         scope, spec, attempts = self.scope, self.spec, self.call.attempts
         if (fault := reply.fault) is None:
             return reply
         attempts.note(fault_message(spec, fault))
-        if in_doubt(spec, fault):
-            advice = [STILL_RUNNING] if attempt_id in scope.state.doubts else []
+        entry.note_fault(fault)
+        if leaves_in_doubt(spec, fault):
+            advice = [STILL_RUNNING] if attempt_id in scope.state.journal.unconfirmed else []
             advice.append(
                 "Look at the other system. If it acted, `resolve` with its result; if not, `retry`."
             )
@@ -145,10 +144,10 @@ class ToolCall:
         elif attempts.retry_after_fault(fault, spec.retries, workflow.now(), workflow.random().random()):
             scope.attribute(cause_of(fault), "retry", fault_message(spec, fault))
         else:
-            self._give_up(fault)
+            self._give_up(fault, entry)
         return None
 
-    def _give_up(self, fault: Fault) -> None:
+    def _give_up(self, fault: Fault, entry: journal_entries.OpenEntry) -> None:
         scope, spec = self.scope, self.spec
         repeated = spec.effect == "idempotent" and self.call.attempts.made > 1 and not spec.layer
         if scope.agent and (spec.effect == "read" or not (fault.may_have_acted or repeated)):
@@ -158,7 +157,7 @@ class ToolCall:
         scope.attribute(cause_of(fault), "hold" if scope.holds_failures else "fail", message)
         if not scope.holds_failures:
             if fault.completed:
-                self._note("It ran, and its result could not be kept.")
+                entry.note_result(None)
             raise Failure(code, message)
         # It ran to its end, so a retry would be a second write.
         once = {"decisions": ["resolve", "reject"]} if fault.completed and spec.effect == "write" else {}
@@ -168,11 +167,11 @@ class ToolCall:
     def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
         sections = (
             sections
-            | describe_call(self.scope, self.spec, self.arguments)
+            | describe_call(self.scope, self.spec, self.arguments.given)
             | {"Attempts": self.call.attempts.log}
         )
         details |= {
-            "arguments": self.arguments.shown,
+            "arguments": self.arguments.given.shown,
             "data_schema": self.spec.returns,
             "is_secret": self.spec.sensitive,
         }
@@ -180,7 +179,7 @@ class ToolCall:
 
     async def _seek_approval(self) -> None:
         scope = self.scope
-        meant = await normalize_or_keep(scope, self.spec, self.arguments)
+        meant = await self.arguments.normalized_or_given()
         sections = {"This is a fork": [*filter(None, [self._in_a_fork])]} | describe_call(
             scope, self.spec, meant
         )
@@ -196,7 +195,9 @@ class ToolCall:
 
     async def _ask(self) -> None:
         scope = self.scope
-        question = as_text((await load_data(scope, self.arguments, "the question")).get("question") or "")
+        question = as_text(
+            (await load_data(scope, self.arguments.given, "the question")).get("question") or ""
+        )
         if not question.strip() and scope.agent:
             raise NothingDone("Error: give a `question`")
         headline = f"`{scope.agent or scope.state.chain.team}` asks: {question}"
@@ -206,11 +207,11 @@ class ToolCall:
             "question",
             headline,
             sections,
-            arguments=self.arguments.shown,
+            arguments=self.arguments.given.shown,
             data_schema=holds.ANY_ANSWER,
         )
 
-    async def _act_on_hold(self, waiting: HoldState) -> ToolReply | None:
+    async def _act_on_hold(self, waiting: HoldState, entry: journal_entries.OpenEntry) -> ToolReply | None:
         """Wait for the answer to the call's hold, and do as it says."""
         scope, call, kind = self.scope, self.call, waiting.hold.kind
         try:
@@ -223,9 +224,9 @@ class ToolCall:
                 scope.warn(f"`{self.spec.name}` at `{scope.path}` may or may not have acted")
             raise
         if waiting.late is not None:
-            return self._take(waiting.late, "")
+            return self._take(waiting.late, "", entry)
         if self.spec.acts and (kind == "in_doubt" or answer.decision == "resolve"):
-            scope.state.effects.note(self.spec.name, scope.path, answer.decision == "resolve")
+            scope.state.journal.effects.note(self.spec.name, scope.path, answer.decision == "resolve")
         if answer.decision == "resolve":
             reply = ToolReply(result=Value.of(answer.data))
             if kind == "question":
@@ -236,8 +237,9 @@ class ToolCall:
             call.attempts = call.attempts.renewed()
         if kind == "in_doubt":
             # The attempt's chain, since after a reset this may be an answer that the run before has acted on.
-            call.cleared_in = waiting.subject.rpartition(":")[0]
-            if doubt := scope.state.doubts.get(waiting.subject):
+            call.cleared_in = call.attempted_in or revision1.chain_of(waiting.subject)
+            entry.note_nothing_done()
+            if doubt := scope.state.journal.unconfirmed.get(waiting.subject):
                 doubt.retried = True
         return None
 
@@ -253,38 +255,13 @@ class ToolCall:
             raise Declined(f"Denied: {said}")
 
     def _facts(self, answer: Answer) -> dict[str, Any]:
-        return call_facts(self.spec, self.arguments) | {"attempt": 1, "hold_id": answer.hold_id}
+        return call_facts(self.spec, self.arguments.given) | {"attempt": 1, "hold_id": answer.hold_id}
 
     async def _idempotency_key(self) -> str:
         scope, spec = self.scope, self.spec
         if spec.key is None:
             return digest(scope.state.chain.task_id, scope.path, self.position)[:32]
-        meant = await normalize_or_keep(scope, spec, self.arguments)
+        meant = await self.arguments.normalized_or_given()
         value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
         # A model may write an id as a number one time and as text the next.
         return digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
-
-
-def signature_of(spec: ToolSpec, meant: Value) -> str:
-    return digest(spec.name, _normalize_numbers(meant.shown))[:24]
-
-
-def _normalize_numbers(data: Any) -> Any:
-    """Give numbers one spelling, since an untyped parameter gets whatever the model wrote: 5, 5.0 or "5"."""
-    if isinstance(data, dict):
-        return {key: _normalize_numbers(part) for key, part in data.items()}
-    if isinstance(data, list):
-        return [_normalize_numbers(part) for part in data]
-    return as_text(data).removesuffix(".0") if isinstance(data, int | float) else data
-
-
-async def normalize_arguments(scope: Scope, spec: ToolSpec, arguments: Value) -> ToolReply:
-    """The arguments as the tool would get them, or why it would not take them."""
-    request = NormalizeArguments(tool=spec.name, arguments=arguments)
-    reply: ToolReply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
-    return reply
-
-
-async def normalize_or_keep(scope: Scope, spec: ToolSpec, arguments: Value) -> Value:
-    reply = await normalize_arguments(scope, spec, arguments)
-    return arguments if reply.fault else reply.result

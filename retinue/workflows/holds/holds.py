@@ -1,4 +1,4 @@
-"""Opens, escalates and closes holds, in which a step waits for a person.
+"""Opens, escalates and closes holds. A hold is a wait for a person.
 
 A step opens a hold, which puts it in the task's state, and then calls `await_decision`. So a coroutine that
 is rebuilt after continue-as-new finds `scope.hold`, and goes straight back to waiting.
@@ -6,7 +6,7 @@ is rebuilt after continue-as-new finds `scope.hold`, and goes straight back to w
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -14,13 +14,12 @@ from typing import Any
 from temporalio import workflow
 
 from retinue.schemas.envelope import Error
-from retinue.schemas.errors import Failure, clip
+from retinue.schemas.errors import Failure
 from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
 from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.team_file.steps import HoldSettings
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line, summary_of
-from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.shared.notices import notify
 from retinue.workflows.state.assignments import ask_aside
 from retinue.workflows.state.frames import FanOut
@@ -33,7 +32,7 @@ ENGINE = "retinue"
 ANY_ANSWER = {"type": ["string", "number", "boolean", "array", "object"]}
 
 _CLOSED_REMEMBERED = 200
-_PROSE_SECONDS = 4
+_PROSE_TIME = timedelta(seconds=4)
 _TITLES: dict[HoldKind, str] = {
     "approval": "needs an approval",
     "budget": "has run out of budget",
@@ -127,12 +126,12 @@ async def _wait(scope: Scope, waiting: HoldState, moment: datetime | None) -> No
         elif moment is not None and workflow.now() >= moment:
             return
         else:
-            with suppress(TimeoutError):
-                await wait_until(
-                    lambda: waiting.answer is not None or is_moot(),
-                    timeout=min(waiting.hold.deadline, moment or waiting.hold.deadline) - workflow.now(),
-                    summary=clip(f"{scope.path}: waiting for a person ({waiting.hold.kind})", 190),
-                )
+            await scope.wait(
+                lambda: waiting.answer is not None or is_moot(),
+                until=min(waiting.hold.deadline, moment or waiting.hold.deadline),
+                why=f"{scope.path}: waiting for a person ({waiting.hold.kind})",
+                is_stoppable=False,
+            )
 
 
 def close(scope: Scope, waiting: HoldState, given: Answer) -> None:
@@ -183,8 +182,7 @@ async def _run_summarizer(scope: Scope, waiting: HoldState) -> AsyncIterator[Non
     writing = asyncio.create_task(_add_prose(replace(scope, fan_outs=(*scope.fan_outs, brake)), waiting))
     try:
         if waiting.tier is None:
-            with suppress(TimeoutError):
-                await wait_until(writing.done, timeout=_PROSE_SECONDS)
+            await scope.wait(writing.done, until=workflow.now() + _PROSE_TIME, is_stoppable=False)
         yield
     finally:
         brake.error = Error(code="timeout", message="the hold has closed")

@@ -1,10 +1,12 @@
 """Decides when an agent's answer may come from the cache, and when one may go into it."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.memory import CachedAnswer
+from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.payloads.child_protocol import RunMode
 from retinue.schemas.payloads.memory_calls import KeepAnswer, Question, RecallAnswer
 from retinue.schemas.team_file.agent import Agent
@@ -48,24 +50,51 @@ def question_for(scope: Scope, agent: Agent, step: AgentStep, prompt: str, args:
     )
 
 
-async def look_up_answer(scope: Scope, question: Question) -> CachedAnswer | None:
-    request = RecallAnswer(question=question)
-    await scope.checkpoint(load_of(request, "the input"))
-    with suppress(ActivityError):
-        found: list[CachedAnswer] = await scope.run.scheduler.execute(
-            request,
-            list[CachedAnswer],
-            seconds=_SECONDS,
-            summary=f"{scope.path}: look in the cache",
-            retry=ONCE,
-        )
-        return next(iter(found), None)
-    return None
+@dataclass(frozen=True)
+class AnswerCache:
+    """One turn's use of the cache."""
 
+    scope: Scope
+    turn: Turn
+    question: Question | None
+    """None if the turn may not use the cache."""
 
-async def record_answer(scope: Scope, turn: Turn, question: Question | None, text: str) -> None:
-    """After an answer is accepted, record the cache hit, or store the answer if it may be reused."""
-    if (hit := turn.recalled) is not None:
+    async def look_up(self) -> ModelReply | None:
+        """A cached answer, which is then judged like any other. The turn looks only once."""
+        scope, turn = self.scope, self.turn
+        if self.question is None or turn.has_recalled:
+            return None
+        request = RecallAnswer(question=self.question)
+        await scope.checkpoint(load_of(request, "the input"))
+        with suppress(ActivityError):
+            found: list[CachedAnswer] = await scope.run.scheduler.execute(
+                request,
+                list[CachedAnswer],
+                seconds=_SECONDS,
+                summary=f"{scope.path}: look in the cache",
+                retry=ONCE,
+            )
+            turn.recalled = next(iter(found), None)
+        turn.has_recalled = True
+        return ModelReply(text=turn.recalled.text) if turn.recalled else None
+
+    def discard_hit(self) -> bool:
+        """If the refused answer came from the cache, have the model asked instead. That uses no attempt."""
+        if self.turn.recalled is None:
+            return False
+        self.turn.recalled = None
+        self.turn.begin_again()
+        return True
+
+    async def accept(self, text: str) -> None:
+        """After an answer is accepted, record the cache hit, or store the answer if it may be reused."""
+        turn = self.turn
+        if turn.recalled is not None:
+            self._record_hit(turn.recalled)
+        elif self.question and not (turn.ran or turn.tool_rounds or turn.model_index or turn.was_told_more):
+            await self._store(self.question, text)
+
+    def _record_hit(self, hit: CachedAnswer) -> None:
         match = (
             {"match": "exact"}
             if hit.similarity is None
@@ -76,9 +105,10 @@ async def record_answer(scope: Scope, turn: Turn, question: Question | None, tex
             "saved_usd": hit.cost_usd,
             "source_trace_id": hit.source_trace_id,
         }
-        scope.record("cache_hit", {"cache": "model"} | match | saved)
-    elif question and not (turn.ran or turn.tool_rounds or turn.model_index or turn.was_told_more):
-        spend = turn.spend
+        self.scope.record("cache_hit", {"cache": "model"} | match | saved)
+
+    async def _store(self, question: Question, text: str) -> None:
+        scope, spend = self.scope, self.turn.spend
         answer = CachedAnswer(
             text=text,
             tokens=spend.tokens,

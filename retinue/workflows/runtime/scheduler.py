@@ -92,6 +92,14 @@ class Scheduler:
         finally:
             self.in_flight -= 1
 
+    async def execute_locally(self, request: Request, result_type: type[Result]) -> Result:
+        """Run a local activity. It is part of the current workflow task, so the load stands."""
+        self.in_flight += 1
+        try:
+            return await execute_locally(request, result_type)
+        finally:
+            self.in_flight -= 1
+
     async def spawn(self, workflow_type: str, argument: Any, id: str, queue: str | None = None) -> None:
         """Start a workflow that outlives this one, unless there has been one with its id."""
         self.in_flight += 1
@@ -109,3 +117,14 @@ class Scheduler:
                 )
         finally:
             self.in_flight -= 1
+
+
+async def execute_locally(request: Request, result_type: type[Result]) -> Result:
+    result: Result = await workflow.execute_local_activity(
+        request.activity,
+        request,
+        result_type=result_type,
+        start_to_close_timeout=timedelta(seconds=60),
+        retry_policy=RetryPolicy(maximum_attempts=5),
+    )
+    return result

@@ -1,18 +1,15 @@
 """Agent steps that the engine makes up: a subtask, a peer's turn, a judgement, a summary, a fallback."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import Field, InstanceOf
 
-from retinue.schemas.errors import Failure
-from retinue.schemas.limits import REMEMBERED_WRITES
-from retinue.schemas.payloads.child_protocol import Write
 from retinue.schemas.team_file.steps import AgentStep
 from retinue.schemas.value import Value
 from retinue.workflows.policy.forms import Form
 from retinue.workflows.state.frames import Track
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import load_data, make_value
 
@@ -27,8 +24,8 @@ class Assignment(AgentStep):
     form: InstanceOf[Form] | None = None
     visible: dict[str, Value] = Field(default_factory=dict)
     """The values that the agent's expressions read, where they differ from the input that it is shown."""
-    writes: list[Write] = Field(default_factory=list)
-    """Writes already made for this work. If the agent asks for one again, it gets the earlier result."""
+    takes_over: list[InstanceOf[Work]] = Field(default_factory=list)
+    """Earlier tries at this work. If the agent asks for one of their writes again, it gets that result."""
     receiver: str = ""
 
     is_consultation: bool = False
@@ -51,14 +48,3 @@ async def assign(scope: Scope, assignment: Assignment, brief: Any, track: Track)
 async def ask_aside(scope: Scope, agent: str, brief: Any, track: Track) -> Any:
     """Ask an agent for an answer that the task can do without. Trouble there never opens a hold."""
     return await assign(replace(scope, is_aside=True), Assignment(id=f"({agent})", agent=agent), brief, track)
-
-
-def describe_writes(writes: Sequence[Write]) -> str:
-    """List the writes already made, in a note for an agent that takes the work over."""
-    if len(writes) > REMEMBERED_WRITES:
-        message = (
-            f"the work cannot be handed on after more than {REMEMBERED_WRITES} writes, which is the limit"
-        )
-        raise Failure("too_large", message)
-    lines = [f"- {write.call}: {write.told[:100]}" for write in writes]
-    return "\n".join(["These calls have been made already. Do not repeat them:", *lines]) if lines else ""

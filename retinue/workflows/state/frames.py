@@ -1,16 +1,16 @@
 """The saved progress of each kind of step. Frames nest in the same way as the flow's steps."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from retinue.schemas.base import Mutable, omitted
 from retinue.schemas.envelope import Error, Spend
 from retinue.schemas.memory import CachedAnswer
-from retinue.schemas.payloads.calls import ModelReply, Round
-from retinue.schemas.payloads.child_protocol import Write
+from retinue.schemas.payloads.calls import ModelReply, Round, ToolReply
 from retinue.schemas.payloads.history import Transcript
+from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.payloads.revision1 import ShortTranscript
 from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.triage import Cause
@@ -42,13 +42,25 @@ class Call(Mutable):
     needs_approval: bool | None = omitted(None)
     """What the grant's condition gave, so that a continued run does not decide and record it again."""
     signature: str = ""
-    """Set if the call is to be noted as a write."""
+    """Under engine revision 1, set if the call is to be listed as a write."""
     hold_id: str = ""
     """The hold in which a person let the next attempt go ahead."""
+    attempted_in: str = omitted("")
+    """The chain in which the last attempt was made."""
     cleared_in: str = ""
     """The chain in which a person found that the call has not acted. A later reset voids that."""
     result_event: str = ""
     """The name of the `tool_call` event that holds the call's result."""
+
+
+class EarlyRead(Mutable):
+    """A read that runs beside the others of its round. Its outcome waits here until the agent is told."""
+
+    signature: str
+    arguments: Value
+    call: Call = Field(default_factory=Call)
+    reply: ToolReply | None = None
+    error: str | None = None
 
 
 class PendingFailure(Mutable):
@@ -63,35 +75,42 @@ class PendingFailure(Mutable):
     aside: Track = Field(default_factory=new_track)
 
 
+Phase = Literal["ask", "tools", "judge", "recover"]
+
+
 class Turn(Mutable):
     """The progress of one agent step."""
 
     kind: Literal["turn"] = "turn"
+    phase: Phase = "ask"
     model_index: int = 0
     attempts: Attempts = Field(default_factory=Attempts)
     transcript: Transcript | ShortTranscript | None = Field(None, union_mode="left_to_right")
     """None until the agent is admitted."""
     answer: ModelReply | None = None
-    """A reply that awaits judgement."""
+    """In the phase `judge`, the reply that is being judged."""
     round: Round | None = None
-    """A reply whose tool calls are being made."""
+    """In the phase `tools`, the reply whose calls are being made."""
     call: Call | None = None
+    reads: dict[int, EarlyRead] = omitted({})
+    """By their position in `round`."""
     tool_rounds: int = 0
     repetition: Repetition = Field(default_factory=Repetition)
     ran: list[str] = Field(default_factory=list)
     record: dict[str, list[str]] = Field(default_factory=dict)
-    """The results of the calls that changed something, by signature, in order. It prevents repeated writes."""
+    """The answers to `human.ask` by signature, and under engine revision 1 the results of writes too."""
     occurrences: dict[str, int] = Field(default_factory=dict)
-    """For each signature, how many entries of `record` the agent has used since an answer was last refused."""
+    """For each signature, how often the agent has been given that write's result since it last began again."""
     summarised_when_asked: dict[str, int] = omitted({})
     """For each signature, how many messages were summarised when the agent last asked for that write."""
     declined: dict[str, str] = Field(default_factory=dict)
     """What the agent was told of each call that was not approved, by signature. Nobody is asked twice."""
     judgement: Track = Field(default_factory=new_track)
     """The progress of the validator that is judging `answer`."""
-    writes: list[Write] = Field(default_factory=list)
-    """The turn's writes. They are collected only if the step has a `review`."""
+    writes: list[WriteSummary] = Field(default_factory=list)
+    """Under engine revision 1, the writes of a step that has a `review`."""
     setback: PendingFailure | None = None
+    """In the phase `recover`, the failure that is being dealt with."""
     second_chance: bool = False
     """True once `triage` has renewed the turn's attempts, which it may do only once."""
     troubled: bool = False
@@ -117,15 +136,36 @@ class Turn(Mutable):
     earlier_anchors: list[str] = Field(default_factory=list)
     """The anchors shown in earlier rounds. `earlier_images` is the same for images."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_phase(cls, stored: Any) -> Any:
+        """Release 0.1.0 stored no phase."""
+        if not isinstance(stored, dict) or "phase" in stored:
+            return stored
+        signs = {"round": "tools", "setback": "recover", "answer": "judge"}
+        return stored | {"phase": next((signs[key] for key in signs if stored.get(key)), "ask")}
+
     @property
     def was_told_more(self) -> bool:
         """Whether a person or the engine has told the agent anything beyond its input."""
         return bool(self.transcript and self.transcript.from_people)
 
+    def begin_round(self, calls: Round) -> None:
+        self.phase, self.round = "tools", calls
+
+    def end_round(self) -> None:
+        self.phase, self.round = "ask", None
+
+    def submit(self, answer: ModelReply) -> None:
+        self.phase, self.answer = "judge", answer
+
+    def fail(self, failure: PendingFailure) -> None:
+        self.phase, self.setback = "recover", failure
+
     def begin_again(self) -> None:
-        """Reset for a new try at the answer. A write that is asked for again is answered from `record`."""
-        self.answer, self.occurrences, self.repetition = None, {}, Repetition()
-        self.judgement = new_track()
+        """Start a new try at the answer. A write that is asked for again then gets its earlier result."""
+        self.phase, self.answer, self.setback = "ask", None, None
+        self.occurrences, self.repetition, self.judgement = {}, Repetition(), new_track()
 
 
 class Branch(Mutable):
@@ -166,16 +206,17 @@ class HandoffProgress(Mutable):
     kind: Literal["exchange"] = "exchange"
     track: Track
     handoffs: list[dict[str, str]] = Field(default_factory=list)
-    writes: list[Write] = Field(default_factory=list)
+    writes: list[WriteSummary] = Field(default_factory=list)
+    """Under engine revision 1, the peers' writes."""
 
 
 class Job(Mutable):
     """One subtask of a supervisor's plan, with its progress and its outcome."""
 
     subtask: Subtask
-    inherited: list[Write]
-    """The writes of earlier plans."""
-    writes: list[Write] = Field(default_factory=list)
+    inherited: list[WriteSummary]
+    writes: list[WriteSummary] = Field(default_factory=list)
+    """Under engine revision 1, the subtask's writes. `inherited` has those of earlier plans."""
     judgement: Track = Field(default_factory=new_track)
     has_ended: bool = False
     result: Value = NONE
@@ -192,6 +233,7 @@ class Supervision(Mutable):
     fan: FanOut | None = None
     """The subtasks in `current`, while they run."""
     claims: dict[str, str] = Field(default_factory=dict)
+    """Under engine revision 1, the path of the subtask that first asked for each write, by signature."""
     reports: Value = Value.of([])
 
 

@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
 from temporalio import workflow
@@ -16,9 +16,8 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.event import Event, EventKind
 from retinue.schemas.hold import Hold
-from retinue.schemas.limits import MIB, PAYLOAD_BYTES, REMEMBERED_WRITES, in_units
+from retinue.schemas.limits import MIB, PAYLOAD_BYTES, in_units
 from retinue.schemas.payloads.calls import AskCoordinator, Attempt, Fault, Reply, Request
-from retinue.schemas.payloads.child_protocol import Write
 from retinue.schemas.payloads.coordination import CoordinatorReply, CoordinatorRequest
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.team_file.steps import Step
@@ -29,6 +28,7 @@ from retinue.workflows.runtime.scheduler import ONCE, Scheduler
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.children import Child
 from retinue.workflows.state.frames import FanOut, Frame, Track
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.task_state import HoldState, TaskState
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
@@ -68,7 +68,7 @@ class Run:
     children: dict[str, Child] = field(default_factory=dict)
     background: set[asyncio.Task[None]] = field(default_factory=set)
     spilling: set[int] = field(default_factory=set)
-    """The `id` of each log of messages that is being stored."""
+    """The `id` of each log of messages, or of the journal, while its oldest part is being stored."""
     working: dict[str, None] = field(default_factory=dict)
     """The paths of the running steps that contain no other steps."""
 
@@ -132,10 +132,10 @@ class Scope:
     is_aside: bool = False
     is_item: bool = False
     """True inside an item of a `for_each` or a subtask, which take no part in a conversation's history."""
-    logs: tuple[list[Write], ...] = ()
-    """The lists to which each write is added, for an agent that may take the work over."""
-    claims: dict[str, str] | None = None
-    """Under a supervisor: for each write's signature, the path of the subtask that first asked for it."""
+    works: tuple[Work, ...] = ()
+    """The pieces of work that a write made here is part of."""
+    plan: Work | None = None
+    """Inside a subtask, the work of all the supervisor's subtasks."""
     is_moot: Callable[[], bool] | None = None
     """Replaces the usual stop condition while budget is reserved for a child.
 
@@ -188,14 +188,8 @@ class Scope:
         # In a conversation, the person to ask is the one who waits for the reply.
         return self.may_hold and not (tolerated or falls_back or self.state.talk)
 
-    def with_write_log(self, log: list[Write]) -> "Scope":
-        return replace(self, logs=(*self.logs, log))
-
-    def note(self, write: Write) -> None:
-        """Add a write to each log. A log grows to one past the limit, which marks it as incomplete."""
-        for log in self.logs:
-            if len(log) <= REMEMBERED_WRITES:
-                log.append(write)
+    def within(self, work: Work) -> "Scope":
+        return replace(self, works=(*self.works, work))
 
     def at(self, number: int) -> "Scope":
         """The scope of one item or round."""
@@ -252,10 +246,32 @@ class Scope:
                 return
         raise Stopped
 
-    async def sleep_until(self, moment: datetime | None, why: str) -> None:
-        if moment is not None and moment > workflow.now():
+    async def wait(
+        self,
+        condition: Callable[[], bool],
+        *,
+        until: datetime | None = None,
+        why: str | None = None,
+        is_stoppable: bool = True,
+    ) -> bool:
+        """Wait for a condition, for a moment to come, or for the step to be stopped. Returns the condition.
+
+        Every wait for something outside the task is this one: for a person, a message, a turn in a queue,
+        a loan, or the time of a retry. `why` labels its timer in Temporal's UI.
+        """
+        timeout = None if until is None else until - workflow.now()
+        if timeout is None or timeout > timedelta(0):
             with suppress(TimeoutError):
-                await wait_until(lambda: self.stopped, timeout=moment - workflow.now(), summary=why)
+                await wait_until(
+                    lambda: condition() or (is_stoppable and self.stopped),
+                    timeout=timeout,
+                    summary=why and clip(why, 190),
+                )
+        return condition()
+
+    async def sleep_until(self, moment: datetime | None, why: str) -> None:
+        if moment is not None:
+            await self.wait(lambda: False, until=moment, why=why)
 
     async def attempt(
         self, request: Attempt, reply_type: type[AnyReply], summary: str, **more: str
@@ -307,6 +323,14 @@ class Scope:
         except ActivityError as error:
             if isinstance(error.cause, CancelledError) or self.run.interrupted:
                 raise Stopped from None
+            raise Failure.of(error.cause) from None
+
+    async def compute_locally(self, request: Request, result_type: type[Any]) -> Any:
+        """Have this worker answer a quick request in a local activity, with no round trip through Temporal."""
+        await self.run.scheduler.make_room(load_of(request, "the values that this step reads"))
+        try:
+            return await self.run.scheduler.execute_locally(request, result_type)
+        except ActivityError as error:
             raise Failure.of(error.cause) from None
 
 

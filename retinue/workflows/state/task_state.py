@@ -7,7 +7,7 @@ progress may hold further tracks.
 from datetime import date, datetime
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from temporalio import workflow
 
 from retinue.schemas.base import Mutable
@@ -17,11 +17,12 @@ from retinue.schemas.envelope import Envelope, Error, Meta, Priority, Spend
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.memory import Draft
 from retinue.schemas.payloads.calls import ToolReply
-from retinue.schemas.payloads.child_protocol import ChildContext, RunMode, ToolUse, Write
+from retinue.schemas.payloads.child_protocol import ChildContext, RunMode, ToolUse
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.fork import BatchBudget, Reuse
 from retinue.schemas.payloads.history import History
+from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.team_file.budget import Budget, smallest
 from retinue.schemas.team_file.contract import USER, Anchor
 from retinue.schemas.team_file.definition import SharedDefinition
@@ -31,8 +32,12 @@ from retinue.schemas.value import NONE, Value
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.state.frames import Track, new_track
+from retinue.workflows.state.journal import Journal, PendingCall, Work
 
 _WARNINGS = _REPAIRS = 20
+
+MOVED_TO_THE_JOURNAL = {"doubts": "unconfirmed", "effects": "effects"}
+"""The fields that release 0.1.0 stored at the top of the state, and their names in the journal."""
 
 
 class HoldState(Mutable):
@@ -60,25 +65,6 @@ class HoldState(Mutable):
     def listed(self) -> Hold:
         """The hold as it is listed, without the fields that may be large or sensitive."""
         return self.hold.model_copy(update={"arguments": None, "data_schema": None})
-
-
-class PendingCall(Mutable):
-    """A call in flight, as the ledger would have it if the workflow were terminated now."""
-
-    step: str
-    path: str
-    agent: str
-    facts: dict[str, Any]
-
-
-class UnconfirmedWrite(PendingCall):
-    """A write whose outcome is not known yet."""
-
-    tool: str
-    recorded: bool = False
-    """True once the attempt has returned and is recorded in the ledger as `in_doubt`."""
-    retried: bool = False
-    outcome: ToolReply | None = None
 
 
 class TeamLease(Mutable):
@@ -123,7 +109,8 @@ class ReviewSample(Mutable):
     names: dict[str, Value]
     """The values that the author's and the reviewers' expressions read, as they were when it was drawn."""
     output: Value
-    writes: list[Write]
+    writes: list[WriteSummary]
+    """Under engine revision 1, the step's writes."""
     tracks: dict[str, Track]
     """The progress of each reviewer that has not finished."""
     objections: list[str] = Field(default_factory=list)
@@ -178,12 +165,18 @@ class ConversationState(Mutable):
     refers_to: list[str] = Field(default_factory=list)
     clarification: str = ""
     """The message, if it answers "what should I do?"."""
-    writes: list[Write] = Field(default_factory=list)
+    writes: list[WriteSummary] = Field(default_factory=list)
+    """Under engine revision 1, the round's writes."""
     must_fail: bool = False
     question: str = ""
     is_vague: bool = False
     answer: Anchor | None = None
     response: Response | None = None
+
+    @property
+    def work(self) -> Work:
+        """The work of the round under way."""
+        return Work("round", listed=self.writes)
 
 
 class TaskState(Mutable):
@@ -216,13 +209,12 @@ class TaskState(Mutable):
     closed_holds: dict[str, Answer] = Field(default_factory=dict)
     rejection: Answer | None = None
     asking: dict[str, PendingCall] = Field(default_factory=dict)
-    doubts: dict[str, UnconfirmedWrite] = Field(default_factory=dict)
+    journal: Journal = Field(default_factory=Journal)
     lease: TeamLease = Field(default_factory=TeamLease)
     deadline_is_near: bool = False
     place: QueuePlace | None = None
-    writes: list[Write] = Field(default_factory=list)
-    """The task's writes. They are collected only if it has a fallback or a parent."""
-    effects: Effects = Field(default_factory=Effects)
+    writes: list[WriteSummary] = Field(default_factory=list)
+    """Under engine revision 1, the writes of a task that has a fallback or a parent."""
     samples: dict[str, ReviewSample] = Field(default_factory=dict)
     repairs: list[Repair] = Field(default_factory=list)
     loops_told: list[str] = Field(default_factory=list)
@@ -246,6 +238,27 @@ class TaskState(Mutable):
     """What the parent has passed down. This field, `loan` and `recalled` are used only in a child."""
     loan: Loan = Field(default_factory=Loan)
     recalled: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _move_released_fields(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict):
+            return stored
+        moved = {new: stored[old] for old, new in MOVED_TO_THE_JOURNAL.items() if old in stored}
+        return stored | {"journal": moved} if moved else stored
+
+    @property
+    def flow_work(self) -> Work:
+        """The work that the fallback takes over."""
+        is_listed = self.terms is not None or self.definition.team.fallback is not None
+        return Work(
+            f"flow {self.terms.path if self.terms else ''}", listed=self.writes if is_listed else None
+        )
+
+    @property
+    def outer_works(self) -> tuple[Work, ...]:
+        """In a child, the parent's pieces of work that the child is part of."""
+        return tuple(map(Work, self.terms.works if self.terms else ()))
 
     @property
     def seconds_allowed(self) -> float | None:
@@ -291,8 +304,8 @@ class TaskState(Mutable):
 
     def all_effects(self) -> Effects:
         """The task's effects, including possible ones: a retried attempt still running, or a run before a reset."""
-        effects = self.effects.model_copy(deep=True)
-        for doubt in self.doubts.values():
+        effects = self.journal.effects.model_copy(deep=True)
+        for doubt in self.journal.unconfirmed.values():
             if doubt.retried:
                 effects.note(doubt.tool, doubt.path, None)
         if self.was_reset:

@@ -27,8 +27,9 @@ from retinue.schemas.team_file.steps import (
 from retinue.schemas.value import Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent import roles
-from retinue.workflows.agent.agent_loop import take_turn
 from retinue.workflows.agent.reviews import MOST_SAMPLES
+from retinue.workflows.agent.turns import take_turn
+from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.tool_calls import ToolCall
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors
@@ -171,7 +172,7 @@ async def _run_tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value)
         arguments = Value.of(spec.arguments_from(frame.args.data))
     else:
         arguments = await scope.compute(Adapt(value=frame.args, spec=spec), Value)
-    return (await ToolCall(scope, call, spec, arguments).make()).result
+    return (await ToolCall(scope, call, spec, Arguments(scope, spec, arguments)).make()).result
 
 
 @_handle.register

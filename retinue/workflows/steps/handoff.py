@@ -8,9 +8,11 @@ from retinue.schemas.payloads.computations import Join
 from retinue.schemas.team_file.fields import json_schema
 from retinue.schemas.team_file.steps import HandoffStep
 from retinue.schemas.value import Value, encode
+from retinue.workflows.calls.earlier_writes import describe_writes
 from retinue.workflows.policy.forms import Form
-from retinue.workflows.state.assignments import Assignment, describe_writes
+from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Frame, HandoffProgress, Track
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import join_values, make_value
 
@@ -35,16 +37,20 @@ async def hand_off(step: HandoffStep, scope: Scope, frame: Frame, previous: Valu
         duty = (
             'If a peer should take this over, reply only with {"handoff": NAME, "message": TEXT}. Your peers:'
         )
+        *earlier, own = [
+            Work(f"{scope.path} #{number + 1}", frame.started_at, exchange.writes)
+            for number in range(len(trail) + 1)
+        ]
         turn = Assignment(
             id=f"{peer} #{len(trail) + 1}",
             agent=peer,
             duty="\n".join([duty, *(f"- {it.name}: {it.description}" for it in others)]) if others else "",
-            note=describe_writes(exchange.writes),
+            note=await describe_writes(scope, earlier),
             form=form,
             visible={"args": frame.args, "previous": previous},
-            writes=exchange.writes,
+            takes_over=earlier,
         ).sent_by(sender)
-        result = await scope.run.perform(turn, scope.with_write_log(exchange.writes), exchange.track)
+        result = await scope.run.perform(turn, scope.within(own), exchange.track)
         if not form.used:
             return result
         trail.append(

@@ -9,12 +9,14 @@ from retinue.schemas.payloads.computations import Join
 from retinue.schemas.team_file.steps import SupervisorStep
 from retinue.schemas.value import NONE, Value, as_text
 from retinue.workflows.agent.judging import ask_judge
+from retinue.workflows.calls.earlier_writes import describe_writes, find_writes
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_input
 from retinue.workflows.policy.forms import Form
 from retinue.workflows.policy.plans import PlanRules, Subtask, sort_subtasks
-from retinue.workflows.state.assignments import Assignment, describe_writes
+from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Branch, FanOut, Frame, Job, Supervision, Track
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import join_values
 from retinue.workflows.steps.fan_out import Branches, fan_out
@@ -135,24 +137,34 @@ class _Supervisor:
         step, subtask = self.step, job.subtask
         if track.index == 0 and track.frame is None:
             track.previous = await self._await_input(scope, subtask)
-        scope = replace(scope.with_write_log(job.writes), claims=self.state.claims, is_item=True)
+        plan = Work(f"subtasks of {scope.path}", scope.frames[-1].started_at)
+        scope = replace(scope.within(plan).within(self._work_of(job)), plan=plan, is_item=True)
+        earlier = [
+            self._work_of(other) for name, other in self.state.jobs.items() if name not in self.state.current
+        ]
         paths = {scope.definition.teams[path].team.name: path for _, path in step.teams()}
         if subtask.worker not in paths:
+            has_tools = bool(scope.definition.agents[subtask.worker].tools)
             assignment = Assignment(
                 id=subtask.id,
                 agent=subtask.worker,
                 validator=step.validator,
                 review=step.review,
-                note=describe_writes(job.inherited) if scope.definition.agents[subtask.worker].tools else "",
-                writes=job.inherited,
+                note=await describe_writes(scope, earlier) if has_tools else "",
+                takes_over=earlier,
                 receiver=step.supervisor,
             ).sent_by(step.supervisor)
             return await scope.run.perform(assignment, scope, track)
 
         result = await scope.run.perform(
-            Delegation(id=subtask.id, team=paths[subtask.worker], writes=job.inherited), scope, track
+            Delegation(id=subtask.id, team=paths[subtask.worker], takes_over=earlier), scope, track
         )
         return await self._validate(scope, job, step.validator, result) if step.validator else result
+
+    def _work_of(self, job: Job) -> Work:
+        return Work(
+            f"subtask {job.subtask.id} of {self.scope.path}", self.scope.frames[-1].started_at, job.writes
+        )
 
     async def _validate(self, scope: Scope, job: Job, validator: str, result: Value) -> Value:
         """Have the validator judge a sub-team's result.
@@ -200,5 +212,8 @@ class _Supervisor:
             return await join_values(
                 self.scope, Join(mappings=[Value.of(report)], fields={"result": job.result})
             )
-        made = {"calls_made": [write.call for write in job.writes]} if job.writes else {}
+        found = await find_writes(self.scope, [self._work_of(job)])
+        calls = [write.call for write in found.writes if write.was_made]
+        calls += [f"and {found.more:,} more"] if found.more else []
+        made = {"calls_made": calls} if calls else {}
         return Value.of(report | {"error": f"{job.error.code}: {job.error.message}"} | made)

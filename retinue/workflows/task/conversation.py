@@ -1,6 +1,5 @@
 """A conversation: a task that takes messages one at a time, and runs its flow once for each."""
 
-from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -81,7 +80,7 @@ async def converse(scope: Scope, talk: ConversationState) -> Value:
     """Run a round for each message until the conversation is ended or idle. Returns the last answer."""
     state = scope.state
     while talk.message is not None or await _begin_next_round(scope, talk):
-        inner = replace(scope, path=f"round[{talk.rounds}]").with_write_log(talk.writes)
+        inner = replace(scope, path=f"round[{talk.rounds}]").within(talk.work)
         if talk.response is None:
             talk.response = await _run_round(inner, talk)
         await reviews.await_all(scope)
@@ -96,13 +95,12 @@ async def converse(scope: Scope, talk: ConversationState) -> Value:
 async def _begin_next_round(scope: Scope, talk: ConversationState) -> bool:
     state = scope.state
     idle = timedelta(seconds=scope.definition.team.conversation.idle)
-    if not talk.inbox and (left := (talk.since or state.started_at) + idle - workflow.now()) > timedelta(0):
-        with suppress(TimeoutError):
-            await wait_until(
-                lambda: bool(talk.inbox) or talk.is_ending or scope.stopped,
-                timeout=left,
-                summary="waiting for a message",
-            )
+    if not talk.inbox:
+        await scope.wait(
+            lambda: bool(talk.inbox) or talk.is_ending,
+            until=(talk.since or state.started_at) + idle,
+            why="waiting for a message",
+        )
     await scope.checkpoint()
     if not talk.inbox:
         talk.is_ending = True
@@ -248,3 +246,4 @@ def _end_round(scope: Scope, talk: ConversationState, response: Response) -> Non
         del talk.responses[oldest]
     talk.message = talk.response = talk.answer = None
     talk.question, talk.clarification, talk.writes, talk.since = "", "", [], now
+    state.journal.forget_ended()

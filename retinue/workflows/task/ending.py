@@ -50,12 +50,12 @@ async def end(scope: Scope) -> tuple[Envelope, Any]:
         data = state.result.shown | state.result.model_dump(include={"key"})
     else:
         data = await load_data(scope, state.result, "the result")
-    for doubt in (doubt for doubt in state.doubts.values() if doubt.retried):
+    for doubt in (doubt for doubt in state.journal.unconfirmed.values() if doubt.retried):
         scope.warn(
             f"`{doubt.tool}` at `{doubt.path}` was retried, and its earlier attempt may have acted too"
         )
-    state.effects = state.all_effects()
-    state.doubts.clear()  # Nothing may follow the last event.
+    state.journal.effects = state.all_effects()
+    state.journal.unconfirmed.clear()  # Nothing may follow the last event.
     meta = state.meta(
         rejection=state.rejection, warnings=state.warnings, repairs=state.repairs, stored=by_reference
     )
@@ -77,7 +77,8 @@ def for_parent(state: TaskState, envelope: Envelope) -> ChildResult:
         envelope=envelope.model_copy(update={"data": None}),
         result=state.result,
         writes=state.writes,
-        effects=state.effects,
+        journal=state.journal.ended,
+        effects=state.journal.effects,
         loops_told=state.loops_told,
         tool_use=state.tool_use,
         secrets=state.chain.secrets,

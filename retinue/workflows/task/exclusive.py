@@ -9,7 +9,6 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.payloads.coordination import Queue
 from retinue.schemas.value import as_text, canonical, digest
 from retinue.workflows.policy.retry import next_poll_time
-from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.task_state import QueuePlace
 from retinue.workflows.state.values import evaluate
@@ -45,12 +44,7 @@ async def await_turn(scope: Scope, expression: str) -> None:
                 state.started_at, workflow.now(), _LONGEST_LOOK_SECONDS, workflow.random().random()
             )
             run.working[waiting := f"queued behind {first}"] = None
-            with suppress(TimeoutError):
-                await wait_until(
-                    lambda: run.nudged or scope.stopped,
-                    timeout=moment - workflow.now(),
-                    summary=clip(waiting, 190),
-                )
+            await scope.wait(lambda: run.nudged, until=moment, why=waiting)
             del run.working[waiting]
 
 

@@ -1,15 +1,19 @@
 """The stages of a task: the queue for `exclusive`, the flow, the fallback, the reviews, and `finally`."""
 
+from dataclasses import replace
+
 from retinue.schemas.envelope import Envelope, Error, Status
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.computations import Join
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.agent import reviews, roles
+from retinue.workflows.calls.earlier_writes import describe_writes, spill_for_handover
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors
 from retinue.workflows.memory.access import pin_knowledge_version
-from retinue.workflows.state.assignments import Assignment, describe_writes
+from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Track
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope, Stopped
 from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.state.values import join_values
@@ -45,6 +49,7 @@ async def run_task(scope: Scope) -> None:
     await anchors.store(scope)
     if state.terms is not None:
         await history.spill_turns(scope)
+        await spill_for_handover(scope)
 
 
 def conclude(state: TaskState, ending: Value | Exception) -> None:
@@ -82,8 +87,9 @@ async def _run_flow(scope: Scope) -> Value:
     state, team = scope.state, scope.definition.team
     if state.terms and (rework := state.terms.rework):
         visible = {name: rework.names[name] for name in ("args", "previous")}
+        earlier = Work(rework.work, listed=rework.writes)
         repair = Assignment(
-            id=rework.agent, agent=rework.agent, note=rework.note, writes=rework.writes, visible=visible
+            id=rework.agent, agent=rework.agent, note=rework.note, takes_over=[earlier], visible=visible
         )
         return await perform(repair, scope, state.track)
     if team.exclusive is not None:
@@ -101,10 +107,13 @@ async def _run_flow(scope: Scope) -> Value:
 
 async def _fall_back(scope: Scope, agent: str, error: Error) -> None:
     state, why = scope.state, f"{error.code}: {error.message}"
+    flow = state.flow_work
+    own = replace(scope, works=(*state.outer_works, Work("fallback", listed=flow.listed)))
     try:
-        note = f"You take this task over from a team that has failed with {why}\n\n{describe_writes(state.writes)}"
-        assignment = Assignment(id=f"({agent})", agent=agent, note=note.strip(), writes=state.writes)
-        state.result, state.failure = await perform(assignment, scope, state.track), None
+        made = await describe_writes(scope, [flow])
+        note = f"You take this task over from a team that has failed with {why}\n\n{made}"
+        assignment = Assignment(id=f"({agent})", agent=agent, note=note.strip(), takes_over=[flow])
+        state.result, state.failure = await perform(assignment, own, state.track), None
         scope.warn(f"the fallback `{agent}` answered, because the flow failed with {why}")
     except Failure as failure:
         scope.warn(f"the fallback `{agent}` failed too, with {failure.code}: {failure.message}")

@@ -2,24 +2,24 @@
 
 import base64
 from collections.abc import Sequence
-from datetime import timedelta
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic_core
 from pydantic import Field, ValidationError
 from temporalio import workflow
-from temporalio.common import RawValue, RetryPolicy
+from temporalio.common import RawValue
 
 from retinue.schemas.base import Frozen, first_fault
 from retinue.schemas.bus import Header
 from retinue.schemas.envelope import Priority, TaskRequest
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
-from retinue.schemas.payloads.calls import Identify, Pin, Pinned, Request
+from retinue.schemas.payloads.calls import Identify, Pin, Pinned
 from retinue.schemas.payloads.child_protocol import ChildInput, RunMode
 from retinue.schemas.payloads.computations import Fetch
 from retinue.schemas.payloads.history import History
+from retinue.schemas.payloads.journal import Writes
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition
@@ -27,13 +27,11 @@ from retinue.schemas.value import NONE, Value
 from retinue.workflows.context import revision1
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
-from retinue.workflows.runtime.scheduler import Scheduler
+from retinue.workflows.runtime.scheduler import Scheduler, execute_locally
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.task_state import ConversationState, TaskState
 from retinue.workflows.state.values import store_value
-
-Result = TypeVar("Result")
 
 _PART_BYTES = 768 * KIB
 _STATE_BYTES = 32 * MIB
@@ -53,7 +51,7 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
         request, refusal = _parse_request(arguments), None
     except Failure as failure:
         request, refusal = TaskRequest(input=None), failure
-    pinned = await _execute_locally(
+    pinned = await execute_locally(
         Pin(input=request.input, model=request.model, is_conversation=bool(request.conversation)), Pinned
     )
     definition = _parse_definition(pinned.definition, pinned.revision)
@@ -80,7 +78,7 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
         state.manner = RunMode(
             trial=request.trial, fork_of=fork.of, root=fork.root, case=fork.case, acted=fork.acted
         )
-        state.reuse, state.effects = fork.reuse, fork.effects
+        state.reuse, state.journal.effects = fork.reuse, fork.effects
     if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
         refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
     return state, request.input, refusal
@@ -91,11 +89,12 @@ async def create_child_state(argument: RawValue) -> TaskState:
     given = ChildInput.model_validate_json(argument.payload.data)
     definition, rework = given.definition, given.terms.rework
     ids = given.model_dump(include={"trace_id", "task_id", "tenant", "secret"})
-    chain = Chain(**ids, team=definition.team.name, chain_id=await _execute_locally(Identify(), str))
+    chain = Chain(**ids, team=definition.team.name, chain_id=await execute_locally(Identify(), str))
     state = _new_state(definition, given.version, chain, given.priority, given.header, None)
     state.terms, state.track.previous = given.terms, given.input
     state.names |= rework.names if rework else {"input": given.input}
     state.revision, state.history = given.revision, given.history
+    state.journal.inherited = given.earlier_writes or Writes()
     state.was_reset |= given.was_reset
     state.as_of, state.tool_use, state.manner = given.as_of, given.tool_use, given.manner
     chain.secrets.adopt(given.secrets)
@@ -143,7 +142,7 @@ async def restore_state(argument: RawValue) -> TaskState:
             for part in resume.parts
         ]
         state = TaskState.model_validate_json(b"".join(base64.b64decode(part.data) for part in parts))
-    if _is_rerun(run_id := await _execute_locally(Identify(), str)):
+    if _is_rerun(run_id := await execute_locally(Identify(), str)):
         state.was_reset = True
         state.chain.branch(run_id, workflow.now())
     return state
@@ -184,14 +183,3 @@ def _parse_request(arguments: Sequence[RawValue]) -> TaskRequest:
     except ValueError as error:
         raise Failure("invalid_input", f"the argument is not usable JSON ({error}); {_USAGE}") from None
     return request.within_limits()
-
-
-async def _execute_locally(request: Request, result_type: type[Result]) -> Result:
-    result: Result = await workflow.execute_local_activity(
-        request.activity,
-        request,
-        result_type=result_type,
-        start_to_close_timeout=timedelta(seconds=60),
-        retry_policy=RetryPolicy(maximum_attempts=5),
-    )
-    return result

@@ -247,7 +247,7 @@ class Task:
             ChainMap(state.names),
             path=terms.path if terms else "",
             approval=terms.approval if terms else "",
-            logs=(state.writes,) if terms or state.definition.team.fallback else (),
+            works=(*state.outer_works, state.flow_work),
         )
         return self._scope
 

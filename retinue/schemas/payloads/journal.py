@@ -1,0 +1,119 @@
+"""The entries of a task's write journal, and how they are searched."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from retinue.schemas.base import Frozen, Mutable, omitted
+from retinue.schemas.errors import clip
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.value import Value, as_text
+
+Outcome = Literal["pending", "done", "in_doubt", "skipped"]
+
+MOST_FOUND = 200
+"""A search returns this many writes, and counts the rest."""
+
+RESULT_NOT_KEPT = "It ran, and its result could not be kept."
+
+
+class WriteSummary(Frozen):
+    """What a search finds of one write. Engine revision 1 kept only the first three fields."""
+
+    signature: str
+    call: str
+    told: str
+    """The start of the result."""
+    path: str = omitted("")
+    outcome: Outcome = omitted("done")
+    result: Value | None = omitted(None)
+    event: str = omitted("")
+
+    @property
+    def was_made(self) -> bool:
+        return self.outcome in ("done", "skipped")
+
+
+class Write(Mutable):
+    """One call of a tool that changes something, with its whole arguments and result."""
+
+    path: str
+    tool: str
+    signature: str
+    """The same for any two calls of one tool that mean the same arguments."""
+    works: list[str]
+    """The names of the pieces of work that the call is part of, such as a subtask and its supervisor's step."""
+    arguments: Value
+    began_at: datetime
+    is_sensitive: bool = omitted(False)
+    outcome: Outcome = "pending"
+    result: Value | None = None
+    """None until the call is done, or if its result could not be kept."""
+    excerpt: str = omitted("")
+    """The start of a stored result."""
+    event: str = omitted("")
+    """The name of the `tool_call` event that holds the result."""
+
+    @property
+    def carried_bytes(self) -> int:
+        """About how much the entry adds to a payload."""
+        values = self.arguments.carried_bytes + (self.result.carried_bytes if self.result else 0)
+        return values + len("".join([self.path, self.tool, self.excerpt, *self.works]).encode()) + 200
+
+    def summarize(self) -> WriteSummary:
+        if self.result is not None:
+            told = clip(self.excerpt or as_text(self.result.data), 700)
+        else:
+            told = RESULT_NOT_KEPT if self.outcome == "done" else "It may or may not have acted."
+        arguments = clip(as_text(self.arguments.shown), 300)
+        return WriteSummary(
+            signature=self.signature,
+            call=f"{self.tool}({MASKED if self.is_sensitive else arguments})",
+            told=MASKED if self.is_sensitive else told,
+            path=self.path,
+            outcome=self.outcome,
+            result=self.result,
+            event=self.event,
+        )
+
+
+class JournalPage(Frozen):
+    """A stored list of entries."""
+
+    entries: Value
+    stored_at: datetime
+    """Work that began later has no entry in the page, so a search for that work skips it."""
+
+
+class Writes(Mutable):
+    """Entries of a journal. The older ones are in stored pages."""
+
+    pages: list[JournalPage] = Field(default_factory=list)
+    entries: list[Write] = Field(default_factory=list)
+
+
+class Found(Frozen):
+    """The oldest of the writes that match a search."""
+
+    writes: list[WriteSummary] = Field(default_factory=list)
+    more: int = 0
+    """How many later ones match too."""
+
+    def followed_by(self, later: Sequence[Write]) -> "Found":
+        listed = later[: max(MOST_FOUND - len(self.writes), 0)]
+        return Found(
+            writes=[*self.writes, *(write.summarize() for write in listed)],
+            more=self.more + len(later) - len(listed),
+        )
+
+
+def matching(entries: Iterable[Write], works: Iterable[str], signature: str | None = None) -> list[Write]:
+    """The entries that are part of any of `works`, and that have the signature if one is given."""
+    wanted = set(works)
+    return [
+        write
+        for write in entries
+        if signature in (None, write.signature) and not wanted.isdisjoint(write.works)
+    ]

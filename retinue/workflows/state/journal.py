@@ -1,0 +1,91 @@
+"""The write journal: what a task has changed, is changing, or may have changed."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field
+
+from retinue.schemas.base import Mutable
+from retinue.schemas.payloads.calls import ToolReply
+from retinue.schemas.payloads.effects import Effects
+from retinue.schemas.payloads.journal import JournalPage, Write, Writes, WriteSummary
+
+
+@dataclass(frozen=True)
+class Work:
+    """A piece of work whose writes are looked up together: a turn, a subtask, a supervisor's step, the flow."""
+
+    name: str
+    began_at: datetime | None = None
+    listed: list[WriteSummary] | None = None
+    """Engine revision 1 has no entries in the journal. It keeps this list for each piece of work instead."""
+
+
+class PendingCall(Mutable):
+    """A call in flight, as the ledger would have it if the workflow were terminated now."""
+
+    step: str
+    path: str
+    agent: str
+    facts: dict[str, Any]
+
+
+class UnconfirmedWrite(PendingCall):
+    """An attempt at a write whose outcome is not known yet."""
+
+    tool: str
+    recorded: bool = False
+    """True once the attempt has returned and is recorded in the ledger as `in_doubt`."""
+    retried: bool = False
+    outcome: ToolReply | None = None
+
+
+class Journal(Mutable):
+    """A call's entry is in `open` while the call lasts. It then joins `ended`, unless the call did nothing."""
+
+    open: dict[str, Write] = Field(default_factory=dict)
+    """By the path of the step, which makes one write at a time."""
+    ended: Writes = Field(default_factory=Writes)
+    carried_bytes: int = 0
+    """The size of the entries in `ended` that are not stored yet."""
+    inherited: Writes = Field(default_factory=Writes)
+    """In a child, the parent's entries for the work that the child takes over."""
+    unconfirmed: dict[str, UnconfirmedWrite] = Field(default_factory=dict)
+    """By the id of the attempt. One stays here after a person has had the call retried."""
+    effects: Effects = Field(default_factory=Effects)
+    """The tools that have acted, or may have, over the whole task."""
+
+    def begin(self, write: Write) -> None:
+        self.open[write.path] = write
+
+    def close(self, path: str) -> None:
+        if (write := self.open.pop(path)).outcome != "pending":
+            self._append([write])
+
+    def adopt(self, child: Writes, now: datetime) -> None:
+        """Add the writes of a child that has ended."""
+        self.ended.pages += [page.model_copy(update={"stored_at": now}) for page in child.pages]
+        self._append(child.entries)
+
+    def oldest(self, limit_bytes: int) -> list[Write]:
+        """The first entries of `ended` that are not stored, up to the one that reaches `limit_bytes`."""
+        entries = []
+        for write in self.ended.entries:
+            entries.append(write)
+            if (limit_bytes := limit_bytes - write.carried_bytes) <= 0:
+                break
+        return entries
+
+    def note_stored(self, entries: list[Write], page: JournalPage) -> None:
+        self.ended.pages.append(page)
+        del self.ended.entries[: len(entries)]
+        self.carried_bytes -= sum(write.carried_bytes for write in entries)
+
+    def forget_ended(self) -> None:
+        """Start afresh, as each round of a conversation does. The ledger keeps the earlier writes."""
+        self.ended, self.carried_bytes = Writes(), 0
+
+    def _append(self, entries: list[Write]) -> None:
+        self.ended.entries += entries
+        self.carried_bytes += sum(write.carried_bytes for write in entries)
