@@ -23,6 +23,7 @@ from retinue import load_team
 from retinue.analytics import definitions, tokens
 from retinue.embedded import clickhouse
 from retinue.embedded.home import Home
+from retinue.workflows.state.task_state import MOVED_TO_THE_JOURNAL
 
 KEY = "the key of the released ledgers"
 MIGRATIONS = files("retinue.analytics") / "migrations"
@@ -174,6 +175,7 @@ def test_no_field_of_a_workflows_state_is_lost():
     """A renamed field would come back empty in a continued run, with no error. `make release` adds to the list."""
     released = (Path(__file__).parent / "state_fields.txt").read_text().splitlines()
     now = [set(it.split()) for it in state_fields()]
+    now = [fields | set(MOVED_TO_THE_JOURNAL) if "journal" in fields else fields for fields in now]
     assert [it for it in released if not any(set(it.split()) <= fields for fields in now)] == []
 
 
