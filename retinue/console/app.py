@@ -58,23 +58,23 @@ def console(client: Client) -> FastAPI:
 
 def _error_response(request: Request, error: Exception) -> Response:
     status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
-    detail_text, headers = (
+    reason, headers = (
         "some text is not valid Unicode" if isinstance(error, UnicodeError) else str(error),
         None,
     )
     if isinstance(error, HTTPException):
-        status, detail_text, headers = error.status_code, error.detail, error.headers
+        status, reason, headers = error.status_code, error.detail, error.headers
     elif isinstance(error, RequestValidationError):
-        detail_text = "; ".join(
+        reason = "; ".join(
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5]
         )
-    detail_text = detail_text.encode(errors="replace").decode()
+    reason = reason.encode(errors="replace").decode()
     if request.url.path.startswith(("/api/", "/openapi")):
-        return JSONResponse({"detail": detail_text}, status, headers)
+        return JSONResponse({"detail": reason}, status, headers)
     if status == 401 and request.method == "GET":
         rest = "" if "key" in request.query_params else f"?{request.url.query}".removesuffix("?")
         return RedirectResponse(f"/login?next={quote(quote(request.scope['path']) + rest, safe='')}", 303)
-    return page(request, "error.html", status=status, detail_text=detail_text[:1].upper() + detail_text[1:])
+    return page(request, "error.html", status=status, said=reason[:1].upper() + reason[1:])
 
 
 class _LimitsAndHeaders:
