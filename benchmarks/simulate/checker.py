@@ -46,12 +46,14 @@ def violations(record: Record) -> Iterator[Violation]:
         if (ending := record.endings.get(task)) is None:
             yield "a task survives", f"{task} has not ended"
             continue
-        said = [it.facts for it in events[task] if it.kind in ("step_ended", "task_ended", "warning")]
-        if faulty := [it for it in [*said, str(ending.error)] if "a fault in Retinue itself" in it]:
+        said = [
+            event.facts for event in events[task] if event.kind in ("step_ended", "task_ended", "warning")
+        ]
+        if faulty := [text for text in [*said, str(ending.error)] if "a fault in Retinue itself" in text]:
             yield "a task survives", f"{task}: {faulty[0]}"
         if len(record.model.editions[task]) > 1 and task not in record.reset_tasks:
             yield "a task keeps its definition", task
-        yield from (("the ledger is complete", f"{task}: {it}") for it in _gaps(record, task, events[task]))
+        yield from (("the ledger is complete", f"{task}: {gap}") for gap in _gaps(record, task, events[task]))
 
 
 def _of_tools(record: Record) -> Iterator[Violation]:
@@ -62,7 +64,7 @@ def _of_tools(record: Record) -> Iterator[Violation]:
             yield "no write is repeated silently", f"{subject} began {starts} times"
         if subject[1] in by_agents and subject not in record.model.offered:
             yield "no tool runs without a grant", str(subject)
-    yield from (("no write runs unapproved", it) for it in record.unapproved)
+    yield from (("no write runs unapproved", ref) for ref in record.unapproved)
 
 
 def _of_budgets(record: Record) -> Iterator[Violation]:
@@ -81,19 +83,19 @@ def _of_budgets(record: Record) -> Iterator[Violation]:
 
 def _gaps(record: Record, task: str, events: list[Event]) -> Iterator[str]:
     was_reset = task in record.reset_tasks
-    yield from (it.detail for it in findings_in(chains_of(events), (), None, unfinished=was_reset))
+    yield from (finding.detail for finding in findings_in(chains_of(events), (), None, unfinished=was_reset))
     if was_reset:
         return
-    calls = [orjson.loads(it.facts) for it in events if it.kind == "model_call"]
-    recorded = Counter(it["request_id"] for it in calls)
+    calls = [orjson.loads(event.facts) for event in events if event.kind == "model_call"]
+    recorded = Counter(call["request_id"] for call in calls)
     for (whose, request), times in record.model.requests.items():
         if whose == task and (times, recorded[request]) != (1, 1):
             yield f"the request {request} was made {times} times, and recorded {recorded[request]} times"
-    tokens = sum(it["input_tokens"] + it["output_tokens"] for it in calls)
+    tokens = sum(call["input_tokens"] + call["output_tokens"] for call in calls)
     if not record.model.billed[task] <= tokens == record.endings[task].meta.tokens:
         yield f"billed {record.model.billed[task]}, recorded {tokens}, reported {record.endings[task].meta.tokens}"
-    begun = [orjson.loads(it.facts) for it in events if it.kind == "tool_started"]
-    noted = Counter((it["tool"], it["arguments"]["ref"]) for it in begun)
+    begun = [orjson.loads(event.facts) for event in events if event.kind == "tool_started"]
+    noted = Counter((call["tool"], call["arguments"]["ref"]) for call in begun)
     for subject, starts in record.tools.started.items():
         if (
             subject[0] in _WRITES
@@ -101,5 +103,11 @@ def _gaps(record: Record, task: str, events: list[Event]) -> Iterator[str]:
             and starts > noted[subject]
         ):
             yield f"{subject} began {starts} times, and is recorded {noted[subject]} times"
-    rounds = Counter(orjson.loads(it.payload)["input"] for it in events if it.kind == "round_started")
-    yield from (f"{it} made {rounds[it]} rounds" for it in record.messages[task] if rounds[it] != 1)
+    rounds = Counter(
+        orjson.loads(event.payload)["input"] for event in events if event.kind == "round_started"
+    )
+    yield from (
+        f"{message} made {rounds[message]} rounds"
+        for message in record.messages[task]
+        if rounds[message] != 1
+    )

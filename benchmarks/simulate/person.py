@@ -68,7 +68,7 @@ class Person:
             self.task_top_ups[hold.trace_id] += "monthly" not in hold.summary
             return "approve", {"tokens": TOP_UP_TOKENS}
         if hold.kind == "question" or (
-            hold.kind == "in_doubt" and any(self.tools.acted[it] for it in subjects)
+            hold.kind == "in_doubt" and any(self.tools.acted[subject] for subject in subjects)
         ):
             return "resolve", {"data": "done"}
         self.repeats_allowed.update(subjects if hold.kind == "in_doubt" else ())
@@ -77,6 +77,8 @@ class Person:
 
 def _subjects_of(hold: Hold) -> set[tuple[str, str]]:
     """The calls that a hold is about, as its summary shows them."""
-    lines = [it for it in hold.summary.splitlines() if "ref = " in it or "refund(ref=" in it]
-    names = [it for it in ("pay", "refund", "ship") if f"Arguments of {it}" in hold.summary] or ["refund"]
+    lines = [line for line in hold.summary.splitlines() if "ref = " in line or "refund(ref=" in line]
+    names = [name for name in ("pay", "refund", "ship") if f"Arguments of {name}" in hold.summary] or [
+        "refund"
+    ]
     return {(names[0], ref) for line in lines for ref in REF.findall(line)}

@@ -114,7 +114,7 @@ class _Scenario:
                 async with simulation.failing_on_a_stall(), asyncio.timeout(_PATIENCE_SECONDS):
                     await faults.start()
                     await asyncio.gather(
-                        faults.strike(_ARRIVAL_SECONDS), *(self._run(it, faults) for it in self._tasks)
+                        faults.strike(_ARRIVAL_SECONDS), *(self._run(task, faults) for task in self._tasks)
                     )
                     await self._come_to_rest()
             except (RetinueError, TimeoutError) as error:
@@ -122,7 +122,9 @@ class _Scenario:
             for attending in self._attending:
                 attending.cancel()
             record.events, record.reset_tasks = simulation.events(), faults.reset_tasks
-            digest = hashlib.sha256("".join(sorted(it.hash for it in record.events)).encode()).hexdigest()
+            digest = hashlib.sha256(
+                "".join(sorted(event.hash for event in record.events)).encode()
+            ).hexdigest()
             return Outcome(self._seed, [*found, *violations(record)], self._figures(faults), digest)
 
     def _draw(self, edition: int) -> tuple[LoadedTeam, Shape]:
@@ -147,7 +149,7 @@ class _Scenario:
         """Deliveries and abandoned children may outlast their tasks, and a write its workflow."""
         runs = self._simulation.server.runs
         while running := [
-            it for it in runs.values() if it.is_running and it.start.workflow_type != "Steward"
+            run for run in runs.values() if run.is_running and run.start.workflow_type != "Steward"
         ]:
             await running[0].has_closed.wait()
         await asyncio.sleep(60)
@@ -164,23 +166,20 @@ class _Scenario:
 
     def _figures(self, faults: Faults) -> Counter[str]:
         record, runs = self._record, self._simulation.server.runs.values()
-        kinds = Counter(it.kind for it in record.events)
+        kinds = Counter(event.kind for event in record.events)
+        statuses = Counter(ending.status for ending in record.endings.values())
+        writes = [starts for (tool, _), starts in self._tools.started.items() if tool in ("pay", "refund")]
         return Counter(
             {
                 "tasks": len(self._tasks),
-                **{
-                    f"tasks: {it}": n
-                    for it, n in Counter(it.status for it in record.endings.values()).items()
-                },
-                **{f"faults: {it}": n for it, n in faults.counts.items()},
-                **{f"holds: {it}": n for it, n in record.person.holds.items()},
+                **{f"tasks: {status}": count for status, count in statuses.items()},
+                **{f"faults: {kind}": count for kind, count in faults.counts.items()},
+                **{f"holds: {kind}": count for kind, count in record.person.holds.items()},
                 "model requests": self._log.requests.total(),
-                "writes begun": sum(
-                    n for (tool, _), n in self._tools.started.items() if tool in ("pay", "refund")
-                ),
+                "writes begun": sum(writes),
                 "children": kinds["team_started"],
                 "compactions": kinds["compaction"],
-                "continued runs": sum(bool(it.start.continued_from_execution_run_id) for it in runs),
+                "continued runs": sum(bool(run.start.continued_from_execution_run_id) for run in runs),
                 "events": len(record.events),
             }
         )
@@ -218,6 +217,8 @@ class _Platform(SimulatedPlatform):
 
 
 class _OnTheLoop:
+    """A running tool call that is an asyncio task, where a real worker has a thread."""
+
     def __init__(self, call: Coroutine[Any, Any, Any], then: Callable[[Any], Any]) -> None:
         async def work() -> Any:
             try:
@@ -226,7 +227,7 @@ class _OnTheLoop:
                 raise Crash(error) from None
 
         self.result: asyncio.Future[Any] = asyncio.create_task(work())
-        self.result.add_done_callback(lambda it: it.cancelled() or it.exception())
+        self.result.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     def abandon(self) -> None:
         self.result.cancel()

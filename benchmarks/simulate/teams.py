@@ -32,7 +32,7 @@ class TeamDrawer:
     def draw(self, *, is_timeless: bool = False) -> tuple[Team, Shape]:
         """What a timeless team does depends on no race, so it does the same on the real services."""
         dice, keys = self._dice, dict[str, Any]()
-        is_shared, is_exclusive = (dice.random() < it and not is_timeless for it in (0.15, 0.1))
+        is_shared, is_exclusive = (dice.random() < share and not is_timeless for share in (0.15, 0.1))
         shape = Shape(
             task_tokens=dice.choice([None, None, None if is_timeless else 1500, 100_000]),
             monthly_tokens=6000 if is_shared else None,
@@ -52,7 +52,7 @@ class TeamDrawer:
 
     def _steps(self, ref: str, depth: int) -> list[Any]:
         sizes = [1, 1, 2] if depth == 0 else [1]
-        return [it for _ in range(self._dice.choice(sizes)) for it in self._step(ref, depth)]
+        return [step for _ in range(self._dice.choice(sizes)) for step in self._step(ref, depth)]
 
     def _step(self, ref: str, depth: int) -> list[Any]:
         dice = self._dice

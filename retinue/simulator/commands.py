@@ -29,7 +29,7 @@ _ENDINGS = (
 
 
 def carry_out(server: "Server", run: Run, commands: list[Command]) -> None:
-    """As the SDK's core does, it puts the end of a workflow last."""
+    """Carry out one activation's commands. The end of a workflow goes last, as in the SDK's core."""
     handlers = _Commands(server, run)
     for command in sorted(commands, key=_is_ending):
         kind = str(command.WhichOneof("variant"))
@@ -163,7 +163,7 @@ class _Commands:
         update.end(command.completed if command.HasField("completed") else command.rejected)
 
     def set_patch_marker(self, command: kinds.SetPatchMarker) -> None:
-        """The history tells a replay of it."""
+        """Nothing is left to do: `History` tells a replay of the patch."""
 
     def complete_workflow_execution(self, command: kinds.CompleteWorkflowExecution) -> None:
         event = HistoryEvent()

@@ -80,7 +80,7 @@ class History:
         )[0]
 
     def evict(self) -> None:
-        """The next activation replays the whole history first."""
+        """Drop the workflow's instance, so that the next activation replays the whole history first."""
         if self._instance is not None:
             job = Job(remove_from_cache=RemoveFromCache())
             self._run(
@@ -107,6 +107,7 @@ class History:
         )
 
     def _restore(self) -> None:
+        """Unless the workflow has an instance, make one and replay the history on it."""
         if self._instance is not None:
             return
         info = replace(self.info, raw_memo=dict(self.start.memo.fields))

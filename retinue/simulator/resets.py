@@ -39,16 +39,18 @@ def reset(server: Server, old: Run, point: int) -> Run:
     for step in steps[:point]:
         _note_updates(run, list(step.activation.jobs))
         lasting = ("modify_workflow_properties", "update_response")
-        commands.carry_out(server, run, [it for it in step.commands if it.WhichOneof("variant") in lasting])
+        commands.carry_out(
+            server, run, [command for command in step.commands if command.WhichOneof("variant") in lasting]
+        )
     for command, issued_at in _pending(steps, point).values():
         commands.resume(server, run, command, server.loop.wall_time() - issued_at)
     # The new run is sent each signal and update that the old one took later.
     later = [job for step in steps[point + 1 :] for job in step.activation.jobs]
-    again = [it for it in later if it.WhichOneof("variant") in ("signal_workflow", "do_update")]
-    first = [it for it in steps[point].activation.jobs if not it.HasField("notify_has_patch")]
+    again = [job for job in later if job.WhichOneof("variant") in ("signal_workflow", "do_update")]
+    first = [job for job in steps[point].activation.jobs if not job.HasField("notify_has_patch")]
     _note_updates(run, [*first, *again])
     run.is_cancel_requested = any(
-        it.HasField("cancel_workflow") for step in steps[: point + 1] for it in step.activation.jobs
+        job.HasField("cancel_workflow") for step in steps[: point + 1] for job in step.activation.jobs
     )
     seed = Job(update_random_seed=UpdateRandomSeed(randomness_seed=server.dice.getrandbits(63)))
     for job in [*first, seed, *again]:
@@ -57,7 +59,7 @@ def reset(server: Server, old: Run, point: int) -> Run:
 
 
 def _note_updates(run: Run, jobs: list[Job]) -> None:
-    run.updates |= {it.do_update.id: Update(it) for it in jobs if it.HasField("do_update")}
+    run.updates |= {job.do_update.id: Update(job) for job in jobs if job.HasField("do_update")}
 
 
 def _pending(steps: list[Step], point: int) -> dict[tuple[str, int], tuple[Command, float]]:

@@ -31,7 +31,7 @@ class Parent:
 class Update:
     job: Job
     is_accepted: asyncio.Event = field(default_factory=asyncio.Event)
-    """Or refused."""
+    """Also set when the update is refused."""
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
     outcome: Outcome | None = None
 
@@ -53,7 +53,7 @@ class Run:
     history: History | None = None
     """None until a worker has taken its first workflow task."""
     worker: Worker | None = None
-    """The one that has it in its cache."""
+    """The worker that has this run in its cache."""
     jobs: list[Job] = field(default_factory=list)
     queries: list[tuple[Job, asyncio.Future[QueryResult]]] = field(default_factory=list)
     is_scheduled: bool = False

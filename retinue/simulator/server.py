@@ -43,7 +43,7 @@ class Conditions:
 
 class Server:
     client: Client
-    """For activities."""
+    """The client that activities are given."""
 
     def __init__(
         self, loop: VirtualLoop, dice: random.Random, conditions: Conditions, converter: DataConverter
@@ -58,7 +58,7 @@ class Server:
         self.stalled: list[str] = []
         """Why each workflow is stuck that real Temporal would not let go on."""
         self.on_memo: list[Callable[[Run, str], None]] = []
-        """Each is told of every key that a run sets."""
+        """Listeners, which are told of every key that a run sets in its memo."""
         self.on_stall: Callable[[], None] = lambda: None
         self._workers: defaultdict[str, list[Worker]] = defaultdict(list)
         self._waiting: list[Callable[[], None]] = []
@@ -88,7 +88,7 @@ class Server:
             self.later(action)
 
     def worker_for(self, queue: str, retry: Callable[[], None], *, is_awake: bool = False) -> Worker | None:
-        """If there is none, `retry` is called when there may be."""
+        """Pick one of a queue's workers. If there is none, `retry` is called when there may be."""
         if found := [worker for worker in self._workers[queue] if not (is_awake and worker.is_frozen)]:
             return self.dice.choice(found)
         self._waiting.append(retry)
@@ -144,6 +144,7 @@ class Server:
             self.deliver(run, Job(cancel_workflow=jobs.CancelWorkflow()))
 
     def wake(self, run: Run) -> None:
+        """Schedule a workflow task. If the run's worker is frozen, Temporal first waits a while for it."""
         if not (run.is_scheduled or run.local_activities):
             run.is_scheduled = True
             is_silent = run.worker is not None and run.worker.is_frozen
@@ -156,13 +157,13 @@ class Server:
             self.wake(run)
 
     def replay_all(self) -> None:
-        """A history that does not replay is added to `stalled`."""
+        """Replay every run's history. One that does not replay is added to `stalled`."""
         for run in self.runs.values():
             if run.history is not None:
                 self._guarded(run, run.history.replay)
 
     def close_down(self) -> None:
-        """Each workflow's coroutines have to be ended inside their own loop."""
+        """Evict every run, since a workflow's coroutines have to be ended inside their own loop."""
         self._workers.clear()
         for run in self.runs.values():
             commands.drop_pending(run)
@@ -209,6 +210,7 @@ class Server:
         commands.carry_out(self, run, issued)
 
     def _guarded(self, run: Run, action: Callable[[], Any]) -> None:
+        """Do something with a run's workflow code, and note the run as stalled if that fails."""
         try:
             action()
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -36,7 +37,7 @@ class Service(sdk.LocalService):
         if (method := getattr(self, f"_{name}", None)) is None:
             raise _error(RPCStatusCode.UNIMPLEMENTED, f"the simulator has no `{name}`; use the real services")
         try:
-            async with asyncio.timeout(timeout.total_seconds() if timeout else None):
+            async with asyncio.timeout(timeout.total_seconds()) if timeout else nullcontext():
                 await asyncio.sleep(self._server.latency())
                 return await method(request)
         except TimeoutError:
@@ -103,7 +104,7 @@ class Service(sdk.LocalService):
         run = self._found(request.workflow_execution)
         if id not in run.updates or not (run.is_running or run.updates[id].outcome):
             run = self._running(request.workflow_execution)
-            if sum(it.outcome is None for it in run.updates.values()) >= _UPDATES_IN_FLIGHT:
+            if sum(update.outcome is None for update in run.updates.values()) >= _UPDATES_IN_FLIGHT:
                 raise _error(RPCStatusCode.RESOURCE_EXHAUSTED, "too many updates are in flight")
             job = jobs.DoUpdate(
                 id=id, protocol_instance_id=id, name=given.name, input=given.args.payloads, run_validator=True

@@ -133,9 +133,9 @@ class Simulation:
             ending.cancel()
 
     def events(self) -> list[Event]:
-        """The ledger's, each once."""
+        """The events in the ledger, without the repeats of an insert."""
         rows = {row["hash"]: row for row in self.database.tables["event_log"]}
-        return [Event.model_construct(**row) for row in rows.values()]
+        return [Event.model_validate(row) for row in rows.values()]
 
     async def spawn(self, *teams: LoadedTeam) -> Process:
         """Start a worker process. Returns when it is serving."""

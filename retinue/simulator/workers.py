@@ -29,7 +29,7 @@ _HEARTBEAT = TimeoutType.TIMEOUT_TYPE_HEARTBEAT
 
 
 class Worker:
-    """Takes the place of Temporal's, for the process in whose context it is made."""
+    """Takes the place of the SDK's worker, for the process in whose context it is made."""
 
     def __init__(
         self,
@@ -100,13 +100,13 @@ class Activity:
         self._server.later(self._dispatch, delay)
 
     def cancel(self) -> None:
-        """An attempt under way hears of it with its next heartbeat."""
+        """Cancel the activity. An attempt under way hears of that with its next heartbeat."""
         self._is_cancelled = True
         if self._current is None:
             self._end_cancelled()
 
     def forget(self) -> None:
-        """Its workflow has closed."""
+        """Stop the activity's timeouts and retries, and report no result: nobody waits for one any more."""
         self._has_ended = True
         self._give_up_attempt()
 

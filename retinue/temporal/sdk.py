@@ -59,7 +59,7 @@ def ignore_failed_start(operation: WithStartWorkflowOperation[Any, Any]) -> None
 
 
 def workflow_type_of(workflow_class: type) -> str | None:
-    """None for a dynamic workflow."""
+    """The name under which Temporal knows a workflow's class, or None if the workflow is dynamic."""
     return workflow._Definition.must_from_class(workflow_class).name
 
 
@@ -121,7 +121,7 @@ class ActivityContext:
 
 
 def restore_running_loop(loop: asyncio.AbstractEventLoop) -> None:
-    """An activation leaves its thread with none, since a real worker runs it in a thread of its own."""
+    """An activation leaves its thread with no running loop, since a real worker gives it a thread of its own."""
     asyncio._set_running_loop(loop)
 
 

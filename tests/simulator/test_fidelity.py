@@ -25,8 +25,10 @@ UNLIKE |= {"chain_id", "head"}
 
 def scripted(seed):
     def reply(request):
-        roles = [it["role"] for it in request.body["messages"]]
-        start = max(n for n, it in enumerate(request.body["messages"]) if it["content"] == request.input)
+        roles = [message["role"] for message in request.body["messages"]]
+        start = max(
+            n for n, message in enumerate(request.body["messages"]) if message["content"] == request.input
+        )
         system = request.body["messages"][0]["content"]
         return reply_to(
             seed, Sight(request.agent, system, request.input, roles[start + 1 :], request.is_summary)
@@ -41,7 +43,7 @@ async def events_of(client, seed, model):
     built, shape = TeamDrawer(seed, tools, name, model.url).draw(is_timeless=True)
     team, person = load_team(built), Person(client, seed, tools, 0)
     model.summary = scripted(seed)
-    for agent in (agent for it in team.family() for agent in it.definition.agents):
+    for agent in (agent for member in team.family() for agent in member.definition.agents):
         model.always(agent, scripted(seed))
 
     async def attend(id, *, cancels):
@@ -58,7 +60,7 @@ async def events_of(client, seed, model):
     query = "SELECT * FROM events WHERE trace_id IN {ids:Array(String)} ORDER BY team, path, at, seq"
     found = defaultdict(list)
     for event in await client.sql(query, {"ids": ids}):
-        facts = {key: it for key, it in orjson.loads(event["facts"]).items() if key not in UNLIKE}
+        facts = {key: fact for key, fact in orjson.loads(event["facts"]).items() if key not in UNLIKE}
         found[event["trace_id"]].append((event["team"], event["path"], event["seq"], event["kind"], facts))
     return found
 

@@ -22,7 +22,7 @@ def retinue_settings(retinue_settings, tmp_path):
 
 def test_real_tools_and_an_approval_work_with_no_service(run_team, model, tmp_path):
     write_team(tmp_path, "agents: [{name: a, tools: [{tool: pay, approval: true}]}]\nflow: [{agent: a}]", PAY)
-    model.script("a", Call("pay", order="A-1"), lambda it: it.body["messages"][-1]["content"])
+    model.script("a", Call("pay", order="A-1"), lambda request: request.body["messages"][-1]["content"])
     envelope = run_team(tmp_path, on_hold=lambda _: "approve", in_memory=True)
     assert (envelope.data, envelope.meta.tokens) == ("paid 1", model.tokens)
 
