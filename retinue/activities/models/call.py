@@ -1,8 +1,11 @@
 """The activity."""
 
 import asyncio
+from typing import Annotated
 
+from pydantic import Field
 from temporalio import activity
+from typing_extensions import TypeAliasType
 
 from retinue import clock
 from retinue.activities.coordinator import CoordinatorClient
@@ -26,6 +29,11 @@ from retinue.teams.variables import redacted
 _TRIMMED_BYTES_PER_TOKEN = 8
 _LONG_PROMPT_BYTES = 8 * KIB
 
+# Pydantic would otherwise validate each request, with its events, as both kinds. The SDK strips a bare `Annotated`.
+_EitherRequest = TypeAliasType(
+    "_EitherRequest", Annotated[ModelRequest | ShortRequest, Field(union_mode="left_to_right")]
+)
+
 
 class Models:
     def __init__(
@@ -45,7 +53,7 @@ class Models:
         self._prompts = Prompts(values, transcripts)
 
     @activity.defn
-    async def call_model(self, request: ModelRequest | ShortRequest) -> ModelReply:
+    async def call_model(self, request: _EitherRequest) -> ModelReply:
         return await self._ledger.deliver_during(request, self._while_storing(request))
 
     async def _while_storing(self, request: ModelRequest | ShortRequest) -> ModelReply:

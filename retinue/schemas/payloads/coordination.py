@@ -5,6 +5,7 @@ from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
+from typing_extensions import TypeAliasType
 
 from retinue.schemas.base import Frozen
 from retinue.schemas.envelope import Spend
@@ -199,9 +200,11 @@ class Queue(Frozen):
     leave: bool = False
 
 
-CoordinatorRequest = Annotated[
-    RegisterAgents | Report | Probe | Claim | Lease | Queue, Field(discriminator="kind")
-]
+# Temporal's SDK strips a bare `Annotated` from a handler's argument, and Pydantic would then try every kind.
+CoordinatorRequest = TypeAliasType(
+    "CoordinatorRequest",
+    Annotated[RegisterAgents | Report | Probe | Claim | Lease | Queue, Field(discriminator="kind")],
+)
 
 
 class CoordinatorReply(Frozen):
