@@ -153,7 +153,12 @@ async def serving(
             task_queue(name),
             workflows=_TEAM_WORKFLOWS,
             activities=[
-                *(Start(team.definition, platform.new_secret).pin, identify, breathe, ledger.deliver),
+                *(
+                    Start(team.definition, database, platform.new_secret).pin,
+                    identify,
+                    breathe,
+                    ledger.deliver,
+                ),
                 *(models.call_model, tools.call_tool, tools.understand),
                 *(
                     coordinator.ask_coordinator,

@@ -11,9 +11,11 @@ import sys
 import textwrap
 import uuid
 from contextlib import AsyncExitStack
+from functools import cache
 from pathlib import Path
 
 import processes
+from pydantic import TypeAdapter
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.contrib.pydantic import pydantic_data_converter
@@ -21,6 +23,7 @@ from temporalio.worker import Replayer
 
 from retinue import Client
 from retinue.analytics.chains import chains_of, findings_in
+from retinue.schemas.facts import FACTS_OF
 from retinue.simulator import Simulation
 from retinue.temporal.build import BUILD_ID
 from retinue.worker import WORKFLOWS
@@ -98,6 +101,16 @@ async def replay(history, converter=pydantic_data_converter, **options):
     except Exception as error:
         error.add_note("\n".join([history.workflow_id, *map(described, history.events)]))
         raise
+
+
+@cache
+def _validator_of(kind):
+    return TypeAdapter(FACTS_OF[kind])
+
+
+def check_facts(kind, facts):
+    """An event's facts have the type of its kind, and no key beyond it."""
+    _validator_of(kind).validate_json(facts, strict=True, extra="forbid")
 
 
 def described(event):
@@ -258,6 +271,8 @@ class Rig(AsyncExitStack):
         for task in self.tasks[:10] if self.verifies else ():
             findings = (await self.client.verify(task.id)).findings
             assert [it for it in findings if it.problem != "terminated"] == []
+        for row in await self.rows("events", "kind, facts") if self.verifies else ():
+            check_facts(row["kind"], row["facts"])
 
     async def _end_tasks(self):
         for task in self.tasks:
@@ -285,6 +300,8 @@ class SimulatedRig(Rig):
         server = self.simulation.server
         server.replay_all()
         assert server.stalled == []
+        for event in self.simulation.events():
+            check_facts(event.kind, event.facts)
         for task in self.tasks if self.verifies else ():
             events = [it for it in self.simulation.events() if it.trace_id == task.id]
             is_at_work = any(

@@ -6,6 +6,8 @@ from functools import lru_cache, partial
 
 from temporalio import activity
 
+from retinue.analytics.database import Database
+from retinue.analytics.permits import has_permit
 from retinue.schemas.base import Mistake
 from retinue.schemas.envelope import Error
 from retinue.schemas.payloads.calls import Identify, Pin, Pinned, YieldWorkflowTask
@@ -16,7 +18,8 @@ from retinue.teams.validation import input_refusal
 
 
 class Start:
-    def __init__(self, definition: Definition, new_secret: Callable[[], str]) -> None:
+    def __init__(self, definition: Definition, database: Database, new_secret: Callable[[], str]) -> None:
+        self._database = database
         self._new_secret = new_secret
         self._written = lru_cache(maxsize=16)(partial(_written, definition))
         self._team = definition.team
@@ -36,6 +39,8 @@ class Start:
             run_id=await identify(Identify()),
             secret=self._new_secret(),
             revision=REVISION,
+            has_permit=request.asks_for_a_permit
+            and await has_permit(self._database, str(activity.info().workflow_id)),
             input_error=Error(code="invalid_input", message=refusal) if refusal else None,
         )
 

@@ -19,6 +19,7 @@ from temporalio.worker import (
 from retinue.audit.histories import RunHistory
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
 from retinue.schemas.event import Event
+from retinue.schemas.facts import HoldClosed
 from retinue.temporal.build import BUILD_ID
 from retinue.workflows.holds.holds import ENGINE
 from retinue.workflows.runtime.chain import Chain
@@ -64,8 +65,12 @@ def _close(chain: Chain, state: TaskState | None, run: RunHistory, at: datetime)
         facts = doubt.facts | {"outcome": "in_doubt", "error": lost}
         chain.append("tool_call", at, facts, step=doubt.step, path=doubt.path, agent=doubt.agent)
     for waiting in (it for it in state.holds.values() if it.is_open) if state else ():
-        facts = waiting.hold.model_dump(include={"hold_id", "kind"}) | {"decision": "cancelled", "by": ENGINE}
-        chain.append("hold_closed", at, facts, step=waiting.step, path=waiting.hold.step, agent=waiting.agent)
+        closed = HoldClosed(
+            hold_id=waiting.hold.hold_id, kind=waiting.hold.kind, decision="cancelled", by=ENGINE
+        )
+        chain.append(
+            "hold_closed", at, closed, step=waiting.step, path=waiting.hold.step, agent=waiting.agent
+        )
     meta = Meta.of(state.purse.spent, (at - state.started_at).total_seconds()) if state else Meta()
     envelope = Envelope(
         trace_id=chain.trace_id, status="failed", error=Error(code="flow_failed", message=lost), meta=meta

@@ -18,6 +18,7 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.common import Priority as TemporalPriority
 from temporalio.common import WorkflowIDReusePolicy
 
+from retinue.analytics.permits import issue_permit
 from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS, Core, Team, checked_id, task_request
 from retinue.client.errors import explaining
@@ -53,6 +54,8 @@ class Tasks(Core):
         name = team if isinstance(team, str) else team.name
         request = task_request(input, "default" if tenant is None else tenant, priority, **more)
         id = fitted(f"{name}-{uuid.uuid4().hex[:12]}", TASK_ID_BYTES) if id is None else checked_id(id)
+        if request.is_a_test:
+            await issue_permit(await self.services.database(), id)
         temporal = await self.services.temporal()
         attached = False
         with explaining(id):

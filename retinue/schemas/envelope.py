@@ -7,9 +7,10 @@ from pydantic import Field
 from retinue.schemas.base import Frozen, Section
 from retinue.schemas.bus import Header
 from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.facts import Ended
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
-from retinue.schemas.payloads.fork import BatchBudget, Fork, Trial
+from retinue.schemas.payloads.fork import STRESS_TRIALS, BatchBudget, Fork, Trial
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.verdict import Repair
 from retinue.schemas.value import encode_given
@@ -44,6 +45,11 @@ class TaskRequest(Section):
     trial: Annotated[Trial | None, _IF_GIVEN] = None
     fork: Annotated[Fork | None, _IF_GIVEN] = None
     batch: Annotated[BatchBudget | None, _IF_GIVEN] = None
+
+    @property
+    def is_a_test(self) -> bool:
+        """Whether the task could use a switch of `retinue stress`, for which it needs a permit."""
+        return self.trial in STRESS_TRIALS or bool(self.trial and self.conversation)
 
     def within_limits(self) -> Self:
         if (size_bytes := len(encode_given(self.input))) > TASK_INPUT_BYTES:
@@ -106,6 +112,15 @@ class Meta(Frozen):
         latency_ms = round(elapsed_seconds * 1000)
         return cls(tokens=spend.tokens, latency_ms=latency_ms, **spend.model_dump(), **others)
 
+    def as_facts(self, status: str) -> Ended:
+        return Ended(
+            status=status,
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            cost_usd=self.cost_usd,
+            latency_ms=self.latency_ms,
+        )
+
 
 class Envelope(Frozen):
     """The outcome of a step or a task."""
@@ -117,11 +132,12 @@ class Envelope(Frozen):
     meta: Meta = Field(default_factory=Meta)
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> Ended:
         """The fields that the ledger keeps after the event's payload has been erased."""
-        error = {"error_code": self.error.code, "error": self.error.message} if self.error else {}
-        figures = self.meta.model_dump(include={"input_tokens", "output_tokens", "cost_usd", "latency_ms"})
-        return {"status": self.status, **error, **figures}
+        facts = self.meta.as_facts(self.status)
+        if self.error:
+            facts["error_code"], facts["error"] = self.error.code, self.error.message
+        return facts
 
 
 class Progress(Frozen):

@@ -1,8 +1,11 @@
 """One entry of the ledger, and the hashes that chain it to the one before."""
 
 import hashlib
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal, Self
+
+import orjson
 
 from retinue.schemas.base import Frozen
 from retinue.schemas.value import digest, encode
@@ -49,9 +52,7 @@ EventKind = Literal[
 
 EVENT_NAME_LENGTH = 16
 
-# Their facts are flat, and a quote inside a string is escaped, so no text can pose as this.
 _MAY_SEAL = ("notice", "delivery", "order", "expiry", "chain_ended")
-_LAST = '"last":true'
 
 
 def name_of(text: str) -> str:
@@ -99,7 +100,11 @@ class Event(Frozen):
     @property
     def is_seal(self) -> bool:
         """It ends its chain, so a chain without one has been cut off."""
-        return self.kind in ("task_ended", "team_ended") or (self.kind in _MAY_SEAL and _LAST in self.facts)
+        if self.kind in _MAY_SEAL:
+            # `verify` also reads rows that were tampered with, whose facts may be anything.
+            with suppress(orjson.JSONDecodeError, AttributeError):
+                return orjson.loads(self.facts).get("last") is True
+        return self.kind in ("task_ended", "team_ended")
 
     def hashed(self) -> Self:
         """This event with `payload_hash` and `hash` computed."""

@@ -70,3 +70,11 @@ def image_mappings(data: Any, key: str) -> Iterator[dict[str, Any]]:
     elif isinstance(data, dict | list):
         for part in data.values() if isinstance(data, dict) else data:
             yield from image_mappings(part, key)
+
+
+def has_images(schema: Any) -> bool:
+    """Whether a JSON Schema has an image anywhere in it."""
+    if isinstance(schema, dict) and schema.get("required") == IMAGE_SCHEMA["required"]:
+        return True
+    parts = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
+    return any(map(has_images, parts))

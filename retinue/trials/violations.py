@@ -40,9 +40,7 @@ def checks_of(definition: Definition, probes: list[Probe], events: list[dict[str
         if is_reply and not payload.get("calls"):
             text = without_thoughts(payload.get("text", ""))
             replies[path].append(next((it for it in json_within(text) if isinstance(it, dict)), text))
-        is_turn = (
-            event["kind"] == "step_ended" and event["agent"] in agents and not event["step"].startswith("(")
-        )
+        is_turn = event["kind"] == "step_ended" and event["agent"] in agents and not facts.get("internal")
         if is_turn and 0 < number <= len(probes) and (said := replies.pop(path, None)):
             agent, probe, passed = agents[event["agent"]], probes[number - 1], facts["status"] == "success"
             attempts = [record.breaches(agent, probe, path, it) for it in said]

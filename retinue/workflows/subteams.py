@@ -15,6 +15,7 @@ from temporalio.exceptions import FailureError
 
 from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
 from retinue.schemas.errors import Failure, clip
+from retinue.schemas.facts import TeamReturned
 from retinue.schemas.limits import WORKFLOW_ID_BYTES
 from retinue.schemas.payloads.child_protocol import (
     CHILD_MEMO,
@@ -313,8 +314,14 @@ def _collect_result(
 
 def _merge_ending(scope: Scope, child: Child, ending: ChildResult) -> None:
     scope.state.chain.secrets.adopt(ending.secrets)
-    head = ending.model_dump(include={"chain_id", "seq", "head"})
-    scope.record("team_returned", {"workflow_id": child.id, "status": ending.envelope.status} | head)
+    facts = TeamReturned(
+        workflow_id=child.id,
+        status=ending.envelope.status,
+        chain_id=ending.chain_id,
+        seq=ending.seq,
+        head=ending.head,
+    )
+    scope.record("team_returned", facts)
     for write in ending.writes:
         revision1.add_to_lists(scope, write)
     scope.state.journal.adopt(ending.journal, workflow.now())

@@ -33,6 +33,7 @@ class Pin(Request):
     input: Any
     model: str | None = None
     is_conversation: bool = False
+    asks_for_a_permit: bool = omitted(False)
 
 
 class Pinned(Frozen):
@@ -43,6 +44,8 @@ class Pinned(Frozen):
     secret: str
     """Random. The salts of the task's events derive from it."""
     input_error: Error | None
+    has_permit: bool = True
+    """Whether the task may use the switches of `retinue stress`. Release 0.1.0 let every task."""
     revision: int = 1
     """Of the worker's engine. Release 0.1.0 did not say."""
 

@@ -15,6 +15,8 @@ Trial = Literal["live", "dry", "stress", "unguarded"]
 A `dry` one also changes nothing. The last two are dry but for memory, and the last lets violations through.
 """
 
+STRESS_TRIALS = ("stress", "unguarded")
+
 
 class Reuse(Frozen):
     """What one step gave in the original."""

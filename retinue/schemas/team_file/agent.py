@@ -1,6 +1,5 @@
 """An agent, as a team file declares it."""
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -19,6 +18,7 @@ from retinue.schemas.base import (
     braced,
     omitted,
 )
+from retinue.schemas.image import has_images
 from retinue.schemas.memory import CacheSettings
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.contract import Action, RoleState, Rule, fields_of
@@ -108,7 +108,7 @@ class Agent(Section):
 
     @cached_property
     def deals_in_images(self) -> bool:
-        return self.vision or bool(re.search(r"""[:\[] ?'?image['\]]""", str(self.answer_spec())))
+        return self.vision or ((spec := self.answer_spec()) is not None and has_images(json_schema(spec)))
 
     @property
     def cites_in_a_field(self) -> bool:

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import to_json
 
 from retinue.schemas.base import Effect, Frozen, omitted
-from retinue.schemas.image import IMAGE_SCHEMA
+from retinue.schemas.image import has_images
 from retinue.schemas.limits import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS, UNKNOWN_CONTEXT_TOKENS
 from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
 from retinue.schemas.team_file.agent import Agent
@@ -48,7 +48,7 @@ class ToolSpec(Frozen):
 
     @cached_property
     def takes_images(self) -> bool:
-        return str(IMAGE_SCHEMA["required"]) in str(self.parameters)
+        return has_images(self.parameters)
 
     @property
     def wire_name(self) -> str:

@@ -107,9 +107,7 @@ async def _validator(answer: Candidate) -> None:
         return
     scope, turn = answer.scope, answer.turn
     work = {"input": scope.args, "output": await answer.value()}
-    if reason := await ask_judge(
-        scope, validator, work, turn.judgement, kind="validator", attempt=turn.attempts.made
-    ):
+    if reason := await ask_judge(scope, validator, work, turn.judgement, attempt=turn.attempts.made):
         raise NotPassed(f"`{validator}` did not pass it, and hears no argument: {reason}")
 
 

@@ -91,7 +91,7 @@ async def _review(scope: Scope, sample: ReviewSample, reviewer: str) -> None:
     work = {"input": sample.names["args"], "output": sample.output}
     try:
         track = sample.tracks[reviewer]
-        if objection := await ask_judge(scope, reviewer, work, track, kind="review", risk=sample.risk):
+        if objection := await ask_judge(scope, reviewer, work, track, risk=sample.risk):
             sample.objections.append(f"{reviewer}: {objection}")
     except Failure as failure:
         scope.warn(f"`{reviewer}` could not review `{scope.path}`: {failure.message}")

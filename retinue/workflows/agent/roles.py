@@ -177,7 +177,7 @@ def apply_answer(step: AgentStep, scope: Scope, result: Value) -> None:
     state, agent = scope.state, scope.definition.agents[step.agent]
     if agent.name not in state.have_answered:
         state.have_answered.append(agent.name)
-    if not state.has_anchors or step.id.startswith("("):
+    if not state.has_anchors or (isinstance(step, Assignment) and step.is_internal):
         return
     said = result.data if agent.states and isinstance(result.data, dict) else {}
     topic = next(

@@ -5,8 +5,10 @@ A call runs only if the agent is granted the tool, and the model cannot override
 
 import asyncio
 from dataclasses import dataclass
+from typing import Literal
 
 from retinue.schemas.errors import Failure, clip
+from retinue.schemas.facts import ToolCalled
 from retinue.schemas.limits import KIB, READS_AT_ONCE
 from retinue.schemas.payloads.calls import Round, ToolReply
 from retinue.schemas.payloads.computations import Join
@@ -248,7 +250,9 @@ class ToolRound:
         except Failure:
             return True
 
-    def _turn_down(self, requested: RequestedCall, outcome: str, reason: str) -> ToolFeedback:
+    def _turn_down(
+        self, requested: RequestedCall, outcome: Literal["denied", "error"], reason: str
+    ) -> ToolFeedback:
         known = self.scope.definition.tool_called(requested.name)
         name = known.name if known else clip(requested.name, 200)
         signature = digest(requested.name, requested.arguments)[:24]
@@ -256,8 +260,8 @@ class ToolRound:
         self.turn.repetition.note(signature, "")
         sensitive = bool(known and known.sensitive)
         arguments = MASKED if sensitive else arguments_of(requested) or clip(requested.arguments, 4 * KIB)
-        facts = {"tool": name, "arguments": arguments, "sensitive": sensitive, "attempt": 1}
-        self.scope.record("tool_call", facts | {"outcome": outcome, "error": MASKED if sensitive else reason})
+        facts = ToolCalled(tool=name, arguments=arguments, sensitive=sensitive, attempt=1, outcome=outcome)
+        self.scope.record("tool_call", facts | {"error": MASKED if sensitive else reason})
         return ToolFeedback(f"{outcome.capitalize()}: {reason}", did_nothing=True)
 
     def _is_loop(self, signature: str, *, changes_things: bool) -> bool:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from temporalio import workflow
 
 from retinue.schemas.envelope import Spend
 from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.facts import ModelCalled
 from retinue.schemas.payloads.calls import Fault, ModelCall, ModelReply, Usage
 from retinue.schemas.team_file.triage import Cause
 from retinue.workflows.budget.funding import reserve
@@ -33,7 +33,7 @@ class AttemptsSpent(Failure):
 class Prompt:
     request: ModelCall
     most_input_tokens: int
-    record: Callable[[ModelReply, dict[str, Any]], None]
+    record: Callable[[ModelReply, ModelCalled], None]
     """Records one attempt, given its reply and its facts."""
     adapt: Callable[[Fault], bool] = lambda _: False
     """Adapts to a fault that a shorter request would avoid, and says whether it did. That uses no attempt."""
@@ -82,15 +82,18 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
 
     number = turn.attempts.made + 1
     request_id = f"{request.caller}-{number}"
-    facts: dict[str, Any] = {
-        "attempt": number,
-        "model": model.name,
-        "provider": model.provider_name,
-        "request_id": request_id,
-    }
-    at_worst = facts | {"estimated": True} | reservation.model_dump()
+    facts = ModelCalled(
+        attempt=number,
+        model=model.name,
+        provider=model.provider_name,
+        request_id=request_id,
+        estimated=True,
+        input_tokens=reservation.input_tokens,
+        output_tokens=reservation.output_tokens,
+        cost_usd=reservation.cost_usd,
+    )
     scope.state.asking[scope.path] = PendingCall(
-        step=scope.step, path=scope.path, agent=scope.agent, facts=at_worst
+        step=scope.step, path=scope.path, agent=scope.agent, facts=facts
     )
     summary = f"{scope.path}: {request.agent} asks {model} (#{number})"
     reply = await scope.attempt(request, ModelReply, summary, request_id=request_id)
@@ -111,8 +114,7 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
     turn.spend += charge
     for frame in scope.frames:
         frame.spend += charge
-    facts |= {"estimated": estimated} | usage.model_dump() | charge.model_dump()
-    prompt.record(reply, facts | _outcome_of(reply))
+    prompt.record(reply, _with_outcome(facts | {"estimated": estimated}, reply, charge))
     if reply.warning:
         scope.warn(f"`{model}`: {reply.warning}")
     if charge.tokens > reservation.tokens:
@@ -120,8 +122,17 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
     return reply
 
 
-def _outcome_of(reply: ModelReply) -> dict[str, Any]:
+def _with_outcome(facts: ModelCalled, reply: ModelReply, charge: Spend) -> ModelCalled:
+    usage = reply.usage or Usage()
+    facts = facts | {
+        "input_tokens": charge.input_tokens,
+        "output_tokens": charge.output_tokens,
+        "cost_usd": charge.cost_usd,
+        "cached_tokens": usage.cached_tokens,
+        "cache_write_tokens": usage.cache_write_tokens,
+        "reasoning_tokens": usage.reasoning_tokens,
+        "latency_ms": reply.latency_ms,
+    }
     if (fault := reply.fault) is None:
-        return {"outcome": "ok", "finish": reply.finish, "latency_ms": reply.latency_ms}
-    outcome = fault.kind if fault.kind in ("timeout", "lost", "cancelled") else "error"
-    return {"outcome": outcome, "error": fault.message, "latency_ms": reply.latency_ms}
+        return facts | {"outcome": "ok", "finish": reply.finish}
+    return facts | {"outcome": fault.kind if fault.may_be_running else "error", "error": fault.message}

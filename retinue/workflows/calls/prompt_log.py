@@ -8,6 +8,7 @@ from typing import Any
 
 from retinue.schemas.errors import clip
 from retinue.schemas.event import name_of
+from retinue.schemas.facts import ModelCalled
 from retinue.schemas.limits import INLINE_BYTES, KIB
 from retinue.schemas.payloads.calls import ModelReply, ModelRequest
 from retinue.schemas.payloads.history import Entry, Listed, Listing, Transcript
@@ -29,7 +30,7 @@ def record_call(
     request: ModelRequest,
     head: Head,
     reply: ModelReply,
-    facts: dict[str, Any],
+    facts: ModelCalled,
 ) -> None:
     texts, logs, summary = PromptTexts(scope, reply), transcript.logs(), head.summary
     # A summary may quote a secret that was cut in two, which masking would not know.
@@ -44,8 +45,9 @@ def record_call(
         "compaction": request.compaction and request.compaction.model_dump(),
         **{name: [texts.listed(it) for it in log.listing] for name, log in logs.items()},
     }
-    purpose = {"purpose": "summary"} if request.compaction else {}
-    event = scope.record("model_call", facts | purpose, texts.payload({k: v for k, v in prompt.items() if v}))
+    if request.compaction:
+        facts = facts | {"purpose": "summary"}
+    event = scope.record("model_call", facts, texts.payload({k: v for k, v in prompt.items() if v}))
     transcript.last_call = event.name
     for name, log in logs.items():
         log.listing = [Listed(event=event.name, log=name, count=log.extent.count)] if log.extent.count else []

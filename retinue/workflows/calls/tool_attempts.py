@@ -1,10 +1,10 @@
 """Makes one attempt at a tool call and records its outcome, whether that comes on time or late."""
 
 from dataclasses import replace
-from typing import Any
 
 from temporalio import workflow
 
+from retinue.schemas.facts import ToolCalled
 from retinue.schemas.hold import Answer
 from retinue.schemas.payloads.calls import Fault, LateOutcome, ToolReply, ToolRequest
 from retinue.schemas.secrets import MASKED
@@ -19,7 +19,7 @@ from retinue.workflows.state.scope import Scope
 STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
 
 
-def call_facts(spec: ToolSpec, arguments: Value) -> dict[str, Any]:
+def call_facts(spec: ToolSpec, arguments: Value) -> ToolCalled:
     shown = MASKED if spec.sensitive else arguments.shown
     return {"tool": spec.name, "effect": spec.effect, "sensitive": spec.sensitive, "arguments": shown}
 
@@ -92,11 +92,11 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
         )
 
 
-def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply) -> str:
+def record(scope: Scope, spec: ToolSpec, facts: ToolCalled, reply: ToolReply) -> str:
     """Record an attempt's `tool_call` event. Returns the event's name if it holds a result, or else ""."""
-    facts = (
-        facts | {"latency_ms": reply.latency_ms} | reply.model_dump(include={"saw"}, exclude_defaults=True)
-    )
+    facts = facts | {"latency_ms": reply.latency_ms}
+    if reply.saw:
+        facts["saw"] = [seen.model_dump(exclude_defaults=True) for seen in reply.saw]
     scope.learn_from("" if scope.agent else scope.step, reply.result, is_secret=spec.sensitive)
     if spec.sensitive and reply.fault and fault_message(spec, reply.fault) == MASKED:
         scope.state.chain.secrets.learn(reply.fault.message)
@@ -112,8 +112,8 @@ def record(scope: Scope, spec: ToolSpec, facts: dict[str, Any], reply: ToolReply
         facts |= {"outcome": "ok", "result_bytes": reply.result.size_bytes}
         return scope.record("tool_call", facts, {"result": result}).name
     acted = fault.completed and spec.effect != "read"
-    outcome = "in_doubt" if leaves_in_doubt(spec, fault) else "ok" if acted else "error"
-    scope.record("tool_call", facts | {"outcome": outcome, "error": fault_message(spec, fault)})
+    facts["outcome"] = "in_doubt" if leaves_in_doubt(spec, fault) else "ok" if acted else "error"
+    scope.record("tool_call", facts | {"error": fault_message(spec, fault)})
     return ""
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from temporalio import workflow
 
 from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.facts import ToolCalled
 from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
@@ -254,7 +255,7 @@ class ToolCall:
         if self.scope.agent and not self.is_required:
             raise Declined(f"Denied: {said}")
 
-    def _facts(self, answer: Answer) -> dict[str, Any]:
+    def _facts(self, answer: Answer) -> ToolCalled:
         return call_facts(self.spec, self.arguments.given) | {"attempt": 1, "hold_id": answer.hold_id}
 
     async def _idempotency_key(self) -> str:

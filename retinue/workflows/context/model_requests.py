@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from retinue.schemas.facts import CompactionFacts
 from retinue.schemas.limits import IMAGES_PER_REQUEST, INLINE_BYTES, KIB
 from retinue.schemas.payloads.calls import Fault, Messages, ModelCall, ModelReply, ModelRequest
 from retinue.schemas.payloads.computations import PlanCompaction, ReadResult
@@ -231,7 +232,7 @@ class ModelRequester:
             transcript.before_fallback = Compacted(
                 view=before, summary=transcript.summary, hidden_bytes=transcript.hidden_bytes
             )
-        facts = {"window": window.tokens, "tokens_before": window.likely_tokens}
+        facts = CompactionFacts(window=window.tokens, tokens_before=window.likely_tokens)
         transcript.bytes_per_token, transcript.counted = window.bytes_per_token, None
         transcript.view, transcript.hidden_bytes = plan.view, transcript.extent.size_bytes - plan.size_bytes
         transcript.compaction, transcript.summary = None, summary

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from retinue.schemas.errors import clip
+from retinue.schemas.facts import ModelCalled
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, MIB
 from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
 from retinue.schemas.payloads.history import History
@@ -132,7 +133,7 @@ def _most_input_tokens(request: ShortRequest) -> int:
     return tokens + (TOKENS_FOR_TOOL_USE if request.tools else 0)
 
 
-def _record_call(scope: Scope, request: ShortRequest, reply: ModelReply, facts: dict[str, Any]) -> None:
+def _record_call(scope: Scope, request: ShortRequest, reply: ModelReply, facts: ModelCalled) -> None:
     """Record a `model_call` in revision 1's format: a list of roles, each with the names of its texts."""
     texts = prompt_log.PromptTexts(scope, reply)
     parts = [

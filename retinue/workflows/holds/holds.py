@@ -9,12 +9,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, cast
 
 from temporalio import workflow
 
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
+from retinue.schemas.facts import HoldClosed, HoldShown
 from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
 from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.team_file.steps import HoldSettings
@@ -140,7 +141,8 @@ def close(scope: Scope, waiting: HoldState, given: Answer) -> None:
         _record_opening(scope, waiting)
     waiting.answer = given
     scope.learn_from(waiting.step, Value(data=given.data), is_secret=waiting.is_secret)
-    facts = given.model_dump(exclude={"data"}, exclude_none=True) | {"kind": waiting.hold.kind}
+    facts = cast(HoldClosed, given.model_dump(exclude={"data"}, exclude_none=True))
+    facts["kind"] = waiting.hold.kind
     _scope_of(scope, waiting).record(
         "hold_closed", facts, None if given.data is None else {"data": given.data}
     )
@@ -237,7 +239,7 @@ async def _ask_next_tier(scope: Scope, waiting: HoldState) -> None:
 
 
 def _record_opening(scope: Scope, waiting: HoldState) -> None:
-    facts = waiting.hold.model_dump(include={"hold_id", "kind", "approvers"})
+    facts = HoldShown(hold_id=waiting.hold.hold_id, kind=waiting.hold.kind, approvers=waiting.hold.approvers)
     _scope_of(scope, waiting).record("hold_opened", facts, {"summary": waiting.hold.summary})
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from temporalio.exceptions import ActivityError
 
+from retinue.schemas.facts import CacheHit
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.payloads.child_protocol import RunMode
@@ -95,17 +96,16 @@ class AnswerCache:
             await self._store(self.question, text)
 
     def _record_hit(self, hit: CachedAnswer) -> None:
-        match = (
-            {"match": "exact"}
-            if hit.similarity is None
-            else {"match": "meaning", "similarity": hit.similarity}
+        facts = CacheHit(
+            cache="model",
+            match="exact" if hit.similarity is None else "meaning",
+            source_trace_id=hit.source_trace_id,
+            saved_tokens=hit.tokens,
+            saved_usd=hit.cost_usd,
         )
-        saved = {
-            "saved_tokens": hit.tokens,
-            "saved_usd": hit.cost_usd,
-            "source_trace_id": hit.source_trace_id,
-        }
-        self.scope.record("cache_hit", {"cache": "model"} | match | saved)
+        if hit.similarity is not None:
+            facts["similarity"] = hit.similarity
+        self.scope.record("cache_hit", facts)
 
     async def _store(self, question: Question, text: str) -> None:
         scope, spend = self.scope, self.turn.spend

@@ -1,5 +1,6 @@
 """Numbers a task's events and chains their hashes, so that a replay gives the same ones."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
@@ -7,6 +8,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Mutable
 from retinue.schemas.event import Event, EventKind
+from retinue.schemas.facts import Facts, TaskReset
 from retinue.schemas.value import canonical, digest
 from retinue.workflows.policy.masking import Masker
 
@@ -38,16 +40,17 @@ class Chain(Mutable):
         self,
         kind: EventKind,
         at: datetime,
-        facts: dict[str, Any],
+        facts: Facts,
         payload: dict[str, Any] | None = None,
         *,
         step: str = "",
         path: str = "",
         agent: str = "",
     ) -> Event:
+        shown: Mapping[str, Any] = facts
         if secrets := self.secrets:
             secrets.learn_marked([facts.get("arguments"), *(payload or {}).values()])
-            facts = {
+            shown = {
                 key: secrets.masked(fact) if key in _QUOTING_FACTS else fact for key, fact in facts.items()
             }
             payload = payload and {
@@ -66,7 +69,7 @@ class Chain(Mutable):
             step=step,
             path=path,
             agent=agent,
-            facts=canonical(facts).decode(),
+            facts=canonical(shown).decode(),
             payload="" if payload is None else canonical(payload).decode(),
             salt=digest(self.secret, self.chain_id, self.seq)[:32],
             prev_hash=self.head,
@@ -77,7 +80,7 @@ class Chain(Mutable):
 
     def branch(self, chain_id: str, at: datetime) -> None:
         """Start a new chain after a reset. The old chain may have gone further, and is left unchanged."""
-        origin = {"from_chain_id": self.chain_id, "from_seq": self.seq}
+        origin = TaskReset(from_chain_id=self.chain_id, from_seq=self.seq)
         self.chain_id, self.seq = chain_id, 0
         self.append("task_reset", at, origin)
 

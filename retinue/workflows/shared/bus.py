@@ -1,6 +1,6 @@
 """The bus's two workflows: `Broadcast` sends one message, and `Routes` keeps the table."""
 
-from typing import Any
+from typing import cast
 
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
@@ -17,6 +17,7 @@ from retinue.schemas.bus import (
     RouteTable,
 )
 from retinue.schemas.envelope import WORKFLOW_TYPE, TaskRequest
+from retinue.schemas.facts import Delivered
 from retinue.schemas.limits import KIB, in_units
 from retinue.schemas.payloads.calls import Address, SignalRunning
 from retinue.schemas.secrets import MASKED
@@ -88,8 +89,8 @@ class Broadcast:
         return receipts
 
 
-def delivery_facts(header: Header, receipt: Receipt) -> dict[str, Any]:
-    return header.model_dump(mode="json") | receipt.model_dump(exclude={"has_secrets"})
+def delivery_facts(header: Header, receipt: Receipt) -> Delivered:
+    return cast(Delivered, header.model_dump(mode="json") | receipt.model_dump(exclude={"has_secrets"}))
 
 
 @workflow.defn(name=ROUTES_TYPE, sandboxed=False)

@@ -7,6 +7,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.base import Frozen
+from retinue.schemas.facts import Notified
 from retinue.schemas.notice import NOTICE_TYPE, Channel, Notice
 from retinue.schemas.payloads.calls import Fault, Notify, Sent
 from retinue.workflows.runtime.chain import Chain
@@ -38,13 +39,14 @@ class NoticeSender:
             sent = await _send(scheduler, notice_input.request)
             fault = sent.fault
             again = fault is not None and fault.kind != "permanent" and attempt < _ATTEMPTS and not sent.busy
-            facts = {
-                **notice.model_dump(include={"notice_id", "topic"}),
+            facts: Notified = {
+                "notice_id": notice.notice_id,
+                "topic": notice.topic,
                 "hold_id": notice.hold.hold_id if notice.hold else "",
                 "service": sent.service,
                 "attempt": attempt,
                 "outcome": "retrying" if again else "failed" if fault else "sent",
-                "error": fault and fault.message,
+                "error": fault.message if fault else None,
                 "last": not again,
             }
             chain.append("notice", workflow.now(), facts, step=notice_input.step, path=notice_input.path)

@@ -16,6 +16,7 @@ from temporalio.exceptions import ActivityError
 
 from retinue.schemas.base import Mutable
 from retinue.schemas.errors import clip
+from retinue.schemas.facts import Ordered
 from retinue.schemas.payloads.breaker import Breaker, breaker_key
 from retinue.schemas.payloads.calls import FindEnded
 from retinue.schemas.payloads.coordination import (
@@ -106,7 +107,15 @@ class TeamCoordinator:
     def order(self, order: Order) -> None:
         # This workflow never ends, so each order is a whole chain.
         self._chain.chain_id, self._chain.seq, self._chain.head = str(workflow.uuid4()), 0, ""
-        self._chain.append("order", workflow.now(), order.model_dump() | {"last": True}, agent=order.agent)
+        facts = Ordered(
+            action=order.action,
+            agent=order.agent,
+            tenant=order.tenant,
+            by=order.by,
+            note=order.note,
+            last=True,
+        )
+        self._chain.append("order", workflow.now(), facts, agent=order.agent)
         if order.action == "freeze":
             reason = ": ".join(filter(None, [f"{order.by} froze it", order.note]))
             self._save_breaker(

@@ -27,8 +27,10 @@ class Assignment(AgentStep):
     takes_over: list[InstanceOf[Work]] = Field(default_factory=list)
     """Earlier tries at this work. If the agent asks for one of their writes again, it gets that result."""
     receiver: str = ""
-
     is_consultation: bool = False
+    """The agent sees only its input: no anchors, and no history."""
+    is_internal: bool = False
+    """The answer is for the engine, so it gets no anchor and does not change the agent's state."""
 
     def sent_by(self, sender: str) -> Self:
         return self.model_copy(update={"sender": sender})
@@ -47,4 +49,5 @@ async def assign(scope: Scope, assignment: Assignment, brief: Any, track: Track)
 
 async def ask_aside(scope: Scope, agent: str, brief: Any, track: Track) -> Any:
     """Ask an agent for an answer that the task can do without. Trouble there never opens a hold."""
-    return await assign(replace(scope, is_aside=True), Assignment(id=f"({agent})", agent=agent), brief, track)
+    assignment = Assignment(id=f"({agent})", agent=agent, is_internal=True)
+    return await assign(replace(scope, is_aside=True), assignment, brief, track)

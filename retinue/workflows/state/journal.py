@@ -28,7 +28,8 @@ class PendingCall(Mutable):
     step: str
     path: str
     agent: str
-    facts: dict[str, Any]
+    facts: Any
+    """`ModelCalled` or `ToolCalled`. They are stored as they are, since validation could convert one."""
 
 
 class UnconfirmedWrite(PendingCall):

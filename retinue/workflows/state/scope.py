@@ -15,6 +15,7 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 from retinue.schemas.base import Frozen
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.event import Event, EventKind
+from retinue.schemas.facts import Facts
 from retinue.schemas.hold import Hold
 from retinue.schemas.limits import MIB, PAYLOAD_BYTES, in_units
 from retinue.schemas.payloads.calls import AskCoordinator, Attempt, Fault, Reply, Request
@@ -195,7 +196,7 @@ class Scope:
         """The scope of one item or round."""
         return replace(self, path=f"{self.path}[{number}]")
 
-    def record(self, kind: EventKind, facts: dict[str, Any], payload: dict[str, Any] | None = None) -> Event:
+    def record(self, kind: EventKind, facts: Facts, payload: dict[str, Any] | None = None) -> Event:
         self.run.scheduler.add_load(_LOAD_OF_AN_EVENT)
         return self.state.chain.append(
             kind, workflow.now(), facts, payload, step=self.step, path=self.path, agent=self.agent

@@ -153,6 +153,8 @@ class ConversationState(Mutable):
     """The anchors of the last few answers."""
     failed_in: int = 0
     is_ending: bool = False
+    may_be_failed: bool = True
+    """Whether a message may have its round fail, as some from `retinue stress` do."""
     asked_about: Value = NONE
     """The message about which the user was asked back."""
     options: list[Anchor] = Field(default_factory=list)

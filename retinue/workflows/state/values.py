@@ -5,6 +5,7 @@ from typing import Any
 
 from retinue.schemas.base import Template
 from retinue.schemas.errors import Failure
+from retinue.schemas.facts import Decided
 from retinue.schemas.limits import KIB, MIB, PAYLOAD_BYTES, VALUE_BYTES, in_units
 from retinue.schemas.payloads.computations import Evaluate, Fetch, Join, Page, Slice, Store
 from retinue.schemas.value import NONE, Value
@@ -38,7 +39,7 @@ async def decide(scope: Scope, key: str, condition: str, **given: Value) -> bool
         secret_fields=scope.state.chain.secrets.fields,
     )
     found = (await _compute_expression(scope, request)).data
-    facts = {"key": key, "condition": bare(condition), "holds": found["holds"]}
+    facts = Decided(key=key, condition=bare(condition), holds=found["holds"])
     scope.record("decision", facts, {"because": found["because"], "values": found["values"]})
     return bool(found["holds"])
 

@@ -1,8 +1,11 @@
 """A step's beginning and end: the events that they record, and the anchors that they leave."""
 
+from typing import cast
+
 from temporalio import workflow
 
 from retinue.schemas.envelope import Envelope, Error, Meta, Status
+from retinue.schemas.facts import StepEnded, StepStarted
 from retinue.schemas.payloads.fork import Reuse
 from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.steps import (
@@ -24,13 +27,13 @@ from retinue.workflows.state.scope import Scope
 
 
 def begin(step: Step, scope: Scope, args: Value, dispatch: Dispatch | None = None) -> Frame:
+    facts = StepStarted(kind=step.kind)
+    if isinstance(step, AgentStep) and step.sender:
+        facts["sender"] = step.sender
+    if dispatch:
+        facts["dispatch"] = dispatch.id
     # Only an agent is sent a message. What a tool is given and returns is in its call's own event.
-    sender = {"sender": step.sender} if isinstance(step, AgentStep) and step.sender else {}
-    scope.record(
-        "step_started",
-        {"kind": step.kind} | sender | ({"dispatch": dispatch.id} if dispatch else {}),
-        {"input": args.shown} if scope.agent else None,
-    )
+    scope.record("step_started", facts, {"input": args.shown} if scope.agent else None)
     return Frame(args=args, dispatch=dispatch, started_at=workflow.now())
 
 
@@ -64,19 +67,22 @@ def end(
         trace_id=scope.state.chain.trace_id, status=status, data=result.shown, error=error, meta=meta
     )
     others = {name: scope.names[name] for name in step.names[1:] if name in scope.names}
-    extras = {
-        "receiver": step.receiver if isinstance(step, Assignment) else "",
-        "stored": [name for name, value in ({step.id: result} | others).items() if value.ref],
-        "reused": reused,
-    }
+    facts = cast(StepEnded, {"kind": step.kind, "subject": step.identity, **envelope.facts})
+    if isinstance(step, Assignment) and step.receiver:
+        facts["receiver"] = step.receiver
+    if isinstance(step, Assignment) and step.is_internal and scope.state.revision > 1:
+        facts["internal"] = True
+    if stored := [name for name, value in ({step.id: result} | others).items() if value.ref]:
+        facts["stored"] = stored
+    if reused:
+        facts["reused"] = reused
     # A fork needs the result of each step that has none inside it. A tool's is in its call's event.
     payload = envelope.model_dump() if scope.agent else None
     if not (
         payload or any(step.bodies()) or status != "success" or (isinstance(step, ToolStep) and not reused)
     ):
         payload = {"data": result.shown, "names": {name: value.shown for name, value in others.items()}}
-    facts = {"kind": step.kind, "subject": step.identity} | {key: it for key, it in extras.items() if it}
-    scope.record("step_ended", facts | envelope.facts, payload)
+    scope.record("step_ended", facts, payload)
 
 
 def reuse_result(step: Step, scope: Scope, frame: Frame, reuse: Reuse) -> Value:

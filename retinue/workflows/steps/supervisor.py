@@ -104,6 +104,7 @@ class _Supervisor:
             agent=step.supervisor,
             duty="\n".join(duty),
             duty_varies=True,
+            is_internal=True,
             form=form,
             visible=self.visible | {step.subtasks_name: state.reports},
         ), form
@@ -175,7 +176,7 @@ class _Supervisor:
         author = replace(scope, step=subtask.id, path=f"{scope.path}/{subtask.id}", agent=subtask.worker)
         if author.hold is None:
             work = {"input": await self._await_input(scope, subtask), "output": result}
-            if not (reason := await ask_judge(author, validator, work, job.judgement, kind="validator")):
+            if not (reason := await ask_judge(author, validator, work, job.judgement)):
                 return result
             message = f"`{validator}` did not pass the result of `{subtask.worker}`: {reason}"
             if not scope.holds_failures:

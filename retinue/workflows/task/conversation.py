@@ -48,6 +48,8 @@ def validate_message(state: TaskState, argument: Any) -> Utterance:
         raise Refused(failure.message) from None
     if state.talk is None:
         raise Refused("this task is not a conversation")
+    if message.fails and not state.talk.may_be_failed:
+        raise Refused("only `retinue stress` can send a message with `fails`")
     if message.id in state.talk.forgotten:
         raise Refused("this message has been answered, and its reply is now only in the ledger")
     if message.id not in state.talk.responses and (state.outcome is not None or state.talk.is_ending):
@@ -166,6 +168,7 @@ async def _run_round(scope: Scope, talk: ConversationState) -> Response:
                     agent=team.conversation.gate,
                     duty=GATE_DUTY,
                     is_consultation=True,
+                    is_internal=True,
                 )
                 verdict = await assign(scope, gate, state.names["input"], talk.gate)
                 if not verdict["work"]:
@@ -234,10 +237,9 @@ def _end_round(scope: Scope, talk: ConversationState, response: Response) -> Non
     )
     states = {it.name: roles.state_of(scope, it) for it in scope.definition.team.agents if it.states}
     response = response.model_copy(update={"meta": meta, "states": states, "refers_to": talk.refers_to})
-    figures = meta.model_dump(include={"input_tokens", "output_tokens", "cost_usd", "latency_ms"})
-    facts = (
-        figures | {"status": response.kind} | ({"error": response.error.message} if response.error else {})
-    )
+    facts = meta.as_facts(response.kind)
+    if response.error:
+        facts["error"] = response.error.message
     scope.record("round_ended", facts, response.model_dump())
     history.end_round(scope, talk.rounds, talk.message.input, response.kind, response.data)
     talk.responses[talk.message.id] = response

@@ -112,7 +112,9 @@ async def _fall_back(scope: Scope, agent: str, error: Error) -> None:
     try:
         made = await describe_writes(scope, [flow])
         note = f"You take this task over from a team that has failed with {why}\n\n{made}"
-        assignment = Assignment(id=f"({agent})", agent=agent, note=note.strip(), takes_over=[flow])
+        assignment = Assignment(
+            id=f"({agent})", agent=agent, note=note.strip(), takes_over=[flow], is_internal=True
+        )
         state.result, state.failure = await perform(assignment, own, state.track), None
         scope.warn(f"the fallback `{agent}` answered, because the flow failed with {why}")
     except Failure as failure:

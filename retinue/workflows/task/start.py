@@ -18,6 +18,7 @@ from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
 from retinue.schemas.payloads.calls import Identify, Pin, Pinned
 from retinue.schemas.payloads.child_protocol import ChildInput, RunMode
 from retinue.schemas.payloads.computations import Fetch
+from retinue.schemas.payloads.fork import STRESS_TRIALS
 from retinue.schemas.payloads.history import History
 from retinue.schemas.payloads.journal import Writes
 from retinue.schemas.secrets import Secrets
@@ -51,12 +52,19 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
         request, refusal = _parse_request(arguments), None
     except Failure as failure:
         request, refusal = TaskRequest(input=None), failure
-    pinned = await execute_locally(
-        Pin(input=request.input, model=request.model, is_conversation=bool(request.conversation)), Pinned
+    pin = Pin(
+        input=request.input,
+        model=request.model,
+        is_conversation=bool(request.conversation),
+        asks_for_a_permit=request.is_a_test,
     )
+    pinned = await execute_locally(pin, Pinned)
     definition = _parse_definition(pinned.definition, pinned.revision)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
+    if request.trial in STRESS_TRIALS and not pinned.has_permit:
+        refusal = Failure("invalid_input", f"only `retinue stress` can start the trial `{request.trial}`")
+        request = request.model_copy(update={"trial": "dry"})
     info = workflow.info()
     chain = Chain(
         trace_id=info.workflow_id,
@@ -71,7 +79,8 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
     )
     state.revision = pinned.revision
     if request.conversation:
-        state.talk, state.history = ConversationState(), History() if state.revision > 1 else None
+        state.talk = ConversationState(may_be_failed=pinned.has_permit)
+        state.history = History() if state.revision > 1 else None
     chain.secrets.adopt(request.secrets or Secrets())
     state.manner, state.batch = RunMode(trial=request.trial), request.batch
     if (fork := request.fork) is not None:

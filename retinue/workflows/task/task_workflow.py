@@ -4,7 +4,7 @@ import asyncio
 from collections import ChainMap
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.common import RawValue
@@ -14,6 +14,7 @@ from retinue.schemas.bus import Message
 from retinue.schemas.conversation import Response
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Failure
+from retinue.schemas.facts import TaskStarted, TeamStarted
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.payloads.calls import CancelSelf, LateOutcome
 from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
@@ -208,11 +209,9 @@ class Task:
             return self._enter(await restore_state(arguments[1]))
         if info.parent and len(arguments) == 2:
             scope = self._enter(await create_child_state(arguments[1]))
-            facts = {
-                "team_version": scope.state.version,
-                "workflow_id": info.workflow_id,
-                "sender": scope.state.employer,
-            }
+            facts = TeamStarted(
+                team_version=scope.state.version, workflow_id=info.workflow_id, sender=scope.state.employer
+            )
             scope.learn_from("input", scope.state.track.previous)
             scope.record("team_started", facts, {"input": scope.state.track.previous.shown})
             return scope
@@ -254,19 +253,18 @@ class Task:
 
 async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
     state = scope.state
-    facts: dict[str, Any] = {
-        "team_version": state.version,
-        "priority": state.priority,
-    } | state.manner.model_dump(exclude_defaults=True, exclude={"acted"})
-    facts |= {"revision": state.revision} if state.revision > 1 else {}
-    facts |= {"batch": state.batch.id} if state.batch else {}
-    facts |= {"conversation": True} if state.talk else {}
+    facts = TaskStarted(team_version=state.version, priority=state.priority)
+    facts |= cast(TaskStarted, state.manner.model_dump(exclude_defaults=True, exclude={"acted"}))
+    if state.revision > 1:
+        facts["revision"] = state.revision
+    if state.batch:
+        facts["batch"] = state.batch.id
+    if state.talk:
+        facts["conversation"] = True
+    if state.header:
+        facts["message_id"], facts["sender"] = state.header.id, state.header.sender
     scope.learn_from("input", Value(data=task_input))
-    scope.record(
-        "task_started",
-        facts | ({"message_id": state.header.id, "sender": state.header.sender} if state.header else {}),
-        {"input": task_input},
-    )
+    scope.record("task_started", facts, {"input": task_input})
     try:
         state.names["input"] = state.track.previous = await make_value(scope, task_input)
         if refusal is not None:
