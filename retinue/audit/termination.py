@@ -61,9 +61,11 @@ def _close(chain: Chain, state: TaskState | None, run: RunHistory, at: datetime)
     if run.state == "reset" or run.workflow_type != WORKFLOW_TYPE:
         chain.append("chain_ended", at, {"last": True, "run_id": run.run_id})
         return
-    for doubt in (it for it in state.journal.unconfirmed.values() if not it.recorded) if state else ():
-        facts = doubt.facts | {"outcome": "in_doubt", "error": lost}
-        chain.append("tool_call", at, facts, step=doubt.step, path=doubt.path, agent=doubt.agent)
+    for unconfirmed in (it for it in state.journal.unconfirmed.values() if not it.recorded) if state else ():
+        facts = unconfirmed.facts | {"outcome": "in_doubt", "error": lost}
+        chain.append(
+            "tool_call", at, facts, step=unconfirmed.step, path=unconfirmed.path, agent=unconfirmed.agent
+        )
     for waiting in (it for it in state.holds.values() if it.is_open) if state else ():
         closed = HoldClosed(
             hold_id=waiting.hold.hold_id, kind=waiting.hold.kind, decision="cancelled", by=ENGINE
@@ -71,7 +73,7 @@ def _close(chain: Chain, state: TaskState | None, run: RunHistory, at: datetime)
         chain.append(
             "hold_closed", at, closed, step=waiting.step, path=waiting.hold.step, agent=waiting.agent
         )
-    meta = Meta.of(state.purse.spent, (at - state.started_at).total_seconds()) if state else Meta()
+    meta = Meta.of(state.account.spent, (at - state.started_at).total_seconds()) if state else Meta()
     envelope = Envelope(
         trace_id=chain.trace_id, status="failed", error=Error(code="flow_failed", message=lost), meta=meta
     )

@@ -54,6 +54,11 @@ def omitted(default: Any) -> Any:
     return Field(default, exclude_if=is_default)
 
 
+def stored_as(name: str, default: Any = ...) -> Any:
+    """A field that has another name in JSON, because a release has stored it under that one."""
+    return Field(default, validation_alias=name, serialization_alias=name)
+
+
 class Frozen(BaseModel):
     """An immutable record."""
 
@@ -63,7 +68,7 @@ class Frozen(BaseModel):
 class Mutable(BaseModel):
     """A part of a workflow's state."""
 
-    model_config = ConfigDict(defer_build=True)
+    model_config = ConfigDict(defer_build=True, validate_by_name=True, serialize_by_alias=True)
 
 
 class Section(Frozen):

@@ -66,11 +66,11 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
     await earlier_writes.spill_journal(scope)
     if _inherited_works(scope, step):
         await earlier_writes.spill_for_handover(scope)
-    commission = _build_commission(scope, step, frame.args, rework)
-    team = commission.definition.team
+    child_input = _build_child_input(scope, step, frame.args, rework)
+    team = child_input.definition.team
     await _check_input(scope, team, frame.args)
     await anchors.store(scope)
-    await scope.checkpoint(load_of(commission, f"the definition and input of `{team.name}`"))
+    await scope.checkpoint(load_of(child_input, f"the definition and input of `{team.name}`"))
 
     state, run = scope.state, scope.run
     child = Child(
@@ -78,7 +78,7 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
             f"{state.chain.trace_id}.{team.name}.{digest(state.chain.chain_id, scope.path)[:12]}",
             WORKFLOW_ID_BYTES,
         ),
-        purses=[*([state.agent_purses[rework.agent]] if rework else []), state.purse],
+        accounts=[*([state.agent_accounts[rework.agent]] if rework else []), state.account],
         frames=scope.frames,
     )
     run.children[child.id] = child
@@ -86,7 +86,7 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
     try:
         handle = await workflow.start_child_workflow(
             WORKFLOW_TYPE,
-            args=[{"input": frame.args.shown, "tenant": commission.tenant}, commission],
+            args=[{"input": frame.args.shown, "tenant": child_input.tenant}, child_input],
             id=child.id,
             task_queue=task_queue(served_name(state.top_team, team.name)),
             memo={CHILD_MEMO: state.chain.trace_id},
@@ -102,16 +102,16 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
         run.scheduler.in_flight -= 1
         forfeited = child.close()
     _update_waiting_memo(scope)
-    return _collect_result(scope, commission.definition, child, forfeited, is_repair=rework is not None)
+    return _collect_result(scope, child_input.definition, child, forfeited, is_repair=rework is not None)
 
 
-def take_statement(scope: Scope, statement: ChildReport) -> None:
-    if (child := scope.run.children.get(statement.child)) is not None:
-        child.take(statement)
+def take_report(scope: Scope, report: ChildReport) -> None:
+    if (child := scope.run.children.get(report.child)) is not None:
+        child.take(report)
         _update_waiting_memo(scope)
 
 
-def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework | None) -> ChildInput:
+def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework | None) -> ChildInput:
     state, parent = scope.state, scope.definition.team
     definition = _for_repair(scope.definition, rework) if rework else scope.definition.teams[step.team]
     own = definition.team.holds
@@ -123,12 +123,12 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
         # Where the parent would not wait for a person, nor does the child.
         "on_failure": definition.team.on_failure if scope.holds_failures else "fail",
     }
-    under, works = state.terms.under if state.terms else [], _inherited_works(scope, step)
+    under, works = state.parent.under if state.parent else [], _inherited_works(scope, step)
     return ChildInput(
         definition=definition.with_team(definition.team.model_copy(update=changes)),
         version=state.version if rework else scope.definition.teams[step.team].version,
         input=args,
-        terms=ChildContext(
+        context=ChildContext(
             path=scope.path,
             under=under if rework else [*under, parent.name],
             approval=scope.approval,
@@ -147,7 +147,7 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
         as_of=state.as_of,
         tool_use=state.tool_use,
         secrets=state.chain.secrets,
-        manner=state.manner,
+        mode=state.mode,
         revision=state.revision,
         history=history.for_sub_team(scope, definition),
         earlier_writes=earlier_writes.select_writes(scope, works) if works else None,
@@ -155,7 +155,7 @@ def _build_commission(scope: Scope, step: TeamStep, args: Value, rework: Rework 
 
 
 def _earlier_tries(scope: Scope, step: TeamStep) -> list[Work]:
-    above = scope.state.terms.earlier_tries if scope.state.terms else []
+    above = scope.state.parent.earlier_tries if scope.state.parent else []
     return [*(step.takes_over if isinstance(step, Delegation) else ()), *map(Work, above)]
 
 
@@ -169,9 +169,9 @@ def _inherited_works(scope: Scope, step: TeamStep) -> list[Work]:
 
 def _earlier_work(scope: Scope, step: TeamStep) -> dict[str, Any]:
     """The fields of a `ChildContext` that concern writes."""
-    tries, terms = _earlier_tries(scope, step), scope.state.terms
+    tries, parent = _earlier_tries(scope, step), scope.state.parent
     if scope.state.revision == 1:
-        made = [write.signature for write in revision1.writes_of(tries)] + (terms.made if terms else [])
+        made = [write.signature for write in revision1.writes_of(tries)] + (parent.made if parent else [])
         return {"made": made[-revision1.MOST_WRITES :]}
     return {
         "made": [],
@@ -229,7 +229,7 @@ async def _lend(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle
             continue
         lending = replace(scope, is_moot=lambda: handle.done() or child.last.asked != answered)  # noqa: B023
         try:
-            await reserve(lending, child.purses, need, 0)
+            await reserve(lending, child.accounts, need, 0)
             child.grant(need, _calls_to_lend(scope, child, need))
         except Failure as failure:
             refusal = Error.of(failure)
@@ -244,8 +244,8 @@ async def _lend(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle
 def _calls_to_lend(scope: Scope, child: Child, need: Spend) -> int:
     def fits(calls: int) -> bool:
         ample = (Amount.of(need) * calls * _SHARES).as_spend()
-        within_purses = not any(purse.shortfall(ample) for purse in child.purses)
-        return within_purses and leases.covers(scope, (Amount.of(need) * (calls - 1)).as_spend())
+        within_accounts = not any(account.shortfall(ample) for account in child.accounts)
+        return within_accounts and leases.covers(scope, (Amount.of(need) * (calls - 1)).as_spend())
 
     return next(filter(fits, _CALLS_PER_LOAN), 1)
 
@@ -308,7 +308,7 @@ def _collect_result(
         raise Failure("flow_failed", f"the sub-team `{name}` was {envelope.status}")
     failure = Failure(envelope.error.code, f"`{name}`: {envelope.error.message}")
     if envelope.error.message in ending.loops_told:
-        state.loops_told.append(failure.message)
+        state.note_loop_told(failure.message)
     raise failure
 
 
@@ -324,8 +324,7 @@ def _merge_ending(scope: Scope, child: Child, ending: ChildResult) -> None:
     scope.record("team_returned", facts)
     for write in ending.writes:
         revision1.add_to_lists(scope, write)
-    scope.state.journal.adopt(ending.journal, workflow.now())
-    scope.state.journal.effects.add(ending.effects)
+    scope.state.journal.adopt(ending.journal, ending.effects, workflow.now())
     for warning in ending.envelope.meta.warnings:
         scope.state.list_warning(warning)
     for repair in ending.envelope.meta.repairs:

@@ -1,4 +1,4 @@
-"""The activity."""
+"""The activity that makes one attempt at a model call."""
 
 import asyncio
 from typing import Annotated

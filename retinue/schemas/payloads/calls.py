@@ -38,16 +38,16 @@ class Pin(Request):
 
 class Pinned(Frozen):
     definition: str
-    """As JSON."""
+    """The definition as JSON."""
     version: str
     run_id: str
     secret: str
-    """Random. The salts of the task's events derive from it."""
+    """A random value, from which the salts of the task's events derive."""
     input_error: Error | None
     has_permit: bool = True
     """Whether the task may use the switches of `retinue stress`. Release 0.1.0 let every task."""
     revision: int = 1
-    """Of the worker's engine. Release 0.1.0 did not say."""
+    """The worker's engine revision. Release 0.1.0 sent none, hence the default."""
 
 
 class Identify(Request):
@@ -63,7 +63,7 @@ class Deliver(Request):
 
 
 class AskCoordinator(Request):
-    """Takes a matter to the team's steward."""
+    """Takes a request to the team's coordinator."""
 
     activity = "consult"
 
@@ -117,9 +117,9 @@ class YieldWorkflowTask(Request):
 class Attempt(Request):
     timeout: float
     events: list[Event] = Field(default_factory=list)
-    """The task's newest events, riding along to the ledger."""
+    """The task's newest events, which the worker delivers to the ledger during the call."""
     awaited: list[str] = Field(default_factory=list)
-    """Earlier rides that the task has not heard back about, each named by the hash of its last event."""
+    """Earlier batches of events that are not confirmed yet, each named by the hash of its last event."""
 
 
 class Fault(Frozen):
@@ -134,7 +134,7 @@ class Fault(Frozen):
     refused: Literal["length", "tokens", "content"] | None = omitted(None)
     """Why the server will not take this request: the prompt's length, some other count of tokens, or neither."""
     context_tokens: int | None = omitted(None)
-    """Its window, if it has stated that."""
+    """The model's window, if the server has stated it."""
 
     @property
     def may_be_running(self) -> bool:
@@ -150,7 +150,7 @@ class Reply(Frozen):
     fault: Fault | None = None
     latency_ms: int = 0
     delivered: list[int] = Field(default_factory=list)
-    """The rides that are in the ledger, by position: the awaited ones, and then its own."""
+    """The batches that are in the ledger, by position: the `awaited` ones, and then the request's own."""
 
 
 class Round(Frozen):
@@ -178,7 +178,7 @@ class ModelCall(Attempt):
     output_schema: JsonSchema | None = None
     tenant: str
     caller: str
-    """Tells this step from all others, to a breaker."""
+    """Identifies the step to the agent's breaker."""
     request_id: str = ""
     is_fallback: bool = False
     troubled: bool = False
@@ -204,7 +204,7 @@ class ModelRequest(ModelCall):
     store: list[Literal["head", "earlier", "own"]] = omitted([])
     """What the worker is to store during the call, so that later requests need only refer to it."""
     compaction: Compaction | None = omitted(None)
-    """Set if it asks for the summary that this plan needs."""
+    """Set if the request is for the summary that this plan needs."""
 
 
 class Usage(Frozen):

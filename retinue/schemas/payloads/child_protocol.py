@@ -5,9 +5,9 @@ Amounts are running totals, so that two signals that cross can be taken in eithe
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from retinue.schemas.base import Frozen, omitted
+from retinue.schemas.base import Frozen, omitted, stored_as
 from retinue.schemas.bus import Header
 from retinue.schemas.envelope import Envelope, Error, Priority, Spend
 from retinue.schemas.hold import Hold
@@ -49,10 +49,10 @@ class ChildContext(Frozen):
 
     path: str
     under: list[str]
-    """The teams above it, the top one first."""
+    """The teams above the child, the top one first."""
     approval: str
     secretive: bool
-    """Its input may hold a sensitive tool's result."""
+    """The child's input may hold a sensitive tool's result."""
     made: list[str]
     """Under engine revision 1, the signatures of the writes that earlier tries at this work have made."""
     rework: Rework | None = None
@@ -65,7 +65,7 @@ class ChildContext(Frozen):
 
 
 class RunMode(Frozen):
-    """What a fork or a trial passes on to all that works for it."""
+    """Whether a task is a fork or a trial. It passes that on to its children."""
 
     trial: Trial | None = None
     fork_of: str = ""
@@ -91,10 +91,12 @@ class RunMode(Frozen):
 class ChildInput(Frozen):
     """The second argument of a child `Task`."""
 
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     definition: SharedDefinition
     version: str
     input: Value
-    terms: ChildContext
+    context: ChildContext = stored_as("terms")
     trace_id: str
     task_id: str
     tenant: str
@@ -105,7 +107,7 @@ class ChildInput(Frozen):
     as_of: dict[str, int]
     tool_use: list[ToolUse]
     secrets: Secrets
-    manner: RunMode
+    mode: RunMode = stored_as("manner")
     revision: int = omitted(1)
     history: History | None = omitted(None)
     """In a conversation, what the child's agents remember."""
@@ -114,7 +116,7 @@ class ChildInput(Frozen):
 
 class ChildResult(Frozen):
     envelope: Envelope
-    """Its data is in `result`."""
+    """The envelope's data is in `result`."""
     result: Value = NONE
     writes: list[WriteSummary]
     """The child's writes, under engine revision 1."""
@@ -127,7 +129,7 @@ class ChildResult(Frozen):
     seq: int
     head: str
     turns: dict[str, RoundTurns] = omitted({})
-    """What its agents are to remember of this round."""
+    """What the child's agents are to remember of this round."""
 
 
 class ChildReport(Frozen):
@@ -138,7 +140,7 @@ class ChildReport(Frozen):
     returned: Amount = Amount()
     asked: int = 0
     need: Spend | None = None
-    """What its request number `asked` is for, until that is answered."""
+    """What the child's request number `asked` is for, until that is answered."""
     holds: list[Hold] = Field(default_factory=list)
     ending: ChildResult | None = None
 

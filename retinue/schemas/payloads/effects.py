@@ -7,12 +7,12 @@ from retinue.schemas.base import Mutable
 
 class Effects(Mutable):
     acted: list[str] = Field(default_factory=list)
-    """The tools."""
+    """The names of the tools that are known to have acted."""
     unknown: dict[str, list[str]] = Field(default_factory=dict)
     """For each tool, the paths of the steps whose call of it may or may not have acted."""
 
     def note(self, tool: str, path: str, acted: bool | None) -> None:
-        others = [it for it in self.unknown.pop(tool, ()) if it != path]
+        others = [other for other in self.unknown.pop(tool, ()) if other != path]
         if paths := [*others, path] if acted is None else others:
             self.unknown[tool] = paths
         if acted:

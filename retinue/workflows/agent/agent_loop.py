@@ -100,7 +100,7 @@ class AgentLoop:
             agent=self.agent.name,
             model=definition.models[self.agent.name][turn.model_index],
             timeout=self.agent.timeout,
-            is_signed=bool(self.agent.accepts_from) and self.scope.state.manner.is_guarded,
+            is_signed=bool(self.agent.accepts_from) and self.scope.state.mode.is_guarded,
             ran=[definition.tools[name].wire_name for name in turn.ran],
             still_required=[
                 definition.tools[name].wire_name for name in self.step.requires if name not in turn.ran

@@ -131,7 +131,7 @@ async def check_answer(
     filled = parse_form(reply.text, form, schema) if form else None
     output = _parse(scope.definition.agents[step.agent], reply.text, schema) if filled is None else filled
     answer = Candidate(scope, step, turn, visible, output)
-    if scope.state.manner.is_guarded:
+    if scope.state.mode.is_guarded:
         for guard in GUARDS if filled is None else FORM_GUARDS:
             await guard(answer)
     if form and filled is not None:

@@ -33,7 +33,7 @@ async def refuse(scope: Scope, turn: Turn, context: Context, reply: ModelReply, 
 
     said = without_thoughts(reply.text)
     question = said if not isinstance(refusal, NotPassed) and asks_for_information(said) else ""
-    if isinstance(refusal, ErrorState) and not scope.state.manner.trial:
+    if isinstance(refusal, ErrorState) and not scope.state.mode.trial:
         # The next request waits for a person, so this uses up no attempt.
         await breakers.report(scope, turn, "broken", f"`{bare(agent.breaker.freeze_when or '')}` holds")
     elif (question and scope.holds_failures) or not turn.attempts.retry_after_refusal(agent.retries):
@@ -52,27 +52,27 @@ def _code_of(reply: ModelReply, refusal: Refusal) -> ErrorCode:
 
 async def recover(scope: Scope, turn: Turn, context: Context, schema: JsonSchema | None) -> Value | None:
     """The step's result if a person gives one, or None if the agent is to try again."""
-    setback = turn.setback
-    assert setback is not None
+    pending = turn.failure
+    assert pending is not None
     if scope.hold is None:
-        await _triage(scope, turn, setback)
-        _apply_remedy(scope, turn, setback, schema)
+        await _triage(scope, turn, pending)
+        _apply_remedy(scope, turn, pending, schema)
     if (waiting := scope.hold) is not None:
         answer = await holds.await_decision(scope)
         if waiting.hold.kind == "question":
-            context.tell(f"A person was asked: {setback.question}\nThey said: {as_text(answer.data)}")
+            context.tell(f"A person was asked: {pending.question}\nThey said: {as_text(answer.data)}")
         elif answer.decision == "resolve":
             return Value.of(answer.data)
         else:
-            _start_over(turn, context, setback, answer)
+            _start_over(turn, context, pending, answer)
     turn.attempts = turn.attempts.renewed()
     turn.begin_again()
     return None
 
 
-async def _triage(scope: Scope, turn: Turn, setback: PendingFailure) -> None:
+async def _triage(scope: Scope, turn: Turn, pending: PendingFailure) -> None:
     name = scope.definition.team.triage
-    if name is None or scope.is_aside or setback.error.code == "agent_paused":
+    if name is None or scope.is_aside or pending.error.code == "agent_paused":
         return
     agent = scope.definition.agents[scope.agent]
     brief = {
@@ -82,26 +82,26 @@ async def _triage(scope: Scope, turn: Turn, setback: PendingFailure) -> None:
         "its attempts": turn.attempts.log,
     }
     try:
-        verdict = await ask_aside(scope, name, brief, setback.aside)
+        verdict = await ask_aside(scope, name, brief, pending.aside)
     except Failure as failure:
         scope.warn(f"the rules attribute a failure, since `{name}` could not: {failure.message}")
         return
-    setback.by, setback.cause, setback.reason = name, verdict["cause"], clip(verdict["reason"], 1000)
-    setback.question = clip(verdict.get("question") or setback.question or setback.reason, 1000)
+    pending.by, pending.cause, pending.reason = name, verdict["cause"], clip(verdict["reason"], 1000)
+    pending.question = clip(verdict.get("question") or pending.question or pending.reason, 1000)
     # Short enough for a summary to show it whole, since `retry` confirms it.
-    setback.plan = clip(verdict.get("plan") or "", 500)
+    pending.plan = clip(verdict.get("plan") or "", 500)
 
 
-def _apply_remedy(scope: Scope, turn: Turn, setback: PendingFailure, schema: JsonSchema | None) -> None:
-    models, error = scope.definition.models[scope.agent], setback.error
+def _apply_remedy(scope: Scope, turn: Turn, pending: PendingFailure, schema: JsonSchema | None) -> None:
+    models, error = scope.definition.models[scope.agent], pending.error
     action: Remedy = "hold" if scope.holds_failures and error.code != "agent_paused" else "fail"
-    if setback.cause == "missing_information" and scope.holds_failures:
+    if pending.cause == "missing_information" and scope.holds_failures:
         action = "question"
-    elif setback.cause == "transient" and setback.by != "rules" and not turn.second_chance:
+    elif pending.cause == "transient" and pending.by != "rules" and not turn.second_chance:
         action, turn.second_chance = "retry", True
     elif turn.model_index + 1 < len(models):
         action = "fallback"
-    scope.attribute(setback.cause, action, setback.reason or error.message, by=setback.by)
+    scope.attribute(pending.cause, action, pending.reason or error.message, by=pending.by)
 
     sections = {"Attempts": turn.attempts.log, "Its input": describe_input(scope, scope.args)}
     if action == "fail":
@@ -110,12 +110,12 @@ def _apply_remedy(scope: Scope, turn: Turn, setback: PendingFailure, schema: Jso
         turn.model_index += 1
         scope.warn(f"{error.message}; `{models[turn.model_index]}` takes over")
     elif action == "question":
-        headline = f"`{scope.agent}` needs to know: {setback.question}"
+        headline = f"`{scope.agent}` needs to know: {pending.question}"
         holds.open_hold(scope, "question", headline, sections, data_schema=holds.ANY_ANSWER)
     elif action == "hold":
         found = {
-            "Cause": [": ".join(filter(None, [f"{setback.cause}, says {setback.by}", setback.reason]))],
-            "Another plan, which `retry` confirms": [setback.plan] if setback.plan else [],
+            "Cause": [": ".join(filter(None, [f"{pending.cause}, says {pending.by}", pending.reason]))],
+            "Another plan, which `retry` confirms": [pending.plan] if pending.plan else [],
             "Calls that were not approved": list(turn.declined.values()),
             "Already done, and not repeated": [
                 name for name in turn.ran if scope.definition.tools[name].effect != "read"
@@ -127,9 +127,9 @@ def _apply_remedy(scope: Scope, turn: Turn, setback: PendingFailure, schema: Jso
         )
 
 
-def _start_over(turn: Turn, context: Context, setback: PendingFailure, answer: Answer) -> None:
-    if setback.plan:
-        context.tell(f"A person has confirmed this plan: {setback.plan}")
+def _start_over(turn: Turn, context: Context, pending: PendingFailure, answer: Answer) -> None:
+    if pending.plan:
+        context.tell(f"A person has confirmed this plan: {pending.plan}")
     if answer.note:
         context.tell(f"A person says: {answer.note}")
     turn.model_index, turn.tool_rounds, turn.declined = 0, 0, {}

@@ -16,8 +16,8 @@ from retinue.workflows.calls.earlier_writes import describe_writes
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.journal import Work
+from retinue.workflows.state.parts import ReviewSample
 from retinue.workflows.state.scope import Run, Scope, Stopped
-from retinue.workflows.state.task_state import ReviewSample
 from retinue.workflows.state.values import evaluate, store_value
 from retinue.workflows.subteams import Delegation
 

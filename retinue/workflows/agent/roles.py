@@ -38,8 +38,7 @@ async def admit(step: AgentStep, scope: Scope, frame: Frame, turn: Turn, visible
     """Check, before any model call, that the agent accepts the sender and may take the action now."""
     state, agent = scope.state, scope.definition.agents[step.agent]
     assert frame.dispatch is not None
-    if state.talk and state.talk.must_fail:
-        state.talk.must_fail = False
+    if state.conversation and state.conversation.take_failure():
         raise Failure("model_error", "the trial has made this step fail")
     if step.sender and not isinstance(step, Assignment) and step.sender not in state.have_answered:
         raise Failure("invalid_input", f"`{step.sender}` has given no instruction for `{agent.name}`")
@@ -66,14 +65,14 @@ async def _resolve_action(scope: Scope, agent: Agent, request: str) -> str:
     while True:
         if scope.hold is not None:
             request = as_text((await holds.await_decision(scope)).data)
-        now, talk = state_of(scope, agent), scope.state.talk
-        clarification = talk.clarification if talk and scope.hold is None else ""
+        now, conversation = state_of(scope, agent), scope.state.conversation
+        clarification = conversation.clarification if conversation and scope.hold is None else ""
         if isinstance(choice := choose_action(agent, now, request, clarification), str):
             return choice
         # An answer in a conversation runs the flow anew, so after a write the step waits in a hold instead.
-        has_written = talk is not None and earlier_writes.has_writes(scope, talk.work)
-        if talk is not None and not has_written:
-            talk.question, talk.is_vague = choice.question, choice.is_vague
+        has_written = conversation is not None and earlier_writes.has_writes(scope, conversation.work)
+        if conversation is not None and not has_written:
+            conversation.ask_back(choice.question, is_vague=choice.is_vague)
         can_wait = scope.holds_failures or (scope.may_hold and has_written)
         if not (choice.is_vague and agent.states[now].actions and can_wait):
             raise Failure("invalid_input", choice.question)
@@ -143,7 +142,9 @@ async def guard_contract(scope: Scope, agent: Agent, turn: Turn, output: Any) ->
         if not cited:
             raise Refusal(f"it cites no anchor; you may cite {_citable(turn)}")
         if missing := [
-            it for it in (scope.state.talk.refers_to if scope.state.talk else ()) if it not in cited
+            it
+            for it in (scope.state.conversation.refers_to if scope.state.conversation else ())
+            if it not in cited
         ]:
             raise Refusal(f"the request refers to {missing[0]}, so cite that")
 
@@ -184,8 +185,8 @@ def apply_answer(step: AgentStep, scope: Scope, result: Value) -> None:
         (it.anchor or name for _, name, it in agent.actions() if name == said.get("action")), agent.name
     )
     event = anchors.add(scope, "EVENT", topic, result, agent.name)
-    if state.talk is not None:
-        state.talk.answer = event
+    if state.conversation is not None:
+        state.conversation.note_answer(event)
     if said.get("state") in list(agent.states) and said["state"] != (before := state_of(scope, agent)):
         state.role_states[agent.name] = said["state"]
         anchors.add(

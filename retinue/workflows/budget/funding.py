@@ -19,18 +19,18 @@ from retinue.workflows.state.scope import Scope
 _TEAM = "the team"
 
 
-async def reserve(scope: Scope, purses: list[BudgetAccount], need: Spend, load: int) -> None:
+async def reserve(scope: Scope, accounts: list[BudgetAccount], need: Spend, load: int) -> None:
     """Wait until the call may start, and reserve `need` in each of the accounts."""
     since = workflow.now()
     while True:
         if (waiting := scope.hold) is not None and waiting.subject == _TEAM:
             await _wait_for_the_team(scope, need)
         elif waiting is not None:
-            topped_up = next(purse for purse in purses if purse.owner == waiting.subject)
+            topped_up = next(account for account in accounts if account.owner == waiting.subject)
             topped_up.top_up(_amount_in(await holds.await_decision(scope)))
-        await scope.checkpoint(load, until=lambda: _is_decided(scope, purses, need))
+        await scope.checkpoint(load, until=lambda: _is_decided(scope, accounts, need))
         if short := [
-            (it, shortfall) for it in purses if not it.reserved and (shortfall := it.shortfall(need))
+            (it, shortfall) for it in accounts if not it.reserved and (shortfall := it.shortfall(need))
         ]:
             _hold_or_fail(scope, short[0][0].owner, short[0][1])
         elif leases.covers(scope, need):
@@ -39,18 +39,18 @@ async def reserve(scope: Scope, purses: list[BudgetAccount], need: Spend, load: 
             await borrow(scope, need)
         else:
             await _lease(scope, need, since)
-    for purse in purses:
-        purse.reserve(need)
+    for account in accounts:
+        account.reserve(need)
 
 
-def _is_decided(scope: Scope, purses: list[BudgetAccount], need: Spend) -> bool:
+def _is_decided(scope: Scope, accounts: list[BudgetAccount], need: Spend) -> bool:
     """Whether `reserve` can act now.
 
     A call that does not fit first waits for the calls in flight, and for a budget hold that another branch
     has opened.
     """
     held = {waiting.subject for waiting in scope.state.holds.values()}
-    if short := [purse for purse in purses if purse.shortfall(need)]:
+    if short := [account for account in accounts if account.shortfall(need)]:
         return any(not it.reserved for it in short) and not any(it.owner in held for it in short)
     if not leases.loan_covers(scope, need):
         return not scope.run.borrowing and scope.state.loan.need is None
@@ -86,9 +86,9 @@ def _hold_or_fail(scope: Scope, owner: str, shortfall: Shortfall) -> None:
         raise Failure("budget_exceeded", shortfall.message)
     headline = f"`{scope.agent or scope.step}` cannot go on: {shortfall.message}."
     by_agent = [
-        f"{name}: {purse.spent.tokens:,} tokens"
-        for name, purse in scope.state.agent_purses.items()
-        if purse.spent.tokens
+        f"{name}: {account.spent.tokens:,} tokens"
+        for name, account in scope.state.agent_accounts.items()
+        if account.spent.tokens
     ]
     sections = {
         "Spent by": by_agent,

@@ -16,7 +16,7 @@ def covers(scope: Scope, need: Spend) -> bool:
 
 def loan_covers(scope: Scope, need: Spend) -> bool:
     state = scope.state
-    return state.terms is None or _is_enough(state.loan.unused(state.purse), need)
+    return state.parent is None or _is_enough(state.loan.unused(state.account), need)
 
 
 def _is_enough(amount: Amount, need: Spend) -> bool:
@@ -31,7 +31,7 @@ def lease_covers(scope: Scope, need: Spend) -> bool:
         return True
     # After a reset, the run before may have returned the lease.
     valid = lease.day == workflow.now().date() and lease.holder == state.chain.chain_id
-    left = lease.booked + lease.held - Amount.of(state.purse.spent, *state.purse.reserved)
+    left = lease.booked + lease.held - Amount.of(state.account.spent, *state.account.reserved)
     return valid and not scope.run.leasing and _is_enough(left, need)
 
 
@@ -41,7 +41,7 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Lease
     Only one renewal may be under way, so the caller first checks that `run.leasing` is false.
     """
     state, lease = scope.state, scope.state.lease
-    spent = Amount.of(state.purse.spent)
+    spent = Amount.of(state.account.spent)
     lease.number += 1
     asked = Lease(
         holder=state.chain.chain_id,
@@ -51,14 +51,14 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Lease
         budgets=scope.definition.team.budget.periods,
         batch=state.batch,
         spent=spent - lease.booked,
-        in_flight=Amount.of(*state.purse.reserved),
+        in_flight=Amount.of(*state.account.reserved),
         need=need,
         top_ups=top_ups,
     )
     scope.run.leasing = True
     try:
         leased = (
-            await scope.consult(asked, "lease from the team's budget" if need else "return the lease")
+            await scope.ask_coordinator(asked, "lease from the team's budget" if need else "return the lease")
         ).leased
     finally:
         scope.run.leasing = False
@@ -72,11 +72,12 @@ async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
 
     This runs beside the flow.
     """
-    run, lease, purse = scope.run, scope.state.lease, scope.state.purse
+    run, lease, account = scope.run, scope.state.lease, scope.state.account
 
     def has_spare() -> bool:
         spare = (
-            lease.held.tokens > Amount.of(*purse.reserved).tokens or lease.booked.tokens < purse.spent.tokens
+            lease.held.tokens > Amount.of(*account.reserved).tokens
+            or lease.booked.tokens < account.spent.tokens
         )
         return bool(lease.held) and spare
 
@@ -89,7 +90,7 @@ async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
 
 async def give_back(scope: Scope) -> None:
     """Return the unused loan and lease, so that others can use them while this task waits or after it ends."""
-    if scope.state.terms is not None and not scope.run.borrowing:
-        scope.state.loan.give_back(scope.state.purse)
+    if scope.state.parent is not None and not scope.run.borrowing:
+        scope.state.loan.give_back(scope.state.account)
     if scope.state.lease.held and not scope.run.leasing:
         await renew(scope, Amount(), {})

@@ -31,11 +31,11 @@ async def borrow(scope: Scope, need: Spend) -> None:
         raise Failure(loan.refusal.code, loan.refusal.message)
 
 
-def take_allowance(scope: Scope, allowance: LoanReply) -> None:
+def take_loan_reply(scope: Scope, reply: LoanReply) -> None:
     loan = scope.state.loan
-    loan.granted = allowance.granted
-    if allowance.answered == loan.asked:
-        loan.need, loan.refusal = None, allowance.refusal
+    loan.granted = reply.granted
+    if reply.answered == loan.asked:
+        loan.need, loan.refusal = None, reply.refusal
 
 
 class ParentLink:
@@ -55,11 +55,11 @@ class ParentLink:
         run, state, info = self._scope.run, self._scope.state, workflow.info()
         loan, self._reported = state.loan, self._reportable_state()
         if self._keeps_nothing():
-            loan.give_back(state.purse)
+            loan.give_back(state.account)
             self._reported = self._reportable_state()
-        statement = ChildReport(
+        report = ChildReport(
             child=info.workflow_id,
-            spent=state.purse.spent,
+            spent=state.account.spent,
             returned=loan.returned,
             asked=loan.asked,
             need=loan.need,
@@ -71,7 +71,7 @@ class ParentLink:
         run.scheduler.in_flight += 1
         try:
             if not self._orphaned:
-                await parent.signal("statement", statement)
+                await parent.signal("statement", report)
         except FailureError:
             self._orphaned, run.halt = True, run.halt or Stopped()
         finally:
@@ -88,5 +88,5 @@ class ParentLink:
         """A value that changes whenever the parent needs a new report."""
         state, loan = self._scope.state, self._scope.state.loan
         holds = [(hold.hold_id, hold.deadline) for hold in self._scope.run.open_holds[:_HOLDS_SHOWN]]
-        unsettled = self._keeps_nothing() and not loan.is_settled(state.purse)
+        unsettled = self._keeps_nothing() and not loan.is_settled(state.account)
         return loan.asked, loan.returned, loan.settled_tokens, holds, unsettled

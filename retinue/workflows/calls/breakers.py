@@ -43,12 +43,12 @@ async def observe(scope: Scope, turn: Turn, reply: ModelReply) -> None:
 
 
 async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
-    if scope.state.manner.trial:
+    if scope.state.mode.trial:
         return
     chain, caller = scope.state.chain, caller_of(scope)
     # One user who keeps asking for what the agent declines must not pause it for the others.
     is_once = health == "refusal" and scope.state.revision > 1
-    matter = Report(
+    request = Report(
         agent=scope.agent,
         tenant=chain.tenant,
         caller=caller,
@@ -58,8 +58,8 @@ async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
         settings=scope.definition.agents[scope.agent].breaker,
     )
     turn.troubled = health != "ok"
-    breaker = (await scope.consult(matter, f"tell the breaker of {scope.agent}: {health}")).breaker
-    if breaker is not None and breaker.tripped_by == matter.attempt:
+    breaker = (await scope.ask_coordinator(request, f"tell the breaker of {scope.agent}: {health}")).breaker
+    if breaker is not None and breaker.tripped_by == request.attempt:
         scope.record("breaker_tripped", {"state": breaker.state, "reason": breaker.reason})
         footer = _how_to_release(scope)
         title = f"{chain.team}: {scope.agent} is {breaker.state}"
@@ -70,7 +70,7 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     """Schedule the next attempt for a paused agent, or raise if the work should not wait for it."""
     if not breaker.frozen and len(scope.definition.models[scope.agent]) > 1:
         raise Paused("agent_paused", _describe(breaker))
-    if not scope.may_hold or scope.state.manner.trial:
+    if not scope.may_hold or scope.state.mode.trial:
         raise Failure("agent_paused", _describe(breaker))
     now = workflow.now()
     if turn.barred_since is None:

@@ -71,10 +71,10 @@ async def spill_for_handover(scope: Scope) -> None:
     await spill_journal(scope, _HANDED_OVER_BYTES)
 
 
-async def spill_journal(scope: Scope, limit_bytes: int = _CARRIED_BYTES) -> None:
+async def spill_journal(scope: Scope, limit_bytes: int | None = None) -> None:
     """Store the oldest entries until the rest are within the limit."""
     journal, spilling = scope.state.journal, scope.run.spilling
-    while journal.carried_bytes > limit_bytes:
+    while journal.carried_bytes > (limit_bytes or _CARRIED_BYTES):
         if id(journal) in spilling:
             # Other branches wait, or they could add entries faster than one can store them.
             await scope.wait(lambda: id(journal) not in spilling, is_stoppable=False)

@@ -38,7 +38,7 @@ class OpenEntry:
         scope, write = self.scope, self.write
         if write is None:
             return
-        write.outcome = "skipped" if scope.state.manner.skips(scope.definition.tools[write.tool]) else "done"
+        write.outcome = "skipped" if scope.state.mode.skips(scope.definition.tools[write.tool]) else "done"
         if reply is not None:
             write.result, write.excerpt, write.event = reply.result, reply.excerpt, self.call.result_event
         if scope.state.revision == 1:
@@ -82,7 +82,7 @@ def _works_not_to_repeat(scope: Scope) -> list[Work]:
 
     The approver was shown one such call, so the approval does not cover one for each subtask.
     """
-    tries = scope.state.terms.earlier_tries if scope.state.terms else []
+    tries = scope.state.parent.earlier_tries if scope.state.parent else []
     return [*map(Work, tries), *([scope.plan] if scope.plan and scope.approval else ())]
 
 

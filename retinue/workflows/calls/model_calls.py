@@ -74,10 +74,10 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
 async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
     request = prompt.request.model_copy(update={"troubled": turn.troubled})
     model = request.model
-    purses = [scope.state.agent_purses[request.agent], scope.state.purse]
+    accounts = [scope.state.agent_accounts[request.agent], scope.state.account]
     reservation = reservation_for(model, prompt.most_input_tokens)
     await reserve(
-        scope, purses, reservation, load_of(request, f"the instructions and rounds of `{request.agent}`")
+        scope, accounts, reservation, load_of(request, f"the instructions and rounds of `{request.agent}`")
     )
 
     number = turn.attempts.made + 1
@@ -99,8 +99,8 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
     reply = await scope.attempt(request, ModelReply, summary, request_id=request_id)
     del scope.state.asking[scope.path]
     if reply.barred_by or reply.busy:
-        for purse in purses:
-            purse.settle(reservation, Spend())
+        for account in accounts:
+            account.settle(reservation, Spend())
         return reply
 
     turn.attempts.made = number
@@ -109,8 +109,8 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
     estimated = reply.usage is None and (reply.fault is None or reply.fault.may_have_acted)
     usage = reply.usage or Usage()
     charge = reservation if estimated else charge_for(model, usage)
-    for purse in purses:
-        purse.settle(reservation, charge)
+    for account in accounts:
+        account.settle(reservation, charge)
     turn.spend += charge
     for frame in scope.frames:
         frame.spend += charge

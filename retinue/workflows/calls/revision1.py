@@ -20,8 +20,8 @@ async def look_up(scope: Scope, call: Call, arguments: Arguments) -> None:
     """Sign a call if any list is to have it, and mark it if an earlier try at a sub-team's work made it."""
     if not call.signature and any(work.listed is not None for work in scope.works):
         call.signature = await arguments.sign()
-    if (terms := scope.state.terms) and arguments.spec.effect == "write":
-        call.is_repeat |= call.signature in terms.made
+    if (parent := scope.state.parent) and arguments.spec.effect == "write":
+        call.is_repeat |= call.signature in parent.made
 
 
 def add_to_lists(scope: Scope, write: WriteSummary) -> None:

@@ -48,15 +48,15 @@ async def attempt(
     else:
         if spec.effect != "read":
             scope.record("tool_started", facts)
-        doubt = UnconfirmedWrite(
+        unconfirmed = UnconfirmedWrite(
             step=scope.step, path=scope.path, agent=scope.agent, tool=spec.name, facts=facts
         )
         if spec.effect == "write":
-            state.journal.unconfirmed[attempt_id] = doubt
+            state.journal.unconfirmed[attempt_id] = unconfirmed
         request = request.model_copy(update={"run_id": workflow.info().run_id, "attempt_id": attempt_id})
         summary = f"{scope.path}: {spec.name} ({spec.effect}, #{call.attempts.made})"
         reply = await scope.attempt(request, ToolReply, summary)
-        reply, doubt.recorded = doubt.outcome or reply, True
+        reply, unconfirmed.recorded = unconfirmed.outcome or reply, True
         if not (reply.fault and reply.fault.may_be_running):
             state.journal.unconfirmed.pop(attempt_id, None)
     call.result_event = record(scope, spec, facts, reply)
@@ -64,26 +64,26 @@ async def attempt(
 
 
 def take_late_outcome(task: Scope, late: LateOutcome) -> None:
-    if (doubt := task.state.journal.unconfirmed.get(late.attempt_id)) is None:
+    if (unconfirmed := task.state.journal.unconfirmed.get(late.attempt_id)) is None:
         return
-    doubt.outcome = late.reply
-    if not doubt.recorded:
+    unconfirmed.outcome = late.reply
+    if not unconfirmed.recorded:
         return
     del task.state.journal.unconfirmed[late.attempt_id]
-    scope = replace(task, step=doubt.step, path=doubt.path, agent=doubt.agent)
-    spec, fault, waiting = task.definition.tools[doubt.tool], late.reply.fault, scope.hold
-    record(scope, spec, doubt.facts | {"late": True}, late.reply)
+    scope = replace(task, step=unconfirmed.step, path=unconfirmed.path, agent=unconfirmed.agent)
+    spec, fault, waiting = task.definition.tools[unconfirmed.tool], late.reply.fault, scope.hold
+    record(scope, spec, unconfirmed.facts | {"late": True}, late.reply)
     said = "it succeeded" if fault is None else fault_message(spec, fault)
     if waiting is None or waiting.subject != late.attempt_id or waiting.answer is not None:
         scope.warn(
-            f"attempt {doubt.facts['attempt']} of `{spec.name}` ended after its hold had closed: {said}"
+            f"attempt {unconfirmed.facts['attempt']} of `{spec.name}` ended after its hold had closed: {said}"
         )
     elif fault is not None and leaves_in_doubt(spec, fault):
         ended = f"The call has since crashed: {' '.join(said.split())[:300]}"
         holds.update_hold(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
     else:
         waiting.late = late.reply
-        task.state.journal.effects.note(spec.name, doubt.path, fault is None or fault.completed)
+        task.state.journal.effects.note(spec.name, unconfirmed.path, fault is None or fault.completed)
         note = f"The worker reported the outcome: {said}"
         holds.close(
             scope,

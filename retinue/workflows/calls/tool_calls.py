@@ -22,8 +22,8 @@ from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.attribution import cause_of
 from retinue.workflows.policy.writes import Situation, Verdict, decide_call, leaves_in_doubt
 from retinue.workflows.state.frames import Call
+from retinue.workflows.state.parts import HoldState
 from retinue.workflows.state.scope import Scope, Stopped, load_of
-from retinue.workflows.state.task_state import HoldState
 from retinue.workflows.state.values import evaluate, load_data
 
 _RESOLVE_MEANS_DONE = "`resolve` only if this was done some other way. The task then counts it as done."
@@ -87,7 +87,7 @@ class ToolCall:
             needs_approval=self.needs_approval or spec.approval or bool(self._in_a_fork),
             is_repeat=call.is_repeat,
             is_approved=bool(call.hold_id),
-            is_dry=state.manner.skips(spec),
+            is_dry=state.mode.skips(spec),
             may_repeat_an_abandoned_run=spec.effect == "write" and state.was_reset and not is_cleared,
         )
         return decide_call(situation)
@@ -116,14 +116,12 @@ class ToolCall:
     @property
     def _in_a_fork(self) -> str:
         """Why a fork needs an approval for this call, or "" if it needs none."""
-        if (manner := self.scope.state.manner).skips(self.spec):
+        if (mode := self.scope.state.mode).skips(self.spec):
             return ""
-        if self.spec.acts and self.spec.name in manner.acted:
-            return (
-                f"`{manner.fork_of}`, or another fork, has called this tool, so this may do the same AGAIN."
-            )
-        if self.spec.acts and self.scope.approval in manner.acted:
-            return f"The approval before this call was given for `{manner.fork_of}`."
+        if self.spec.acts and self.spec.name in mode.acted:
+            return f"`{mode.fork_of}`, or another fork, has called this tool, so this may do the same AGAIN."
+        if self.spec.acts and self.scope.approval in mode.acted:
+            return f"The approval before this call was given for `{mode.fork_of}`."
         return ""
 
     def _take(self, reply: ToolReply, attempt_id: str, entry: journal_entries.OpenEntry) -> ToolReply | None:
@@ -240,8 +238,8 @@ class ToolCall:
             # The attempt's chain, since after a reset this may be an answer that the run before has acted on.
             call.cleared_in = call.attempted_in or revision1.chain_of(waiting.subject)
             entry.note_nothing_done()
-            if doubt := scope.state.journal.unconfirmed.get(waiting.subject):
-                doubt.retried = True
+            if unconfirmed := scope.state.journal.unconfirmed.get(waiting.subject):
+                unconfirmed.retried = True
         return None
 
     def _decline(self, answer: Answer) -> None:

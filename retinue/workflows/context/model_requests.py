@@ -20,8 +20,8 @@ from retinue.workflows.context.window import Window
 from retinue.workflows.policy.budget import TOKENS_FOR_TOOL_USE
 from retinue.workflows.policy.output_parsing import visible_text
 from retinue.workflows.state.frames import Turn
+from retinue.workflows.state.parts import ServerLimits
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.task_state import ServerLimits
 
 # Less than this costs less to send again than to store.
 _STORED_FROM_BYTES = 4 * KIB

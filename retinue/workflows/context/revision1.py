@@ -24,9 +24,10 @@ from retinue.workflows.context.instructions import Paragraph, join_paragraphs
 from retinue.workflows.context.turn_context import ToolFeedback
 from retinue.workflows.policy.budget import TOKENS_FOR_TOOL_USE
 from retinue.workflows.state.assignments import Assignment
+from retinue.workflows.state.conversation import ConversationState
 from retinue.workflows.state.frames import Frame, Turn
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.task_state import ConversationState, TaskState
+from retinue.workflows.state.task_state import TaskState
 
 STATE_BYTES = 12 * MIB
 
@@ -51,12 +52,12 @@ def apply_defaults(definition: Definition) -> Definition:
     return definition.with_team(definition.team.model_copy(update={"agents": agents}), teams=teams)
 
 
-def history_of(state: TaskState, talk: ConversationState) -> History:
-    """Build a history for a conversation that leaves revision 1, which kept only its newest anchors."""
-    answers = {it.anchor for it in talk.responses.values()}
+def begin_history(state: TaskState, conversation: ConversationState) -> None:
+    """Give a history to a conversation that leaves revision 1, which kept only its newest anchors."""
+    answers = {it.anchor for it in conversation.responses.values()}
     said = [it.text for it in state.anchors.recent if it.id.startswith("EVENT-USER-") or it.id in answers]
     prelude = "\n".join(["The last messages of this conversation, shortened:", *said]) if said else ""
-    return History(prelude=prelude, last_round=talk.rounds)
+    state.history = History(prelude=prelude, last_round=conversation.rounds)
 
 
 @dataclass(frozen=True)

@@ -176,7 +176,7 @@ class WholeContext:
 
         Anchors quote other parties and go into a brief, from which the worker removes no signature.
         """
-        is_signed = self._agent.accepts_from and self._scope.state.manner.is_guarded
+        is_signed = self._agent.accepts_from and self._scope.state.mode.is_guarded
         return unsigned(self._turn.anchors) if is_signed else self._turn.anchors
 
     def _repeat_anchors(self) -> None:

@@ -7,7 +7,7 @@ from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.payloads.history import Transcript
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Model
-from retinue.workflows.state.task_state import ServerLimits
+from retinue.workflows.state.parts import ServerLimits
 
 # Prose takes about four, and Chinese, figures and JSON about three. A server's refusal corrects the rest.
 _BYTES_PER_NEW_TOKEN = 3

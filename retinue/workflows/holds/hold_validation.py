@@ -11,8 +11,9 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.hold import REFUSED, Answer, Hold, why_closed
 from retinue.schemas.payloads.calls import Forward
 from retinue.teams.validation import mismatch
+from retinue.workflows.state.parts import HoldState
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.task_state import HoldState, TaskState
+from retinue.workflows.state.task_state import TaskState
 
 
 class Refused(ApplicationError):

@@ -24,8 +24,8 @@ from retinue.workflows.holds.summaries import one_line, summary_of
 from retinue.workflows.shared.notices import notify
 from retinue.workflows.state.assignments import ask_aside
 from retinue.workflows.state.frames import FanOut
+from retinue.workflows.state.parts import HoldState
 from retinue.workflows.state.scope import Rejected, Scope, Stopped
-from retinue.workflows.state.task_state import HoldState
 
 ENGINE = "retinue"
 """The `by` of an answer with which the engine itself closes a hold."""
@@ -60,7 +60,7 @@ def open_hold(
     hold = Hold(
         hold_id=f"{workflow.info().workflow_id}:{digest(chain.chain_id, state.holds_opened)[:8]}",
         **chain.model_dump(include={"trace_id", "team", "tenant"}),
-        under=state.terms.under if state.terms else [],
+        under=state.parent.under if state.parent else [],
         kind=kind,
         step=scope.path,
         summary=summary_of(scope, headline, sections),
@@ -116,7 +116,7 @@ async def _wait(scope: Scope, waiting: HoldState, moment: datetime | None) -> No
         if is_moot():
             withdraw(scope)
             raise Stopped
-        if scope.state.manner.trial:
+        if scope.state.mode.trial:
             nobody = Answer(
                 hold_id=waiting.hold.hold_id, decision="timeout", by=ENGINE, note="A trial asks nobody."
             )

@@ -15,7 +15,7 @@ _CUT = "[Cut. `retinue holds HOLD` shows a call's arguments whole.]"
 
 
 def summary_of(scope: Scope, headline: str, sections: dict[str, list[str]]) -> str:
-    spent = scope.state.purse.spent
+    spent = scope.state.account.spent
     cost = "" if spent.cost_usd is None else f", ${spent.cost_usd:.6f}".rstrip("0").rstrip(".")
     tenant = scope.state.chain.tenant
     given = None if is_secretive(scope) else scope.state.chain.secrets.masked(scope.names["input"].shown)
@@ -59,7 +59,7 @@ def handles_secrets(scope: Scope) -> bool:
 
 def is_secretive(scope: Scope) -> bool:
     """Whether the task is a child of a team that handles secrets."""
-    return scope.state.terms is not None and scope.state.terms.secretive
+    return scope.state.parent is not None and scope.state.parent.secretive
 
 
 def describe_input(scope: Scope, args: Value) -> list[str]:

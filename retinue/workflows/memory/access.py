@@ -19,7 +19,7 @@ async def pin_knowledge_version(scope: Scope) -> None:
 def case_access(scope: Scope) -> Access:
     """The engine's own access to the task's case memory."""
     chain = scope.state.chain
-    shelf = Shelf(layer="case", owner=scope.state.manner.case or chain.task_id)
+    shelf = Shelf(layer="case", owner=scope.state.mode.case or chain.task_id)
     return Access(
         shelf=shelf, author="retinue", **chain.model_dump(include={"tenant", "trace_id", "task_id"})
     )

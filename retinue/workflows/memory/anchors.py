@@ -26,9 +26,9 @@ _SHOWN_BYTES = 600
 
 
 def add(scope: Scope, kind: Literal["EVENT", "DATA", "STATE"], topic: str, value: Value, by: str) -> Anchor:
-    book, terms = scope.state.anchors, scope.state.terms
+    book, parent = scope.state.anchors, scope.state.parent
     # A child counts for itself, in the same case.
-    series = f"{kind}-{label(topic)}" + (f".{digest(terms.path)[:4].upper()}" if terms else "")
+    series = f"{kind}-{label(topic)}" + (f".{digest(parent.path)[:4].upper()}" if parent else "")
     book.counts[series] = book.counts.get(series, 0) + 1
     text = f"{by}: {clip(as_text(scope.state.chain.secrets.masked(value.shown)), _KEPT_BYTES)}"
     anchor = Anchor(
@@ -71,13 +71,13 @@ async def select_for_turn(
     set, the conversation's last answers.
     """
     state = scope.state
-    asked = state.talk.refers_to if state.talk else []
+    asked = state.conversation.refers_to if state.conversation else []
     named = await look_up(scope, list(dict.fromkeys([*asked, *anchors_in(as_text(args.shown))])))
     wholes = [it.shown for it in (args, *read)]
     parts = [part for it in wholes if isinstance(it, dict | list) for part in list(_parts(it))[:MOST_SHOWN]]
     newest = {it.digest: it for it in state.anchors.recent}
     sources = [newest[key] for key in map(_digest, [*wholes, *parts]) if key in newest]
-    found = [*named, *sources, *(state.talk.events if state.talk and with_answers else ())]
+    found = [*named, *sources, *(state.conversation.events if state.conversation and with_answers else ())]
     return list({it.id: it for it in found}.values())[:MOST_SHOWN]
 
 
@@ -87,7 +87,7 @@ def stands_for(anchor: Anchor, value: Value) -> bool:
 
 def format_for_prompt(scope: Scope, anchors: list[Anchor]) -> str:
     """Format anchors one to a line, so that the text of one cannot pose as another anchor."""
-    asked = scope.state.talk.refers_to if scope.state.talk else []
+    asked = scope.state.conversation.refers_to if scope.state.conversation else []
     lines = [
         f"[{it.id}]{' (the request refers to this)' * (it.id in asked)} {one_line(it.text, _SHOWN_BYTES)}"
         for it in anchors

@@ -25,14 +25,14 @@ _SECONDS = 10
 
 def question_for(scope: Scope, agent: Agent, step: AgentStep, prompt: str, args: Value) -> Question | None:
     """The cache lookup for this turn, or None if the turn may not use the cache."""
-    if (settings := agent.cache) is None or step.review or scope.state.manner != RunMode():
+    if (settings := agent.cache) is None or step.review or scope.state.mode != RunMode():
         return None
     if scope.definition.has_secrets or scope.state.chain.secrets:
         return None
     if isinstance(step, Assignment) and (step.form or step.note):
         return None
     state = scope.state
-    from_input = not state.terms and (args == state.names["input"] or names_in(step.input) == ["input"])
+    from_input = not state.parent and (args == state.names["input"] or names_in(step.input) == ["input"])
     # Whatever else it is shown may hold the result of any call that the task has made.
     sources = [] if from_input and set(names_in(agent.instructions)) <= {"input", "args"} else state.tool_use
     if "live" in sources or "write" in sources:

@@ -24,6 +24,10 @@ _SEPARATOR = r"[\s.-]{0,3}"
 class Masker(Secrets):
     """Adds no field to `Secrets`, so it is stored and sent as one."""
 
+    def note_unseen(self) -> None:
+        """A secret is in a stored value, where the workflow cannot read it."""
+        self.opaque = True
+
     def learn(self, data: Any, shortest: int = _SHORTEST_UNMARKED) -> None:
         """Treat every value inside `data` as a secret."""
         new = dict.fromkeys(text for it in _leaves(data) if len(text := as_text(it).strip()) >= shortest)

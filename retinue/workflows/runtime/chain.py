@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from retinue.schemas.base import Mutable
+from retinue.schemas.base import Mutable, stored_as
 from retinue.schemas.event import Event, EventKind
 from retinue.schemas.facts import Facts, TaskReset
 from retinue.schemas.value import canonical, digest
@@ -30,7 +30,7 @@ class Chain(Mutable):
     head: str = ""
     outbox: list[Event] = Field(default_factory=list)
     """The events that have not been sent to a worker yet, or have to be sent again."""
-    rides: dict[str, list[Event]] = Field(default_factory=dict)
+    unconfirmed: dict[str, list[Event]] = stored_as("rides", {})
     """Unconfirmed batches: events that a worker had not yet inserted when its call ended.
 
     The key is the hash of a batch's last event.
@@ -103,12 +103,12 @@ class Chain(Mutable):
     def note_batch(self, events: list[Event], awaited: list[str], delivered: list[int]) -> None:
         names = [*awaited, *(event.hash for event in events[-1:])]
         if events:
-            self.rides[events[-1].hash] = events
+            self.unconfirmed[events[-1].hash] = events
         for index in delivered:
-            self.rides.pop(names[index], None)
+            self.unconfirmed.pop(names[index], None)
         self.put_back(keep=_UNCONFIRMED_BATCHES)
 
     def put_back(self, keep: int = 0) -> None:
         """Move all but the newest `keep` unconfirmed batches back to the outbox, to be sent again."""
-        names = list(self.rides)[: max(len(self.rides) - keep, 0)]
-        self.outbox[:0] = [event for name in names for event in self.rides.pop(name)]
+        names = list(self.unconfirmed)[: max(len(self.unconfirmed) - keep, 0)]
+        self.outbox[:0] = [event for name in names for event in self.unconfirmed.pop(name)]

@@ -61,7 +61,7 @@ class EventOutbox:
 
         Batches do not count while a call is in flight, because the call's reply can confirm them.
         """
-        return len(self._chain.outbox) or (0 if self._scheduler.in_flight else len(self._chain.rides))
+        return len(self._chain.outbox) or (0 if self._scheduler.in_flight else len(self._chain.unconfirmed))
 
     async def flush(self) -> None:
         self._chain.put_back()

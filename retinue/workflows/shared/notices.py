@@ -82,7 +82,7 @@ async def notify_of_loop(scope: Scope, message: str) -> None:
     """
     told, chain = scope.state.loops_told, scope.state.chain
     if message not in told and len(told) < _LOOPS_TOLD:
-        told.append(message)
+        scope.state.note_loop_told(message)
         title, body = f"{chain.team} was stopped in a loop", f"Task {chain.trace_id}: {message}"
         await notify(scope, topic="loop_limit", title=title, body=body)
 
@@ -90,7 +90,7 @@ async def notify_of_loop(scope: Scope, message: str) -> None:
 async def notify(scope: Scope, channels: list[Channel] | None = None, **content: Any) -> None:
     """Send a notice, by default to the team's `holds.notify`. `content` holds the fields of the `Notice`."""
     chain, scheduler = scope.state.chain, scope.run.scheduler
-    if scope.state.manner.trial:
+    if scope.state.mode.trial:
         return
     # A hold's summary is masked already, and keeps its layout.
     content |= {} if "hold" in content else {"body": scope.masked(content["body"])}

@@ -16,7 +16,7 @@ from retinue.workflows.state.frames import Frame
 @dataclass
 class Child:
     id: str
-    purses: list[BudgetAccount]
+    accounts: list[BudgetAccount]
     frames: Sequence[Frame]
     granted: Amount = field(default_factory=Amount)
     last: ChildReport = field(default_factory=lambda: ChildReport(child=""))
@@ -24,13 +24,13 @@ class Child:
 
     def grant(self, need: Spend, calls: int) -> None:
         """Lend the child `calls` times `need`. The caller's reservation of `need` becomes part of the loan."""
-        for purse in self.purses:
-            purse.settle(need, Spend())
+        for account in self.accounts:
+            account.settle(need, Spend())
         self.granted += Amount.of(need) * calls
         self._book(Spend(), self._outstanding)
 
-    def take(self, statement: ChildReport) -> None:
-        charge, self.last = statement.spent.since(self.last.spent), statement
+    def take(self, report: ChildReport) -> None:
+        charge, self.last = report.spent.since(self.last.spent), report
         self._book(charge, self._outstanding)
 
     def close(self) -> Amount:
@@ -45,11 +45,11 @@ class Child:
 
     def _book(self, charge: Spend, outstanding: Amount) -> None:
         before, self._reserved = self._reserved, outstanding.as_spend() if outstanding.tokens else None
-        for purse in self.purses:
+        for account in self.accounts:
             if before is not None:
-                purse.settle(before, Spend())
+                account.settle(before, Spend())
             if self._reserved is not None:
-                purse.reserve(self._reserved)
-            purse.spent += charge
+                account.reserve(self._reserved)
+            account.spent += charge
         for frame in self.frames:
             frame.spend += charge

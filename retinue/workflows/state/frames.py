@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from retinue.schemas.base import Mutable, omitted
+from retinue.schemas.base import Mutable, omitted, stored_as
 from retinue.schemas.envelope import Error, Spend
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.payloads.calls import ModelReply, Round, ToolReply
@@ -109,7 +109,7 @@ class Turn(Mutable):
     """The progress of the validator that is judging `answer`."""
     writes: list[WriteSummary] = Field(default_factory=list)
     """Under engine revision 1, the writes of a step that has a `review`."""
-    setback: PendingFailure | None = None
+    failure: PendingFailure | None = stored_as("setback", None)
     """In the phase `recover`, the failure that is being dealt with."""
     second_chance: bool = False
     """True once `triage` has renewed the turn's attempts, which it may do only once."""
@@ -160,11 +160,11 @@ class Turn(Mutable):
         self.phase, self.answer = "judge", answer
 
     def fail(self, failure: PendingFailure) -> None:
-        self.phase, self.setback = "recover", failure
+        self.phase, self.failure = "recover", failure
 
     def begin_again(self) -> None:
         """Start a new try at the answer. A write that is asked for again then gets its earlier result."""
-        self.phase, self.answer, self.setback = "ask", None, None
+        self.phase, self.answer, self.failure = "ask", None, None
         self.occurrences, self.repetition, self.judgement = {}, Repetition(), new_track()
 
 

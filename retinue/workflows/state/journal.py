@@ -64,10 +64,11 @@ class Journal(Mutable):
         if (write := self.open.pop(path)).outcome != "pending":
             self._append([write])
 
-    def adopt(self, child: Writes, now: datetime) -> None:
+    def adopt(self, child: Writes, effects: Effects, now: datetime) -> None:
         """Add the writes of a child that has ended."""
         self.ended.pages += [page.model_copy(update={"stored_at": now}) for page in child.pages]
         self._append(child.entries)
+        self.effects.add(effects)
 
     def oldest(self, limit_bytes: int) -> list[Write]:
         """The first entries of `ended` that are not stored, up to the one that reaches `limit_bytes`."""
@@ -86,6 +87,10 @@ class Journal(Mutable):
     def forget_ended(self) -> None:
         """Start afresh, as each round of a conversation does. The ledger keeps the earlier writes."""
         self.ended, self.carried_bytes = Writes(), 0
+
+    def finish(self, effects: Effects) -> None:
+        """Stop waiting for late outcomes, since nothing may follow the task's last event."""
+        self.effects, self.unconfirmed = effects, {}
 
     def _append(self, entries: list[Write]) -> None:
         self.ended.entries += entries

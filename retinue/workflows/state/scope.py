@@ -30,7 +30,8 @@ from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.children import Child
 from retinue.workflows.state.frames import FanOut, Frame, Track
 from retinue.workflows.state.journal import Work
-from retinue.workflows.state.task_state import HoldState, TaskState
+from retinue.workflows.state.parts import HoldState
+from retinue.workflows.state.task_state import TaskState
 
 AnyReply = TypeVar("AnyReply", bound=Reply)
 
@@ -99,8 +100,10 @@ class Run:
 
     @property
     def _owes_a_reply(self) -> bool:
-        talk = self.state.talk
-        return talk is not None and bool(talk.message or talk.inbox or not workflow.all_handlers_finished())
+        conversation = self.state.conversation
+        return conversation is not None and bool(
+            conversation.message or conversation.inbox or not workflow.all_handlers_finished()
+        )
 
     @property
     def open_holds(self) -> list[Hold]:
@@ -187,7 +190,7 @@ class Scope:
         tolerated = any(len(it.failures) < it.tolerate for it in self.fan_outs)
         falls_back = self.definition.team.fallback is not None and self.state.failure is None
         # In a conversation, the person to ask is the one who waits for the reply.
-        return self.may_hold and not (tolerated or falls_back or self.state.talk)
+        return self.may_hold and not (tolerated or falls_back or self.state.conversation)
 
     def within(self, work: Work) -> "Scope":
         return replace(self, works=(*self.works, work))
@@ -212,7 +215,8 @@ class Scope:
             self.state.chain.secrets,
             True if is_secret else self.definition.secret_names.get(name),
         )
-        secrets.opaque |= value.ref is not None and is_whole is not None
+        if value.ref is not None and is_whole is not None:
+            secrets.note_unseen()
         secrets.learn_marked(value.data)
         if is_whole:
             secrets.learn(value.data)
@@ -279,7 +283,7 @@ class Scope:
     ) -> AnyReply:
         """Make one model or tool attempt, with undelivered events attached. Call `checkpoint` first."""
         scheduler, chain = self.run.scheduler, self.state.chain
-        attached, awaited = chain.take(ATTACHED_EVENTS_BYTES), list(chain.rides)
+        attached, awaited = chain.take(ATTACHED_EVENTS_BYTES), list(chain.unconfirmed)
         scheduler.add_load(sum(event.carried_bytes for event in attached))
         started_at = workflow.now()
         try:
@@ -300,10 +304,10 @@ class Scope:
             chain.put_back()
         return reply
 
-    async def consult(self, matter: CoordinatorRequest, summary: str) -> CoordinatorReply:
+    async def ask_coordinator(self, request: CoordinatorRequest, summary: str) -> CoordinatorReply:
         """Ask the team's coordinator. A cancellation waits for the reply, so that no lease is lost."""
         return await self.run.scheduler.execute(
-            AskCoordinator(matter=matter),
+            AskCoordinator(matter=request),
             CoordinatorReply,
             seconds=_OUTAGE_SECONDS,
             summary=f"{self.path or 'task'}: {summary}",

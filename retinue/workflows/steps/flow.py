@@ -128,7 +128,7 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
                 else None
             )
             track.frame = step_events.begin(step, scope, args, dispatch)
-            if (reuse := scope.state.reuse.pop(scope.path, None)) and reuse.subject == step.identity:
+            if (reuse := scope.state.take_reuse(scope.path)) and reuse.subject == step.identity:
                 return step_events.reuse_result(step, scope, track.frame, reuse)
         if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep):
             scope.run.working[scope.path] = None

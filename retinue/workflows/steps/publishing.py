@@ -19,10 +19,10 @@ from retinue.workflows.state.values import evaluate, load_data
 
 
 async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value) -> Value:
-    chain, cause, manner = scope.state.chain, scope.state.header, scope.state.manner
-    if step.identity in manner.acted and frame.progress is None and not manner.is_dry:
+    chain, cause, mode = scope.state.chain, scope.state.header, scope.state.mode
+    if step.identity in mode.acted and frame.progress is None and not mode.is_dry:
         if scope.hold is None:
-            headline = f"May this fork publish on `{step.publish}`, as `{manner.fork_of}` has done already?"
+            headline = f"May this fork publish on `{step.publish}`, as `{mode.fork_of}` has done already?"
             holds.open_hold(scope, "approval", headline, {"The message": describe_input(scope, frame.args)})
         frame.progress = Call(hold_id=(await holds.await_decision(scope)).hold_id)
     trail = [*cause.trail, cause.topic] if cause else []
@@ -58,7 +58,7 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
         path=scope.path,
     )
     await scope.checkpoint(load_of(broadcast, "the message"))
-    if not manner.is_dry:
+    if not mode.is_dry:
         await scope.run.scheduler.spawn(
             BROADCAST_TYPE, broadcast, broadcast_id(header.id, chain.tenant), BUS_QUEUE
         )

@@ -60,8 +60,8 @@ def end(
     ):
         is_data = isinstance(step, ToolStep)
         anchor = anchors.add(scope, "DATA" if is_data else "EVENT", step.subject, result, step.subject)
-        if scope.state.talk is not None:
-            scope.state.talk.answer = anchor
+        if scope.state.conversation is not None:
+            scope.state.conversation.note_answer(anchor)
     meta = Meta.of(frame.spend, (workflow.now() - frame.started_at).total_seconds())
     envelope = Envelope(
         trace_id=scope.state.chain.trace_id, status=status, data=result.shown, error=error, meta=meta
@@ -96,8 +96,6 @@ def reuse_result(step: Step, scope: Scope, frame: Frame, reuse: Reuse) -> Value:
         is_secret=isinstance(step, ToolStep) and scope.definition.tools[step.tool].sensitive,
     )
     if isinstance(step, ApprovalStep):
-        state.manner = state.manner.model_copy(
-            update={"acted": [*state.manner.acted, reuse.result.data["hold_id"]]}
-        )
+        state.note_reused_approval(reuse.result.data["hold_id"])
     end(step, scope, frame, "success", reuse.result, reused="edited" if reuse.edited else "reused")
     return reuse.result

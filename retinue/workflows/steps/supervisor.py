@@ -30,49 +30,49 @@ _MERGE = "Merge your workers' `results` into your answer to the `task`. Cover ea
 
 
 async def supervise(step: SupervisorStep, scope: Scope, frame: Frame, previous: Value) -> Value:
-    state = frame.progress = frame.progress or Supervision(track=Track(previous=frame.args))
-    assert isinstance(state, Supervision)
-    return await _Supervisor(step, scope, state, {"args": frame.args, "previous": previous}).run()
+    progress = frame.progress = frame.progress or Supervision(track=Track(previous=frame.args))
+    assert isinstance(progress, Supervision)
+    return await _Supervisor(step, scope, progress, {"args": frame.args, "previous": previous}).run()
 
 
 @dataclass(frozen=True)
 class _Supervisor:
     step: SupervisorStep
     scope: Scope
-    state: Supervision
+    progress: Supervision
     visible: dict[str, Value]
 
     async def run(self) -> Value:
-        scope, state = self.scope, self.state
+        scope, progress = self.scope, self.progress
         while True:
-            if state.fan is not None:
-                await self._run_plan(state.fan)
+            if progress.fan is not None:
+                await self._run_plan(progress.fan)
                 reports = {
-                    str(index): await self._report(job) for index, job in enumerate(state.jobs.values())
+                    str(index): await self._report(job) for index, job in enumerate(progress.jobs.values())
                 }
-                state.reports = await join_values(scope, Join(fields=reports, as_list=True))
+                progress.reports = await join_values(scope, Join(fields=reports, as_list=True))
                 brief = await join_values(
-                    scope, Join(fields={"task": self.visible["args"], "results": state.reports})
+                    scope, Join(fields={"task": self.visible["args"], "results": progress.reports})
                 )
-                state.fan, state.track = None, Track(previous=brief)
+                progress.fan, progress.track = None, Track(previous=brief)
             turn, form = self._turn()
-            result = await scope.run.perform(turn, scope, state.track)
+            result = await scope.run.perform(turn, scope, progress.track)
             if not (form.used or form.required):
                 if self.step.subtasks_name in scope.definition.kept:
-                    scope.names[self.step.subtasks_name] = state.reports
+                    scope.names[self.step.subtasks_name] = progress.reports
                 return result
             # A person may have given the plan, in answer to a hold.
             if reason := form.objection(result.data):
                 raise Failure("invalid_output", f"the plan cannot run: {reason}")
-            state.plans += 1
+            progress.plans += 1
             subtasks = sort_subtasks(result.data)
-            state.current = [subtask.id for subtask in subtasks]
-            done = [write for job in state.jobs.values() for write in job.writes]
-            state.jobs |= {it.id: Job(subtask=it, inherited=done) for it in subtasks}
-            state.fan = FanOut(tolerate=self.step.tolerate)
+            progress.current = [subtask.id for subtask in subtasks]
+            done = [write for job in progress.jobs.values() for write in job.writes]
+            progress.jobs |= {it.id: Job(subtask=it, inherited=done) for it in subtasks}
+            progress.fan = FanOut(tolerate=self.step.tolerate)
 
     def _turn(self) -> tuple[Assignment, Form]:
-        step, state, definition = self.step, self.state, self.scope.definition
+        step, progress, definition = self.step, self.progress, self.scope.definition
         agents = [definition.agents[name] for name in step.workers if isinstance(name, str)]
         teams = [definition.teams[path].team for _, path in step.teams()]
         schemas = {it.name: it.input_json_schema for it in teams}
@@ -80,15 +80,15 @@ class _Supervisor:
         for team in teams:
             takes = f" Its `input` must match {as_text(schemas[team.name])}" if schemas[team.name] else ""
             roster.append(f"- {team.name}: {team.description}{takes}")
-        succeeded = [name for name, job in state.jobs.items() if job.error is None]
+        succeeded = [name for name, job in progress.jobs.items() if job.error is None]
         rules = PlanRules(
-            {it.name: None for it in agents} | schemas, step.max_subtasks, state.jobs, succeeded
+            {it.name: None for it in agents} | schemas, step.max_subtasks, progress.jobs, succeeded
         )
 
-        form = Form("subtasks", rules.schema, rules.objection, required=not state.plans)
-        if not state.plans:
+        form = Form("subtasks", rules.schema, rules.objection, required=not progress.plans)
+        if not progress.plans:
             duty = [f"Split the task among your workers, and do none of it yourself. {_HOW}", *roster]
-        elif state.plans <= step.max_replans:
+        elif progress.plans <= step.max_replans:
             duty = [
                 _MERGE,
                 f"Only if more work is needed, reply instead with {_PLAN}, with new ids. {_HOW}",
@@ -100,17 +100,17 @@ class _Supervisor:
                 "subtasks", {"type": "object"}, lambda _: "you may plan no more, so answer", offered=False
             )
         return Assignment(
-            id=f"({step.supervisor} #{state.plans + 1})",
+            id=f"({step.supervisor} #{progress.plans + 1})",
             agent=step.supervisor,
             duty="\n".join(duty),
             duty_varies=True,
             is_internal=True,
             form=form,
-            visible=self.visible | {step.subtasks_name: state.reports},
+            visible=self.visible | {step.subtasks_name: progress.reports},
         ), form
 
     async def _run_plan(self, fan: FanOut) -> None:
-        jobs = [self.state.jobs[name] for name in self.state.current]
+        jobs = [self.progress.jobs[name] for name in self.progress.current]
 
         async def open_branch(_index: int) -> Branch:
             return Branch(track=Track(previous=NONE))
@@ -141,7 +141,9 @@ class _Supervisor:
         plan = Work(f"subtasks of {scope.path}", scope.frames[-1].started_at)
         scope = replace(scope.within(plan).within(self._work_of(job)), plan=plan, is_item=True)
         earlier = [
-            self._work_of(other) for name, other in self.state.jobs.items() if name not in self.state.current
+            self._work_of(other)
+            for name, other in self.progress.jobs.items()
+            if name not in self.progress.current
         ]
         paths = {scope.definition.teams[path].team.name: path for _, path in step.teams()}
         if subtask.worker not in paths:
@@ -194,7 +196,7 @@ class _Supervisor:
         return Value.of((await holds.await_decision(author)).data)
 
     async def _await_input(self, scope: Scope, subtask: Subtask) -> Value:
-        awaited = {name: self.state.jobs[name] for name in subtask.after}
+        awaited = {name: self.progress.jobs[name] for name in subtask.after}
         await scope.checkpoint(until=lambda: all(job.has_ended for job in awaited.values()))
         for name, job in awaited.items():
             if job.error is not None:

@@ -26,9 +26,10 @@ from retinue.workflows.memory.access import pin_knowledge_version
 from retinue.workflows.policy import references
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.assignments import Assignment, assign
+from retinue.workflows.state.conversation import ConversationState
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope, Stopped
-from retinue.workflows.state.task_state import ConversationState, TaskState
+from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.steps.flow import run_flow
 
 _EVENTS = 3
@@ -46,91 +47,107 @@ def validate_message(state: TaskState, argument: Any) -> Utterance:
         raise Refused(f"the message is malformed: {first_fault(invalid)}") from None
     except Failure as failure:
         raise Refused(failure.message) from None
-    if state.talk is None:
+    if state.conversation is None:
         raise Refused("this task is not a conversation")
-    if message.fails and not state.talk.may_be_failed:
+    if message.fails and not state.conversation.may_be_failed:
         raise Refused("only `retinue stress` can send a message with `fails`")
-    if message.id in state.talk.forgotten:
+    if message.id in state.conversation.forgotten:
         raise Refused("this message has been answered, and its reply is now only in the ledger")
-    if message.id not in state.talk.responses and (state.outcome is not None or state.talk.is_ending):
+    if message.id not in state.conversation.responses and (
+        state.outcome is not None or state.conversation.is_ending
+    ):
         raise Refused("the conversation has ended")
-    is_a_choice = references.chosen_option(as_text(message.input), state.talk.options)
+    is_a_choice = references.chosen_option(as_text(message.input), state.conversation.options)
     if not is_a_choice and (refusal := input_refusal(state.definition.team, message.input)):
         raise Refused(refusal)
     return message
 
 
 async def respond(scope: Scope, argument: Any) -> Response:
-    message, talk, update = (
+    message, conversation, update = (
         validate_message(scope.state, argument),
-        scope.state.talk,
+        scope.state.conversation,
         workflow.current_update_info(),
     )
-    assert talk is not None and update is not None
+    assert conversation is not None and update is not None
     id = message.id or update.id
-    if id not in talk.responses and all(it.id != id for it in filter(None, [*talk.inbox, talk.message])):
-        seen = talk.rounds - (talk.message is not None) if message.seen is None else message.seen
-        talk.inbox.append(message.model_copy(update={"id": id, "seen": seen}))
-        talk.inbox.sort(key=lambda it: it.priority != "urgent")
-    await wait_until(lambda: id in talk.responses or scope.state.outcome is not None)
-    if id not in talk.responses:
+    if id not in conversation.responses and all(
+        it.id != id for it in filter(None, [*conversation.inbox, conversation.message])
+    ):
+        seen = (
+            conversation.rounds - (conversation.message is not None) if message.seen is None else message.seen
+        )
+        conversation.inbox.append(message.model_copy(update={"id": id, "seen": seen}))
+        conversation.inbox.sort(key=lambda it: it.priority != "urgent")
+    await wait_until(lambda: id in conversation.responses or scope.state.outcome is not None)
+    if id not in conversation.responses:
         raise Refused("the conversation has ended")
-    return talk.responses[id]
+    return conversation.responses[id]
 
 
-async def converse(scope: Scope, talk: ConversationState) -> Value:
+async def converse(scope: Scope, conversation: ConversationState) -> Value:
     """Run a round for each message until the conversation is ended or idle. Returns the last answer."""
     state = scope.state
-    while talk.message is not None or await _begin_next_round(scope, talk):
-        inner = replace(scope, path=f"round[{talk.rounds}]").within(talk.work)
-        if talk.response is None:
-            talk.response = await _run_round(inner, talk)
+    while conversation.message is not None or await _begin_next_round(scope, conversation):
+        inner = replace(scope, path=f"round[{conversation.rounds}]").within(conversation.work)
+        if conversation.response is None:
+            conversation.response = await _run_round(inner, conversation)
         await reviews.await_all(scope)
         await anchors.store(inner)
         await history.spill_turns(inner)
         await history.spill_dialogue(inner)
         await give_back(scope)
-        _end_round(inner, talk, talk.response)
+        _end_round(inner, conversation, conversation.response)
     return state.result
 
 
-async def _begin_next_round(scope: Scope, talk: ConversationState) -> bool:
+async def _begin_next_round(scope: Scope, conversation: ConversationState) -> bool:
     state = scope.state
     idle = timedelta(seconds=scope.definition.team.conversation.idle)
-    if not talk.inbox:
+    if not conversation.inbox:
         await scope.wait(
-            lambda: bool(talk.inbox) or talk.is_ending,
-            until=(talk.since or state.started_at) + idle,
+            lambda: bool(conversation.inbox) or conversation.is_ending,
+            until=(conversation.since or state.started_at) + idle,
             why="waiting for a message",
         )
     await scope.checkpoint()
-    if not talk.inbox:
-        talk.is_ending = True
+    if not conversation.inbox:
+        conversation.is_ending = True
         return False
-    if not talk.options:
-        _upgrade_revision(scope, talk)
+    if not conversation.options:
+        _upgrade_revision(scope, conversation)
     _renew_default_budget(state)
-    message = talk.message = talk.inbox.pop(0)
-    talk.rounds, talk.since, talk.spent = talk.rounds + 1, workflow.now(), state.purse.spent
-    talk.must_fail, talk.refers_to = message.fails and state.manner.trial is not None, []
-    state.priority, state.as_of, state.have_answered, state.warnings = message.priority, {}, [], []
+    message = conversation.message = conversation.inbox.pop(0)
+    conversation.rounds, conversation.since, conversation.spent = (
+        conversation.rounds + 1,
+        workflow.now(),
+        state.account.spent,
+    )
+    conversation.must_fail, conversation.refers_to = message.fails and state.mode.trial is not None, []
+    state.priority = message.priority
+    state.unpin_knowledge()
+    state.forget_answers()
+    state.forget_warnings()
     dispatch = roles.sign(scope, USER, urgent=message.priority == "urgent")
     state.names.clear()
     state.names |= {"input": Value.of(message.input), "dispatch": Value.of(dispatch.model_dump())}
-    state.track, talk.gate, talk.stage = Track(previous=NONE), Track(previous=NONE), "heard"
+    state.track, conversation.gate, conversation.stage = Track(previous=NONE), Track(previous=NONE), "heard"
     scope.learn_from("input", state.names["input"])
-    replace(scope, path=f"round[{talk.rounds}]").record(
+    replace(scope, path=f"round[{conversation.rounds}]").record(
         "round_started", {"dispatch": dispatch.id}, {"input": message.input}
     )
     return True
 
 
-def _upgrade_revision(scope: Scope, talk: ConversationState) -> None:
+def _upgrade_revision(scope: Scope, conversation: ConversationState) -> None:
     """Move a conversation to the current engine revision, in its first round that is not a replay."""
     state = scope.state
     # The SDK remembers its first answer for a patch's id, so each round asks under an id of its own.
-    if state.revision < REVISION and workflow.patched(f"revision-{REVISION}-from-round-{talk.rounds + 1}"):
-        state.revision, state.history = REVISION, revision1.history_of(state, talk)
+    if state.revision < REVISION and workflow.patched(
+        f"revision-{REVISION}-from-round-{conversation.rounds + 1}"
+    ):
+        state.revision = REVISION
+        revision1.begin_history(state, conversation)
         scope.record("revision_changed", {"revision": REVISION})
 
 
@@ -140,29 +157,28 @@ def _renew_default_budget(state: TaskState) -> None:
     The default only guards against a runaway round, and a conversation may have many rounds.
     """
     if state.revision > 1 and state.definition.team.budget.tokens is None:
-        tokens = state.purse.spent.tokens + DEFAULT_ROUND_TOKENS
-        state.purse.budget = state.purse.budget.model_copy(update={"tokens": tokens})
+        state.allow_further(DEFAULT_ROUND_TOKENS)
 
 
-async def _run_round(scope: Scope, talk: ConversationState) -> Response:
+async def _run_round(scope: Scope, conversation: ConversationState) -> Response:
     state, team = scope.state, scope.definition.team
-    assert talk.message is not None
+    assert conversation.message is not None
 
     def response(kind: Any, data: Any, **more: Any) -> Response:
-        return Response(round=talk.rounds, kind=kind, data=data, **more)
+        return Response(round=conversation.rounds, kind=kind, data=data, **more)
 
-    if talk.failed_in > (talk.message.seen or 0) and state.manner.is_guarded:
+    if conversation.failed_in > (conversation.message.seen or 0) and state.mode.is_guarded:
         return response(
             "blocked",
-            f"Nothing was done: round {talk.failed_in} failed after this was sent. Say what to do now.",
+            f"Nothing was done: round {conversation.failed_in} failed after this was sent. Say what to do now.",
         )
     try:
-        if talk.stage == "heard" and (question := await _resolve_references(scope, talk)):
+        if conversation.stage == "heard" and (question := await _resolve_references(scope, conversation)):
             return response("question", question)
-        if talk.stage == "understood":
+        if conversation.stage == "understood":
             if state.history is not None:
                 state.names["input"] = state.names["input"].model_copy(update={"is_message": True})
-            if team.conversation.gate is not None and not talk.refers_to:
+            if team.conversation.gate is not None and not conversation.refers_to:
                 gate = Assignment(
                     id=f"({team.conversation.gate})",
                     agent=team.conversation.gate,
@@ -170,48 +186,49 @@ async def _run_round(scope: Scope, talk: ConversationState) -> Response:
                     is_consultation=True,
                     is_internal=True,
                 )
-                verdict = await assign(scope, gate, state.names["input"], talk.gate)
+                verdict = await assign(scope, gate, state.names["input"], conversation.gate)
                 if not verdict["work"]:
                     return response("chat", verdict["reply"])
             if state.has_anchors:
                 anchors.add(scope, "EVENT", USER, state.names["input"], USER)
-            state.track.previous, talk.stage = state.names["input"], "working"
+            state.track.previous, conversation.stage = state.names["input"], "working"
         await pin_knowledge_version(scope)
         state.result = await run_flow(scope)
     except (Failure, Stopped) as ending:
         if scope.run.halt is not None or not (isinstance(ending, Failure) or state.rejection):
             raise
-        if talk.question:
-            talk.asked_about = state.names["input"] if talk.is_vague else NONE
-            return response("question", talk.question)
-        talk.failed_in, state.rejection = talk.rounds, None
+        if conversation.question:
+            conversation.asked_about = state.names["input"] if conversation.is_vague else NONE
+            return response("question", conversation.question)
+        conversation.failed_in = conversation.rounds
+        state.forget_rejection()
         if isinstance(ending, Failure):
             return response("failed", None, error=Error.of(ending))
         return response("rejected", "A hold was not approved.")
     if not state.has_anchors:
         return response("answer", state.result.shown)
-    is_its_own = talk.answer is not None and anchors.stands_for(talk.answer, state.result)
+    is_its_own = conversation.answer is not None and anchors.stands_for(conversation.answer, state.result)
     event = (
-        talk.answer
-        if talk.answer and is_its_own
+        conversation.answer
+        if conversation.answer and is_its_own
         else anchors.add(scope, "EVENT", team.name, state.result, team.name)
     )
-    talk.events = [*talk.events, event][-_EVENTS:]
+    conversation.events = [*conversation.events, event][-_EVENTS:]
     return response("answer", state.result.shown, anchor=event.id)
 
 
-async def _resolve_references(scope: Scope, talk: ConversationState) -> str | None:
+async def _resolve_references(scope: Scope, conversation: ConversationState) -> str | None:
     """Work out which anchors the message refers to. Returns a question for the user if that is unclear."""
     state = scope.state
     if not state.has_anchors:
-        talk.asked_about, talk.options, talk.stage = NONE, [], "understood"
+        conversation.asked_about, conversation.options, conversation.stage = NONE, [], "understood"
         return None
-    said, before, options = state.names["input"], talk.asked_about, talk.options
+    said, before, options = state.names["input"], conversation.asked_about, conversation.options
     text = as_text(said.data)
     picked = references.chosen_option(text, options)
     named = [picked.id] if picked else anchors_in(text)
     found = [it.id for it in await anchors.look_up(scope, named)]
-    talk.asked_about, talk.options = NONE, []
+    conversation.asked_about, conversation.options = NONE, []
     if unknown := [it for it in named[: anchors.MOST_SHOWN] if it not in found]:
         return f"There is no anchor {unknown[0]}. Which do you mean?"
     if picked:
@@ -219,33 +236,45 @@ async def _resolve_references(scope: Scope, talk: ConversationState) -> str | No
     elif not options and isinstance(before.data, str) and isinstance(said.data, str):
         # It answers "what should I do?", so it belongs with the request that was too vague.
         state.names["input"] = Value.of(f"{before.data[-2000:]}\n{text}")
-        talk.clarification = text
-    meant = None if found else references.candidates(as_text(state.names["input"].data), talk.events)
+        conversation.clarification = text
+    meant = None if found else references.candidates(as_text(state.names["input"].data), conversation.events)
     if meant and len(meant) > 1:
-        talk.asked_about, talk.options = state.names["input"], meant
+        conversation.asked_about, conversation.options = state.names["input"], meant
         lines = [f"{number}. [{it.id}] {one_line(it.text, 200)}" for number, it in enumerate(meant, 1)]
         return "\n".join(["Which do you mean?", *lines])
-    talk.refers_to, talk.stage = found or [it.id for it in meant or ()], "understood"
+    conversation.refers_to, conversation.stage = found or [it.id for it in meant or ()], "understood"
     return None
 
 
-def _end_round(scope: Scope, talk: ConversationState, response: Response) -> None:
+def _end_round(scope: Scope, conversation: ConversationState, response: Response) -> None:
     state, now = scope.state, workflow.now()
-    assert talk.message is not None and talk.since is not None
+    assert conversation.message is not None and conversation.since is not None
     meta = Meta.of(
-        state.purse.spent.since(talk.spent), (now - talk.since).total_seconds(), warnings=state.warnings
+        state.account.spent.since(conversation.spent),
+        (now - conversation.since).total_seconds(),
+        warnings=state.warnings,
     )
     states = {it.name: roles.state_of(scope, it) for it in scope.definition.team.agents if it.states}
-    response = response.model_copy(update={"meta": meta, "states": states, "refers_to": talk.refers_to})
+    response = response.model_copy(
+        update={"meta": meta, "states": states, "refers_to": conversation.refers_to}
+    )
     facts = meta.as_facts(response.kind)
     if response.error:
         facts["error"] = response.error.message
     scope.record("round_ended", facts, response.model_dump())
-    history.end_round(scope, talk.rounds, talk.message.input, response.kind, response.data)
-    talk.responses[talk.message.id] = response
-    if len(talk.responses) > _RESPONSES_KEPT:
-        talk.forgotten = [*talk.forgotten[-200:], oldest := next(iter(talk.responses))]
-        del talk.responses[oldest]
-    talk.message = talk.response = talk.answer = None
-    talk.question, talk.clarification, talk.writes, talk.since = "", "", [], now
+    history.end_round(scope, conversation.rounds, conversation.message.input, response.kind, response.data)
+    conversation.responses[conversation.message.id] = response
+    if len(conversation.responses) > _RESPONSES_KEPT:
+        conversation.forgotten = [
+            *conversation.forgotten[-200:],
+            oldest := next(iter(conversation.responses)),
+        ]
+        del conversation.responses[oldest]
+    conversation.message = conversation.response = conversation.answer = None
+    conversation.question, conversation.clarification, conversation.writes, conversation.since = (
+        "",
+        "",
+        [],
+        now,
+    )
     state.journal.forget_ended()

@@ -45,22 +45,22 @@ async def end(scope: Scope) -> tuple[Envelope, Any]:
     assert state.outcome is not None
     await give_back(scope)
     await exclusive.leave(scope)
-    by_reference = state.result.size_bytes > PAYLOAD_BYTES or bool(state.terms and state.result.ref)
+    by_reference = state.result.size_bytes > PAYLOAD_BYTES or bool(state.parent and state.result.ref)
     if by_reference:
         data = state.result.shown | state.result.model_dump(include={"key"})
     else:
         data = await load_data(scope, state.result, "the result")
-    for doubt in (doubt for doubt in state.journal.unconfirmed.values() if doubt.retried):
-        scope.warn(
-            f"`{doubt.tool}` at `{doubt.path}` was retried, and its earlier attempt may have acted too"
-        )
-    state.journal.effects = state.all_effects()
-    state.journal.unconfirmed.clear()  # Nothing may follow the last event.
+    for write in state.journal.unconfirmed.values():
+        if write.retried:
+            scope.warn(
+                f"`{write.tool}` at `{write.path}` was retried, and its earlier attempt may have acted too"
+            )
+    state.journal.finish(state.all_effects())
     meta = state.meta(
         rejection=state.rejection, warnings=state.warnings, repairs=state.repairs, stored=by_reference
     )
     envelope = state.outcome.model_copy(update={"data": state.result.shown, "meta": meta})
-    if state.terms is None:
+    if state.parent is None:
         scope.record("task_ended", envelope.facts, envelope.model_dump())
     else:
         scope.record("team_ended", envelope.facts | {"receiver": state.employer}, envelope.model_dump())

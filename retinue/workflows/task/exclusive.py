@@ -9,8 +9,8 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.payloads.coordination import Queue
 from retinue.schemas.value import as_text, canonical, digest
 from retinue.workflows.policy.retry import next_poll_time
+from retinue.workflows.state.parts import QueuePlace
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.task_state import QueuePlace
 from retinue.workflows.state.values import evaluate
 
 _LONGEST_LOOK_SECONDS = 60
@@ -26,8 +26,8 @@ async def await_turn(scope: Scope, expression: str) -> None:
     while not place.is_first:
         await scope.checkpoint()
         run.nudged = False
-        matter = Queue(key=place.key, workflow_id=own_id)
-        first = (await scope.consult(matter, f"queue for `{place.value}`")).first
+        request = Queue(key=place.key, workflow_id=own_id)
+        first = (await scope.ask_coordinator(request, f"queue for `{place.value}`")).first
         if first is None:
             raise Failure("too_large", "too many of the team's tasks are queueing for `exclusive`")
         place.is_first = first == own_id
@@ -51,8 +51,8 @@ async def await_turn(scope: Scope, expression: str) -> None:
 async def leave(scope: Scope) -> None:
     if (place := scope.state.place) is None:
         return
-    matter = Queue(key=place.key, workflow_id=workflow.info().workflow_id, leave=True)
-    first = (await scope.consult(matter, f"leave the queue for `{place.value}`")).first
+    request = Queue(key=place.key, workflow_id=workflow.info().workflow_id, leave=True)
+    first = (await scope.ask_coordinator(request, f"leave the queue for `{place.value}`")).first
     if first is not None and place.is_first:
         with suppress(FailureError):
             await workflow.get_external_workflow_handle(first).signal("nudge")

@@ -47,7 +47,7 @@ async def run_task(scope: Scope) -> None:
         await _run_finally(scope)
         await reviews.await_all(scope)
     await anchors.store(scope)
-    if state.terms is not None:
+    if state.parent is not None:
         await history.spill_turns(scope)
         await spill_for_handover(scope)
 
@@ -85,7 +85,7 @@ async def _run_flow_or_fallback(scope: Scope) -> None:
 
 async def _run_flow(scope: Scope) -> Value:
     state, team = scope.state, scope.definition.team
-    if state.terms and (rework := state.terms.rework):
+    if state.parent and (rework := state.parent.rework):
         visible = {name: rework.names[name] for name in ("args", "previous")}
         earlier = Work(rework.work, listed=rework.writes)
         repair = Assignment(
@@ -94,8 +94,8 @@ async def _run_flow(scope: Scope) -> Value:
         return await perform(repair, scope, state.track)
     if team.exclusive is not None:
         await exclusive.await_turn(scope, team.exclusive)
-    if state.talk is not None:
-        return await converse(scope, state.talk)
+    if state.conversation is not None:
+        return await converse(scope, state.conversation)
     if not state.dispatches:
         dispatch = roles.sign(scope, state.sender, urgent=state.priority == "urgent")
         state.names["dispatch"] = Value.of(dispatch.model_dump())

@@ -29,9 +29,10 @@ from retinue.workflows.context import revision1
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.runtime.scheduler import Scheduler, execute_locally
+from retinue.workflows.state.conversation import ConversationState
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.task_state import ConversationState, TaskState
+from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.state.values import store_value
 
 _PART_BYTES = 768 * KIB
@@ -79,12 +80,12 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
     )
     state.revision = pinned.revision
     if request.conversation:
-        state.talk = ConversationState(may_be_failed=pinned.has_permit)
+        state.conversation = ConversationState(may_be_failed=pinned.has_permit)
         state.history = History() if state.revision > 1 else None
     chain.secrets.adopt(request.secrets or Secrets())
-    state.manner, state.batch = RunMode(trial=request.trial), request.batch
+    state.mode, state.batch = RunMode(trial=request.trial), request.batch
     if (fork := request.fork) is not None:
-        state.manner = RunMode(
+        state.mode = RunMode(
             trial=request.trial, fork_of=fork.of, root=fork.root, case=fork.case, acted=fork.acted
         )
         state.reuse, state.journal.effects = fork.reuse, fork.effects
@@ -96,16 +97,16 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
 async def create_child_state(argument: RawValue) -> TaskState:
     """A child task's state. Its parent has already pinned its definition and checked its input."""
     given = ChildInput.model_validate_json(argument.payload.data)
-    definition, rework = given.definition, given.terms.rework
+    definition, rework = given.definition, given.context.rework
     ids = given.model_dump(include={"trace_id", "task_id", "tenant", "secret"})
     chain = Chain(**ids, team=definition.team.name, chain_id=await execute_locally(Identify(), str))
     state = _new_state(definition, given.version, chain, given.priority, given.header, None)
-    state.terms, state.track.previous = given.terms, given.input
+    state.parent, state.track.previous = given.context, given.input
     state.names |= rework.names if rework else {"input": given.input}
     state.revision, state.history = given.revision, given.history
     state.journal.inherited = given.earlier_writes or Writes()
     state.was_reset |= given.was_reset
-    state.as_of, state.tool_use, state.manner = given.as_of, given.tool_use, given.manner
+    state.as_of, state.tool_use, state.mode = given.as_of, given.tool_use, given.mode
     chain.secrets.adopt(given.secrets)
     return state
 
@@ -128,11 +129,11 @@ def _new_state(
         started_at=workflow.now(),
         header=header,
         chain=chain,
-        purse=BudgetAccount(
+        account=BudgetAccount(
             owner="the task" if default_tokens else f"the sub-team `{team.name}`",
             budget=Budget(tokens=team.budget.tokens or default_tokens, usd=team.budget.usd),
         ),
-        agent_purses={
+        agent_accounts={
             agent.name: BudgetAccount(owner=f"`{agent.name}`", budget=agent.budget) for agent in team.agents
         },
         names={"header": Value.of(header.model_dump(mode="json"))} if header else {},

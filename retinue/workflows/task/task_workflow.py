@@ -20,7 +20,7 @@ from retinue.schemas.payloads.calls import CancelSelf, LateOutcome
 from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
-from retinue.workflows.budget.parent_link import ParentLink, take_allowance
+from retinue.workflows.budget.parent_link import ParentLink, take_loan_reply
 from retinue.workflows.calls.tool_attempts import take_late_outcome
 from retinue.workflows.holds import hold_validation, holds
 from retinue.workflows.runtime.event_outbox import EventOutbox
@@ -31,8 +31,9 @@ from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.state.values import make_value
 from retinue.workflows.steps.flow import perform
 from retinue.workflows.steps.publishing import apply_cancel_on
-from retinue.workflows.subteams import take_statement
-from retinue.workflows.task import conversation, ending
+from retinue.workflows.subteams import take_report
+from retinue.workflows.task import ending
+from retinue.workflows.task.conversation import respond, validate_message
 from retinue.workflows.task.deadline import enforce_deadline
 from retinue.workflows.task.lifecycle import conclude, run_task
 from retinue.workflows.task.start import create_child_state, create_state, restore_state
@@ -94,7 +95,7 @@ class Task:
             steps=list(run.working),
             spend=state.meta(),
             holds=waits,
-            busy=run.is_busy or bool(state.chain.outbox or state.chain.rides),
+            busy=run.is_busy or bool(state.chain.outbox or state.chain.unconfirmed),
         )
 
     @workflow.query
@@ -124,17 +125,17 @@ class Task:
 
     @workflow.update(unfinished_policy=_ABANDON)
     async def say(self, argument: Any) -> Response:
-        return await conversation.respond(self._scope or await self._await_scope(), argument)
+        return await respond(self._scope or await self._await_scope(), argument)
 
     @say.validator
     def _refuse_a_message_early(self, argument: Any) -> None:
         if self._scope is not None:
-            conversation.validate_message(self._scope.state, argument)
+            validate_message(self._scope.state, argument)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def end(self) -> None:
-        if (talk := (self._scope or await self._await_scope()).state.talk) is not None:
-            talk.is_ending = True
+        if (conversation := (self._scope or await self._await_scope()).state.conversation) is not None:
+            conversation.is_ending = True
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def late_outcome(self, late: LateOutcome) -> None:
@@ -150,14 +151,14 @@ class Task:
         if self._scope is not None:
             self._scope.run.nudged = True
 
-    @workflow.signal
-    def statement(self, statement: ChildReport) -> None:
+    @workflow.signal(name="statement")
+    def child_report(self, report: ChildReport) -> None:
         if self._scope is not None:
-            take_statement(self._scope, statement)
+            take_report(self._scope, report)
 
-    @workflow.signal(unfinished_policy=_ABANDON)
-    async def allowance(self, allowance: LoanReply) -> None:
-        take_allowance(self._scope or await self._await_scope(), allowance)
+    @workflow.signal(name="allowance", unfinished_policy=_ABANDON)
+    async def loan_reply(self, reply: LoanReply) -> None:
+        take_loan_reply(self._scope or await self._await_scope(), reply)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def recall(self) -> None:
@@ -172,7 +173,7 @@ class Task:
     async def _run_to_end(self, arguments: Sequence[RawValue]) -> Envelope:
         scope = await self._start(arguments)
         run, state = scope.run, scope.state
-        outbox, parent_link = EventOutbox(state.chain, run.scheduler), state.terms and ParentLink(scope)
+        outbox, parent_link = EventOutbox(state.chain, run.scheduler), state.parent and ParentLink(scope)
         working = asyncio.create_task(run_task(scope))
         deadline = asyncio.create_task(enforce_deadline(scope))
         beside = [
@@ -182,7 +183,7 @@ class Task:
         chores = asyncio.gather(*beside)
         while not working.done():
             await outbox.work(until=lambda: working.done() or (run.draining and not run.scheduler.in_flight))
-            if state.talk is not None:
+            if state.conversation is not None:
                 # The next message would come during a delivery, and put this off again. So the next run delivers.
                 state.chain.put_back()
             elif not working.done():
@@ -240,12 +241,12 @@ class Task:
 
         # Temporal gives a run a new seed at the point to which it was reset, and at no other time.
         workflow.register_random_seed_callback(on_reset)
-        terms = state.terms
+        parent = state.parent
         self._scope = Scope(
             run,
             ChainMap(state.names),
-            path=terms.path if terms else "",
-            approval=terms.approval if terms else "",
+            path=parent.path if parent else "",
+            approval=parent.approval if parent else "",
             works=(*state.outer_works, state.flow_work),
         )
         return self._scope
@@ -254,12 +255,12 @@ class Task:
 async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
     state = scope.state
     facts = TaskStarted(team_version=state.version, priority=state.priority)
-    facts |= cast(TaskStarted, state.manner.model_dump(exclude_defaults=True, exclude={"acted"}))
+    facts |= cast(TaskStarted, state.mode.model_dump(exclude_defaults=True, exclude={"acted"}))
     if state.revision > 1:
         facts["revision"] = state.revision
     if state.batch:
         facts["batch"] = state.batch.id
-    if state.talk:
+    if state.conversation:
         facts["conversation"] = True
     if state.header:
         facts["message_id"], facts["sender"] = state.header.id, state.header.sender

@@ -10,7 +10,7 @@ from retinue.schemas.team_file.budget import Budget
 from retinue.testing import Gate, HttpReply, Reply
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.state.children import Child
-from retinue.workflows.state.task_state import Loan
+from retinue.workflows.state.parts import Loan
 
 
 @given(st.lists(st.tuples(st.integers(1, 60), st.floats(0, 1), st.booleans())))

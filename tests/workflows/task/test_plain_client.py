@@ -7,19 +7,20 @@ import sys
 import orjson
 import pytest
 from rig import until
-from temporalio.client import WorkflowFailureError
+from temporalio.client import WorkflowFailureError, WorkflowUpdateFailedError
 
 from retinue import RetinueError
 from retinue.audit.retention import RETENTION_ID
 from retinue.schemas.bus import ROUTES_ID
 from retinue.schemas.payloads.coordination import coordinator_id
+from retinue.schemas.team_file.definition import task_queue
 from retinue.testing import Gate, Reply
 
 pytestmark = pytest.mark.services
 
 PLAIN_CLIENT = """
 import asyncio, json, sys
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowUpdateFailedError
 
 async def main(address, team):
     client = await Client.connect(address)
@@ -158,3 +159,31 @@ async def test_runs_that_overlap_share_a_worker_until_the_last_ends(rig):
     assert (await first).status == "success"
     rig.release("two")
     assert (await second).status == "success"
+
+
+async def start_plainly(rig, **request):
+    temporal = await rig.temporal()
+    await temporal.start_workflow(
+        "Task", {"input": "Go.", **request}, id=f"{rig.name}-plain", task_queue=task_queue(rig.name)
+    )
+    rig.tasks.append(await rig.client.task(f"{rig.name}-plain"))
+    return rig.tasks[-1]
+
+
+@pytest.mark.parametrize("trial", ["stress", "unguarded"])
+async def test_a_plain_client_cannot_turn_the_guards_off(rig, model, trial):
+    await rig.serve("flow: [{agent: a}]")
+    ending = await (await start_plainly(rig, trial=trial)).result()
+    assert (ending.error.code, model.requests) == ("invalid_input", [])
+    assert "only `retinue stress`" in ending.error.message
+
+
+async def test_a_plain_client_cannot_make_a_round_fail(rig, model):
+    await rig.serve("flow: [{agent: a}]")
+    task = await start_plainly(rig, trial="dry", conversation=True)
+    handle = (await rig.temporal()).get_workflow_handle(task.id)
+    with pytest.raises(WorkflowUpdateFailedError) as refused:
+        await handle.execute_update("say", {"input": "Hello.", "fails": True})
+    assert "only `retinue stress`" in str(refused.value.cause)
+    await handle.signal("end")
+    await task.result()

@@ -1,0 +1,287 @@
+"""The parts of a task's state, each with the one folder of `workflows/` that may change it.
+
+Any module may read any part. Apart from its owner, only `task/start.py`, which creates the state, and the
+part's own methods assign to it. A test holds the code to that.
+"""
+
+from datetime import date, datetime
+from typing import ClassVar
+
+from pydantic import Field
+
+from retinue.schemas.base import Mutable, stored_as
+from retinue.schemas.bus import Header
+from retinue.schemas.envelope import Envelope, Error, Priority, Spend
+from retinue.schemas.hold import Answer, Hold
+from retinue.schemas.memory import Draft
+from retinue.schemas.payloads.calls import ToolReply
+from retinue.schemas.payloads.child_protocol import ChildContext, RunMode, ToolUse
+from retinue.schemas.payloads.coordination import Amount
+from retinue.schemas.payloads.fork import BatchBudget, Reuse
+from retinue.schemas.payloads.history import History
+from retinue.schemas.payloads.journal import WriteSummary
+from retinue.schemas.team_file.contract import Anchor
+from retinue.schemas.team_file.definition import SharedDefinition
+from retinue.schemas.team_file.steps import HoldSettings
+from retinue.schemas.team_file.verdict import Repair
+from retinue.schemas.value import NONE, Value
+from retinue.workflows.policy.budget import BudgetAccount
+from retinue.workflows.runtime.chain import Chain
+from retinue.workflows.state.conversation import ConversationState
+from retinue.workflows.state.frames import Track, new_track
+from retinue.workflows.state.journal import Journal, PendingCall
+
+_WARNINGS = _REPAIRS = 20
+
+
+class Part(Mutable):
+    owner: ClassVar[str]
+
+
+class OriginPart(Part):
+    """What the task is, and for whom it runs."""
+
+    owner = "task"
+
+    revision: int = 1
+    """The engine revision, pinned when the task began. Release 0.1.0 stored none, hence the default."""
+    definition: SharedDefinition
+    version: str
+    priority: Priority
+    created_at: datetime
+    started_at: datetime
+    """When a worker first ran the task."""
+    header: Header | None = None
+    batch: BatchBudget | None = None
+    parent: ChildContext | None = stored_as("terms", None)
+    """In a child, what the parent has passed down."""
+    mode: RunMode = stored_as("manner", RunMode())
+    reuse: dict[str, Reuse] = Field(default_factory=dict)
+    """In a fork, the results of the steps that are not run again, by path."""
+    was_reset: bool = False
+
+    def take_reuse(self, path: str) -> Reuse | None:
+        return self.reuse.pop(path, None)
+
+    def note_reused_approval(self, hold_id: str) -> None:
+        self.mode = self.mode.model_copy(update={"acted": [*self.mode.acted, hold_id]})
+
+
+class QueuePlace(Mutable):
+    """A task's place in the queue for one value of `exclusive`."""
+
+    key: str
+    value: str
+    behind: str = ""
+    is_first: bool = False
+
+
+class ProgressPart(Part):
+    """How far the task has come."""
+
+    owner = "task"
+
+    names: dict[str, Value] = Field(default_factory=dict)
+    """The values that expressions read. Steps add their results through `Scope.names`."""
+    track: Track
+    """The position in the flow, later in the fallback, and last in `finally`."""
+    place: QueuePlace | None = None
+    conversation: ConversationState | None = stored_as("talk", None)
+    deadline_is_near: bool = False
+    recalled: bool = False
+    """True in a child whose parent no longer needs its result."""
+    failure: Error | None = None
+    flow_has_ended: bool = False
+    outcome: Envelope | None = None
+    """Set when only `finally` is left. Its data is in `result`."""
+    result: Value = NONE
+
+
+class RecordPart(Part):
+    """What the task has told the ledger, its caller and its people."""
+
+    owner = "runtime"
+
+    chain: Chain
+    warnings: list[str] = Field(default_factory=list)
+    repairs: list[Repair] = Field(default_factory=list)
+    loops_told: list[str] = Field(default_factory=list)
+
+    def list_repair(self, repair: Repair) -> None:
+        self.repairs = [*self.repairs, repair][:_REPAIRS]
+
+    def list_warning(self, message: str) -> None:
+        if message not in self.warnings and len(self.warnings) < _WARNINGS:
+            self.warnings.append(message)
+
+    def forget_warnings(self) -> None:
+        self.warnings = []
+
+    def note_loop_told(self, message: str) -> None:
+        self.loops_told.append(message)
+
+
+class TeamLease(Mutable):
+    """A task's lease on the team's budgets. It may spend `held`, beyond what it has reported as `booked`."""
+
+    holder: str = ""
+    number: int = 0
+    booked: Amount = Amount()
+    held: Amount = Amount()
+    day: date | None = None
+
+
+class Loan(Mutable):
+    """A child's loan. It may spend what its parent has `granted`, less what it has `returned`."""
+
+    granted: Amount = Amount()
+    returned: Amount = Amount()
+    settled_tokens: int = 0
+    """The tokens that the child had spent when it last returned the unused part."""
+    asked: int = 0
+    need: Spend | None = None
+    """The amount that the child has asked for, until its parent answers."""
+    refusal: Error | None = None
+
+    def unused(self, account: BudgetAccount) -> Amount:
+        return self.granted - self.returned - Amount.of(account.spent, *account.reserved)
+
+    def give_back(self, account: BudgetAccount) -> None:
+        self.returned += self.unused(account).at_least_zero()
+        self.settled_tokens = account.spent.tokens
+
+    def is_settled(self, account: BudgetAccount) -> bool:
+        return self.unused(account).tokens <= 0 and self.settled_tokens == account.spent.tokens
+
+
+class BudgetPart(Part):
+    owner = "budget"
+
+    account: BudgetAccount = stored_as("purse")
+    agent_accounts: dict[str, BudgetAccount] = stored_as("agent_purses")
+    lease: TeamLease = Field(default_factory=TeamLease)
+    loan: Loan = Field(default_factory=Loan)
+
+    def allow_further(self, tokens: int) -> None:
+        """Set the task's limit to `tokens` beyond what it has spent."""
+        limit = self.account.spent.tokens + tokens
+        self.account.budget = self.account.budget.model_copy(update={"tokens": limit})
+
+
+class HoldState(Mutable):
+    """A hold, from when its step opens it until that step has read the answer."""
+
+    hold: Hold
+    settings: HoldSettings
+    subject: str
+    """Whose budget has run out, or which attempt is in doubt."""
+    step: str
+    agent: str
+    aside: Track = Field(default_factory=new_track)
+    tier: int | None = None
+    """The index of the tier of approvers being asked. None until the hold is shown to people."""
+    answer: Answer | None = None
+    late: ToolReply | None = None
+    is_secret: bool = False
+    """True if the answer's `data` stands for a sensitive tool's result."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.tier is not None and self.answer is None
+
+    @property
+    def listed(self) -> Hold:
+        """The hold as it is listed, without the fields that may be large or sensitive."""
+        return self.hold.model_copy(update={"arguments": None, "data_schema": None})
+
+
+class HoldsPart(Part):
+    owner = "holds"
+
+    holds: dict[str, HoldState] = Field(default_factory=dict)
+    """By the path of the step that waits."""
+    holds_opened: int = 0
+    closed_holds: dict[str, Answer] = Field(default_factory=dict)
+    rejection: Answer | None = None
+    """The answer that is ending the task, or the round of its conversation."""
+
+    def forget_rejection(self) -> None:
+        self.rejection = None
+
+
+class CallsPart(Part):
+    owner = "calls"
+
+    journal: Journal = Field(default_factory=Journal)
+    writes: list[WriteSummary] = Field(default_factory=list)
+    """Under engine revision 1, the writes of a task that has a fallback or a parent."""
+    tool_use: list[ToolUse] = Field(default_factory=list)
+    asking: dict[str, PendingCall] = Field(default_factory=dict)
+    """The model calls in flight, by path."""
+    recorded_texts: dict[str, bool] = Field(default_factory=dict)
+    """The names of the parts of prompts that the ledger has, the least recently used first."""
+
+    def note_use(self, *uses: ToolUse) -> None:
+        self.tool_use = sorted({*self.tool_use, *uses})
+
+
+class AnchorBook(Mutable):
+    counts: dict[str, int] = Field(default_factory=dict)
+    recent: list[Anchor] = Field(default_factory=list)
+    pending: list[Draft] = Field(default_factory=list)
+    """The anchors that are not yet stored in case memory."""
+
+
+class MemoryPart(Part):
+    owner = "memory"
+
+    as_of: dict[str, int] = Field(default_factory=dict)
+    """The last commit of each knowledge base that the task may see."""
+    anchors: AnchorBook = Field(default_factory=AnchorBook)
+
+    def unpin_knowledge(self) -> None:
+        self.as_of = {}
+
+
+class ServerLimits(Mutable):
+    """What a model's server has said of its limits, in refusing a request."""
+
+    context_tokens: int | None = None
+    max_tokens: int | None = None
+
+
+class ContextPart(Part):
+    owner = "context"
+
+    history: History | None = None
+    """The agents' histories. Set only in a conversation and in its sub-teams."""
+    server_limits: dict[str, ServerLimits] = Field(default_factory=dict)
+
+
+class ReviewSample(Mutable):
+    """A result that was drawn for review."""
+
+    step: str
+    author: str
+    risk: str
+    names: dict[str, Value]
+    """The values that the author's and the reviewers' expressions read, as they were when it was drawn."""
+    output: Value
+    writes: list[WriteSummary]
+    """Under engine revision 1, the step's writes."""
+    tracks: dict[str, Track]
+    """The progress of each reviewer that has not finished."""
+    objections: list[str] = Field(default_factory=list)
+    repair: Track
+
+
+class AgentsPart(Part):
+    owner = "agent"
+
+    role_states: dict[str, str] = Field(default_factory=dict)
+    dispatches: int = 0
+    have_answered: list[str] = Field(default_factory=list)
+    samples: dict[str, ReviewSample] = Field(default_factory=dict)
+
+    def forget_answers(self) -> None:
+        self.have_answered = []
