@@ -57,6 +57,5 @@ class Reading:
         self._documents[task] |= documents
         if request.body["messages"][-1]["role"] == "tool":
             return "Well. " * 120
-        return Reply(
-            "Hm. " * 180, calls=[Call("fetch", name=self._messages[task][-1].replace("message", "document"))]
-        )
+        name = self._messages[task][-1].replace("message", "document")
+        return Reply("Hm. " * 180, calls=[Call("locate"), Call("fetch", name=name)])

@@ -7,10 +7,11 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.simulate.checker import Record, Violation, violations
 from benchmarks.simulate.faults import Faults
@@ -30,6 +31,7 @@ from retinue.simulator.runs import Run
 from retinue.simulator.server import Conditions, Server
 from retinue.simulator.simulation import SimulatedPlatform
 from retinue.teams.load import LoadedTeam
+from retinue.workflows.calls import earlier_writes
 
 TASKS_PER_SEED = 40
 
@@ -49,8 +51,13 @@ class Outcome:
 
 def simulate(seed: int, tasks: int = TASKS_PER_SEED, *, reset_percent: int = 8) -> Outcome:
     """Play one seed, and check the promises. About `reset_percent` of its tasks are reset."""
-    with _without_overhead():
+    with _without_overhead(), _storing_every_write() if seed % 4 == 0 else nullcontext():
         return run_virtually(_Scenario(seed, tasks, reset_percent).play(), is_sealed=True)
+
+
+def _storing_every_write() -> AbstractContextManager[Any]:
+    """These tasks are too short to fill a journal, so some seeds have it store each entry as a page."""
+    return patch.multiple(earlier_writes, _CARRIED_BYTES=1, _PAGE_BYTES=1, _HANDED_OVER_BYTES=1)
 
 
 @contextmanager

@@ -30,9 +30,8 @@ def scripted(seed):
             n for n, message in enumerate(request.body["messages"]) if message["content"] == request.input
         )
         system = request.body["messages"][0]["content"]
-        return reply_to(
-            seed, Sight(request.agent, system, request.input, roles[start + 1 :], request.is_summary)
-        )
+        sight = Sight(request.agent, system, request.input, roles[start + 1 :], request.is_summary)
+        return reply_to(seed, sight, reads_twice=False)
 
     return reply
 

@@ -6,7 +6,7 @@ tool_files: [tools.py]
 silence: [no_validator]
 agents:
   - name: scholar
-    tools: [fetch]
+    tools: [fetch, locate]
     timeout: 4s
     breaker: {errors: 8, pause: 1s}
 flow:

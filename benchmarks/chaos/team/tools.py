@@ -1,4 +1,4 @@
-"""Three writes, which keep a log of their own, and a read."""
+"""Three writes, which keep a log of their own, and two reads."""
 
 import os
 import time
@@ -42,3 +42,9 @@ def stamp(message: str) -> str:
 def fetch(name: str) -> str:
     """Read a document."""
     return f"{name}: " + "words " * 700
+
+
+@tool(effect="read")
+def locate() -> str:
+    """Find the shelf."""
+    return "here"

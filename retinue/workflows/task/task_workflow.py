@@ -151,13 +151,15 @@ class Task:
         if self._scope is not None:
             self._scope.run.nudged = True
 
-    @workflow.signal(name="statement")
-    def child_report(self, report: ChildReport) -> None:
+    @workflow.signal
+    def statement(self, report: ChildReport) -> None:
+        """A child reports its spend, its holds or its result."""
         if self._scope is not None:
             take_report(self._scope, report)
 
-    @workflow.signal(name="allowance", unfinished_policy=_ABANDON)
-    async def loan_reply(self, reply: LoanReply) -> None:
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def allowance(self, reply: LoanReply) -> None:
+        """The parent answers this child's request for budget."""
         take_loan_reply(self._scope or await self._await_scope(), reply)
 
     @workflow.signal(unfinished_policy=_ABANDON)
