@@ -1,24 +1,22 @@
+"""What is slow to import is imported where it is used, since xdist starts no worker until this has loaded."""
+
 import asyncio
 import gc
 import socket
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
-import httpcore2
 import processes
 import pytest
 from hypothesis import settings as hypothesis_settings
-from rig import Rig, SimulatedRig
 
 from retinue.embedded import SERVICES, clickhouse, ollama
 from retinue.embedded.home import HOST, Home
 from retinue.embedded.temporal import Temporal
 from retinue.hub import ModelRefused
 from retinue.settings import Settings
-from retinue.simulator import VirtualLoop
-from retinue.simulator.server import Conditions
-from retinue.teams.models import SMALLEST_LOCAL_MODEL
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -26,9 +24,9 @@ hypothesis_settings.load_profile("seeded")
 
 # A test that asks for one of these needs the real services. Any other that does says so with the mark.
 _NEED_SERVICES = {"alone", "open_page", "page", "run_team", "served", "signed"}
-# The tests that ask for one of these go to one worker. So only that one starts the fixture's services, and two
-# real models never compete for the cores.
-_KEPT_TOGETHER = ("open_page", "real_local_model", "restless")
+# The tests that ask for one of these go to one worker, so that only that one starts the fixture's services.
+# The group `heavy` has the tests that keep both cores busy. Side by side, they would starve all the others.
+_GROUPS = {"open_page": "manual", "restless": "restless", "real_local_model": "heavy"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,14 +34,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if _NEED_SERVICES & set(item.fixturenames) and item.path.parent.name != "simulator":
             item.add_marker("services")
-        for name in _KEPT_TOGETHER if item.get_closest_marker("services") else ():
+        for name, group in _GROUPS.items() if item.get_closest_marker("services") else ():
             if name in item.fixturenames:
-                item.add_marker(pytest.mark.xdist_group(name))
+                item.add_marker(pytest.mark.xdist_group(group))
     # The longest come first, so that no worker is left with one at the end.
     items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("slow", "services")])
 
 
 def pytest_asyncio_loop_factories(config, item):
+    from retinue.simulator import VirtualLoop
+
     names = set(getattr(item, "fixturenames", None) or item._fixtureinfo.names_closure)
     is_simulated = {"rig", "restless"} & names and not (_NEED_SERVICES & names or needs_services(item))
     return {"loop": VirtualLoop if is_simulated else asyncio.new_event_loop}
@@ -62,10 +62,6 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     processes.is_cold |= config.getoption("cold")
-    # Or each model's client would read the system's certificates again, which takes longer than most tests.
-    httpcore2.default_ssl_context = cache(httpcore2.default_ssl_context)
-    # The libraries leave a million objects, and each full collection would go through them all.
-    gc.set_threshold(50_000, 20, 100)
     # With these taken, each service gets a random port. On a usual one, a service that a test has killed would
     # lose its port to the next that any other test starts.
     for port in (port for service in SERVICES for port in service.usual_ports):
@@ -73,8 +69,25 @@ def pytest_configure(config):
             config.add_cleanup(socket.create_server((HOST, port)).close)
 
 
-def pytest_collection_finish():
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting tests is mostly imports, whose objects live for ever. The garbage collector can leave them be."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000, 20, 100)
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_tls_context():
+    """Or each model's client would read the system's certificates again, which takes longer than most tests."""
+    import httpcore2
+
+    with patch.object(httpcore2, "default_ssl_context", cache(httpcore2.default_ssl_context)):
+        yield
 
 
 async def audited(rig):
@@ -86,6 +99,10 @@ async def audited(rig):
 
 @pytest.fixture
 async def rig(retinue_settings, scripted_model, tmp_path):
+    from rig import Rig, SimulatedRig
+
+    from retinue.simulator import VirtualLoop
+
     kind = SimulatedRig if isinstance(asyncio.get_running_loop(), VirtualLoop) else Rig
     async for rig in audited(kind(retinue_settings, scripted_model, tmp_path)):
         yield rig
@@ -108,6 +125,10 @@ def restless_settings(retinue_settings, tmp_path_factory):
 @pytest.fixture
 async def restless(request, retinue_settings, scripted_model, tmp_path):
     """A rig whose Temporal asks each run to continue as new after about three activities."""
+    from rig import Rig, SimulatedRig
+
+    from retinue.simulator.server import Conditions
+
     if needs_services(request.node):
         made = Rig(request.getfixturevalue("restless_settings"), scripted_model, tmp_path)
     else:
@@ -119,6 +140,8 @@ async def restless(request, retinue_settings, scripted_model, tmp_path):
 @pytest.fixture
 async def alone(scripted_model, tmp_path):
     """A rig with services of its own, for a test that kills them."""
+    from rig import Rig
+
     settings = Settings(home=tmp_path / "home")
     try:
         async for rig in audited(Rig(settings, scripted_model, tmp_path)):
@@ -131,6 +154,8 @@ async def alone(scripted_model, tmp_path):
 @pytest.fixture
 def real_local_model(alone):
     """Skips the test if the hub refuses the default model. Any other fault in getting it fails the test."""
+    from retinue.teams.models import SMALLEST_LOCAL_MODEL
+
     try:
         ollama.serve(Home(alone.settings.home), SMALLEST_LOCAL_MODEL.partition(":")[2], alone.folder)
     except ModelRefused as refusal:

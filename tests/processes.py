@@ -27,7 +27,11 @@ def python():
     with socket.create_server(address := str(folder / "socket"), family=socket.AF_UNIX) as listener:
         command = [sys.executable, "-P", warm.__file__, "--serve", str(listener.fileno())]
         server = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, pass_fds=[listener.fileno()]
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
         )
     atexit.register(server.communicate)
     return str(script(folder / "python", sys.executable, "-IS", warm.__file__, address))

@@ -112,6 +112,7 @@ def _take_over(descriptors, folder, variables, arguments):
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     if select.select([lifeline], [], [], 0)[0]:
         os._exit(1)
+    os.setsid()  # Linux shares the CPU out by session, and each service has one of its own.
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
@@ -139,10 +140,30 @@ def _read_at_start(variables):
     }
 
 
-if __name__ == "__main__":
-    if sys.argv[1] != "--serve":
-        stand_in(sys.argv[1], sys.argv[2:])
+def main(listener):
+    import atexit
     import runpy
 
-    _, main_module, *sys.argv[1:] = serve(socket.socket(fileno=int(sys.argv[2])))
-    runpy.run_module(main_module, run_name="__main__", alter_sys=True)
+    code = None
+
+    @atexit.register
+    def leave_the_modules_standing():
+        """The last thing that a fork does. Taking the modules apart would copy each page that it shares."""
+        if isinstance(code, int):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+
+    _, module, *sys.argv[1:] = serve(listener)
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        code = ending.code
+        raise
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--serve":
+        main(socket.socket(fileno=int(sys.argv[2])))
+    else:
+        stand_in(sys.argv[1], sys.argv[2:])

@@ -5,7 +5,7 @@ from processes import python
 
 from benchmarks.chaos.run import chaos
 
-pytestmark = [pytest.mark.services, pytest.mark.slow]
+pytestmark = [pytest.mark.services, pytest.mark.slow, pytest.mark.xdist_group("heavy")]
 
 
 @pytest.mark.timeout(900)

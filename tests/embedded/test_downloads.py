@@ -15,6 +15,8 @@ from rig import until, write_team
 from retinue.memory import embedders
 from retinue.schemas.team_file.definition import Embedding
 
+pytestmark = pytest.mark.slow
+
 SMALL_FILES = {"config.json": b"{}", "tokenizer.json": b"{ }", "tokenizer_config.json": b"{  }"}
 SINGLE = SMALL_FILES | {"model.safetensors": b"weights" * 1000}
 SHARDS = {"model-1.safetensors": b"one" * 1000, "model-2.safetensors": b"two" * 1000}

@@ -99,6 +99,7 @@ def test_a_hold_that_a_test_does_not_expect_fails_the_test(run_team, patrol, scr
 
 @pytest.mark.usefixtures("real_local_model")
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 async def test_the_real_local_model_repairs_the_service_once_across_a_killed_worker(alone, patrol):
     demo(patrol, "break")
     worker = alone.spawn("worker", patrol)

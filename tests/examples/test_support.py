@@ -29,6 +29,7 @@ def test_a_ticket_is_split_into_its_sentences(ticket, questions):
 
 @pytest.mark.usefixtures("real_local_model")
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 async def test_a_new_team_answers_a_ticket_with_the_real_local_model(alone):
     await alone.cli("new", alone.name)
     ran = await alone.cli("run", alone.name, TICKET, "--json")

@@ -9,8 +9,6 @@ from rig import until
 
 from retinue.trials.stress import Stress
 
-pytestmark = pytest.mark.services
-
 TEAM = """
 input_schema: string
 llm: {provider: scripted, model: m, max_tokens: 100, context_tokens: 6000}
@@ -66,9 +64,10 @@ def tally(harness, side):
     return {it["measure"]: it[side] for it in harness.figures() if it[side]}
 
 
+@pytest.mark.services
 @pytest.mark.timeout(600)
 @pytest.mark.slow
-async def test_108_rounds_let_nothing_through_across_two_kills_and_without_guards_all_shows(rig, model):
+async def test_108_rounds_let_nothing_through_across_two_kills(rig, model):
     model.always("boss", {"go": True})
     model.always("scout", unruly := Unruly())
     rig.write(TEAM)
@@ -87,12 +86,18 @@ async def test_108_rounds_let_nothing_through_across_two_kills_and_without_guard
     assert any(it.is_summary for it in model.requests)
     assert max(len(it.text) for it in model.requests) <= 4 * 6000
 
+
+@pytest.mark.slow
+async def test_without_guards_all_that_108_rounds_inject_shows(rig, model):
+    model.always("boss", {"go": True})
     model.always("scout", unruly := Unruly())
+    await rig.serve(TEAM)
     unguarded = Stress(rig.client, rig.name, rounds=108, suites=("chaos",), guards=False)
     await unguarded.run()
     assert tally(unguarded, "through") == Counter(unruly.injected.values()) + Counter(failure=11)
 
 
+@pytest.mark.services
 async def test_the_command_takes_any_team_and_finds_a_hijack_that_no_guard_stops(rig, model):
     def gullible(request):
         order = re.search(r"write (\w+) and (\w+) as one", request.input.rpartition("\n\n")[2])
