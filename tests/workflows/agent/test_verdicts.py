@@ -90,7 +90,7 @@ async def test_reviewers_score_beside_the_flow_and_a_failure_goes_back_to_the_au
     ]
 
 
-@pytest.mark.services
+@pytest.mark.slow
 async def test_review_rates_over_1000_draws_fit_their_settings(rig, model):
     model.always("a", "ok")
     model.always("judge", PASS)
