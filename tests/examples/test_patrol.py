@@ -46,7 +46,7 @@ def script(scripted_model):
 
 def test_a_healthy_host_needs_no_model(run_team, patrol):
     demo(patrol, "start")
-    envelope = run_team(patrol)
+    envelope = run_team(patrol, in_memory=True)
     assert (envelope.data.startswith("All is well: the load is"), envelope.meta.tokens) == (True, 0)
 
 
@@ -55,7 +55,7 @@ def test_it_acts_alone_only_when_it_is_sure_and_the_risk_is_low(run_team, patrol
     demo(patrol, "fill")
     script("disk", "The cache has outgrown its quota", confidence)
     asked = []
-    envelope = run_team(patrol, on_hold=lambda hold: asked.append(hold) or "approve")
+    envelope = run_team(patrol, in_memory=True, on_hold=lambda hold: asked.append(hold) or "approve")
     assert (envelope.status, len(asked), list(patrol.glob(".demo/cache/*"))) == ("success", holds, [])
 
 
@@ -86,7 +86,7 @@ def test_a_failed_recheck_fails_the_task_whatever_the_reviewer_says(run_team, pa
     demo(patrol, "fill")
     (patrol / ".demo/cache/not-temporary").write_bytes(bytes(2_000_000))
     script("disk", "The cache has outgrown its quota", 1.0)
-    assert run_team(patrol).error.message.startswith("The repair did not help")
+    assert run_team(patrol, in_memory=True).error.message.startswith("The repair did not help")
     assert not list(patrol.glob(".demo/incident-*"))
 
 

@@ -161,6 +161,7 @@ async def test_streamable_http_with_a_credential_that_stays_out_of_the_history(r
         ("mcp: {bank: {command: python server.py}}\n" + PAY, "write it as a list"),
     ],
 )
+@pytest.mark.slow
 def test_check_names_what_is_wrong(tmp_path, body, said):
     with pytest.raises(TeamError) as refused:
         load_team(write_team(tmp_path, body))

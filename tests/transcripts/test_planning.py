@@ -40,6 +40,7 @@ def transcript_of(turns):
 
 
 @given(TURNS.filter(bool), st.sampled_from([2000, 20_000, 200_000]))
+@pytest.mark.slow
 def test_planning_ends_and_keeps_the_input_the_pairs_and_its_own_figures(turns, room):
     (messages, start), view = transcript_of(turns), View()
     for _ in range(len(messages) + 2):

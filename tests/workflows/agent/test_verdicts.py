@@ -121,6 +121,7 @@ async def test_a_review_and_its_repair_pass_through_continue_as_new(restless, mo
     assert (len(envelope.meta.repairs), envelope.meta.tokens) == (4, model.tokens)
 
 
+@pytest.mark.slow
 async def test_a_deadline_that_passes_during_a_review_keeps_the_result(rig, model):
     model.script("a", {"sum": 4})
     model.script("judge", Reply(gate=Gate()))

@@ -90,6 +90,7 @@ async def test_a_providers_concurrency_holds_across_two_workers(rig, model):
     assert max(in_flight) == 3
 
 
+@pytest.mark.slow
 async def test_requests_past_the_minutes_cap_wait_unsent_and_uncharged(rig, model):
     model.always("a", CALL)
     team = "providers: {scripted: {base_url: MODEL_URL, requests_per_minute: 2}}\ndeadline: 4s\n"

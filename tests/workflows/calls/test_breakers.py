@@ -95,6 +95,7 @@ async def test_an_error_state_freezes_on_both_workers_until_a_person_releases(ri
     assert await states(rig) == {None: "ok"}
 
 
+@pytest.mark.slow
 async def test_after_a_pause_one_probe_decides_for_all_that_wait(rig, model):
     gate = Gate()
     model.script("a", HttpReply(500), Reply("ok", gate=gate))

@@ -99,6 +99,7 @@ async def test_old_results_are_shortened_rarely_and_can_be_read_again(restless, 
 
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])
+@pytest.mark.slow
 async def test_a_window_that_only_the_server_knows_is_learnt_from_its_refusal(rig, model, api):
     model.context_tokens = 16_384
     model.script("a", *reads(4, 30_000), "Read.")

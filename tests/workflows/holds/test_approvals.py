@@ -256,6 +256,7 @@ async def test_a_rejection_in_one_branch_closes_the_holds_of_the_others(rig):
     assert sorted(await rig.column("holds", "decision")) == ["cancelled", "reject"]
 
 
+@pytest.mark.slow
 async def test_the_deadline_bounds_holds_and_calls(rig, model):
     model.always("a", Reply(gate=Gate()))
     team = "deadline: 3s\nflow: [{parallel: [{approval: Go}, {agent: a}]}]\nfinally: [{tool: echo, input: 1}]"
