@@ -14,12 +14,12 @@ demo: install
 	printf '\n%s\n\n' "$$query"; $(BIN)/retinue sql "$$query"; \
 	printf '\nA local model has no price. The services keep running until: $(BIN)/retinue down\n'
 
-# More workers than 2 cores, since tests of the real services wait for much of their time.
+# More workers than 2 cores, since many tests wait for much of their time.
 test: bytecode
 	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-fast: bytecode
-	$(BIN)/pytest -n 2 --dist worksteal -m "not services and not slow" $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -m "not services and not slow" $(ARGS)
 
 # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each process would compile these again.
 bytecode: install
