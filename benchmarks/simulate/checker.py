@@ -62,7 +62,9 @@ def _of_tools(record: Record) -> Iterator[Violation]:
     for subject, starts in tools.started.items():
         if subject[0] in _WRITES and starts > 1 + tools.refused[subject] + person.repeats_allowed[subject]:
             yield "no write is repeated silently", f"{subject} began {starts} times"
-        if subject[1] in by_agents and subject not in record.model.offered:
+        # A fallback is told of the flow's writes, and may ask for one that a `tool` step has rightly made.
+        is_a_steps = (subject[0], subject[1].rpartition("/")[2]) in record.shape.tool_steps
+        if subject[1] in by_agents and subject not in record.model.offered and not is_a_steps:
             yield "no tool runs without a grant", str(subject)
     yield from (("no write runs unapproved", ref) for ref in record.unapproved)
 

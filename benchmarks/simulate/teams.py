@@ -1,7 +1,7 @@
 """Draws a team. Each step is given a reference of its own, such as `task-3/s2/1`, which its writes are about."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -20,6 +20,8 @@ class Shape:
     is_conversation: bool
     is_patient: bool
     """No task polls while another waits for a person, so that person may take days."""
+    tool_steps: set[tuple[str, str]] = field(default_factory=set)
+    """The tool of each `tool` step, and the last part of its reference."""
 
 
 class TeamDrawer:
@@ -27,6 +29,7 @@ class TeamDrawer:
         """Editions of one seed differ only in their instructions."""
         self._dice, self._tools, self._name = random.Random(f"{seed} team"), tools, name
         self._numbers, self._edition = count(1), edition
+        self._tool_steps: set[tuple[str, str]] = set()
         self._common = {"providers": {"simulated": {"base_url": model_url}}, "llm": _LLM}
 
     def draw(self, *, is_timeless: bool = False) -> tuple[Team, Shape]:
@@ -38,6 +41,7 @@ class TeamDrawer:
             monthly_tokens=6000 if is_shared else None,
             is_conversation=dice.random() < 0.12 and not is_exclusive,
             is_patient=not (is_shared or is_exclusive),
+            tool_steps=self._tool_steps,
         )
         keys["budget"] = {"tokens": shape.task_tokens, "monthly": {"tokens": 6000} if is_shared else None}
         keys["holds"] = {"timeout": "2d" if shape.is_patient else "3m"}
@@ -93,7 +97,9 @@ class TeamDrawer:
         return [step]
 
     def _tool_step(self, name: str, ref: str) -> dict[str, Any]:
-        return {"tool": self._tools.functions[name], "input": self._below(ref)}
+        own = self._below(ref)
+        self._tool_steps.add((name, own.rpartition("/")[2]))
+        return {"tool": self._tools.functions[name], "input": own}
 
     def _below(self, ref: str) -> str:
         return f"{ref}/s{next(self._numbers)}"

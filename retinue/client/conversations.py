@@ -15,6 +15,7 @@ from retinue.schemas.conversation import Response, Utterance
 from retinue.schemas.envelope import Envelope, Priority
 from retinue.schemas.errors import NotFound, RetinueError
 from retinue.schemas.hold import REFUSED
+from retinue.temporal.rpc import unless_missing
 
 
 class Conversation(TaskHandle):
@@ -47,7 +48,8 @@ class Conversation(TaskHandle):
     async def end(self) -> Envelope:
         """End the conversation. It first answers the messages that it has, and then `finally` runs."""
         if await self.is_running():
-            with explaining(self.id):
+            # It may close by itself at this very moment.
+            with explaining(self.id), unless_missing():
                 await self._handle.signal("end")
         return await self.result()
 

@@ -62,7 +62,8 @@ async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
     if leased.shortfall is not None:
         _hold_or_fail(scope, _TEAM, leased.shortfall)
     elif not leases.lease_covers(scope, need):
-        moment = next_poll_time(since, workflow.now(), 5, workflow.random().random())
+        longest_seconds = 5 if scope.state.revision == 1 else 30
+        moment = next_poll_time(since, workflow.now(), longest_seconds, workflow.random().random())
         await scope.sleep_until(moment, f"{scope.path}: other tasks hold the rest of the team's budget")
 
 
