@@ -34,7 +34,7 @@ def forget_earlier_writes() -> Patch:
 
 def ignore_resets() -> Patch:
     def unaware(situation: Situation) -> Verdict:
-        return decide_call(replace(situation, may_repeat_an_abandoned_run=False))
+        return decide_call(replace(situation, may_have_acted=False))
 
     return patch.object(tool_calls, "decide_call", unaware)
 

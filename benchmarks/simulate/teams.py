@@ -29,6 +29,7 @@ class TeamDrawer:
         """Editions of one seed differ only in their instructions."""
         self._dice, self._tools, self._name = random.Random(f"{seed} team"), tools, name
         self._numbers, self._edition = count(1), edition
+        self._seed = seed
         self._tool_steps: set[tuple[str, str]] = set()
         self._common = {"providers": {"simulated": {"base_url": model_url}}, "llm": _LLM}
 
@@ -83,7 +84,10 @@ class TeamDrawer:
                 return [{"switch": [{"when": "input | length is odd", "then": cases[0]}, {"else": cases[1]}]}]
             case "team":
                 name, flow = f"{self._name}-{next(self._numbers)}", self._steps("{{ input }}", depth + 1)
-                return [{"team": Team(name, flow, **self._common), "input": self._below(ref)}]
+                # Such a child may end with a write in doubt, which whoever takes over has to settle.
+                is_hurried = random.Random(f"{self._seed} {name}").random() < 0.25 and not self._is_timeless
+                inner_team = Team(name, flow, deadline="20s" if is_hurried else None, **self._common)
+                return [{"team": inner_team, "input": self._below(ref)}]
             case "supervisor":
                 boss = Agent(f"boss{next(self._numbers)}", instructions=f"Edition {self._edition}.")
                 return [{"supervisor": boss, "workers": [self._worker()], "input": self._below(ref)}]

@@ -28,10 +28,10 @@ class JournalPages:
             for page in request.pages:
                 entries = map(Write.model_validate, await self._values.data_of(page))
                 found = found.followed_by(matching(entries, request.works, request.signature))
-            writes = [await self._lighten(write, request) for write in found.writes]
+            writes = [await self._drop_or_store_result(write, request) for write in found.writes]
             return found.model_copy(update={"writes": writes})
 
-    async def _lighten(self, write: WriteSummary, request: FindWrites) -> WriteSummary:
+    async def _drop_or_store_result(self, write: WriteSummary, request: FindWrites) -> WriteSummary:
         """Only a search for one call needs results, and it gets the large ones by reference."""
         result = write.result if request.signature else None
         if result is not None and result.carried_bytes > _CARRIED_RESULT_BYTES:

@@ -27,8 +27,8 @@ NOT_RUN = "Not run."
 OUTCOME_UNKNOWN = "The turn ended before this call gave a result. It may or may not have acted."
 MADE_BY_ANOTHER = "This call has been made already. It gave: "
 ALREADY_MADE = (
-    "\n[You have already made this very call, and that was its result. It has not been made again. "
-    "Repeat it only if you mean it to act one more time.]"
+    "[You have already made this very call, so it has not been made again. "
+    "Repeat it only if you mean it to act one more time. Its result follows.]\n"
 )
 NO_ANSWER = "[This turn ended without an answer.]"
 

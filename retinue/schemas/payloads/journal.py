@@ -17,6 +17,7 @@ MOST_FOUND = 200
 """A search returns this many writes, and counts the rest."""
 
 RESULT_NOT_KEPT = "It ran, and its result could not be kept."
+MAY_HAVE_ACTED = "It may or may not have acted."
 
 
 class WriteSummary(Frozen):
@@ -25,7 +26,9 @@ class WriteSummary(Frozen):
     signature: str
     call: str
     told: str
-    """The start of the result."""
+    """The start of the result, masked if the tool is sensitive."""
+    declaration: str = omitted("")
+    key: str = omitted("")
     path: str = omitted("")
     outcome: Outcome = omitted("done")
     result: Value | None = omitted(None)
@@ -43,6 +46,10 @@ class Write(Mutable):
     tool: str
     signature: str
     """The same for any two calls of one tool that mean the same arguments."""
+    declaration: str
+    """A digest of the tool's declaration. Another team may have a different tool of the same name."""
+    key: str
+    """The idempotency key. A call that settles an earlier one's doubt has that one's key."""
     works: list[str]
     """The names of the pieces of work that the call is part of, such as a subtask and its supervisor's step."""
     arguments: Value
@@ -60,18 +67,20 @@ class Write(Mutable):
     def carried_bytes(self) -> int:
         """About how much the entry adds to a payload."""
         values = self.arguments.carried_bytes + (self.result.carried_bytes if self.result else 0)
-        return values + len("".join([self.path, self.tool, self.excerpt, *self.works]).encode()) + 200
+        return values + len("".join([self.path, self.tool, self.excerpt, *self.works]).encode()) + 300
 
     def summarize(self) -> WriteSummary:
         if self.result is not None:
             told = clip(self.excerpt or as_text(self.result.data), 700)
         else:
-            told = RESULT_NOT_KEPT if self.outcome == "done" else "It may or may not have acted."
+            told = RESULT_NOT_KEPT if self.outcome == "done" else MAY_HAVE_ACTED
         arguments = clip(as_text(self.arguments.shown), 300)
         return WriteSummary(
             signature=self.signature,
             call=f"{self.tool}({MASKED if self.is_sensitive else arguments})",
-            told=MASKED if self.is_sensitive else told,
+            told=MASKED if self.is_sensitive and self.outcome != "in_doubt" else told,
+            declaration=self.declaration,
+            key=self.key,
             path=self.path,
             outcome=self.outcome,
             result=self.result,

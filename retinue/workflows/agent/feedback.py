@@ -29,14 +29,10 @@ def of_earlier_write(scope: Scope, turn: Turn, spec: ToolSpec, write: WriteSumma
     return told if write.path == scope.path else replace(told, label=wording.MADE_BY_ANOTHER + told.label)
 
 
-def as_reminder(scope: Scope, write: WriteSummary) -> ToolFeedback:
+def as_reminder(scope: Scope, turn: Turn, spec: ToolSpec, write: WriteSummary) -> ToolFeedback:
     """A summary may have left the write out, so the agent may not know that it is repeating one."""
-    result = write.result
-    if result is None:
-        text = write.told
-    else:
-        text = _excerpt(write.told if result.ref else as_text(result.data), result.size_bytes)
-    return ToolFeedback(text + wording.ALREADY_MADE)
+    told = of_earlier_write(scope, turn, spec, write)
+    return replace(told, label=wording.ALREADY_MADE + told.label)
 
 
 def _excerpt(text: str, size_bytes: int) -> str:

@@ -47,6 +47,7 @@ async def sample_for_review(
             | {"input": scope.state.names["input"], **visible},
             output=output,
             writes=work.listed or [],
+            works=[outer.name for outer in scope.works] if scope.state.revision > 1 else [],
             repair=Track(previous=visible["args"]),
             tracks={name: Track(previous=NONE) for name in review.agent},
         )
@@ -73,7 +74,7 @@ async def _review_and_repair(run: Run, path: str) -> None:
         path=path,
         agent=sample.author,
         is_aside=True,
-        works=(*run.state.outer_works, replace(run.state.flow_work, listed=run.state.writes)),
+        works=tuple(map(Work, sample.works)) or (Work("revision 1", listed=run.state.writes),),
     )
     try:
         await asyncio.gather(*[_review(scope, sample, reviewer) for reviewer in sample.tracks])

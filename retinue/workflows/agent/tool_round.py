@@ -27,7 +27,7 @@ from retinue.workflows.calls.tool_attempts import call_facts
 from retinue.workflows.calls.tool_calls import Declined, NothingDone, ToolCall
 from retinue.workflows.context.turn_context import Context, ToolFeedback
 from retinue.workflows.policy.repetition import FAILED
-from retinue.workflows.policy.writes import Situation, decide_call, signature_of
+from retinue.workflows.policy.writes import Situation, decide_call, reusable
 from retinue.workflows.state.frames import Call, EarlyRead, Turn
 from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
@@ -45,8 +45,10 @@ class ToolRound:
     visible: dict[str, Value]
     """The step's `args` and `previous`."""
     required: list[str]
-    works: list[Work]
-    """The work that the agent has taken over, and then its own turn. Their writes are not made again."""
+    taken_over: list[Work]
+    """Earlier tries at this work."""
+    work: Work
+    """The turn itself."""
 
     async def finish(self) -> None:
         """Make the rest of the round's calls, and tell the agent their outcomes in the order that it asked."""
@@ -55,7 +57,7 @@ class ToolRound:
         for position in range(len(current.results), len(current.calls)):
             requested = current.calls[position]
             await self.scope.checkpoint(len(requested.arguments))
-            if self.scope.state.revision > 1:
+            if self._may_read_side_by_side:
                 await self._read_side_by_side(current, position)
             read = turn.reads.pop(position, None)
             told = self._tell_of_read(requested, read) if read else await self._call(requested)
@@ -63,6 +65,13 @@ class ToolRound:
             await self.context.add_result(current, told)
         self.context.end_round(current)
         turn.end_round()
+
+    @property
+    def _may_read_side_by_side(self) -> bool:
+        """One read may quote a secret that only another reveals, and could be recorded before that is known."""
+        state = self.scope.state
+        has_secrets = state.definition.has_secrets or bool(state.chain.secrets)
+        return bool(self.turn.reads) or (state.revision > 1 and not has_secrets)
 
     async def _read_side_by_side(self, current: Round, start: int) -> None:
         reads = self.turn.reads = self.turn.reads or await self._gather_reads(current, start)
@@ -87,7 +96,7 @@ class ToolRound:
         reads: dict[int, EarlyRead] = {}
         for position, (grant, chosen) in enumerate(candidates if len(candidates) > 1 else (), start):
             arguments = await self._bind(grant, chosen)
-            signature = signature_of(arguments.spec, arguments.given)
+            signature = arguments.sign_as(arguments.given)
             is_again = any(read.signature == signature for read in reads.values())
             if is_again or self._is_loop(signature, changes_things=False):
                 break
@@ -137,22 +146,26 @@ class ToolRound:
             if (normalized := await arguments.normalize()).fault:
                 return self._turn_down(requested, "error", normalized.fault.message)
             meant = normalized.result
-        signature = arguments.signature = signature_of(spec, meant)
+        signature = arguments.sign_as(meant)
         changes_things = spec.effect != "read"
         self._refuse_a_loop(spec.name, signature, changes_things=changes_things)
 
         made = await self._find_made(spec, signature) if changes_things else []
         asked = turn.occurrences.get(signature, 0)
+        summarised = self.context.summarised
+        has_been_summarised = changes_things and summarised != turn.summarised_when_asked.get(signature, 0)
+        if has_been_summarised:
+            turn.summarised_when_asked[signature] = summarised
         situation = Situation(
             times_made=len(made),
             times_asked=asked,
-            may_have_forgotten=changes_things and self._note_summary_since(signature),
+            may_have_forgotten=has_been_summarised,
             was_declined=signature in turn.declined,
         )
         match decide_call(situation):
             case "remind":
                 scope.record("tool_reused", call_facts(spec, arguments.given))
-                return feedback.as_reminder(scope, made[asked - 1])
+                return feedback.as_reminder(scope, turn, spec, made[asked - 1])
             case "reuse":
                 scope.record("tool_reused", call_facts(spec, arguments.given))
                 return self._count(spec, signature, feedback.of_earlier_write(scope, turn, spec, made[asked]))
@@ -176,7 +189,7 @@ class ToolRound:
         is_required = spec.name in self.required and spec.name not in turn.ran
         try:
             reply = await ToolCall(
-                scope, call, spec, arguments, (signature, asked), needs_approval, is_required
+                scope, call, spec, arguments, (signature, asked), needs_approval, is_required, self.taken_over
             ).make()
         except NothingDone as nothing:
             if isinstance(nothing, Declined):
@@ -196,9 +209,7 @@ class ToolRound:
         if self._is_kept_in_the_turn(spec):
             results, path = self.turn.record.get(signature, ()), self.scope.path
             return [WriteSummary(signature=signature, call="", told=told, path=path) for told in results]
-        found = await find_writes(self.scope, self.works, signature)
-        made = [write for write in found.writes if write.was_made]
-        return made + made[-1:] * found.more
+        return reusable(spec, await find_writes(self.scope, [*self.taken_over, self.work], signature))
 
     def _tell_of_reply(self, spec: ToolSpec, signature: str, reply: ToolReply, call: Call) -> ToolFeedback:
         told = feedback.of_reply(self.scope, self.turn, spec, reply, call.result_event)
@@ -219,13 +230,6 @@ class ToolRound:
             turn.occurrences[signature] = turn.occurrences.get(signature, 0) + 1
         turn.repetition.note(signature, None if changes_things else digest(told.text)[:12])
         return told
-
-    def _note_summary_since(self, signature: str) -> bool:
-        """Whether a summary has been written since the agent last asked for this write."""
-        summarised, noted = self.context.summarised, self.turn.summarised_when_asked
-        if is_new := summarised != noted.get(signature, 0):
-            noted[signature] = summarised
-        return is_new
 
     def _is_plain_read(self, grant: Grant) -> bool:
         spec = self.scope.definition.tools[grant.tool]

@@ -39,7 +39,7 @@ async def take_turn(step: AgentStep, scope: Scope, frame: Frame, previous: Value
     context: Context = make_context(
         scope, assignment, frame, turn, paragraphs, tool_offers(scope.definition, agent)
     )
-    tools = ToolRound(scope, agent, turn, context, visible, step.requires, [*assignment.takes_over, work])
+    tools = ToolRound(scope, agent, turn, context, visible, step.requires, assignment.takes_over, work)
     question = None
     if not (turn.anchors or context.remembers):
         question = caching.question_for(scope, agent, step, join_paragraphs(paragraphs), frame.args)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from retinue.schemas.payloads.calls import ToolReply
 from retinue.schemas.payloads.computations import NormalizeArguments
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import Value
+from retinue.schemas.value import Value, digest
+from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.writes import signature_of
 from retinue.workflows.state.scope import Scope
 
@@ -42,5 +43,11 @@ class Arguments:
         return self.given if reply.fault else reply.result
 
     async def sign(self) -> str:
-        self.signature = self.signature or signature_of(self.spec, await self.normalized_or_given())
+        return self.signature or self.sign_as(await self.normalized_or_given())
+
+    def sign_as(self, meant: Value) -> str:
+        self.signature = signature_of(self.spec, meant)
+        if self.scope.state.revision > 1 and (access := access_for(self.scope, self.spec)):
+            # Two agents who write the same entry to shelves of their own make two different writes.
+            self.signature = digest(self.signature, access.shelf.owner)[:24]
         return self.signature

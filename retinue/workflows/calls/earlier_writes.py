@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from temporalio import workflow
 
+from retinue.schemas.errors import clip
 from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.computations import FindWrites, StoreWrites
 from retinue.schemas.payloads.journal import Found, JournalPage, Writes, matching
@@ -12,7 +13,7 @@ from retinue.workflows.calls import revision1
 from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
 
-# The journal needs ClickHouse only beyond this, which is over a thousand small writes.
+# Within one workflow, the journal needs ClickHouse only beyond this, which is about a thousand small writes.
 _CARRIED_BYTES = 512 * KIB
 _PAGE_BYTES = 256 * KIB
 # The entries that go from one workflow to another share a payload with much else.
@@ -61,7 +62,10 @@ async def describe_writes(scope: Scope, works: Sequence[Work]) -> str:
     found = await find_writes(scope, works)
     if scope.state.revision == 1:
         revision1.check_count(found.writes)
-    lines = [f"- {write.call}: {write.told[:100]}" for write in found.writes]
+        lines = [f"- {write.call}: {write.told[:100]}" for write in found.writes]
+    else:
+        # `clip` marks the cut, so a secret that it cuts in two is still masked.
+        lines = [f"- {write.call}: {clip(write.told, 100)}" for write in found.writes]
     if found.more:
         lines.append(f"- and {found.more:,} more. If you ask for one of them, you get its earlier result.")
     return "\n".join(["These calls have been made already. Do not repeat them:", *lines]) if lines else ""

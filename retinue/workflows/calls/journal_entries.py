@@ -1,17 +1,18 @@
 """Keeps the journal's entry for one call, from before its first attempt until it ends."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from temporalio import workflow
 
 from retinue.schemas.payloads.calls import Fault, ToolReply
-from retinue.schemas.payloads.journal import Write, matching
+from retinue.schemas.payloads.journal import Found, Write, matching
 from retinue.schemas.team_file.definition import HUMAN_ASK
 from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.earlier_writes import search, select_writes, spill_journal
+from retinue.workflows.policy.writes import declaration_of, precedent_of
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
@@ -19,7 +20,7 @@ from retinue.workflows.state.scope import Scope
 
 @dataclass(frozen=True)
 class OpenEntry:
-    """Takes the news of a call. For a call that changes nothing, it has no `write` and keeps none of it."""
+    """Records a call's outcome in its entry. A call that changes nothing has no entry, and so no `write`."""
 
     scope: Scope
     call: Call
@@ -46,51 +47,73 @@ class OpenEntry:
 
 
 @asynccontextmanager
-async def kept_for(scope: Scope, call: Call, arguments: Arguments) -> AsyncIterator[OpenEntry]:
-    """Open the call's entry, and mark the call if it repeats a write that a person has to approve again."""
+async def open_entry(
+    scope: Scope, call: Call, arguments: Arguments, key: str, taken_over: Sequence[Work]
+) -> AsyncIterator[OpenEntry]:
+    """Keep the call's entry open during the block, and note in `call` how it stands to earlier writes."""
     journal = scope.state.journal
     if arguments.spec.effect == "read" or arguments.spec.name == HUMAN_ASK:
         yield OpenEntry(scope, call)
     elif scope.state.revision == 1:
         await revision1.look_up(scope, call, arguments)
-        yield OpenEntry(scope, call, _new_write(scope, arguments, call.signature))
+        yield OpenEntry(scope, call, _new_write(scope, arguments, call.signature, key))
     else:
-        if scope.path not in journal.open:
+        if is_new := scope.path not in journal.open:
             await spill_journal(scope)
-            await arguments.sign()
+            journal.begin(_new_write(scope, arguments, await arguments.sign(), key))
         try:
-            if scope.path not in journal.open:
-                await _open(scope, call, arguments)
+            if is_new:
+                await _compare(scope, call, journal.open[scope.path], _others(scope, arguments, taken_over))
             yield OpenEntry(scope, call, journal.open[scope.path])
         finally:
             journal.close(scope.path)
 
 
-async def _open(scope: Scope, call: Call, arguments: Arguments) -> None:
-    """Nothing is awaited between selecting and adding, so of two subtasks only the later sees the other."""
-    journal = scope.state.journal
-    works = _works_not_to_repeat(scope) if arguments.spec.effect == "write" else []
-    earlier = select_writes(scope, works, arguments.signature)
-    earlier.entries += matching(journal.open.values(), (work.name for work in works), arguments.signature)
-    journal.begin(_new_write(scope, arguments, arguments.signature))
-    found = await search(scope, earlier, works, arguments.signature)
-    call.is_repeat |= bool(found.more) or any(write.path != scope.path for write in found.writes)
+def _others(scope: Scope, arguments: Arguments, taken_over: Sequence[Work]) -> list[Work]:
+    """The pieces of work whose calls this one may not repeat without a person.
 
-
-def _works_not_to_repeat(scope: Scope) -> list[Work]:
-    """Earlier tries at a sub-team's work, and the other subtasks under one `approval` step.
-
-    The approver was shown one such call, so the approval does not cover one for each subtask.
+    Those are the earlier tries at this work, and the other subtasks under one `approval` step: the approver
+    was shown one such write, and not one for each subtask.
     """
+    if not arguments.spec.acts and arguments.spec.effect != "write":
+        return []
     tries = scope.state.parent.earlier_tries if scope.state.parent else []
-    return [*map(Work, tries), *([scope.plan] if scope.plan and scope.approval else ())]
+    shares_an_approval = scope.approval and arguments.spec.effect == "write"
+    return [*taken_over, *map(Work, tries), *([scope.plan] if scope.plan and shares_an_approval else ())]
 
 
-def _new_write(scope: Scope, arguments: Arguments, signature: str) -> Write:
+async def _compare(scope: Scope, call: Call, write: Write, others: list[Work]) -> None:
+    if not others:
+        return
+    found, own = await _find_same_call(scope, write, others), Found()
+    if any(other.outcome == "in_doubt" for other in found.writes):
+        own = await _find_same_call(scope, write, [scope.state.flow_work, *scope.works])
+    # The work of a supervisor's subtasks includes this turn's own calls, which the agent knows of.
+    elsewhere = [other for other in found.writes if other.path != write.path]
+    precedent = precedent_of(elsewhere, own.writes)
+    call.is_repeat |= precedent.is_repeat
+    if precedent.doubtful_key is not None:
+        call.may_have_acted, write.key = True, precedent.doubtful_key
+
+
+async def _find_same_call(scope: Scope, write: Write, works: list[Work]) -> Found:
+    """The same call in these pieces of work, including calls under way.
+
+    Nothing is awaited between opening an entry and selecting, so of two subtasks only the later sees the other.
+    """
+    selected = select_writes(scope, works, write.signature)
+    under_way = [other for other in scope.state.journal.open.values() if other is not write]
+    selected.entries += matching(under_way, (work.name for work in works), write.signature)
+    return await search(scope, selected, works, write.signature)
+
+
+def _new_write(scope: Scope, arguments: Arguments, signature: str, key: str) -> Write:
     return Write(
         path=scope.path,
         tool=arguments.spec.name,
         signature=signature,
+        declaration=declaration_of(arguments.spec),
+        key=key,
         works=[work.name for work in scope.works],
         arguments=arguments.given,
         began_at=workflow.now(),

@@ -18,6 +18,9 @@ from retinue.workflows.state.scope import Scope
 
 STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
 
+_WAS_RESET = "the workflow was reset, and the run before may have made this call"
+_LEFT_IN_DOUBT = "an earlier try at this work ended without knowing whether this call had acted"
+
 
 def call_facts(spec: ToolSpec, arguments: Value) -> ToolCalled:
     shown = MASKED if spec.sensitive else arguments.shown
@@ -43,7 +46,7 @@ async def attempt(
     call.attempted_in = state.chain.chain_id
     attempt_id = f"{state.chain.chain_id}:{state.chain.seq}"
     if is_in_doubt:
-        message = "the workflow was reset, and the run before may have made this call"
+        message = _LEFT_IN_DOUBT if call.may_have_acted else _WAS_RESET
         reply = ToolReply(fault=Fault(kind="lost", message=message, may_have_acted=True))
     else:
         if spec.effect != "read":

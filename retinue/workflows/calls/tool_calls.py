@@ -1,5 +1,6 @@
 """Makes one tool call: gets its approval, retries it as far as its effect allows, and opens its holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,9 @@ from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.tools.samples import sample_of
-from retinue.workflows.calls import journal_entries, revision1
+from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
+from retinue.workflows.calls.journal_entries import OpenEntry, open_entry
 from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, fault_message, record
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_call, describe_input
@@ -22,6 +24,7 @@ from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.attribution import cause_of
 from retinue.workflows.policy.writes import Situation, Verdict, decide_call, leaves_in_doubt
 from retinue.workflows.state.frames import Call
+from retinue.workflows.state.journal import Work
 from retinue.workflows.state.parts import HoldState
 from retinue.workflows.state.scope import Scope, Stopped, load_of
 from retinue.workflows.state.values import evaluate, load_data
@@ -48,19 +51,24 @@ class ToolCall:
     needs_approval: bool = False
     is_required: bool = False
     """True if the step `requires` the tool. A refused approval then ends the task, as for a `tool` step."""
+    taken_over: Sequence[Work] = ()
 
     async def make(self) -> ToolReply:
         scope, spec = self.scope, self.spec
         request = await self._build_request()
         scope.state.note_use("memory" if spec.layer else "write" if spec.acts else "live")
-        async with journal_entries.kept_for(scope, self.call, self.arguments) as entry:
+        async with open_entry(
+            scope, self.call, self.arguments, request.idempotency_key, self.taken_over
+        ) as entry:
+            if entry.write is not None:
+                request = request.model_copy(update={"idempotency_key": entry.write.key})
             reply = None
             while reply is None:
                 reply = await self._advance(request, entry)
             entry.note_result(reply)
         return reply
 
-    async def _advance(self, request: ToolRequest, entry: journal_entries.OpenEntry) -> ToolReply | None:
+    async def _advance(self, request: ToolRequest, entry: OpenEntry) -> ToolReply | None:
         """Take the call one step on. Returns its result, or None if a hold or a retry comes next."""
         scope, call, spec = self.scope, self.call, self.spec
         if scope.hold is not None:
@@ -77,18 +85,21 @@ class ToolCall:
             await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
             # The workflow may have been reset during those waits.
             is_in_doubt = self._decide() == "in_doubt"
-            return self._take(*await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt), entry)
+            return self._handle_reply(
+                *await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt), entry
+            )
         return None
 
     def _decide(self) -> Verdict:
         state, call, spec = self.scope.state, self.call, self.spec
-        is_cleared = call.cleared_in == state.chain.chain_id
         situation = Situation(
-            needs_approval=self.needs_approval or spec.approval or bool(self._in_a_fork),
+            needs_approval=self.needs_approval or spec.approval or bool(self._fork_warning),
             is_repeat=call.is_repeat,
             is_approved=bool(call.hold_id),
             is_dry=state.mode.skips(spec),
-            may_repeat_an_abandoned_run=spec.effect == "write" and state.was_reset and not is_cleared,
+            is_idempotent=spec.effect != "write",
+            may_have_acted=state.was_reset or call.may_have_acted,
+            is_cleared=call.cleared_in == state.chain.chain_id,
         )
         return decide_call(situation)
 
@@ -114,7 +125,7 @@ class ToolCall:
         )
 
     @property
-    def _in_a_fork(self) -> str:
+    def _fork_warning(self) -> str:
         """Why a fork needs an approval for this call, or "" if it needs none."""
         if (mode := self.scope.state.mode).skips(self.spec):
             return ""
@@ -124,7 +135,7 @@ class ToolCall:
             return f"The approval before this call was given for `{mode.fork_of}`."
         return ""
 
-    def _take(self, reply: ToolReply, attempt_id: str, entry: journal_entries.OpenEntry) -> ToolReply | None:
+    def _handle_reply(self, reply: ToolReply, attempt_id: str, entry: OpenEntry) -> ToolReply | None:
         """Handle an attempt's reply. Returns it if it is the result, or None if a retry or a hold comes next."""
         scope, spec, attempts = self.scope, self.spec, self.call.attempts
         if (fault := reply.fault) is None:
@@ -146,7 +157,7 @@ class ToolCall:
             self._give_up(fault, entry)
         return None
 
-    def _give_up(self, fault: Fault, entry: journal_entries.OpenEntry) -> None:
+    def _give_up(self, fault: Fault, entry: OpenEntry) -> None:
         scope, spec = self.scope, self.spec
         repeated = spec.effect == "idempotent" and self.call.attempts.made > 1 and not spec.layer
         if scope.agent and (spec.effect == "read" or not (fault.may_have_acted or repeated)):
@@ -179,7 +190,7 @@ class ToolCall:
     async def _seek_approval(self) -> None:
         scope = self.scope
         meant = await self.arguments.normalized_or_given()
-        sections = {"This is a fork": [*filter(None, [self._in_a_fork])]} | describe_call(
+        sections = {"This is a fork": [*filter(None, [self._fork_warning])]} | describe_call(
             scope, self.spec, meant
         )
         if scope.agent:
@@ -210,7 +221,7 @@ class ToolCall:
             data_schema=holds.ANY_ANSWER,
         )
 
-    async def _act_on_hold(self, waiting: HoldState, entry: journal_entries.OpenEntry) -> ToolReply | None:
+    async def _act_on_hold(self, waiting: HoldState, entry: OpenEntry) -> ToolReply | None:
         """Wait for the answer to the call's hold, and do as it says."""
         scope, call, kind = self.scope, self.call, waiting.hold.kind
         try:
@@ -223,7 +234,7 @@ class ToolCall:
                 scope.warn(f"`{self.spec.name}` at `{scope.path}` may or may not have acted")
             raise
         if waiting.late is not None:
-            return self._take(waiting.late, "", entry)
+            return self._handle_reply(waiting.late, "", entry)
         if self.spec.acts and (kind == "in_doubt" or answer.decision == "resolve"):
             scope.state.journal.effects.note(self.spec.name, scope.path, answer.decision == "resolve")
         if answer.decision == "resolve":

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from retinue.schemas.payloads.calls import Fault
+from retinue.schemas.payloads.journal import Found, WriteSummary
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value, as_text, digest
 
@@ -12,7 +13,11 @@ Verdict = Literal["remind", "reuse", "declined", "ask", "skip", "in_doubt", "run
 
 @dataclass(frozen=True)
 class Situation:
-    """All that bears on one call. The first four fields concern only an agent's calls."""
+    """All that bears on one call.
+
+    An agent's call is decided twice: by the first four fields when the agent asks, and then, like the call
+    of a `tool` step, by the rest before each attempt.
+    """
 
     times_made: int = 0
     """How often the journal has this very write, for the agent's turn and for the work that it took over."""
@@ -25,11 +30,15 @@ class Situation:
     needs_approval: bool = False
     """By the tool's declaration, the grant's condition, or the rules for forks."""
     is_repeat: bool = False
-    """The journal has the same write, from an earlier try at a sub-team's work or under the same approval."""
+    """An earlier try at this work has made the same call, or one `approval` step would cover both."""
     is_approved: bool = False
     is_dry: bool = False
-    may_repeat_an_abandoned_run: bool = False
-    """The call is a `write`, the workflow was reset, and nobody has since found that the call has not acted."""
+    is_idempotent: bool = False
+    """Repeating the call under its key does no harm. That is so for a read too."""
+    may_have_acted: bool = False
+    """An earlier try at this work, or the run before a reset, may have made the call."""
+    is_cleared: bool = False
+    """A person has since found that the call has not acted."""
 
 
 def decide_call(situation: Situation) -> Verdict:
@@ -43,7 +52,38 @@ def decide_call(situation: Situation) -> Verdict:
         return "ask"
     if situation.is_dry:
         return "skip"
-    return "in_doubt" if situation.may_repeat_an_abandoned_run else "run"
+    if situation.may_have_acted and not (situation.is_idempotent or situation.is_cleared):
+        return "in_doubt"
+    return "run"
+
+
+def reusable(spec: ToolSpec, found: Found) -> list[WriteSummary]:
+    """One write for each time that the call has been made with this very tool."""
+    declaration = declaration_of(spec)
+    made = [write for write in found.writes if write.was_made and write.declaration == declaration]
+    return made + made[-1:] * found.more
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """How a call stands to the same call in other pieces of work."""
+
+    is_repeat: bool
+    doubtful_key: str | None
+    """The key of an earlier call that may or may not have acted. This call takes its place."""
+
+
+def precedent_of(others: list[WriteSummary], own: list[WriteSummary]) -> Precedent:
+    """`others` has the same call in earlier tries and sibling subtasks, and `own` in this piece of work."""
+    settled = {write.key for write in [*others, *own] if write.outcome != "in_doubt"}
+    doubtful = [write.key for write in others if write.key not in settled]
+    if doubtful:
+        return Precedent(is_repeat=False, doubtful_key=doubtful[0])
+    return Precedent(is_repeat=bool(others), doubtful_key=None)
+
+
+def declaration_of(spec: ToolSpec) -> str:
+    return digest(spec.description, spec.effect, spec.parameters, spec.returns)[:12]
 
 
 def leaves_in_doubt(spec: ToolSpec, fault: Fault) -> bool:

@@ -39,6 +39,8 @@ class Call(Mutable):
     attempts: Attempts = Field(default_factory=Attempts)
     is_repeat: bool = False
     """True if the same write has already been made for this work, so a person has to approve it."""
+    may_have_acted: bool = omitted(False)
+    """True if an earlier try at this work left the same call in doubt."""
     needs_approval: bool | None = omitted(None)
     """What the grant's condition gave, so that a continued run does not decide and record it again."""
     signature: str = ""

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from retinue.schemas.base import Mutable, stored_as
+from retinue.schemas.base import Mutable, omitted, stored_as
 from retinue.schemas.bus import Header
 from retinue.schemas.envelope import Envelope, Error, Priority, Spend
 from retinue.schemas.hold import Answer, Hold
@@ -269,6 +269,8 @@ class ReviewSample(Mutable):
     output: Value
     writes: list[WriteSummary]
     """Under engine revision 1, the step's writes."""
+    works: list[str] = omitted([])
+    """The names of the pieces of work that the step was part of. A repair is part of them too."""
     tracks: dict[str, Track]
     """The progress of each reviewer that has not finished."""
     objections: list[str] = Field(default_factory=list)

@@ -261,8 +261,8 @@ class Scope:
     ) -> bool:
         """Wait for a condition, for a moment to come, or for the step to be stopped. Returns the condition.
 
-        Every wait for something outside the task is this one: for a person, a message, a turn in a queue,
-        a loan, or the time of a retry. `why` labels its timer in Temporal's UI.
+        This is how a step waits for a person, a message, a turn in a queue, a loan, or the time of a retry.
+        `why` labels its timer in Temporal's UI.
         """
         timeout = None if until is None else until - workflow.now()
         if timeout is None or timeout > timedelta(0):

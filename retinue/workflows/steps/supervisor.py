@@ -216,7 +216,7 @@ class _Supervisor:
                 self.scope, Join(mappings=[Value.of(report)], fields={"result": job.result})
             )
         found = await find_writes(self.scope, [self._work_of(job)])
-        calls = [write.call for write in found.writes if write.was_made]
+        calls = [write.call if write.was_made else f"{write.call}: {write.told}" for write in found.writes]
         calls += [f"and {found.more:,} more"] if found.more else []
         made = {"calls_made": calls} if calls else {}
         return Value.of(report | {"error": f"{job.error.code}: {job.error.message}"} | made)

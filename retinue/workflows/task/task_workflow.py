@@ -152,15 +152,15 @@ class Task:
             self._scope.run.nudged = True
 
     @workflow.signal
-    def statement(self, report: ChildReport) -> None:
+    def statement(self, statement: ChildReport) -> None:
         """A child reports its spend, its holds or its result."""
         if self._scope is not None:
-            take_report(self._scope, report)
+            take_report(self._scope, statement)
 
     @workflow.signal(unfinished_policy=_ABANDON)
-    async def allowance(self, reply: LoanReply) -> None:
+    async def allowance(self, allowance: LoanReply) -> None:
         """The parent answers this child's request for budget."""
-        take_loan_reply(self._scope or await self._await_scope(), reply)
+        take_loan_reply(self._scope or await self._await_scope(), allowance)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def recall(self) -> None:

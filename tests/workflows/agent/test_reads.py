@@ -1,6 +1,7 @@
 """The reads of one round run side by side, and its writes in order."""
 
 import pytest
+from rig import until
 
 from retinue.testing import Call
 
@@ -66,3 +67,33 @@ async def test_a_read_that_needs_an_approval_waits_for_it_beside_others(rig, mod
     await rig.answer(hold, "approve")
     await rig.result()
     assert told(model.requests[1]) == ["1", "saw a", "2"]
+
+
+async def test_a_read_that_quotes_the_secret_of_an_earlier_one_is_masked(rig, model):
+    tools = """
+    @tool(effect="read", sensitive=True)
+    async def card(who: str):
+        await asyncio.sleep(0.1)
+        return "4111222233334444"
+
+    @tool(effect="read")
+    def statement(who: str):
+        return "paid with 4111222233334444"
+    """
+    model.script("a", [Call("card", who="ada"), Call("statement", who="ada")], "Done.")
+    await rig.run("agents: [{name: a, tools: [card, statement]}]\nflow: [{agent: a}]", "Go.", tools)
+    assert told(model.requests[1])[1] == "paid with 4111222233334444"
+    assert [
+        event.kind for event in rig.simulation.events() if "4111222233334444" in event.model_dump_json()
+    ] == []
+
+
+async def test_a_cancel_records_each_read_under_way_and_starts_no_later_call(rig, model):
+    slow = "@tool(effect='read')\nasync def slow(n: int):\n    did(n)\n    await asyncio.sleep(3)"
+    model.script("a", [*(Call("slow", n=n) for n in range(3)), Call("pay", name="x")])
+    await rig.serve("agents: [{name: a, tools: [slow, pay]}]\nflow: [{agent: a}]", TOOLS + slow)
+    task = await rig.start("Go.")
+    await until(lambda: len(rig.effects) == 3)
+    await task.cancel()
+    assert ((await task.result()).status, len(rig.effects)) == ("cancelled", 3)
+    assert sum(event.kind == "tool_call" for event in rig.simulation.events()) == 3

@@ -194,7 +194,7 @@ async def test_a_write_that_a_summary_hides_is_repeated_only_knowingly(rig, mode
     team = reader("context_tokens: 3000").replace("[read]", "[read, pay]")
     assert (await rig.run(team, tools=tools)).data == "Done."
     assert rig.effects.count("A-1") == payments
-    assert "receipt 1\\n[You have already made this very call" in model.requests[-1].text
+    assert "act one more time. Its result follows.]\\nreceipt 1" in model.requests[-1].text
 
 
 async def test_a_summary_waits_for_its_budget_like_any_call(rig, model):

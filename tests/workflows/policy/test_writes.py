@@ -24,8 +24,10 @@ ALL = [
         (Situation(needs_approval=True, is_dry=True), "ask"),
         (Situation(is_repeat=True), "ask"),
         (Situation(is_repeat=True, is_approved=True), "run"),
-        (Situation(is_dry=True, may_repeat_an_abandoned_run=True), "skip"),
-        (Situation(needs_approval=True, is_approved=True, may_repeat_an_abandoned_run=True), "in_doubt"),
+        (Situation(is_dry=True, may_have_acted=True), "skip"),
+        (Situation(needs_approval=True, is_approved=True, may_have_acted=True), "in_doubt"),
+        (Situation(may_have_acted=True, is_cleared=True), "run"),
+        (Situation(may_have_acted=True, is_idempotent=True), "run"),
     ],
 )
 def test_the_verdict(situation, verdict):
@@ -38,4 +40,5 @@ def test_a_call_runs_only_if_nothing_speaks_against_it():
     for situation in running:
         assert situation.times_asked == situation.times_made
         assert situation.is_approved or not (situation.needs_approval or situation.is_repeat)
-        assert not (situation.was_declined or situation.is_dry or situation.may_repeat_an_abandoned_run)
+        assert not (situation.was_declined or situation.is_dry)
+        assert not situation.may_have_acted or situation.is_idempotent or situation.is_cleared
