@@ -62,8 +62,12 @@ async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
     if leased.shortfall is not None:
         _hold_or_fail(scope, _TEAM, leased.shortfall)
     elif not leases.lease_covers(scope, need):
-        longest_seconds = 5 if scope.state.revision == 1 else 30
-        moment = next_poll_time(since, workflow.now(), longest_seconds, workflow.random().random())
+        now, jitter = workflow.now(), workflow.random().random()
+        if scope.state.revision == 1:
+            moment = next_poll_time(since, now, 5, jitter)
+        else:
+            # Every waiting task asks the one coordinator, so they back off faster than other polls do.
+            moment = next_poll_time(since, now, 30, jitter, slowness=2)
         await scope.sleep_until(moment, f"{scope.path}: other tasks hold the rest of the team's budget")
 
 

@@ -61,7 +61,9 @@ class Attempts(Mutable):
         return Attempts(made=self.made, log=self.log)
 
 
-def next_poll_time(since: datetime, now: datetime, longest_seconds: float, jitter: float) -> datetime:
+def next_poll_time(
+    since: datetime, now: datetime, longest_seconds: float, jitter: float, slowness: float = 1
+) -> datetime:
     """When to poll next for something that sends no signal. The interval grows with the wait so far."""
-    pause = min(max((now - since).total_seconds() / 4, 0.5), longest_seconds)
+    pause = min(max((now - since).total_seconds() / 4, 0.5) * slowness, longest_seconds)
     return now + timedelta(seconds=pause * (1 - jitter / 4))
