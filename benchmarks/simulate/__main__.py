@@ -15,6 +15,7 @@ from benchmarks.simulate.sabotage import SABOTAGE
 from benchmarks.simulate.scenario import TASKS_PER_SEED, Outcome, simulate
 
 _SEEDS_SHOWN = 20
+_SEEDS_PER_LINE = 100
 
 
 def play(without: str | None, seed: int) -> Outcome:
@@ -45,6 +46,8 @@ def main(
         for outcome in pool.map(partial(play, without), range(seed, seed + ceil(tasks / TASKS_PER_SEED))):
             figures += outcome.figures
             failed += bool(outcome.violations)
+            if (outcome.seed - seed + 1) % _SEEDS_PER_LINE == 0:
+                print(f"Up to seed {outcome.seed}, in {time.monotonic() - started:.0f} s.", flush=True)
             if outcome.violations and failed <= _SEEDS_SHOWN:
                 promise, case = outcome.violations[0]
                 print(f"BROKEN  {promise}: {case}", flush=True)
