@@ -119,7 +119,8 @@ async def test_temporal_shows_a_chain_forged_whole_a_made_up_one_and_a_deleted_t
 
     await rewrite(rig, lambda _: [])
     await until(lambda: rig.client.has_task(rig.tasks[0].id))
-    everything = await rig.cli("verify", "--since", "10m")
+    # Another test may have left an encrypted history on these services.
+    everything = await rig.cli("verify", "--since", "10m", RETINUE_PAYLOAD_KEY="k" * 32)
     assert (everything.returncode, f"{rig.tasks[0].id}: event 1 of chain" in everything.stdout) == (1, True)
     repaired = await rig.cli("verify", rig.tasks[0].id, "--repair", "--json")
     assert (repaired.returncode, orjson.loads(repaired.stdout)["restored"]) == (0, 8)
