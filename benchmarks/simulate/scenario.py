@@ -38,6 +38,8 @@ TASKS_PER_SEED = 40
 _TEAM = "simulated"
 _ARRIVAL_SECONDS = 40
 _PATIENCE_SECONDS = 25 * 86400
+# Tasks that are stuck may poll, and to simulate weeks of that would take hours.
+_PATIENCE_WITH_POLLS_SECONDS = 4 * 3600
 
 
 @dataclass(frozen=True)
@@ -117,8 +119,9 @@ class _Scenario:
             faults = Faults(simulation, dice, lambda number: self._edition(number)[0])
             simulation.server.on_memo.append(self._notice_hold)
             self._tools.on_start = self._notice_call
+            patience = _PATIENCE_SECONDS if shape.is_patient else _PATIENCE_WITH_POLLS_SECONDS
             try:
-                async with simulation.failing_on_a_stall(), asyncio.timeout(_PATIENCE_SECONDS):
+                async with simulation.failing_on_a_stall(), asyncio.timeout(patience):
                     await faults.start()
                     await asyncio.gather(
                         faults.strike(_ARRIVAL_SECONDS), *(self._run(task, faults) for task in self._tasks)

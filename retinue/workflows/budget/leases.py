@@ -79,7 +79,7 @@ async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
             lease.held.tokens > Amount.of(*account.reserved).tokens
             or lease.booked.tokens < account.spent.tokens
         )
-        return bool(lease.held) and spare
+        return (bool(lease.held) and spare) or _has_an_unreported_reset(scope)
 
     while scope.state.shares_a_budget:
         await wait_until(lambda: until() or (run.is_at_rest and has_spare()))
@@ -92,5 +92,12 @@ async def give_back(scope: Scope) -> None:
     """Return the unused loan and lease, so that others can use them while this task waits or after it ends."""
     if scope.state.parent is not None and not scope.run.borrowing:
         scope.state.loan.give_back(scope.state.account)
-    if scope.state.lease.held and not scope.run.leasing:
+    if (scope.state.lease.held or _has_an_unreported_reset(scope)) and not scope.run.leasing:
         await renew(scope, Amount(), {})
+
+
+def _has_an_unreported_reset(scope: Scope) -> bool:
+    """The run before a reset may have taken a lease. Any request from the new run has that one forfeited."""
+    state = scope.state
+    is_unreported = state.was_reset and state.lease.holder != state.chain.chain_id
+    return is_unreported and state.shares_a_budget and state.revision > 1

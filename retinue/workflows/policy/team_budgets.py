@@ -82,6 +82,12 @@ class TeamBudgets(Mutable):
                 account.held += held
         return Leased(held=held, day=today, shortfall=next(filter(None, shortfalls), None))
 
+    def superseded_by(self, asked: Lease) -> list[str]:
+        """The holders that had the asking task's workflow id before it, as a run before a reset did."""
+        if asked.holder in self.holdings:
+            return []
+        return [holder for holder, held in self.holdings.items() if held.workflow_id == asked.workflow_id]
+
     def forfeit(self, holder: str) -> None:
         """Charge a vanished task its whole lease, since nobody knows what it spent."""
         if holder in self.holdings:

@@ -155,6 +155,7 @@ class TeamCoordinator:
                 limiter = state.turnstiles.setdefault(matter.name, RateLimiter())
                 return CoordinatorReply(admitted=limiter.admit(matter, now.timestamp()))
             case Lease():
+                self._forfeit_superseded(matter)
                 new_day = state.accounts.today not in (None, now.date())
                 leased = state.accounts.lease(matter, now.date())
                 must_wait = bool(matter.need) and leased.held == matter.in_flight and not leased.shortfall
@@ -164,6 +165,14 @@ class TeamCoordinator:
                 first = self._queue(matter)
                 self._needs_sweep |= not matter.leave and first != matter.workflow_id
                 return CoordinatorReply(first=first)
+
+    def _forfeit_superseded(self, asked: Lease) -> None:
+        """No sweep would clear the lease of a run before a reset, since its workflow is still running."""
+        accounts = self._state.accounts
+        for holder in accounts.superseded_by(asked):
+            # The SDK remembers its first answer for a patch's id, so each request asks under an id of its own.
+            if workflow.patched(f"forfeit-for-{asked.holder}-{asked.number}"):
+                accounts.forfeit(holder)
 
     def _queue(self, matter: Queue) -> str | None:
         queues = self._state.queues
