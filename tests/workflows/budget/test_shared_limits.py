@@ -11,6 +11,7 @@ from rig import replay, until
 
 from retinue.schemas.payloads.coordination import Amount, Caps, Claim, Lease, coordinator_id
 from retinue.schemas.team_file.budget import PeriodBudget
+from retinue.simulator.resets import reset
 from retinue.testing import Gate, Reply
 from retinue.workflows.policy.rate_limiter import RateLimiter
 from retinue.workflows.policy.team_budgets import TeamBudgets
@@ -55,8 +56,38 @@ async def test_a_task_on_hold_keeps_no_lease_and_a_terminated_one_is_charged_in_
     gate.open()
 
 
+async def reset_in_mid_call(rig, gate):
+    """Reset a task to its very start, while it holds a lease for a model call."""
+    await until(lambda: gate.waiting)
+    server = rig.simulation.server
+    reset(server, server.newest[rig.tasks[-1].id], 0)
+    gate.open()
+
+
+async def test_a_reset_task_does_not_wait_for_its_own_abandoned_lease(rig, model):
+    model.script("a", Reply(gate=(gate := Gate())))
+    await rig.serve("budget: {daily: {tokens: 250}}\nflow: [{agent: a}]")
+    rig.verifies = False  # The simulator has no sweeper to end the abandoned chain.
+    task = await rig.start()
+    await reset_in_mid_call(rig, gate)
+    async with asyncio.timeout(600):
+        assert (await task.result()).error.code == "budget_exceeded"
+
+
+async def test_no_task_waits_for_the_abandoned_lease_of_a_reset_one_that_is_on_hold(rig, model):
+    model.script("a", Reply(gate=(gate := Gate())))
+    body = "budget: {daily: {tokens: 250}}\nflow: [{tool: pay, when: input == 'pay'}, {agent: a}]"
+    await rig.serve(body, "@tool\ndef pay(): did('pay')")
+    rig.verifies = False
+    task = await rig.start("pay")
+    await reset_in_mid_call(rig, gate)
+    assert (await rig.hold(task)).kind == "in_doubt"
+    async with asyncio.timeout(600):
+        assert (await (await rig.start("ask")).result()).error.code == "budget_exceeded"
+
+
 @pytest.mark.services
-async def test_the_steward_keeps_its_books_and_breakers_through_continue_as_new(restless, model):
+async def test_the_coordinator_keeps_its_books_and_breakers_through_continue_as_new(restless, model):
     model.always("a", CALL)
     await restless.serve("budget: {daily: {tokens: 1100}}\nflow: [{agent: a}]")
     statuses = [(await (await restless.start()).result()).status]
