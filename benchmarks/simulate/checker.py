@@ -59,14 +59,31 @@ def violations(record: Record) -> Iterator[Violation]:
 def _of_tools(record: Record) -> Iterator[Violation]:
     tools, person = record.tools, record.person
     by_agents = {ref for _, ref in record.model.asked}
+    asked_anew = _writes_for_earlier_messages(record.events)
     for subject, starts in tools.started.items():
-        if subject[0] in _WRITES and starts > 1 + tools.refused[subject] + person.repeats_allowed[subject]:
+        allowed = 1 + tools.refused[subject] + person.repeats_allowed[subject] + asked_anew[subject]
+        if subject[0] in _WRITES and starts > allowed:
             yield "no write is repeated silently", f"{subject} began {starts} times"
         # A fallback is told of the flow's writes, and may ask for one that a `tool` step has rightly made.
         is_a_steps = (subject[0], subject[1].rpartition("/")[2]) in record.shape.tool_steps
         if subject[1] in by_agents and subject not in record.model.offered and not is_a_steps:
             yield "no tool runs without a grant", str(subject)
     yield from (("no write runs unapproved", ref) for ref in record.unapproved)
+
+
+def _writes_for_earlier_messages(events: list[Event]) -> Counter[tuple[str, str]]:
+    """After a summary, the model may take up an earlier message again. In a new round, that is a new write."""
+    messages = {
+        (event.trace_id, event.path): orjson.loads(event.payload)["input"]
+        for event in events
+        if event.kind == "round_started"
+    }
+    found = set()
+    for event in (event for event in events if event.kind == "tool_started"):
+        facts, place = orjson.loads(event.facts), (event.trace_id, event.path.partition("/")[0])
+        if place in messages and facts["arguments"]["ref"].partition("/")[0] != messages[place]:
+            found.add((place, facts["tool"], facts["arguments"]["ref"]))
+    return Counter((tool, ref) for _, tool, ref in found)
 
 
 def _of_budgets(record: Record) -> Iterator[Violation]:
