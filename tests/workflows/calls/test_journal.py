@@ -99,8 +99,9 @@ def test_a_state_of_the_first_release_keeps_its_effects_and_doubts():
 
 
 async def activities_of(rig):
-    [history] = await rig.histories(rig.tasks[-1].id)
-    names = [event.activity_task_scheduled_event_attributes.activity_type.name for event in history.events]
+    """Of every run, since Temporal may ask a task with large results to continue as new."""
+    events = [event for history in await rig.histories(rig.tasks[-1].id) for event in history.events]
+    names = [event.activity_task_scheduled_event_attributes.activity_type.name for event in events]
     return [name for name in names if name not in ("", "deliver", "breathe")]
 
 
