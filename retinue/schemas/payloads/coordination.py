@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 from typing_extensions import TypeAliasType
 
-from retinue.schemas.base import Frozen
+from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.envelope import Spend
 from retinue.schemas.payloads.breaker import Breaker, Health
 from retinue.schemas.payloads.fork import BatchBudget
@@ -160,6 +160,8 @@ class Lease(Frozen):
     need: Amount
     top_ups: dict[str, Amount] = Field(default_factory=dict)
     """The top-ups that people have granted, by the id of the hold."""
+    queues: bool = omitted(False)
+    """If other tasks hold what it needs, the task waits for the signal `nudge`."""
 
 
 class Shortfall(Frozen):

@@ -1,5 +1,7 @@
 """The settings of models: providers, sampling and prices."""
 
+import operator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
@@ -72,7 +74,7 @@ class Llm(Section):
     """The provider's name for the model."""
     max_tokens: int | None = Field(None, ge=1)
     """The cap on one reply, reasoning included. By default 8,192, or less under a small budget or window."""
-    context_tokens: int | None = Field(None, ge=512, exclude_if=lambda tokens: tokens is None)
+    context_tokens: int | None = Field(None, ge=512, exclude_if=partial(operator.is_, None))
     """The window that a prompt and its reply have to fit. By default, the model's own."""
     prompt_cache: bool | None = omitted(None)
     """False for a server that refuses to be asked for prompt caching."""

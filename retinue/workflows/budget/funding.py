@@ -17,6 +17,7 @@ from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope
 
 _TEAM = "the team"
+_LONGEST_LOOK_SECONDS = 60
 
 
 async def reserve(scope: Scope, accounts: list[BudgetAccount], need: Spend, load: int) -> None:
@@ -58,17 +59,19 @@ def _is_decided(scope: Scope, accounts: list[BudgetAccount], need: Spend) -> boo
 
 
 async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
-    leased = await leases.renew(scope, Amount.of(need), {})
+    run, nudges = scope.run, scope.run.nudges
+    leased = await leases.renew(scope, Amount.of(need), {}, queues=scope.state.revision > 1)
     if leased.shortfall is not None:
         _hold_or_fail(scope, _TEAM, leased.shortfall)
     elif not leases.lease_covers(scope, need):
         now, jitter = workflow.now(), workflow.random().random()
+        why = f"{scope.path}: other tasks hold the rest of the team's budget"
         if scope.state.revision == 1:
-            moment = next_poll_time(since, now, 5, jitter)
+            await scope.sleep_until(next_poll_time(since, now, 5, jitter), why)
         else:
-            # Every waiting task asks the one coordinator, so they back off faster than other polls do.
-            moment = next_poll_time(since, now, 30, jitter, slowness=2)
-        await scope.sleep_until(moment, f"{scope.path}: other tasks hold the rest of the team's budget")
+            # A holder that is terminated returns nothing, and the coordinator looks for such only when asked.
+            moment = next_poll_time(since, now, _LONGEST_LOOK_SECONDS, jitter, slowness=20)
+            await scope.wait(lambda: run.nudges > nudges, until=moment, why=why)
 
 
 async def _wait_for_the_team(scope: Scope, need: Spend) -> None:

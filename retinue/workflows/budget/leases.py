@@ -35,7 +35,7 @@ def lease_covers(scope: Scope, need: Spend) -> bool:
     return valid and not scope.run.leasing and _is_enough(left, need)
 
 
-async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Leased:
+async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount], *, queues: bool = False) -> Leased:
     """Report the spend so far and take a new lease.
 
     Only one renewal may be under way, so the caller first checks that `run.leasing` is false.
@@ -54,6 +54,7 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount]) -> Lease
         in_flight=Amount.of(*state.account.reserved),
         need=need,
         top_ups=top_ups,
+        queues=queues,
     )
     scope.run.leasing = True
     try:

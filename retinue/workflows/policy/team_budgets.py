@@ -1,5 +1,6 @@
 """A team's daily, monthly and batch budgets. Tasks lease from them, so most calls need no request."""
 
+from collections import defaultdict
 from datetime import date, timedelta
 
 from pydantic import Field
@@ -15,6 +16,8 @@ _BATCH_KEPT = timedelta(days=366)
 _CALLS_PER_LEASE = 4
 # Near the limit, a lease covers one call, or tasks would wait for what others hold and do not need.
 _AMPLE_CALLS = 100
+# The others only poll. Each workflow task goes through them all, and may signal them all.
+_MOST_WAITERS = 200
 
 
 class PeriodAccount(Mutable):
@@ -39,10 +42,20 @@ class HeldLease(Mutable):
     accounts: list[str]
 
 
+class Waiter(Mutable):
+    """A task whose call would fit the budgets, but for what other tasks hold."""
+
+    need: Amount
+    budgets: dict[str, Budget]
+    """By the name of the account."""
+
+
 class TeamBudgets(Mutable):
     today: date | None = None
     accounts: dict[str, PeriodAccount] = Field(default_factory=dict)
     holdings: dict[str, HeldLease] = Field(default_factory=dict)
+    waiters: dict[str, Waiter] = Field(default_factory=dict)
+    """By workflow id, in the order of their coming."""
 
     def lease(self, asked: Lease, today: date) -> Leased:
         """Replace a task's lease. A repeated request changes nothing.
@@ -80,7 +93,29 @@ class TeamBudgets(Mutable):
             )
             for account in accounts.values():
                 account.held += held
-        return Leased(held=held, day=today, shortfall=next(filter(None, shortfalls), None))
+        shortfall = next(filter(None, shortfalls), None)
+        if asked.queues and (held != asked.in_flight or shortfall):
+            self.waiters.pop(asked.workflow_id, None)
+        elif asked.queues and len(self.waiters) < _MOST_WAITERS:
+            limits = {names[period]: Budget(tokens=it.tokens, usd=it.usd) for period, it in budgets.items()}
+            self.waiters[asked.workflow_id] = Waiter(need=asked.need, budgets=limits)
+        return Leased(held=held, day=today, shortfall=shortfall)
+
+    def release_waiters(self) -> list[str]:
+        """Take out the waiters that would now get another reply: a lease, or a shortfall."""
+        promised, released = defaultdict[str, Amount](Amount), []
+        for workflow_id, waiter in self.waiters.items():
+            need, limits = waiter.need, waiter.budgets.items()
+            accounts = [(self.accounts.get(name, PeriodAccount()), name, budget) for name, budget in limits]
+            if any(account.excess(budget, need) for account, _, budget in accounts):
+                released.append(workflow_id)
+            elif not any(it.excess(budget, it.held + promised[name] + need) for it, name, budget in accounts):
+                released.append(workflow_id)
+                for name in waiter.budgets:
+                    promised[name] += need
+        for workflow_id in released:
+            del self.waiters[workflow_id]
+        return released
 
     def superseded_by(self, asked: Lease) -> list[str]:
         """The holders that had the asking task's workflow id before it, as a run before a reset did."""

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio import workflow
+from temporalio.exceptions import FailureError
 
 
 async def wait_until(
@@ -30,3 +32,9 @@ async def wait_until(
             raise
         if not was_met:
             raise TimeoutError from None
+
+
+async def nudge(workflow_id: str) -> None:
+    """Tell a task that waits for its turn to ask the coordinator again. The task may have ended."""
+    with suppress(FailureError):
+        await workflow.get_external_workflow_handle(workflow_id).signal("nudge")

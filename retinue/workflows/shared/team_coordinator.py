@@ -40,7 +40,7 @@ from retinue.workflows.policy.team_budgets import TeamBudgets
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.runtime.event_outbox import EventOutbox
 from retinue.workflows.runtime.scheduler import ONCE, Scheduler
-from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.runtime.waiting import nudge, wait_until
 
 # Temporal caps a workflow's memos at 2 MiB.
 _MOST_BREAKERS = 1000
@@ -68,6 +68,7 @@ class TeamCoordinator:
             zlib.decompress(base64.b64decode(packed)) if packed else "{}"
         )
         self._needs_sweep = False
+        self._nudging: set[asyncio.Task[None]] = set()
         info = workflow.info()
         self._chain = Chain(
             trace_id=info.workflow_id,
@@ -92,6 +93,7 @@ class TeamCoordinator:
                     await wait_until(is_long, timeout=_SWEEP_SECONDS)
         await recording
         await EventOutbox(self._chain, Scheduler(urgent=False)).flush()
+        await wait_until(lambda: not self._nudging)
         state = self._state
         memos: dict[str, Any] = {BREAKER_MEMO + key: breaker for key, breaker in state.breakers.items()}
         packed = base64.b64encode(
@@ -101,7 +103,10 @@ class TeamCoordinator:
 
     @workflow.update
     def consult(self, matters: list[CoordinatorRequest]) -> list[CoordinatorReply]:
-        return [self._handle(matter) for matter in matters]
+        replies = [self._handle(matter) for matter in matters]
+        if any(isinstance(matter, Lease) for matter in matters):
+            self._nudge_waiters()
+        return replies
 
     @workflow.signal
     def order(self, order: Order) -> None:
@@ -221,3 +226,9 @@ class TeamCoordinator:
             for key, workflow_id in heads:
                 if workflow_id in ended:
                     self._queue(Queue(key=key, workflow_id=workflow_id, leave=True))
+            self._nudge_waiters()
+
+    def _nudge_waiters(self) -> None:
+        for workflow_id in self._state.accounts.release_waiters():
+            self._nudging.add(nudging := asyncio.create_task(nudge(workflow_id)))
+            nudging.add_done_callback(self._nudging.discard)

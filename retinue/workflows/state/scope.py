@@ -66,7 +66,7 @@ class Run:
     branches: int = 0
     leasing: bool = False
     borrowing: bool = False
-    nudged: bool = False
+    nudges: int = 0
     children: dict[str, Child] = field(default_factory=dict)
     background: set[asyncio.Task[None]] = field(default_factory=set)
     spilling: set[int] = field(default_factory=set)

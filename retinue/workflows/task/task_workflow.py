@@ -147,9 +147,9 @@ class Task:
 
     @workflow.signal
     def nudge(self) -> None:
-        """The task before this one has left the queue for `exclusive`."""
+        """It is worth asking the coordinator again, for a turn at `exclusive` or for a lease."""
         if self._scope is not None:
-            self._scope.run.nudged = True
+            self._scope.run.nudges += 1
 
     @workflow.signal
     def statement(self, statement: ChildReport) -> None:

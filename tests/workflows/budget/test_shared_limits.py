@@ -183,3 +183,34 @@ async def test_a_lease_goes_back_when_the_last_call_beside_a_hold_ends(rig, mode
     await rig.held("budget: {daily: {tokens: 250}}\n" + flow, True)
     gate.open()
     assert (await (await rig.start(False)).result()).status == "success"
+
+
+async def test_tasks_that_wait_for_a_lease_go_on_as_soon_as_it_is_returned(rig, model):
+    model.script("a", Reply("ok", tokens=(1, 1), gate=(gate := Gate())), *[Reply("ok", tokens=(1, 1))] * 3)
+    await rig.serve("budget: {daily: {tokens: 250}}\nflow: [{agent: a}]")
+    tasks = [await rig.start() for _ in range(4)]
+    runs = [rig.simulation.server.newest[task.id] for task in tasks]
+
+    def waits():
+        commands = [it for run in runs if run.history for step in run.history.steps for it in step.commands]
+        return sum(b"other tasks hold" in it.user_metadata.summary.data for it in commands)
+
+    await until(lambda: waits() == 3)
+    gate.open()
+    assert [(await task.result()).status for task in tasks] == ["success"] * 4
+    jobs = [job for run in runs for step in run.history.steps for job in step.activation.jobs]
+    assert (waits(), sum(job.signal_workflow.signal_name == "nudge" for job in jobs)) == (3, 3)
+
+
+def test_waiters_are_released_in_turn_as_far_as_there_is_room_and_all_once_there_can_be_none():
+    accounts, day = TeamBudgets(), date(2026, 1, 1)
+    accounts.lease(lease("a", 1, need=900), day)
+    for name in "bcd":
+        accounts.lease(lease(name, 1, need=400).model_copy(update={"queues": True}), day)
+    assert accounts.release_waiters() == []
+    accounts.lease(lease("a", 2, spent=100), day)
+    assert accounts.release_waiters() == ["b", "c"]
+    accounts.lease(lease("b", 2, need=900), day)
+    assert accounts.release_waiters() == []
+    accounts.lease(lease("b", 3, spent=600), day)
+    assert accounts.release_waiters() == ["d"]
