@@ -253,6 +253,10 @@ class Rig(AsyncExitStack):
             run_id = found[0].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
         return found
 
+    async def history_events(self, task_id):
+        """Of all its runs, since Temporal may ask any task to continue as new."""
+        return [event for history in await self.histories(task_id) for event in history.events]
+
     async def runs(self, task_id):
         return len(await self.histories(task_id))
 

@@ -8,7 +8,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from rig import Rig, environment, until
 
 from retinue import RetinueError, TeamError, load_team
-from retinue.schemas.payloads.coordination import coordinator_id
 from retinue.schemas.secrets import MASKED
 from retinue.teams.expressions.explanation import Explainer
 from retinue.testing import Call, HttpReply
@@ -210,8 +209,9 @@ async def test_a_worker_expires_bodies_on_its_setting(alone):
     await until(is_bare)
 
 
-@pytest.mark.services
-async def test_with_a_payload_key_temporal_holds_no_plain_text(rig, model):
+async def test_with_a_payload_key_temporal_holds_no_plain_text(alone, model):
+    """On shared services, its histories would stop any later test that reads them all without the key."""
+    rig = alone
     model.always("a", "A hidden answer.")
     async with Rig(replace(rig.settings, payload_keys=("k" * 32,)), model, rig.folder) as keyed:
         hold = await keyed.held(
@@ -220,12 +220,11 @@ async def test_with_a_payload_key_temporal_holds_no_plain_text(rig, model):
         await keyed.answer(hold, "approve")
         assert (await keyed.result()).error.message == "hidden"
         await keyed.audit()
-        [history] = await keyed.histories(hold.trace_id)
-    assert b"idden" not in b"".join(it.SerializeToString() for it in history.events)
+        events = await keyed.history_events(hold.trace_id)
+    assert b"idden" not in b"".join(it.SerializeToString() for it in events)
     assert "RETINUE_PAYLOAD_KEY" in (await rig.cli("verify", hold.trace_id)).stderr
     with pytest.raises(RetinueError, match="set RETINUE_PAYLOAD_KEY"):
         await rig.client.agents(team=keyed.name)
-    await (await rig.temporal()).get_workflow_handle(coordinator_id(keyed.name)).terminate()
 
 
 @pytest.mark.services

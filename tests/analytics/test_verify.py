@@ -12,6 +12,7 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from retinue import Client, RetinueError
 from retinue.analytics.writer import Writer
 from retinue.embedded import clickhouse
+from retinue.embedded.temporal import Temporal
 from retinue.schemas.event import Event
 from retinue.testing import Gate, Reply
 
@@ -26,6 +27,16 @@ def rig(rig, model):
     model.always("a", "ok")
     rig.verifies = False
     return rig
+
+
+@pytest.fixture
+def apart(alone, model):
+    """The same, on a Temporal that has no other test's histories, and that deletes one without a minute's delay."""
+    intervals = (f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility"))
+    alone.client.services.home.ensure(Temporal(dynamic_config=tuple(intervals)))
+    model.always("a", "ok")
+    alone.verifies = False
+    return alone
 
 
 def execute(rig, statement):
@@ -97,7 +108,8 @@ FORGERIES = {
 }
 
 
-async def test_each_kind_of_tampering_is_named_with_and_without_temporal(rig):
+async def test_each_kind_of_tampering_is_named_with_and_without_temporal(apart):
+    rig = apart
     await rig.run(TEAM)
     original, task = await events_of(rig), rig.tasks[0]
     for has_history in (True, False):
@@ -109,7 +121,8 @@ async def test_each_kind_of_tampering_is_named_with_and_without_temporal(rig):
             await forget(rig)
 
 
-async def test_temporal_shows_a_chain_forged_whole_a_made_up_one_and_a_deleted_task(rig):
+async def test_temporal_shows_a_chain_forged_whole_a_made_up_one_and_a_deleted_task(apart):
+    rig = apart
     await rig.run(TEAM)
     original = await events_of(rig)
     await rewrite(rig, lambda e: rechained(e[:2] + e[3:]))
@@ -119,8 +132,7 @@ async def test_temporal_shows_a_chain_forged_whole_a_made_up_one_and_a_deleted_t
 
     await rewrite(rig, lambda _: [])
     await until(lambda: rig.client.has_task(rig.tasks[0].id))
-    # Another test may have left an encrypted history on these services.
-    everything = await rig.cli("verify", "--since", "10m", RETINUE_PAYLOAD_KEY="k" * 32)
+    everything = await rig.cli("verify", "--since", "10m")
     assert (everything.returncode, f"{rig.tasks[0].id}: event 1 of chain" in everything.stdout) == (1, True)
     repaired = await rig.cli("verify", rig.tasks[0].id, "--repair", "--json")
     assert (repaired.returncode, orjson.loads(repaired.stdout)["restored"]) == (0, 8)

@@ -48,8 +48,7 @@ async def test_agents_and_tools_pass_images_by_reference(rig, model):
     envelope = await rig.run(body, {"photo": given}, tools)
     assert (await rig.client.get_image(envelope.data["best"]["stored"])).content == content[:100]
     assert [pictures(it) for it in model.requests[:2]] == [[content], [content, content[:100]]]
-    [history] = await rig.histories(envelope.trace_id)
-    assert sum(it.ByteSize() for it in history.events) < len(content)
+    assert sum(it.ByteSize() for it in await rig.history_events(envelope.trace_id)) < len(content)
     with pytest.raises(RetinueError, match="not a PNG"):
         await rig.client.put_image(b"<svg/>")
 

@@ -35,7 +35,7 @@ async def replace_workers(rig, workers):
 async def test_timeouts_are_cut_off_and_counted_across_two_workers(rig, model):
     gate = Gate()
     model.always("a", Reply(gate=gate))
-    rig.write("agents: [{name: a, retries: 0, timeout: 1s, breaker: {errors: 2}}]\nflow: [{agent: a}]")
+    rig.write("agents: [{name: a, retries: 0, timeout: 3s, breaker: {errors: 2}}]\nflow: [{agent: a}]")
     first = await rig.spawn_workers(1)
     assert await outcome(rig) == "timeout"
     await until(lambda: not gate.waiting)

@@ -26,8 +26,7 @@ async def test_a_five_megabyte_result_travels_by_reference(rig, model):
     envelope = await rig.run(team, tools=TEXT)
     assert envelope.data == "0" + "x" * 4_999_999 + "!"
     assert "Shortened from 4.8 MiB" in model.requests[1].text
-    [history] = await rig.histories(envelope.trace_id)
-    assert sum(event.ByteSize() for event in history.events) < 500_000
+    assert sum(event.ByteSize() for event in await rig.history_events(envelope.trace_id)) < 500_000
 
 
 @pytest.mark.services
