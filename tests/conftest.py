@@ -2,7 +2,11 @@
 
 import asyncio
 import gc
+import os
+import signal
 import socket
+import sys
+import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -27,6 +31,7 @@ _NEED_SERVICES = {"alone", "open_page", "page", "run_team", "served", "signed"}
 # The tests that ask for one of these go to one worker, so that only that one starts the fixture's services.
 # The group `heavy` has the tests that keep both cores busy. Side by side, they would starve all the others.
 _GROUPS = {"open_page": "manual", "restless": "restless", "real_local_model": "heavy"}
+_IN_MEMORY = "/dev/shm"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -60,7 +65,23 @@ def pytest_addoption(parser):
     parser.addoption("--cold", action="store_true", help="Start each process anew, and fork none.")
 
 
+def keep_files_in_memory():
+    """The services sync each write to disk, which guards against a loss of power and against no test's kill.
+
+    A container's /dev/shm is often too small, or may hold no programs. Set TMPDIR to use a disk anyway.
+    """
+    with suppress(OSError):
+        memory = os.statvfs(_IN_MEMORY)
+        is_roomy = memory.f_bavail * memory.f_frsize > 6 * 2**30
+        if is_roomy and not memory.f_flag & os.ST_NOEXEC and os.access(_IN_MEMORY, os.W_OK):
+            tempfile.tempdir = os.environ.setdefault("TMPDIR", _IN_MEMORY)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    keep_files_in_memory()
+    # Each worker has a Temporal of its own, which on one core spends less of its time looking for work.
+    os.environ.setdefault("GOMAXPROCS", "1")
     processes.is_cold |= config.getoption("cold")
     # With these taken, each service gets a random port. On a usual one, a service that a test has killed would
     # lose its port to the next that any other test starts.
@@ -74,11 +95,18 @@ def pytest_collection():
     """Collecting tests is mostly imports, whose objects live for ever. The garbage collector can leave them be."""
     gc.disable()
     try:
-        return (yield)
+        # Or, with PYTHONDONTWRITEBYTECODE, each worker would rewrite each test's assertions on each run.
+        with patch.object(sys, "dont_write_bytecode", False):
+            return (yield)
     finally:
         gc.freeze()
         gc.set_threshold(50_000, 20, 100)
         gc.enable()
+
+
+def pytest_sessionfinish():
+    """Or pytest would search the whole heap for garbage five times, which takes seconds."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -147,8 +175,12 @@ async def alone(scripted_model, tmp_path):
         async for rig in audited(Rig(settings, scripted_model, tmp_path)):
             yield rig
     finally:
+        home = Home(settings.home)
+        # Asked to stop, Temporal takes a second, and nothing will read its data again.
+        if (record := home.record(Temporal.name)) and record.pid:
+            os.kill(record.pid, signal.SIGKILL)
         for service in SERVICES:
-            Home(settings.home).stop(service.name)
+            home.stop(service.name)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Temporal's development server, with its UI, on a SQLite file."""
 
+import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,8 +38,9 @@ class Temporal(Service):
         arguments += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=FULL"]
         for setting in (*_TUNING, *self.dynamic_config):
             arguments += ["--dynamic-config-value", setting]
+        cores = {name: os.environ[name] for name in ("GOMAXPROCS",) if name in os.environ}
         # Less frequent garbage collection uses more memory and less CPU.
-        return arguments, {"HOME": str(folder), "GOGC": "400"}
+        return arguments, {"HOME": str(folder), "GOGC": "400"} | cores
 
     def is_ready(self, record: Record) -> bool:
         """Whether the server is up, and has accepted a retention of closed workflows longer than its default day."""
