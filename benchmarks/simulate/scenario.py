@@ -64,16 +64,15 @@ def _storing_every_write() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _without_overhead() -> Iterator[None]:
-    disabled_level = logging.root.manager.disable
-    # The collector would go through the running workflows' objects many times, where once at the end will do.
-    gc.disable()
+    thresholds, disabled_level = gc.get_threshold(), logging.root.manager.disable
+    # By default the collector would go through the running workflows' objects many times a second.
+    gc.set_threshold(50_000)
     # The simulated tools crash and the ledger fails on purpose, and a worker logs each.
     logging.disable(logging.WARNING)
     try:
         yield
     finally:
-        gc.collect(0)
-        gc.enable()
+        gc.set_threshold(*thresholds)
         logging.disable(disabled_level)
 
 
