@@ -28,6 +28,7 @@ from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
+from retinue.schemas.payloads.calls import late_delivery_id
 from retinue.schemas.payloads.child_protocol import CHILD_MEMO
 from retinue.schemas.payloads.coordination import coordinator_id
 
@@ -101,6 +102,10 @@ async def verify(
         expired_before = await horizon(database, keys) if has_erased else None
         for trace_id, histories in zip(batch, all_histories, strict=True):
             chains = traces[trace_id]
+            # A worker starts the `Delivery` of an outcome that comes after its task, so no history names it.
+            late = [key for key, rows in chains.items() if rows and rows[0].event.kind == "tool_call"]
+            if late and histories.runs:
+                histories.runs += await read_runs(temporal, [(late_delivery_id(key), None) for key in late])
             if repair and (missing := list(_missing(histories.confirmed | histories.owed, chains))):
                 if not keys and any(row.signature for rows in chains.values() for row in rows):
                     raise RetinueError(f"`{trace_id}` is signed; set RETINUE_LEDGER_KEY to repair it")

@@ -21,7 +21,7 @@ from retinue.simulator import commands
 from retinue.simulator.history import History
 from retinue.simulator.loop import VirtualLoop
 from retinue.simulator.runs import Parent, Run
-from retinue.simulator.workers import Worker
+from retinue.simulator.workers import Activity, Worker
 
 _STICKY_SECONDS = 3
 _LONG_BYTES = 4 * MIB
@@ -55,6 +55,8 @@ class Server:
         """By run id."""
         self.newest: dict[str, Run] = {}
         """By workflow id."""
+        self.attempts: dict[bytes, Activity] = {}
+        """The activities that have an attempt under way, by its task token."""
         self.stalled: list[str] = []
         """Why each workflow is stuck that real Temporal would not let go on."""
         self.on_memo: list[Callable[[Run, str], None]] = []

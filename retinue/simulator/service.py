@@ -15,7 +15,6 @@ from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
 from temporalio.api.workflowservice import v1 as api
 from temporalio.bridge.proto import workflow_activation as jobs
-from temporalio.bridge.proto.health.v1 import HealthCheckResponse
 from temporalio.bridge.proto.workflow_activation import WorkflowActivationJob as Job
 from temporalio.service import ConnectConfig, RPCError, RPCStatusCode
 
@@ -43,8 +42,12 @@ class Service(sdk.LocalService):
         except TimeoutError:
             raise _error(RPCStatusCode.DEADLINE_EXCEEDED, "the deadline has passed") from None
 
-    async def _check(self, _request: Any) -> HealthCheckResponse:
-        return HealthCheckResponse(status=HealthCheckResponse.ServingStatus.SERVING)
+    async def _record_activity_task_heartbeat(
+        self, request: api.RecordActivityTaskHeartbeatRequest
+    ) -> api.RecordActivityTaskHeartbeatResponse:
+        if (activity := self._server.attempts.get(request.task_token)) is None:
+            raise _error(RPCStatusCode.NOT_FOUND, "the activity has timed out, or its workflow has closed")
+        return api.RecordActivityTaskHeartbeatResponse(cancel_requested=activity.take_heartbeat())
 
     async def _start_workflow_execution(
         self, request: api.StartWorkflowExecutionRequest

@@ -116,6 +116,7 @@ class Activity:
         attempt = self._current = _Attempt(self._attempts, started_at=loop.time(), heard_at=loop.time())
         # A local activity is part of its workflow task, which the simulator never breaks off.
         is_local = isinstance(self._command, ScheduleLocalActivity)
+        self._server.attempts[self._token(attempt.number)] = self
         context = (self._server.context if is_local else worker.context).copy()
         worker.running.add(task := loop.create_task(self._execute(worker, attempt), context=context))
         task.add_done_callback(worker.running.discard)
@@ -175,9 +176,19 @@ class Activity:
             activity_type=self._command.activity_type,
             attempt=attempt_number,
             task_queue=queue,
+            task_token=self._token(attempt_number),
             workflow_id=workflow_id,
             workflow_run_id=run_id,
         )
+
+    def _token(self, attempt_number: int) -> bytes:
+        return f"{self._place[2]} {self._command.seq} {attempt_number}".encode()
+
+    def take_heartbeat(self) -> bool:
+        """Take a heartbeat that a client sends for the current attempt. Returns whether that is to be cancelled."""
+        assert self._current is not None
+        self._current.heard_at = self._server.loop.time()
+        return self._is_cancelled
 
     def _hear_from(self, attempt: _Attempt) -> None:
         attempt.heard_at = self._server.loop.time()
@@ -221,8 +232,10 @@ class Activity:
             self._on_end(resolution)
 
     def _give_up_attempt(self) -> None:
-        if self._current is not None and self._current.watchdog is not None:
-            self._current.watchdog.cancel()
+        if self._current is not None:
+            del self._server.attempts[self._token(self._current.number)]
+            if self._current.watchdog is not None:
+                self._current.watchdog.cancel()
         self._current = None
 
     def _wrapped(self, cause: Failure) -> Failure:

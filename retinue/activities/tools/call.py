@@ -1,15 +1,12 @@
-"""Runs one attempt of a tool, and reports whether it may have acted."""
+"""The activities for tools: one attempt at a call, and how a tool would take some arguments."""
 
-import asyncio
-import logging
-import traceback
-from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import orjson
 from pydantic import ValidationError
-from pydantic_core import to_json
 from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue import clock
 from retinue.activities.background import Background
@@ -17,20 +14,32 @@ from retinue.activities.heartbeats import heartbeating
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
 from retinue.activities.tools.cache import ToolCache
-from retinue.activities.tools.late_outcomes import report_if_late
-from retinue.activities.tools.threads import Crash, Running, StartTool
+from retinue.activities.tools.pinned import (
+    amended,
+    are_the_same,
+    suits_only_the_pinned_tool,
+    with_pinned_defaults,
+)
+from retinue.activities.tools.results import Results, fault
+from retinue.activities.tools.runs import Call, Runs
+from retinue.activities.tools.threads import StartTool
 from retinue.activities.values import Values
-from retinue.schemas.errors import Failure, clip
-from retinue.schemas.image import Image
-from retinue.schemas.limits import EXCERPT_BYTES, TOOL_RESULT_BYTES, in_units
-from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.payloads.calls import Fault, Pinning, ToolReply, ToolRequest
 from retinue.schemas.payloads.computations import NormalizeArguments
-from retinue.schemas.value import as_text, encode
+from retinue.schemas.value import Value, encode
 from retinue.teams.load import LoadedTeam
-from retinue.teams.tools.decorator import Tool, ToolContext, ToolError
-from retinue.teams.variables import credentials, redacted
+from retinue.teams.tools.decorator import Tool, ToolContext
+from retinue.teams.variables import credentials
 
-log = logging.getLogger("retinue")
+_WAS_RESET = "the workflow was reset, and the run before may have made this call"
+_NOT_AS_APPROVED = "the tool has changed, and would not get the arguments that were approved"
+
+
+class _Refused(Exception):
+    """The call is not made."""
+
+    def __init__(self, fault: Fault, **details: Any) -> None:
+        self.reply = ToolReply(fault=fault, **details)
 
 
 class Tools:
@@ -45,16 +54,14 @@ class Tools:
         has_secrets: bool,
         start_tool: StartTool,
     ) -> None:
-        self._start_tool = start_tool
         self._memory = memory
         self._cache = ToolCache()
-        self._writes = writes
         self._tools = team.tools
-        self._has_secrets = has_secrets
         providers = [
             it.provider for models in team.definition.models.values() for it in models if it.provider
         ]
-        self._credentials = credentials(it.api_key_env for it in providers if it.api_key_env)
+        results = Results(credentials(it.api_key_env for it in providers if it.api_key_env), has_secrets)
+        self._runs = Runs(start_tool, results, values, writes)
         self._ledger = ledger
         self._values = values
 
@@ -64,134 +71,100 @@ class Tools:
 
     @activity.defn
     async def understand(self, request: NormalizeArguments) -> ToolReply:
-        if request.tool not in self._tools:
-            return _failed("permanent", "the worker no longer has it")
         async with heartbeating():
             try:
-                arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
-                if takes_images := (tool := self._tools[request.tool]).spec.takes_images:
-                    await self._values.load_images(arguments)
-                understood = tool.normalize_arguments(arguments)
-                if takes_images:
-                    await self._values.store_images(understood)
-                return ToolReply(result=await self._values.to_value(understood))
-            except Exception as error:
-                return _wrong_arguments(error)
+                tool = self._tool(request.tool, request.pinning)
+                arguments = await self._load(tool, request.arguments, request.pinning)
+                return ToolReply(result=await self._values.to_value(await self._normalize(tool, arguments)))
+            except _Refused as refused:
+                if request.waits and (why := refused.reply.fault) and why.kind == "unserved":
+                    # Temporal tries again, on any of the workers, and its UI shows why.
+                    raise ApplicationError(why.message, category=ApplicationErrorCategory.BENIGN) from None
+                return refused.reply
 
     async def _attempt(self, request: ToolRequest) -> ToolReply:
         if request.effect == "write" and request.run_id != activity.info().workflow_run_id:
-            return _failed(
-                "lost", "the workflow was reset, and the run before may have made this call", acted=True
-            )
-        tool = self._tools.get(request.tool)
-        if tool is None or tool.spec.effect != request.effect:
-            now = "no longer has it" if tool is None else f"declares it `{tool.spec.effect}`"
-            return _failed("permanent", f"the task began with it as `{request.effect}`, and the worker {now}")
+            return ToolReply(fault=fault("lost", _WAS_RESET, acted=True))
         try:
-            # A copy, since the tool may change its arguments.
-            arguments = orjson.loads(encode(await self._values.data_of(request.arguments)))
-            if tool.spec.takes_images:
-                await self._values.load_images(arguments)
-            keywords = tool.keywords(
-                arguments, ToolContext(request.trace_id, request.tenant, request.idempotency_key)
-            )
-        except Exception as error:
-            return _wrong_arguments(error)
+            call = await self._prepare(request)
+        except _Refused as refused:
+            return refused.reply
         if request.access is not None:
-            result, reply = await self._memory.call(request, keywords)
-            return reply if reply.fault else await self._carrying(reply, _as_json(result, ()))
+            result, reply = await self._memory.call(request, call.keywords)
+            return reply if reply.fault else await self._runs.reply_with(Results().of_return(result), reply)
         if request.cache is None:
-            return await self._run(request, tool, keywords)
-        key, began = ToolCache.key(request, arguments), clock.monotonic()
+            return await self._runs.run(call)
+        key, began = ToolCache.key(request, call.arguments), clock.monotonic()
         if cached := self._cache.get(key, request.cache):
             return cached
-        if (reply := await self._run(request, tool, keywords)).fault is None:
+        if (reply := await self._runs.run(call)).fault is None:
             self._cache.put(key, began, reply.model_copy(update={"cached_from": request.trace_id}))
         return reply
 
-    async def _run(self, request: ToolRequest, tool: Tool, keywords: dict[str, Any]) -> ToolReply:
-        running = self._start_tool(
-            lambda: tool.function(**keywords), lambda it: _as_json(it, self._credentials)
-        )
-        outcome = asyncio.create_task(self._reply(tool, running))
-        if request.effect == "write":
-            self._writes.start(
-                report_if_late(activity.client(), str(activity.info().workflow_id), request, outcome)
+    async def _prepare(self, request: ToolRequest) -> Call:
+        tool = self._tool(request.tool, request.pinning)
+        if tool.spec.effect != request.effect:
+            raise _Refused(
+                fault(
+                    "permanent",
+                    f"the task began with it as `{request.effect}`, and the worker declares it `{tool.spec.effect}`",
+                )
             )
+        arguments = await self._load(tool, request.arguments, request.pinning)
+        if request.approved is not None:
+            arguments = await self._as_approved(tool, arguments, request.approved)
+        context = ToolContext(request.trace_id, request.tenant, request.idempotency_key)
         try:
-            await asyncio.wait([running.result], timeout=request.timeout)
-        except asyncio.CancelledError:
-            details = activity.cancellation_details()
-            if request.effect != "write":
-                outcome.cancel()
-            if request.effect != "write" or (details and details.cancel_requested):
-                running.abandon()
-            raise
-        if running.result.done():
-            return await (asyncio.shield(outcome) if request.effect == "write" else outcome)
-        if request.effect != "write":
-            outcome.cancel()
-            running.abandon()
-        return _failed("timeout", f"it gave no result within {request.timeout:g}s", acted=True)
+            return Call(request, tool, arguments, context, tool.keywords(arguments, context))
+        except Exception as error:
+            raise _wrong_arguments(error) from None
 
-    async def _reply(self, tool: Tool, running: Running) -> ToolReply:
-        try:
-            data = await asyncio.shield(running.result)
-        except Crash as crash:
-            if isinstance(crash.error, ToolError):
-                return _failed("permanent", redacted(str(crash.error), self._credentials))
-            # The worker does not know a task's secrets, so it logs where such a team's tool failed, and not why.
-            error, name = crash.error, type(crash.error).__name__
-            lines = (
-                [*traceback.format_tb(error.__traceback__), name]
-                if self._has_secrets
-                else traceback.format_exception(error)
+    def _tool(self, name: str, pinning: Pinning | None) -> Tool:
+        if (tool := self._tools.get(name)) is None:
+            raise _Refused(fault("unserved" if pinning else "permanent", "the worker does not have it"))
+        if pinning and tool.spec.effect != pinning.effect:
+            raise _Refused(
+                fault("unserved", f"the worker declares it `{tool.spec.effect}`, not `{pinning.effect}`")
             )
-            log.warning("the tool %s raised\n%s", tool.spec.name, redacted("".join(lines), self._credentials))
-            return _failed("transient", redacted(f"{name}: {error}", self._credentials), acted=True)
-        await self._values.store_images(data)
-        return await self._carrying(ToolReply(), data)
+        return tool
 
-    async def _carrying(self, reply: ToolReply, data: Any) -> ToolReply:
-        if isinstance(data, Fault):
-            return ToolReply(fault=data)
-        result = await self._values.to_value(data)
-        excerpt = clip(as_text(data), EXCERPT_BYTES) if result.ref else ""
-        return reply.model_copy(update={"result": result, "excerpt": excerpt})
+    async def _load(self, tool: Tool, given: Value, pinning: Pinning | None) -> dict[str, Any]:
+        """A copy of the arguments, since the tool may change them, with their images and the pinned defaults."""
+        pinned = pinning.parameters if pinning else None
+        try:
+            data = await self._values.data_of(given)
+            arguments: dict[str, Any] = orjson.loads(encode(with_pinned_defaults(tool, pinned, data)))
+            if tool.spec.takes_images:
+                await self._values.load_images(arguments)
+        except Exception as error:
+            raise _wrong_arguments(error) from None
+        if suits_only_the_pinned_tool(tool, pinned, data, arguments):
+            raise _Refused(fault("unserved", "the worker has it with other parameters"))
+        return arguments
+
+    async def _normalize(self, tool: Tool, arguments: dict[str, Any]) -> Any:
+        try:
+            normalized = orjson.loads(encode(tool.normalize_arguments(arguments)))
+            if tool.spec.takes_images:
+                await self._values.store_images(normalized)
+        except Exception as error:
+            raise _wrong_arguments(error) from None
+        return normalized
+
+    async def _as_approved(self, tool: Tool, arguments: dict[str, Any], shown: Value) -> dict[str, Any]:
+        """Arguments that this tool takes as the person saw them. If there are none, the person is asked again."""
+        approved, normalized = await self._values.data_of(shown), await self._normalize(tool, arguments)
+        if are_the_same(normalized, approved):
+            return arguments
+        candidate: dict[str, Any] = orjson.loads(encode(amended(arguments, normalized, approved)))
+        with suppress(_Refused):
+            if are_the_same(await self._normalize(tool, candidate), approved):
+                return candidate
+        raise _Refused(fault("changed", _NOT_AS_APPROVED), result=await self._values.to_value(normalized))
 
 
-def _failed(kind: Any, message: str, *, acted: bool = False) -> ToolReply:
-    return ToolReply(fault=Fault(kind=kind, message=clip(message, 2000), may_have_acted=acted))
-
-
-def _wrong_arguments(error: Exception) -> ToolReply:
+def _wrong_arguments(error: Exception) -> _Refused:
     if not isinstance(error, ValidationError):
-        return _failed("permanent", f"wrong arguments: {error}")
+        return _Refused(fault("permanent", f"wrong arguments: {error}"))
     wrong = [f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}" for each in error.errors()[:5]]
-    return _failed("permanent", f"wrong arguments: {'; '.join(wrong)}")
-
-
-def _own_words(unknown: Any) -> Any:
-    if isinstance(unknown, Image):
-        return unknown.inline()
-    if str(unknown) == object.__repr__(unknown):
-        raise ValueError(f"it holds an object of the class {type(unknown).__name__}")
-    return str(unknown)
-
-
-def _as_json(returned: Any, hidden: Sequence[str]) -> Any:
-    """The result as plain data, or the `Fault` of a call that ran well and whose result cannot be kept."""
-    try:
-        encoded = to_json(returned, inf_nan_mode="null", fallback=_own_words)
-        if len(encoded) > TOOL_RESULT_BYTES:
-            limit = in_units(TOOL_RESULT_BYTES)
-            raise Failure("too_large", f"its result is {in_units(len(encoded))}, and the limit is {limit}")
-        data = orjson.loads(redacted(encoded.decode(), hidden) if hidden else encoded)
-        encode(data)
-    except Failure as failure:
-        return Fault(kind="too_large", message=failure.message, may_have_acted=True)
-    except ValueError as error:
-        return Fault(
-            kind="unusable", message=clip(f"its result is not JSON: {error}", 500), may_have_acted=True
-        )
-    return data
+    return _Refused(fault("permanent", f"wrong arguments: {'; '.join(wrong)}"))

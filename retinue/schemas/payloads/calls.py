@@ -1,5 +1,6 @@
 """What the workflow asks of each activity, and what comes back."""
 
+from datetime import datetime
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -125,7 +126,18 @@ class Attempt(Request):
 class Fault(Frozen):
     """Why an attempt gave no result."""
 
-    kind: Literal["permanent", "transient", "timeout", "too_large", "unusable", "lost", "cancelled"]
+    kind: Literal[
+        "permanent",
+        "transient",
+        "timeout",
+        "too_large",
+        "unusable",
+        "lost",
+        "cancelled",
+        "unserved",
+        "changed",
+    ]
+    """`unserved`: the worker lacks the pinned tool. `changed`: its tool would not run as it was approved."""
     message: str
     may_have_acted: bool
     """The request may have been billed, or the tool may have had its effect."""
@@ -233,6 +245,13 @@ class ModelReply(Reply):
     """As much of the request's `store` as ClickHouse took in time."""
 
 
+class Pinning(Frozen):
+    """The tool as the task has pinned it. Engine revision 1 does not send this."""
+
+    effect: Effect
+    parameters: JsonSchema
+
+
 class ToolRequest(Attempt):
     activity = "call_tool"
 
@@ -249,6 +268,11 @@ class ToolRequest(Attempt):
     """How old a result may be. With 0 it is only kept for others."""
     access: Access | None = None
     embedding: Embedding | None = None
+    pinning: Pinning | None = omitted(None)
+    approved: Value | None = omitted(None)
+    """The normalized arguments that a person has approved."""
+    is_suspect: bool = omitted(False)
+    """The call keeps losing its worker, so it is to run in a process of its own."""
 
 
 class ToolReply(Reply):
@@ -261,10 +285,24 @@ class ToolReply(Reply):
 
 
 class LateOutcome(Frozen):
-    """The argument of the signal `late_outcome`."""
+    """The argument of the signal `late_outcome`, and of the query `errands`."""
 
     attempt_id: str
     reply: ToolReply
+    ended_at: datetime | None = None
+
+
+class Errand(Frozen):
+    """A workflow that a worker is to start for a task, which may have ended."""
+
+    workflow_type: str
+    id: str
+    argument: Any
+
+
+def late_delivery_id(chain_id: str) -> str:
+    """Names the `Delivery` of an outcome that came after its task had ended."""
+    return f"retinue-late-{chain_id}"
 
 
 class Notify(Request):

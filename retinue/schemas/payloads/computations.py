@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import Field
 
-from retinue.schemas.base import Frozen, Template
-from retinue.schemas.payloads.calls import Messages, Request
+from retinue.schemas.base import Frozen, Template, omitted
+from retinue.schemas.payloads.calls import Messages, Pinning, Request
 from retinue.schemas.payloads.journal import Write
 from retinue.schemas.payloads.transcript import Part
 from retinue.schemas.team_file.definition import ToolSpec
@@ -59,6 +59,9 @@ class NormalizeArguments(Request):
 
     tool: str
     arguments: Value
+    pinning: Pinning | None = omitted(None)
+    waits: bool = omitted(False)
+    """A worker that lacks the pinned tool leaves the request to others."""
 
 
 class Match(Request):

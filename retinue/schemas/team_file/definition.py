@@ -24,6 +24,10 @@ LOCAL = "local"
 HUMAN_ASK = "human.ask"
 
 
+def defaults_in(parameters: JsonSchema) -> dict[str, Any]:
+    return {name: it["default"] for name, it in parameters.get("properties", {}).items() if "default" in it}
+
+
 class ToolSpec(Frozen):
     """What is known about a tool without its code."""
 

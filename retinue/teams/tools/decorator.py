@@ -5,7 +5,7 @@ import re
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
 
@@ -15,7 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from retinue.schemas.base import Effect, Mistake, seconds
 from retinue.schemas.errors import suggest
 from retinue.schemas.limits import TOOL_CACHE_SECONDS
-from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
+from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.teams.problems import Problem, TeamError
 from retinue.teams.tools.modules import run_file
@@ -42,6 +42,10 @@ class ToolContext:
 class Tool(ABC):
     spec: ToolSpec
     function: Callable[..., Any]
+    _: KW_ONLY
+    is_isolated: bool = False
+    file: Path | None = None
+    """The tool file that it is from, which another process can load."""
 
     @abstractmethod
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
@@ -69,9 +73,21 @@ class _FunctionTool(Tool):
 
     def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
         parsed = self.arguments.model_validate(arguments)
-        parameters = self.spec.parameters["properties"].items()
-        defaults = {name: part["default"] for name, part in parameters if "default" in part}
-        return defaults | parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+        _count_defaults_as_set([getattr(parsed, name) for name in parsed.model_fields_set])
+        given = parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+        return defaults_in(self.spec.parameters) | given
+
+
+def _count_defaults_as_set(value: Any) -> None:
+    """Have the models inside a value dump their fixed defaults too. A factory may give another value each time."""
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields.items()
+        value.model_fields_set.update(name for name, info in fields if info.default_factory is None)
+        value = vars(value)
+    for part in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    ):
+        _count_defaults_as_set(part)
 
 
 @overload
@@ -87,6 +103,7 @@ def tool(
     key: str | None = None,
     approval: bool = False,
     cache: str | float | None = None,
+    isolated: bool = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
     name: Any = None,
@@ -98,6 +115,7 @@ def tool(
     key: str | None = None,
     approval: bool = False,
     cache: str | float | None = None,
+    isolated: bool = False,
 ) -> Any:
     """Declare a function, sync or async, as a tool. Its signature is the schema; it stays callable.
 
@@ -110,6 +128,7 @@ def tool(
         key: The parameter from which the idempotency key derives. By default each call has its own.
         approval: Each call waits for a person to approve its exact arguments.
         cache: How long a `read` may be answered with an earlier call's result, up to an hour.
+        isolated: Each call runs in a process of its own, which a timeout kills.
     """
     if callable(name):
         return tool()(name)
@@ -141,7 +160,8 @@ def tool(
         )
         if key is not None and key not in spec.required:
             raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
-        setattr(function, _ATTRIBUTE, _FunctionTool(spec, function, arguments, context_parameter))
+        declared = _FunctionTool(spec, function, arguments, context_parameter, is_isolated=isolated)
+        setattr(function, _ATTRIBUTE, declared)
         return function
 
     return declare
@@ -213,4 +233,4 @@ def tool_in(value: Any) -> Tool | None:
 
 
 def load_tools(path: Path) -> list[Tool]:
-    return list(filter(None, map(tool_in, names_in_file(path))))
+    return [replace(it, file=path.resolve()) for it in map(tool_in, names_in_file(path)) if it]

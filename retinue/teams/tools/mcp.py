@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from retinue.schemas.base import Effect, Mistake
 from retinue.schemas.errors import RetinueError, clip, suggest
-from retinue.schemas.team_file.definition import ToolSpec
+from retinue.schemas.team_file.definition import ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.mcp import McpServer
 from retinue.teams.tools.decorator import Tool, ToolContext, ToolError
@@ -181,8 +181,7 @@ class McpTool(Tool):
     def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
         if reason := mismatch(arguments, self.argument_schema):
             raise ValueError(reason)
-        parameters = self.spec.parameters["properties"].items()
-        return {name: part["default"] for name, part in parameters if "default" in part} | arguments
+        return defaults_in(self.spec.parameters) | arguments
 
     async def close(self) -> None:
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.connection.close(), tool_loop()))

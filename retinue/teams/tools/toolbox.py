@@ -38,6 +38,9 @@ def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
         # One file may import a tool from another, which runs the same code a second time.
         if _origin(tools.setdefault(tool.spec.name, tool)) != _origin(tool):
             report.error(at, f"two tools are named `{tool.spec.name}`", "rename one")
+        if tool.is_isolated and tool.file is None:
+            problem = f"`{tool.spec.name}` is isolated, and another process cannot load it"
+            report.error(at, problem, "list its file in `tool_files`, and refer to the tool by name")
     return {name: memory_tool(name) for name in team.tools_used() if name in MEMORY_TOOLS} | tools
 
 

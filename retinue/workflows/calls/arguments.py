@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from retinue.schemas.payloads.calls import ToolReply
+from retinue.schemas.payloads.calls import Fault, Pinning, ToolReply
 from retinue.schemas.payloads.computations import NormalizeArguments
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value, digest
+from retinue.workflows.budget.leases import give_back
 from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.writes import signature_of
 from retinue.workflows.state.scope import Scope
@@ -25,18 +26,35 @@ class Arguments:
     signature: str = ""
     _reply: ToolReply | None = None
 
+    @property
+    def pinning(self) -> Pinning | None:
+        is_sent = self.scope.state.revision > 1
+        return Pinning(effect=self.spec.effect, parameters=self.spec.parameters) if is_sent else None
+
     async def normalize(self) -> ToolReply:
         """The arguments as the tool would get them, or why it would not take them."""
         scope, spec = self.scope, self.spec
         is_revision_1 = scope.state.revision == 1
         if self._reply is None or is_revision_1:
-            request = NormalizeArguments(tool=spec.name, arguments=self.given)
+            request = NormalizeArguments(tool=spec.name, arguments=self.given, pinning=self.pinning)
             if is_revision_1 or self.given.ref or spec.takes_images:
                 self._reply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
             else:
                 self._reply = await scope.compute_locally(request, ToolReply)
+            if self._reply and (fault := self._reply.fault) and fault.kind == "unserved":
+                await self.await_worker(fault)
         assert self._reply is not None
         return self._reply
+
+    async def await_worker(self, fault: Fault) -> None:
+        """Wait until some worker has the tool as the task has pinned it."""
+        scope, name = self.scope, self.spec.name
+        scope.record("waiting", {"why": f"`{name}` needs a worker that has it as pinned: {fault.message}"})
+        await give_back(scope)
+        request = NormalizeArguments(tool=name, arguments=self.given, pinning=self.pinning, waits=True)
+        self._reply = await scope.compute(
+            request, ToolReply, f"wait for a worker that has {name}", is_stoppable=True
+        )
 
     async def normalized_or_given(self) -> Value:
         reply = await self.normalize()

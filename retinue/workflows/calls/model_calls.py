@@ -15,7 +15,7 @@ from retinue.workflows.calls import breakers
 from retinue.workflows.policy.attribution import cause_of, is_refusal
 from retinue.workflows.policy.budget import charge_for, reservation_for
 from retinue.workflows.policy.output_parsing import without_thoughts
-from retinue.workflows.policy.retry import next_poll_time
+from retinue.workflows.policy.retry import LOST_ATTEMPTS, LOST_MODEL_ATTEMPTS, next_poll_time
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.journal import PendingCall
 from retinue.workflows.state.scope import Scope, Stopped, load_of
@@ -43,6 +43,7 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
     """Call the model, with retries. Returns None if `prompt.adapt` took a fault and needs a new request."""
     request, since = prompt.request, workflow.now()
     retries = scope.definition.agents[request.agent].retries
+    most_lost = LOST_ATTEMPTS if scope.state.revision == 1 else LOST_MODEL_ATTEMPTS
     while True:
         await scope.sleep_until(turn.attempts.not_before, f"{scope.path}: waiting to retry")
         reply = await _attempt(scope, turn, prompt)
@@ -63,7 +64,9 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
         if scope.stopped:
             raise Stopped
         turn.attempts.note(f"{request.model}: {fault.message}")
-        if not turn.attempts.retry_after_fault(fault, retries, workflow.now(), workflow.random().random()):
+        if not turn.attempts.retry_after_fault(
+            fault, retries, workflow.now(), workflow.random().random(), most_lost
+        ):
             tries = turn.attempts.errors + turn.attempts.lost
             after = f" {tries} times" if tries > 1 else ""
             message = f"`{request.model}` failed `{request.agent}`{after}: {fault.message}"

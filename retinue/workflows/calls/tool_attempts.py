@@ -1,16 +1,14 @@
-"""Makes one attempt at a tool call and records its outcome, whether that comes on time or late."""
+"""Makes one attempt at a tool call and records its outcome."""
 
-from dataclasses import replace
+from typing import Any
 
 from temporalio import workflow
 
 from retinue.schemas.facts import ToolCalled
-from retinue.schemas.hold import Answer
-from retinue.schemas.payloads.calls import Fault, LateOutcome, ToolReply, ToolRequest
+from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value
-from retinue.workflows.holds import holds
 from retinue.workflows.policy.writes import leaves_in_doubt
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.journal import UnconfirmedWrite
@@ -36,7 +34,7 @@ async def attempt(
     """
     state = scope.state
     call.attempts.made += 1
-    facts = call_facts(spec, request.arguments) | {
+    facts = call_facts(spec, request.approved or request.arguments) | {
         "attempt": call.attempts.made,
         "idempotency_key": request.idempotency_key,
         "hold_id": call.hold_id or ("" if spec.effect == "read" else scope.approval),
@@ -60,49 +58,15 @@ async def attempt(
         summary = f"{scope.path}: {spec.name} ({spec.effect}, #{call.attempts.made})"
         reply = await scope.attempt(request, ToolReply, summary)
         reply, unconfirmed.recorded = unconfirmed.outcome or reply, True
-        if not (reply.fault and reply.fault.may_be_running):
+        if not (reply.fault and reply.fault.may_be_running and reply.fault.may_have_acted):
             state.journal.unconfirmed.pop(attempt_id, None)
     call.result_event = record(scope, spec, facts, reply)
     return reply, attempt_id
 
 
-def take_late_outcome(task: Scope, late: LateOutcome) -> None:
-    if (unconfirmed := task.state.journal.unconfirmed.get(late.attempt_id)) is None:
-        return
-    unconfirmed.outcome = late.reply
-    if not unconfirmed.recorded:
-        return
-    del task.state.journal.unconfirmed[late.attempt_id]
-    scope = replace(task, step=unconfirmed.step, path=unconfirmed.path, agent=unconfirmed.agent)
-    spec, fault, waiting = task.definition.tools[unconfirmed.tool], late.reply.fault, scope.hold
-    record(scope, spec, unconfirmed.facts | {"late": True}, late.reply)
-    said = "it succeeded" if fault is None else fault_message(spec, fault)
-    if waiting is None or waiting.subject != late.attempt_id or waiting.answer is not None:
-        scope.warn(
-            f"attempt {unconfirmed.facts['attempt']} of `{spec.name}` ended after its hold had closed: {said}"
-        )
-    elif fault is not None and leaves_in_doubt(spec, fault):
-        ended = f"The call has since crashed: {' '.join(said.split())[:300]}"
-        holds.update_hold(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
-    else:
-        waiting.late = late.reply
-        task.state.journal.effects.note(spec.name, unconfirmed.path, fault is None or fault.completed)
-        note = f"The worker reported the outcome: {said}"
-        holds.close(
-            scope,
-            waiting,
-            Answer(hold_id=waiting.hold.hold_id, decision="resolve", by=holds.ENGINE, note=note),
-        )
-
-
 def record(scope: Scope, spec: ToolSpec, facts: ToolCalled, reply: ToolReply) -> str:
     """Record an attempt's `tool_call` event. Returns the event's name if it holds a result, or else ""."""
-    facts = facts | {"latency_ms": reply.latency_ms}
-    if reply.saw:
-        facts["saw"] = [seen.model_dump(exclude_defaults=True) for seen in reply.saw]
-    scope.learn_from("" if scope.agent else scope.step, reply.result, is_secret=spec.sensitive)
-    if spec.sensitive and reply.fault and fault_message(spec, reply.fault) == MASKED:
-        scope.state.chain.secrets.learn(reply.fault.message)
+    facts, payload = outcome_of(scope, spec, facts, reply)
     if reply.cached_from is not None:
         scope.record("cache_hit", {"cache": "tool", "match": "exact", "source_trace_id": reply.cached_from})
     fault = reply.fault
@@ -110,14 +74,26 @@ def record(scope: Scope, spec: ToolSpec, facts: ToolCalled, reply: ToolReply) ->
         scope.state.journal.effects.note(
             spec.name, scope.path, True if fault is None or fault.completed else None
         )
-    if fault is None:
-        result = MASKED if spec.sensitive else reply.result.shown
+    event = scope.record("tool_call", facts, payload)
+    return event.name if payload else ""
+
+
+def outcome_of(
+    scope: Scope, spec: ToolSpec, facts: ToolCalled, reply: ToolReply
+) -> tuple[ToolCalled, dict[str, Any] | None]:
+    """The facts and the payload of a `tool_call` event. The task learns the reply's secrets."""
+    facts = facts | {"latency_ms": reply.latency_ms}
+    if reply.saw:
+        facts["saw"] = [seen.model_dump(exclude_defaults=True) for seen in reply.saw]
+    scope.learn_from("" if scope.agent else scope.step, reply.result, is_secret=spec.sensitive)
+    if (fault := reply.fault) is None:
         facts |= {"outcome": "ok", "result_bytes": reply.result.size_bytes}
-        return scope.record("tool_call", facts, {"result": result}).name
+        return facts, {"result": MASKED if spec.sensitive else reply.result.shown}
+    if spec.sensitive and fault_message(spec, fault) == MASKED:
+        scope.state.chain.secrets.learn(fault.message)
     acted = fault.completed and spec.effect != "read"
     facts["outcome"] = "in_doubt" if leaves_in_doubt(spec, fault) else "ok" if acted else "error"
-    scope.record("tool_call", facts | {"error": fault_message(spec, fault)})
-    return ""
+    return facts | {"error": fault_message(spec, fault)}, None
 
 
 def fault_message(spec: ToolSpec, fault: Fault) -> str:

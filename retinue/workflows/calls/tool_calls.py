@@ -29,6 +29,9 @@ from retinue.workflows.state.parts import HoldState
 from retinue.workflows.state.scope import Scope, Stopped, load_of
 from retinue.workflows.state.values import evaluate, load_data
 
+# One loss is an ordinary crash or deploy. A call that has seen two may be their cause.
+_LOSSES_OF_A_SUSPECT = 2
+
 _RESOLVE_MEANS_DONE = "`resolve` only if this was done some other way. The task then counts it as done."
 
 
@@ -82,13 +85,22 @@ class ToolCall:
             return ToolReply(result=Value.of(sample_of(spec.returns)))
         else:
             await scope.sleep_until(call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}")
+            request = request.model_copy(update={"approved": call.approved, "is_suspect": self._is_suspect})
             await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
             # The workflow may have been reset during those waits.
             is_in_doubt = self._decide() == "in_doubt"
-            return self._handle_reply(
-                *await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt), entry
-            )
+            reply, attempt_id = await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt)
+            if reply.fault is None or reply.fault.kind not in ("unserved", "changed"):
+                return self._handle_reply(reply, attempt_id, entry)
+            if reply.fault.kind == "unserved":
+                await self.arguments.await_worker(reply.fault)
+            else:
+                call.hold_id, call.approved = "", reply.result
         return None
+
+    @property
+    def _is_suspect(self) -> bool:
+        return self.scope.state.revision > 1 and self.call.attempts.lost >= _LOSSES_OF_A_SUSPECT
 
     def _decide(self) -> Verdict:
         state, call, spec = self.scope.state, self.call, self.spec
@@ -122,6 +134,7 @@ class ToolCall:
             cache=spec.cache and (0 if "write" in scope.state.tool_use else spec.cache),
             access=access_for(scope, spec),
             embedding=scope.definition.embedding if spec.layer else None,
+            pinning=self.arguments.pinning,
         )
 
     @property
@@ -153,6 +166,8 @@ class ToolCall:
             raise Stopped
         elif attempts.retry_after_fault(fault, spec.retries, workflow.now(), workflow.random().random()):
             scope.attribute(cause_of(fault), "retry", fault_message(spec, fault))
+            if self._is_suspect and fault.kind == "lost" and attempts.lost == _LOSSES_OF_A_SUSPECT:
+                scope.warn(f"`{spec.name}` at `{scope.path}` has lost its worker twice, and may be the cause")
         else:
             self._give_up(fault, entry)
         return None
@@ -175,24 +190,28 @@ class ToolCall:
         self._open("failure", f"{code}: {message}", {"What to do": advice}, **once)
 
     def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
+        arguments = self.call.approved or self.arguments.given
         sections = (
-            sections
-            | describe_call(self.scope, self.spec, self.arguments.given)
-            | {"Attempts": self.call.attempts.log}
+            sections | describe_call(self.scope, self.spec, arguments) | {"Attempts": self.call.attempts.log}
         )
         details |= {
-            "arguments": self.arguments.given.shown,
+            "arguments": arguments.shown,
             "data_schema": self.spec.returns,
             "is_secret": self.spec.sensitive,
         }
         holds.open_hold(self.scope, kind, headline, sections, **details)
 
     async def _seek_approval(self) -> None:
-        scope = self.scope
-        meant = await self.arguments.normalized_or_given()
-        sections = {"This is a fork": [*filter(None, [self._fork_warning])]} | describe_call(
-            scope, self.spec, meant
-        )
+        scope, call = self.scope, self.call
+        sections = {"This is a fork": [*filter(None, [self._fork_warning])]}
+        if call.approved is not None:
+            meant, sections["Why again"] = call.approved, ["The tool has changed since the last approval."]
+        else:
+            meant = await self.arguments.normalized_or_given()
+            # The secrets in an entry of memory are masked after its approval.
+            if scope.state.revision > 1 and not self.spec.layer:
+                call.approved = meant
+        sections |= describe_call(scope, self.spec, meant)
         if scope.agent:
             ends = "The task ends, as the step requires this tool."
             sections["If rejected"] = [ends if self.is_required else "The agent is told, and goes on."]
@@ -234,7 +253,11 @@ class ToolCall:
                 scope.warn(f"`{self.spec.name}` at `{scope.path}` may or may not have acted")
             raise
         if waiting.late is not None:
+            if waiting.late.fault and not waiting.late.fault.may_have_acted:
+                entry.note_nothing_done()
             return self._handle_reply(waiting.late, "", entry)
+        if kind == "in_doubt" and (unconfirmed := scope.state.journal.unconfirmed.get(waiting.subject)):
+            unconfirmed.note_decision(answer.decision)
         if self.spec.acts and (kind == "in_doubt" or answer.decision == "resolve"):
             scope.state.journal.effects.note(self.spec.name, scope.path, answer.decision == "resolve")
         if answer.decision == "resolve":
@@ -249,8 +272,6 @@ class ToolCall:
             # The attempt's chain, since after a reset this may be an answer that the run before has acted on.
             call.cleared_in = call.attempted_in or revision1.chain_of(waiting.subject)
             entry.note_nothing_done()
-            if unconfirmed := scope.state.journal.unconfirmed.get(waiting.subject):
-                unconfirmed.retried = True
         return None
 
     def _decline(self, answer: Answer) -> None:

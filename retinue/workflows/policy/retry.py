@@ -9,6 +9,8 @@ from retinue.schemas.errors import clip
 from retinue.schemas.payloads.calls import Fault
 
 LOST_ATTEMPTS = 5
+# A model request cannot be what ends a worker, so it outlasts the tool calls that may be.
+LOST_MODEL_ATTEMPTS = 20
 LONGEST_WAIT_SECONDS = 3600
 
 _LOGGED = 12
@@ -38,11 +40,13 @@ class Attempts(Mutable):
         """Clear the count of errors, after a reply that moved the work on."""
         self.errors = self.lost = 0
 
-    def retry_after_fault(self, fault: Fault, retries: int, now: datetime, jitter: float) -> bool:
+    def retry_after_fault(
+        self, fault: Fault, retries: int, now: datetime, jitter: float, most_lost: int = LOST_ATTEMPTS
+    ) -> bool:
         """Count a fault, and say whether another attempt is due. `jitter` is between 0 and 1."""
         if fault.kind == "lost":
             self.lost += 1
-            return self.lost < LOST_ATTEMPTS
+            return self.lost < most_lost
         self.errors += 1
         asked = fault.retry_after or 0
         heals = fault.kind in ("transient", "timeout") and asked <= LONGEST_WAIT_SECONDS

@@ -89,19 +89,22 @@ async def notify_of_loop(scope: Scope, message: str) -> None:
 
 async def notify(scope: Scope, channels: list[Channel] | None = None, **content: Any) -> None:
     """Send a notice, by default to the team's `holds.notify`. `content` holds the fields of the `Notice`."""
-    chain, scheduler = scope.state.chain, scope.run.scheduler
+    scheduler = scope.run.scheduler
     if scope.state.mode.trial:
         return
     # A hold's summary is masked already, and keeps its layout.
     content |= {} if "hold" in content else {"body": scope.masked(content["body"])}
     for channel in (scope.definition.team.holds.notify or []) if channels is None else channels:
         notice_id = workflow.uuid4().hex
-        notice = Notice(
-            notice_id=notice_id, **chain.model_dump(include={"trace_id", "team", "tenant"}), **content
-        )
-        request = Notify(channel=channel, notice=notice)
-        await scheduler.make_room(load_of(request, "a notice"))
-        notice_input = NoticeInput(
-            request=request, chain=chain.beside(notice_id), step=scope.step, path=scope.path
-        )
-        await scheduler.spawn(NOTICE_TYPE, notice_input, f"retinue-notice-{notice_id}")
+        argument = notice_input(scope, channel, notice_id, **content)
+        await scheduler.make_room(load_of(argument.request, "a notice"))
+        await scheduler.spawn(NOTICE_TYPE, argument, f"retinue-notice-{notice_id}")
+
+
+def notice_input(scope: Scope, channel: Channel, notice_id: str, **content: Any) -> NoticeInput:
+    chain = scope.state.chain
+    notice = Notice(
+        notice_id=notice_id, **chain.model_dump(include={"trace_id", "team", "tenant"}), **content
+    )
+    request = Notify(channel=channel, notice=notice)
+    return NoticeInput(request=request, chain=chain.beside(notice_id), step=scope.step, path=scope.path)

@@ -47,6 +47,8 @@ class Call(Mutable):
     """Under engine revision 1, set if the call is to be listed as a write."""
     hold_id: str = ""
     """The hold in which a person let the next attempt go ahead."""
+    approved: Value | None = omitted(None)
+    """The normalized arguments that the call's own approval shows."""
     attempted_in: str = omitted("")
     """The chain in which the last attempt was made."""
     cleared_in: str = ""

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from retinue.schemas.base import Mutable
+from retinue.schemas.base import Mutable, omitted
 from retinue.schemas.payloads.calls import ToolReply
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.journal import JournalPage, Write, Writes, WriteSummary
@@ -39,7 +39,12 @@ class UnconfirmedWrite(PendingCall):
     recorded: bool = False
     """True once the attempt has returned and is recorded in the ledger as `in_doubt`."""
     retried: bool = False
+    resolved: bool = omitted(False)
+    """A person has said that it acted."""
     outcome: ToolReply | None = None
+
+    def note_decision(self, decision: str) -> None:
+        self.retried, self.resolved = decision == "retry", decision == "resolve"
 
 
 class Journal(Mutable):
@@ -54,6 +59,8 @@ class Journal(Mutable):
     """In a child, the parent's entries for the work that the child takes over."""
     unconfirmed: dict[str, UnconfirmedWrite] = Field(default_factory=dict)
     """By the id of the attempt. One stays here after a person has had the call retried."""
+    late: dict[str, UnconfirmedWrite] = omitted({})
+    """The attempts whose worker may still have to tell people of the outcome, or to put it in the ledger."""
     effects: Effects = Field(default_factory=Effects)
     """The tools that have acted, or may have, over the whole task."""
 
@@ -89,7 +96,8 @@ class Journal(Mutable):
         self.ended, self.carried_bytes = Writes(), 0
 
     def finish(self, effects: Effects) -> None:
-        """Stop waiting for late outcomes, since nothing may follow the task's last event."""
+        """Leave any further outcomes to the workers, since nothing may follow the task's last event."""
+        self.late |= self.unconfirmed
         self.effects, self.unconfirmed = effects, {}
 
     def _append(self, entries: list[Write]) -> None:

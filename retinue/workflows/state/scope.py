@@ -314,8 +314,13 @@ class Scope:
             cancel_when=lambda: False,
         )
 
-    async def compute(self, request: Request, result_type: type[Any], summary: str = "") -> Any:
-        """Have an activity work on values that are stored, or too much for a workflow task."""
+    async def compute(
+        self, request: Request, result_type: type[Any], summary: str = "", *, is_stoppable: bool = False
+    ) -> Any:
+        """Have an activity work on values that are stored, or too much for a workflow task.
+
+        A halt of the task cancels it. With `is_stoppable`, so does whatever else stops the step.
+        """
         await self.run.scheduler.make_room(load_of(request, "the values that this step reads"))
         try:
             return await self.run.scheduler.execute(
@@ -323,7 +328,7 @@ class Scope:
                 result_type,
                 seconds=_OUTAGE_SECONDS,
                 summary=f"{self.path or 'task'}: {summary or f'{request.activity} a large value'}",
-                cancel_when=lambda: self.run.interrupted,
+                cancel_when=lambda: self.run.interrupted or (is_stoppable and self.stopped),
             )
         except ActivityError as error:
             if isinstance(error.cause, CancelledError) or self.run.interrupted:

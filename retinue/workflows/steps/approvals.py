@@ -9,7 +9,7 @@ from typing import Any
 from retinue.schemas.errors import Failure
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Grant
-from retinue.schemas.team_file.definition import Definition, ToolSpec
+from retinue.schemas.team_file.definition import Definition, ToolSpec, defaults_in
 from retinue.schemas.team_file.steps import AgentStep, ApprovalStep, PublishStep, Step, ToolStep, walk
 from retinue.schemas.value import Value, as_text, encode
 from retinue.teams.expressions.syntax import names_in
@@ -119,7 +119,10 @@ async def _predict_arguments(
         if isinstance(step, AgentStep):
             args = await evaluate(scope, grant.bind, previous=previous, args=args)
         if args.ref is None:
-            return spec.arguments_from(args.data)
+            # An agent may choose the rest. A step gets the pinned defaults, whatever is deployed meanwhile.
+            has_defaults = isinstance(step, ToolStep) and scope.state.revision > 1
+            given = spec.arguments_from(args.data)
+            return given | defaults_in(spec.parameters) | given if has_defaults else given
     return None
 
 

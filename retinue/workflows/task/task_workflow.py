@@ -16,12 +16,12 @@ from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Erro
 from retinue.schemas.errors import Failure
 from retinue.schemas.facts import TaskStarted, TeamStarted
 from retinue.schemas.hold import Answer, Hold
-from retinue.schemas.payloads.calls import CancelSelf, LateOutcome
+from retinue.schemas.payloads.calls import CancelSelf, Errand, LateOutcome
 from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_loan_reply
-from retinue.workflows.calls.tool_attempts import take_late_outcome
+from retinue.workflows.calls.late_outcomes import errands_for, take_late_outcome
 from retinue.workflows.holds import hold_validation, holds
 from retinue.workflows.runtime.event_outbox import EventOutbox
 from retinue.workflows.runtime.scheduler import Scheduler
@@ -140,6 +140,11 @@ class Task:
     @workflow.signal(unfinished_policy=_ABANDON)
     async def late_outcome(self, late: LateOutcome) -> None:
         take_late_outcome(self._scope or await self._await_scope(), late)
+
+    @workflow.query
+    def errands(self, late: LateOutcome) -> list[Errand] | None:
+        """What a worker has to start for a write's late outcome. None while the state is being restored."""
+        return None if self._scope is None else errands_for(self._scope, late)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def message(self, message: Message) -> None:

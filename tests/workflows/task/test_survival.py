@@ -8,7 +8,7 @@ from rig import until
 
 from retinue.embedded.clickhouse import ClickHouse
 from retinue.embedded.temporal import Temporal
-from retinue.testing import Call, Gate, HttpReply, Reply
+from retinue.testing import Call, Gate, Reply
 
 pytestmark = pytest.mark.services
 
@@ -81,17 +81,6 @@ async def test_a_worker_that_is_told_to_stop_finishes_its_write(rig):
     await until(lambda: worker.poll() == 0)
     rig.spawn_worker()
     assert ((await task.result()).status, rig.effects) == ("success", ["pay"])
-
-
-async def test_a_tool_whose_effect_has_changed_is_refused(rig, model):
-    model.script("a", HttpReply(429, "later", {"Retry-After": "3"}), "ok")
-    tools = '@tool(effect="read")\ndef act(): did("act")'
-    async with rig.client.worker(rig.write("flow: [{agent: a}, {tool: act}]", tools)):
-        task = await rig.start()
-        await until(lambda: model.requests)
-    await rig.serve("flow: [{tool: act}]", tools.replace("read", "write"))
-    assert "declares it `write`" in (await task.result()).error.message
-    assert rig.effects == []
 
 
 async def test_clickhouse_killed_mid_task_loses_and_doubles_nothing(alone, model):

@@ -1,0 +1,114 @@
+"""Runs one call in a process of its own, which cannot stall or end the worker, and which can be killed.
+
+The process is started afresh and loads the tool's file. A fork would inherit locks that other threads hold.
+"""
+
+import asyncio
+import inspect
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from retinue.activities.tools.results import Results, fault
+from retinue.schemas.payloads.calls import Fault
+from retinue.schemas.team_file.definition import ToolSpec
+from retinue.teams.tools.decorator import ToolContext, load_tools
+
+_LOAD_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    file: Path
+    spec: ToolSpec
+    arguments: dict[str, Any]
+    context: ToolContext
+    results: Results
+
+
+class ToolProcess:
+    """`load` and `call` block. Loading is apart, so that it counts against no tool's timeout."""
+
+    def __init__(self) -> None:
+        self._channel, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                # Ctrl-C is for the worker, which lets its calls finish.
+                start_new_session=True,
+            )
+
+    def load(self, job: Job) -> Fault | None:
+        with suppress(EOFError, OSError):
+            self._channel.send(sys.path)
+            self._channel.send(job)
+            if self._channel.poll(_LOAD_SECONDS):
+                refusal: Fault | None = self._channel.recv()
+                return refusal
+        return fault("transient", f"its process did not load `{job.file.name}`; see the worker's log")
+
+    def call(self) -> Any:
+        """The result as plain data, or a `Fault`."""
+        try:
+            self._channel.send("go")
+            return self._channel.recv()
+        except (EOFError, OSError):
+            code = self._process.wait()
+            how = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
+            return fault("transient", f"its process {how}", acted=True)
+
+    def kill(self) -> None:
+        """End the process, and those that it has started."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """End the process, if it is still there. Those that it has started are left running."""
+        self._process.kill()
+        self._process.wait()
+
+
+def _serve(channel: Connection) -> None:
+    os.set_inheritable(channel.fileno(), False)
+    sys.path[:] = channel.recv()
+    job: Job = channel.recv()
+    tool = next((it for it in load_tools(job.file) if it.spec.name == job.spec.name), None)
+    if tool is None or tool.spec.model_dump() != job.spec.model_dump():
+        channel.send(fault("transient", f"`{job.file.name}` has changed since the worker started"))
+        return
+    channel.send(None)
+    channel.recv()
+    threading.Thread(target=_end_with_the_worker, args=(channel,), daemon=True).start()
+    try:
+        returned = tool.function(**tool.keywords(job.arguments, job.context))
+        outcome = job.results.of_return(
+            asyncio.run(_awaited(returned)) if inspect.isawaitable(returned) else returned
+        )
+    except BaseException as error:
+        outcome = job.results.of_error(job.spec.name, error)
+    sys.stdout.flush()
+    channel.send(outcome)
+
+
+async def _awaited(awaitable: Any) -> Any:
+    return await awaitable
+
+
+def _end_with_the_worker(channel: Connection) -> None:
+    """Nobody would learn the outcome, and a person may be about to have the call made again."""
+    channel.poll(None)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

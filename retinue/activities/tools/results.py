@@ -1,0 +1,67 @@
+"""Turns what a tool returned or raised into plain data, or into a fault."""
+
+import logging
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from pydantic_core import to_json
+
+from retinue.schemas.errors import Failure, clip
+from retinue.schemas.image import Image
+from retinue.schemas.limits import TOOL_RESULT_BYTES, in_units
+from retinue.schemas.payloads.calls import Fault
+from retinue.schemas.value import encode
+from retinue.teams.tools.decorator import ToolError
+from retinue.teams.variables import redacted
+
+log = logging.getLogger("retinue")
+
+
+def fault(kind: Any, message: str, *, acted: bool = False) -> Fault:
+    return Fault(kind=kind, message=clip(message, 2000), may_have_acted=acted)
+
+
+@dataclass(frozen=True)
+class Results:
+    credentials: Sequence[str] = ()
+    """These are struck from results and errors."""
+    has_secrets: bool = False
+
+    def of_return(self, returned: Any) -> Any:
+        """The result as plain data, or the `Fault` of a call that ran well and whose result cannot be kept."""
+        try:
+            encoded = to_json(returned, inf_nan_mode="null", fallback=_own_words)
+            if len(encoded) > TOOL_RESULT_BYTES:
+                size, limit = in_units(len(encoded)), in_units(TOOL_RESULT_BYTES)
+                raise Failure("too_large", f"its result is {size}, and the limit is {limit}")
+            data = orjson.loads(redacted(encoded.decode(), self.credentials) if self.credentials else encoded)
+            encode(data)
+        except Failure as failure:
+            return fault("too_large", failure.message, acted=True)
+        except ValueError as error:
+            return fault("unusable", clip(f"its result is not JSON: {error}", 500), acted=True)
+        return data
+
+    def of_error(self, tool: str, error: BaseException) -> Fault:
+        if isinstance(error, ToolError):
+            return fault("permanent", redacted(str(error), self.credentials))
+        # The worker does not know a task's secrets, so it logs where such a team's tool failed, and not why.
+        name = type(error).__name__
+        lines = (
+            [*traceback.format_tb(error.__traceback__), name]
+            if self.has_secrets
+            else traceback.format_exception(error)
+        )
+        log.warning("the tool %s raised\n%s", tool, redacted("".join(lines), self.credentials))
+        return fault("transient", redacted(f"{name}: {error}", self.credentials), acted=True)
+
+
+def _own_words(unknown: Any) -> Any:
+    if isinstance(unknown, Image):
+        return unknown.inline()
+    if str(unknown) == object.__repr__(unknown):
+        raise ValueError(f"it holds an object of the class {type(unknown).__name__}")
+    return str(unknown)
