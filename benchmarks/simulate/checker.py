@@ -13,6 +13,7 @@ from benchmarks.simulate.tools import Tools
 from retinue import Envelope
 from retinue.analytics.chains import chains_of, findings_in
 from retinue.schemas.event import Event
+from retinue.simulator.loop import Process
 
 Violation = tuple[str, str]
 """A promise, and what breaks it."""
@@ -33,6 +34,7 @@ class Record:
     unapproved: list[str] = field(default_factory=list)
     reset_tasks: set[str] = field(default_factory=set)
     """An abandoned run's last events reach the ledger through the sweeper, which needs real histories."""
+    ended_workers: set[Process] = field(default_factory=set)
     events: list[Event] = field(default_factory=list)
 
 
@@ -51,6 +53,8 @@ def violations(record: Record) -> Iterator[Violation]:
         ]
         if faulty := [text for text in [*said, str(ending.error)] if "a fault in Retinue itself" in text]:
             yield "a task survives", f"{task}: {faulty[0]}"
+        if "`greet` failed" in str(ending.error):
+            yield "a task survives", f"{task} met a worker without its tool"
         if len(record.model.editions[task]) > 1 and task not in record.reset_tasks:
             yield "a task keeps its definition", task
         yield from (("the ledger is complete", f"{task}: {gap}") for gap in _gaps(record, task, events[task]))
@@ -69,6 +73,9 @@ def _of_tools(record: Record) -> Iterator[Violation]:
         if subject[1] in by_agents and subject not in record.model.offered and not is_a_steps:
             yield "no tool runs without a grant", str(subject)
     yield from (("no write runs unapproved", ref) for ref in record.unapproved)
+    for subject, shown in person.currencies.items():
+        if not tools.currencies[subject] <= shown:
+            yield "what runs is what was approved", f"{subject} ran with {tools.currencies[subject]}"
 
 
 def _writes_for_earlier_messages(events: list[Event]) -> Counter[tuple[str, str]]:
@@ -116,12 +123,9 @@ def _gaps(record: Record, task: str, events: list[Event]) -> Iterator[str]:
     begun = [orjson.loads(event.facts) for event in events if event.kind == "tool_started"]
     noted = Counter((call["tool"], call["arguments"]["ref"]) for call in begun)
     for subject, starts in record.tools.started.items():
-        if (
-            subject[0] in _WRITES
-            and subject[1].split("/")[0].partition("-m")[0] == task
-            and starts > noted[subject]
-        ):
+        if _is_a_write_of(task, subject) and starts > noted[subject]:
             yield f"{subject} began {starts} times, and is recorded {noted[subject]} times"
+    yield from _missing_outcomes(record, task, events)
     rounds = Counter(
         orjson.loads(event.payload)["input"] for event in events if event.kind == "round_started"
     )
@@ -130,3 +134,23 @@ def _gaps(record: Record, task: str, events: list[Event]) -> Iterator[str]:
         for message in record.messages[task]
         if rounds[message] != 1
     )
+
+
+def _missing_outcomes(record: Record, task: str, events: list[Event]) -> Iterator[str]:
+    """A write that ended well is recorded so, however late, if its worker has lived to say so."""
+    calls = [orjson.loads(event.facts) for event in events if event.kind == "tool_call"]
+    noted = Counter(
+        (call["tool"], call["arguments"]["ref"])
+        for call in calls
+        if call["outcome"] == "ok" and call["tool"] in _WRITES
+    )
+    returned = Counter(
+        subject
+        for subject, worker in record.tools.returned
+        if _is_a_write_of(task, subject) and worker not in record.ended_workers
+    )
+    yield from (f"{subject} ended well, and is not recorded so" for subject in returned - noted)
+
+
+def _is_a_write_of(task: str, subject: tuple[str, str]) -> bool:
+    return subject[0] in _WRITES and subject[1].split("/")[0].partition("-m")[0] == task

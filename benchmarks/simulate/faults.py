@@ -19,6 +19,8 @@ class Faults:
     ) -> None:
         self.counts: Counter[str] = Counter()
         self.reset_tasks: set[str] = set()
+        self.ended: set[Process] = set()
+        """The workers that were killed or stopped."""
         self._simulation, self._dice, self._edition = simulation, dice, edition
         self._team = edition(1)
         self._processes: list[Process] = []
@@ -63,6 +65,7 @@ class Faults:
         if kind == "pause":
             await simulation.pause(process, self._dice.choice([2, 12, 40]))
             return
+        self.ended.add(process)
         if kind == "kill":
             simulation.kill(process)
             await asyncio.sleep(self._dice.uniform(0, 3))

@@ -2,13 +2,13 @@
 
 import asyncio
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.simulate.agents import REF
-from benchmarks.simulate.tools import Tools
+from benchmarks.simulate.tools import CURRENCIES, Tools
 from retinue import Client, Hold, RetinueError
 
 TOP_UP_TOKENS = 3000
@@ -27,6 +27,8 @@ class Person:
     approved: set[tuple[str, str]] = field(default_factory=set)
     """By tool and reference, as is the next."""
     repeats_allowed: Counter[tuple[str, str]] = field(default_factory=Counter)
+    currencies: defaultdict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
+    """Those that the approved holds showed."""
     task_top_ups: Counter[str] = field(default_factory=Counter)
     team_top_ups: int = 0
     _seen: Counter[tuple[str, str, str]] = field(default_factory=Counter)
@@ -61,6 +63,8 @@ class Person:
         subjects = _subjects_of(hold)
         if hold.kind == "approval":
             self.approved |= subjects
+            for subject in subjects:
+                self.currencies[subject] |= {it for it in CURRENCIES.values() if it in hold.summary}
             self.repeats_allowed.update(subjects if "AGAIN" in hold.summary else ())
             return "approve", {}
         if hold.kind == "budget":
@@ -71,8 +75,12 @@ class Person:
             hold.kind == "in_doubt" and any(self.tools.acted[subject] for subject in subjects)
         ):
             return "resolve", {"data": "done"}
-        self.repeats_allowed.update(subjects if hold.kind == "in_doubt" else ())
+        self.repeats_allowed.update(filter(self._has_begun, subjects) if hold.kind == "in_doubt" else ())
         return "retry", {}
+
+    def _has_begun(self, subject: tuple[str, str]) -> bool:
+        """Whether the attempt in doubt has reached the tool. If not, it never may, and a retry is no repeat."""
+        return self.tools.started[subject] > self.tools.refused[subject] + self.repeats_allowed[subject]
 
 
 def _subjects_of(hold: Hold) -> set[tuple[str, str]]:

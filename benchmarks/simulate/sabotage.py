@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import count
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 from temporalio import workflow
 
+from retinue.activities.tools import call as tool_activities
+from retinue.activities.tools import late_outcomes
+from retinue.activities.tools.attempts import Attempt
 from retinue.schemas.team_file.agent import Grant
 from retinue.simulator.database import MemoryDatabase
 from retinue.temporal import sdk
@@ -86,6 +89,18 @@ def ignore_message_ids() -> Patch:
     return patch.object(conversation, "validate_message", known_only_to_this_run)
 
 
+def start_given_up_writes() -> Patch:
+    return patch.object(Attempt, "confirm", AsyncMock(return_value=True))
+
+
+def drop_late_outcomes() -> Patch:
+    return patch.object(late_outcomes, "_ask_for_errands", AsyncMock(return_value=[]))
+
+
+def take_the_workers_defaults() -> Patch:
+    return patch.object(tool_activities, "with_pinned_defaults", lambda _tool, _pinned, given: given)
+
+
 SABOTAGE: dict[str, Callable[[], Patch]] = {
     "in_doubt": retry_doubtful_writes,
     "reuse": forget_earlier_writes,
@@ -97,4 +112,7 @@ SABOTAGE: dict[str, Callable[[], Patch]] = {
     "team_budgets": ignore_team_budgets,
     "inserts": trust_failed_inserts,
     "message_ids": ignore_message_ids,
+    "given_up": start_given_up_writes,
+    "late_outcomes": drop_late_outcomes,
+    "defaults": take_the_workers_defaults,
 }

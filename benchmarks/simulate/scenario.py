@@ -132,6 +132,7 @@ class _Scenario:
             for attending in self._attending:
                 attending.cancel()
             record.events, record.reset_tasks = simulation.events(), faults.reset_tasks
+            record.ended_workers = faults.ended
             digest = hashlib.sha256(
                 "".join(sorted(event.hash for event in record.events)).encode()
             ).hexdigest()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from benchmarks.simulate.tools import Tools
+from benchmarks.simulate.tools import Tools, greet
 from retinue import Agent, Team
 
 _LLM = {"provider": "simulated", "model": "m", "max_tokens": 100, "price": {"input": 1, "output": 2}}
@@ -26,10 +26,14 @@ class Shape:
 
 class TeamDrawer:
     def __init__(self, seed: str, tools: Tools, name: str, model_url: str, edition: int = 1) -> None:
-        """Editions of one seed differ only in their instructions."""
-        self._dice, self._tools, self._name = random.Random(f"{seed} team"), tools, name
+        """Editions of one seed differ in their instructions, in a default of their tools, and in a first step."""
+        self._dice, self._functions, self._name = (
+            random.Random(f"{seed} team"),
+            tools.functions(edition),
+            name,
+        )
         self._numbers, self._edition = count(1), edition
-        self._seed = seed
+        self._seed, self._model_url = seed, model_url
         self._tool_steps: set[tuple[str, str]] = set()
         self._common = {"providers": {"simulated": {"base_url": model_url}}, "llm": _LLM}
 
@@ -37,6 +41,9 @@ class TeamDrawer:
         """What a timeless team does depends on no race, so it does the same on the real services."""
         dice, keys = self._dice, dict[str, Any]()
         is_shared, is_exclusive = (dice.random() < share and not is_timeless for share in (0.15, 0.1))
+        is_capped = random.Random(f"{self._seed} cap").random() < 0.05 and not is_timeless
+        if is_capped:
+            self._common["providers"] = {"simulated": {"base_url": self._model_url, "concurrency": 4}}
         shape = Shape(
             task_tokens=dice.choice([None, None, None if is_timeless else 1500, 100_000]),
             monthly_tokens=6000 if is_shared else None,
@@ -52,7 +59,7 @@ class TeamDrawer:
         keys["fallback"] = self._worker() if dice.random() < 0.1 else None
         keys["finally_"] = self._tool_step("ship", "{{ input }}") if dice.random() < 0.15 else None
         self._is_timeless = is_timeless
-        flow = self._steps("{{ input }}", depth=0)
+        flow = [{"tool": greet}] * (self._edition > 1) + self._steps("{{ input }}", depth=0)
         return Team(self._name, flow, input_schema=None, **self._common, **keys), shape
 
     def _steps(self, ref: str, depth: int) -> list[Any]:
@@ -103,7 +110,7 @@ class TeamDrawer:
     def _tool_step(self, name: str, ref: str) -> dict[str, Any]:
         own = self._below(ref)
         self._tool_steps.add((name, own.rpartition("/")[2]))
-        return {"tool": self._tools.functions[name], "input": own}
+        return {"tool": self._functions[name], "input": own}
 
     def _below(self, ref: str) -> str:
         return f"{ref}/s{next(self._numbers)}"
@@ -112,7 +119,7 @@ class TeamDrawer:
         return Agent(f"judge{next(self._numbers)}", instructions=f"Edition {self._edition}.")
 
     def _worker(self) -> Agent:
-        dice, functions = self._dice, self._tools.functions
+        dice, functions = self._dice, self._functions
         grants = [
             functions["look"],
             functions["pay"],

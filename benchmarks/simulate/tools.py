@@ -7,24 +7,40 @@ from collections.abc import Callable
 from typing import Any
 
 from retinue import ToolContext, ToolError, tool
+from retinue.simulator.loop import PROCESS, Process
 
+CURRENCIES = {1: "JPY", 2: "GBP"}
+"""Every tool's default, by edition."""
+
+_EFFECTS = {"look": "read", "ship": "idempotent", "pay": "write", "refund": "write"}
 _TIMEOUT_SECONDS = 15
+
+
+@tool(effect="read")
+async def greet() -> None:
+    """Only the second edition has this tool."""
 
 
 class Tools:
     def __init__(self, seed: str, *, take_time: bool = True) -> None:
         self._seed, self._take_time = seed, take_time
         self.started: Counter[tuple[str, str]] = Counter()
-        """By tool and reference, as are the next three."""
+        """By tool and reference, as are the next four."""
         self.acted: Counter[tuple[str, str]] = Counter()
         self.refused: Counter[tuple[str, str]] = Counter()
         self.keys: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        self.currencies: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        self.returned: list[tuple[tuple[str, str], Process | None]] = []
+        """Each call that ended well, and the worker that made it."""
         self.on_start: Callable[[str, str], None] = lambda _tool, _ref: None
-        effects = {"look": "read", "ship": "idempotent", "pay": "write", "refund": "write"}
-        self.functions = {name: self._declared(name, effect) for name, effect in effects.items()}
 
-    def _declared(self, name: str, effect: Any) -> Callable[..., Any]:
-        async def call(ref: str, context: ToolContext) -> str:
+    def functions(self, edition: int) -> dict[str, Callable[..., Any]]:
+        """The editions differ in a default."""
+        return {name: self._declared(name, effect, CURRENCIES[edition]) for name, effect in _EFFECTS.items()}
+
+    def _declared(self, name: str, effect: Any, default: str) -> Callable[..., Any]:
+        async def call(ref: str, context: ToolContext, currency: str = default) -> str:
+            self.currencies[name, ref].add(currency)
             return await self._call(name, ref, context.idempotency_key)
 
         return tool(name, effect=effect, timeout=_TIMEOUT_SECONDS)(call)
@@ -46,4 +62,5 @@ class Tools:
         await asyncio.sleep(seconds * (1 - share))
         if fate != "works":
             raise ConnectionError("the line went dead")
+        self.returned.append((subject, PROCESS.get()))
         return f"{name} {ref}: done" + " and so on" * (200 if name == "look" else 0)

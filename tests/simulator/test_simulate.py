@@ -25,6 +25,9 @@ BROKEN = {
     "task_budgets": (PASSED, [164, 114, 21, 63]),  # An agent that reads long results, on 1,500 tokens.
     "team_budgets": (PASSED, [249, 144, 142, 7]),  # Agents that share a monthly budget.
     "inserts": ("the ledger is complete", [48, 11, 22, 193]),  # One write.
+    "given_up": (REPEATED, [11, 193, 22, 48]),
+    "late_outcomes": ("the ledger is complete", [11, 193, 22, 48]),
+    "defaults": ("what runs is what was approved", [125, 163, 183, 226]),
 }
 
 
