@@ -1,10 +1,15 @@
-"""Background tasks that outlive the activity that started them, and end with the worker."""
+"""Background tasks that outlive the activity that started them, and end with the worker. None fails unseen."""
 
 import asyncio
-from collections.abc import Coroutine
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+_LONGEST_PAUSE_SECONDS = 60
+
+log = logging.getLogger("retinue")
 
 
 class Background:
@@ -12,10 +17,15 @@ class Background:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        """Run the work once. If it fails, that is logged."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._note_end)
         return task
+
+    def keep_running(self, loop: Callable[[], Awaitable[None]], name: str) -> asyncio.Task[None]:
+        """Run a loop until it returns. Each time that it fails, that is logged and it starts again."""
+        return self.start(_restarting(loop, name))
 
     async def close(self, grace_seconds: float = 0) -> None:
         if self._tasks and grace_seconds:
@@ -23,3 +33,23 @@ class Background:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _note_end(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("A background task has failed.", exc_info=error)
+
+
+async def _restarting(loop: Callable[[], Awaitable[None]], name: str) -> None:
+    task, pause = asyncio.current_task(), 0.25
+    assert task is not None
+    while True:
+        try:
+            return await loop()
+        # Awaiting something that another has cancelled raises `CancelledError` too.
+        except (Exception, asyncio.CancelledError):
+            if task.cancelling():
+                raise
+            log.exception("The loop for %s has failed, and starts again in %g s.", name, pause)
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)

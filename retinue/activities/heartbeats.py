@@ -30,7 +30,10 @@ async def heartbeating() -> AsyncIterator[None]:
         while True:
             # Each heartbeat is a write to Temporal's database, so a worker with many calls sends them less often.
             await asyncio.sleep(min(max(len(_heartbeat_tasks) / _BEATS_PER_SECOND, 1), _SLOWEST_BEAT_SECONDS))
-            activity.heartbeat()
+            try:
+                activity.heartbeat()
+            except Exception as error:
+                log.warning("A heartbeat was not sent: %r", error)
 
     _heartbeat_tasks.add(task := asyncio.create_task(beat()))
     try:

@@ -73,6 +73,8 @@ class Memory:
                 await _wait_out_outages(lambda: self._import(team))  # noqa: B023
             except RetinueError as error:
                 logger.warning("The knowledge of `%s` was not imported: %s", team.name, error)
+            except Exception:
+                logger.exception("The knowledge of `%s` was not imported.", team.name)
 
     @activity.defn
     async def bookmark(self, request: Bookmark) -> dict[str, int]:

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from retinue import clock
 from retinue.activities.background import Background
@@ -41,7 +42,7 @@ class Throttle:
             return
         if name not in self._queues:
             self._queues[name] = _CappedQueue(caps)
-            self._background.start(self._admit_waiting(name))
+            self._background.keep_running(partial(self._admit_waiting, name), f"the caps of {name}")
         queue, admitted = self._queues[name], asyncio.Event()
         queue.caps, queue.waiting[admitted] = caps, clock.monotonic()
         queue.changed.set()
@@ -69,7 +70,9 @@ class Throttle:
                 waiting=len(queue.waiting),
                 waited_seconds=now - next(iter(queue.waiting.values()), now),
             )
-            for admitted in list(queue.waiting)[: (await self._coordinator.ask(claim)).admitted]:
+            reply = await self._coordinator.ask(claim)
+            # Some of those that the claim counted may have given up while it was under way.
+            for admitted in list(queue.waiting)[: reply.admitted]:
                 del queue.waiting[admitted]
                 queue.running.add(admitted)
                 admitted.set()

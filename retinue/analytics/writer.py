@@ -5,12 +5,14 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from cachetools import FIFOCache
 
 from retinue import clock
 from retinue.analytics.database import Database
 from retinue.analytics.signing import signature
+from retinue.schemas.errors import Unavailable
 from retinue.schemas.event import Event
 
 _LINGER_SECONDS = 0.5
@@ -27,7 +29,7 @@ class _Batch:
     events: dict[str, Event] = field(default_factory=dict)
     awaited: asyncio.Event = field(default_factory=asyncio.Event)
     done: asyncio.Event = field(default_factory=asyncio.Event)
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class Writer:
@@ -60,7 +62,7 @@ class Writer:
             self._open = _Batch()
             flush = asyncio.create_task(self._flush(self._open))
             self._flushes.add(flush)
-            flush.add_done_callback(self._flushes.discard)
+            flush.add_done_callback(partial(self._note_end, self._open))
         batch = self._open
         batch.events |= {event.hash: event for event in events}
         if at_once:
@@ -88,6 +90,18 @@ class Writer:
 
     def _row(self, event: Event) -> dict[str, object]:
         return vars(event) | {"signature": signature(event.hash, self._keys[0]) if self._keys else ""}
+
+    def _note_end(self, batch: _Batch, flush: asyncio.Task[None]) -> None:
+        """However a flush has ended, those who wait for it go on, and later events get a new batch."""
+        self._flushes.discard(flush)
+        error = Unavailable("the insert was cancelled") if flush.cancelled() else flush.exception()
+        if error is not None and not flush.cancelled():
+            log.error("The ledger's writer has failed.", exc_info=error)
+        if self._open is batch:
+            self._open = None
+        if not batch.done.is_set():
+            batch.error = error
+            batch.done.set()
 
     async def _flush(self, batch: _Batch) -> None:
         if not batch.awaited.is_set():

@@ -5,14 +5,17 @@ import logging
 from datetime import UTC, datetime, timedelta
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 
 from retinue.analytics.database import Database
 from retinue.analytics.writer import Writer
 from retinue.audit.histories import read_runs
 from retinue.audit.termination import owed_by
+from retinue.schemas.errors import RetinueError
 
 _FIRST_SECONDS = 5
 _EVERY_SECONDS = 20
+_FAILURES_TO_WARN = 3
 # Temporal's list of workflows is a little behind, and clocks differ.
 _OVERLAP = timedelta(minutes=5)
 
@@ -25,7 +28,7 @@ log = logging.getLogger("retinue")
 
 
 async def keep_sweeping(temporal: Client, database: Database, writer: Writer, queue: str) -> None:
-    since, swept = datetime.fromtimestamp(0, UTC), set[str]()
+    since, swept, failures = datetime.fromtimestamp(0, UTC), set[str](), 0
     await asyncio.sleep(_FIRST_SECONDS)
     while True:
         began = datetime.now(UTC)
@@ -41,10 +44,12 @@ async def keep_sweeping(temporal: Client, database: Database, writer: Writer, qu
                 writer,
                 {key: workflow_id for key, workflow_id in listed.items() if key not in swept},
             )
-        except Exception as error:
-            log.debug("the sweeper will try again: %r", error)
+        except (RetinueError, RPCError) as error:
+            failures += 1
+            level = logging.WARNING if failures == _FAILURES_TO_WARN else logging.DEBUG
+            log.log(level, "The ledger of terminated workflows waits to be completed: %s", error)
         else:
-            since, swept = began - _OVERLAP, set(listed)
+            since, swept, failures = began - _OVERLAP, set(listed), 0
         await asyncio.sleep(_EVERY_SECONDS)
 
 
@@ -55,6 +60,16 @@ async def _sweep(temporal: Client, database: Database, writer: Writer, runs: dic
         for run_id in (
             candidate_id for candidate_id in ids[start : start + 500] if candidate_id not in ended
         ):
-            family = await read_runs(temporal, [(runs[run_id], run_id)])
-            for run in (relative for relative in family if relative.run_id == run_id):
-                await writer.write(await owed_by(run, family), at_once=True)
+            try:
+                await _complete(temporal, writer, runs[run_id], run_id)
+            except (RetinueError, RPCError):
+                raise
+            except Exception:
+                # Or this one would keep all the others from being completed.
+                log.exception("The ledger of the terminated workflow `%s` was not completed.", runs[run_id])
+
+
+async def _complete(temporal: Client, writer: Writer, workflow_id: str, run_id: str) -> None:
+    family = await read_runs(temporal, [(workflow_id, run_id)])
+    for run in (relative for relative in family if relative.run_id == run_id):
+        await writer.write(await owed_by(run, family), at_once=True)

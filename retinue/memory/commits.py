@@ -14,6 +14,7 @@ from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.memory import COMMITTER_TYPE, Access, CommitOutcome, Draft, Shelf, committer_id
 from retinue.temporal.rpc import update_with_start
+from retinue.waiters import answering
 
 MOST_DRAFTS = 1000
 """The most drafts in one commit."""
@@ -50,6 +51,9 @@ class Committer:
         for sender in self._senders:
             sender.cancel()
         await asyncio.gather(*self._senders, return_exceptions=True)
+        while self._queues:
+            for _, _, outcome in self._queues.popitem()[1]:
+                outcome.cancel()
 
     async def _send_all(self, shelf: Shelf) -> None:
         queue = self._queues[shelf]
@@ -57,13 +61,14 @@ class Committer:
             taken = [queue.pop(0)]
             while queue and sum(size for _, size, _ in taken) + queue[0][1] <= MOST_DRAFTS:
                 taken.append(queue.pop(0))
-            outcomes = await self._send(shelf, list(dict.fromkeys(batch for batch, _, _ in taken)))
-            for batch, size, outcome in taken:
-                if not outcome.done():
-                    # The tenant may have been erased in the meantime, together with its drafts.
-                    outcome.set_result(
-                        outcomes.get(batch) or [CommitOutcome(outcome="absent", version=0)] * size
-                    )
+            with answering([outcome for _, _, outcome in taken], "writes to memory"):
+                outcomes = await self._send(shelf, list(dict.fromkeys(batch for batch, _, _ in taken)))
+                for batch, size, outcome in taken:
+                    if not outcome.done():
+                        # The tenant may have been erased in the meantime, together with its drafts.
+                        outcome.set_result(
+                            outcomes.get(batch) or [CommitOutcome(outcome="absent", version=0)] * size
+                        )
         del self._queues[shelf]
 
     async def _send(self, shelf: Shelf, batches: list[str]) -> _Outcomes:

@@ -4,6 +4,7 @@ The server's hints are ignored: only the team file can declare a tool safe.
 """
 
 import asyncio
+import logging
 import sys
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from retinue.teams.variables import filled, variables
 
 _CONNECT_SECONDS = 30
 _MOST_PAGES = 100
+
+log = logging.getLogger("retinue")
 
 
 class ServerError(Exception):
@@ -103,6 +106,7 @@ class Connection:
         if self._session is None or self._session[0].done():
             ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
             self._session = asyncio.create_task(self._keep_open(ready)), ready
+            self._session[0].add_done_callback(lambda _: _fail_if_pending(ready))
         return await asyncio.shield(self._session[1])
 
     async def _keep_open(self, ready: asyncio.Future[Client]) -> None:
@@ -116,6 +120,10 @@ class Connection:
         except Exception as error:
             if not ready.done():
                 ready.set_exception(ServerError(self._redacted(error)))
+            elif self._session is not None and self._session[1] is ready:
+                log.warning(
+                    "The session with the MCP server `%s` broke: %s", self._name, self._redacted(error)
+                )
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
         server = self._server
@@ -144,6 +152,11 @@ class Connection:
             for name, value in variables(self._server.variables(), "").items():
                 said = said.replace(value, f"${{{name}}}")
         return clip(said, 500)
+
+
+def _fail_if_pending(ready: asyncio.Future[Client]) -> None:
+    if not ready.done():
+        ready.set_exception(ServerError("the session was closed before it had opened"))
 
 
 def _ends_session(error: Exception) -> bool:
