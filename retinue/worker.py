@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from temporalio.client import Client
@@ -25,6 +25,7 @@ from retinue.activities.models.call import Models
 from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.models.providers import Providers, ServeLocally
 from retinue.activities.notices import Notices, address_of
+from retinue.activities.recovery import Recovery
 from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
 from retinue.activities.throttle import Throttle
@@ -132,8 +133,16 @@ async def serving(
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, coordinator.is_frozen)
     tools = Tools(
-        team, ledger, values, memory, writes, has_secrets=has_secrets, start_tool=platform.start_tool
+        team,
+        ledger,
+        values,
+        memory,
+        writes,
+        coordinator,
+        has_secrets=has_secrets,
+        start_tool=platform.start_tool,
     )
+    recovery = Recovery(name, team.definition, database)
     providers = platform.providers(serve_locally)
     transcripts, pages = Transcripts(values), JournalPages(values)
     models = Models(providers, ledger, values, transcripts, coordinator, throttle)
@@ -167,6 +176,7 @@ async def serving(
                 ),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),
+                *(coordinator.find_freeze, recovery.read_previous_run, recovery.read_ledger),
                 *(transcripts.store_messages, transcripts.plan_compaction, transcripts.read_result),
                 *(pages.store_writes, pages.find_writes),
                 *(memory.bookmark, memory.recall_answer, memory.keep_answer),
@@ -186,7 +196,8 @@ async def serving(
         )
         await stack.enter_async_context(worker)
         if platform.audits:
-            background.start(keep_sweeping(client, database, writer, task_queue(name)))
+            sweep = partial(keep_sweeping, client, database, writer, task_queue(name))
+            background.keep_running(sweep, "terminated workflows")
         if name == team.name:
             await announce(client, team.definition.team)
             # Clients find the team by its name in ClickHouse. The wait is short, since a worker has to start
@@ -220,9 +231,11 @@ async def serving_bus(services: Services, platform: Platform) -> AsyncIterator[N
     try:
         async with worker:
             if platform.audits:
-                background.start(keep_sweeping(client, database, writer, BUS_QUEUE))
+                sweep = partial(keep_sweeping, client, database, writer, BUS_QUEUE)
+                background.keep_running(sweep, "terminated workflows")
             if retention := services.settings.retention:
-                background.start(keep_expiring(database, services.settings.ledger_keys, retention))
+                expire = partial(keep_expiring, database, services.settings.ledger_keys, retention)
+                background.keep_running(expire, "retention")
             yield
     finally:
         await background.close()

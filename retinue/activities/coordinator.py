@@ -8,6 +8,7 @@ from temporalio import activity
 from temporalio.client import (
     Client,
     WorkflowExecutionStatus,
+    WorkflowFailureError,
 )
 from temporalio.service import RPCError
 
@@ -15,10 +16,19 @@ from retinue import clock
 from retinue.activities.background import Background
 from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.schemas.payloads.breaker import Breaker, breaker_key
-from retinue.schemas.payloads.calls import AskCoordinator, FindEnded, ModelCall
+from retinue.schemas.payloads.calls import (
+    AskCoordinator,
+    Fault,
+    FindEnded,
+    FindFreeze,
+    ModelCall,
+    ToolReply,
+    ToolRequest,
+)
 from retinue.schemas.payloads.coordination import (
-    COORDINATOR_TYPE,
+    AGENTS_MEMO,
     COPY_SECONDS,
+    TOOLS_MEMO,
     CoordinatorReply,
     CoordinatorRequest,
     Probe,
@@ -26,8 +36,10 @@ from retinue.schemas.payloads.coordination import (
     breakers_in,
     coordinator_id,
 )
-from retinue.schemas.team_file.definition import Definition, task_queue
-from retinue.temporal.rpc import describe, update_with_start
+from retinue.schemas.team_file.definition import HUMAN_ASK, Definition
+from retinue.temporal.coordinator import consult
+from retinue.temporal.rpc import describe
+from retinue.waiters import answering
 
 _MAX_BATCH = 200
 _PROBE_GRACE_SECONDS = 30
@@ -47,8 +59,11 @@ class CoordinatorClient:
         self._copied_at = float("-inf")
         self._copying = asyncio.Lock()
         self._breaker_updates = 0
-        registration = RegisterAgents(agents=list(definition.agents))
-        self._registered = background.start(self.ask(registration)) if registration.agents else None
+        self._registration = RegisterAgents(
+            agents=list(definition.agents), tools=[tool for tool in definition.tools if tool != HUMAN_ASK]
+        )
+        self._registered = asyncio.Event()
+        background.keep_running(self._keep_registered, "the team's coordinator")
 
     @activity.defn(name="consult")
     async def ask_coordinator(self, request: AskCoordinator) -> CoordinatorReply:
@@ -63,6 +78,12 @@ class CoordinatorClient:
 
         return [workflow_id for workflow_id in request.workflow_ids if await has_ended(workflow_id)]
 
+    @activity.defn
+    async def find_freeze(self, request: FindFreeze) -> bool:
+        async with heartbeating():
+            await self._refresh(COPY_SECONDS)
+        return self._freeze_of(request.tenant, tool=request.tool) is not None
+
     async def ask(self, request: CoordinatorRequest) -> CoordinatorReply:
         """Send a request, waiting out any outage of Temporal. Every kind of request is safe to repeat."""
         reply: asyncio.Future[CoordinatorReply] = asyncio.get_running_loop().create_future()
@@ -73,12 +94,7 @@ class CoordinatorClient:
 
     async def blocking_breaker(self, request: ModelCall) -> Breaker | None:
         """The breaker that bars a request, if one does. A pause does not bar a fallback model."""
-        if self._registered is not None:
-            await asyncio.shield(self._registered)
-        await self._copy_breakers(0 if request.troubled else COPY_SECONDS)
-        if clock.monotonic() - self._copied_at > COPY_SECONDS / 4:
-            # Refresh the copy early, so that the next call does not wait for it.
-            self._background.start(self._copy_breakers(COPY_SECONDS / 4))
+        await self._refresh(0 if request.troubled else COPY_SECONDS)
         for tenant in (None, request.tenant):
             breaker = self._breakers.get(breaker_key(request.agent, tenant))
             if breaker is None or (request.is_fallback and not breaker.frozen):
@@ -94,15 +110,40 @@ class CoordinatorClient:
                 return breaker
         return None
 
+    async def refusal_of(self, request: ToolRequest) -> ToolReply | None:
+        """The reply to a call that may not start, because its tool is frozen."""
+        await self._refresh(COPY_SECONDS)
+        if (breaker := self._freeze_of(request.tenant, tool=request.tool)) is None:
+            return None
+        fault = Fault(kind="permanent", message=breaker.description, may_have_acted=False)
+        return ToolReply(fault=fault, barred_by=breaker)
+
     async def is_frozen(self, agent: str, tenant: str) -> bool:
         await self._copy_breakers(COPY_SECONDS)
-        return any(
-            (breaker := self._breakers.get(breaker_key(agent, whose))) and breaker.frozen
-            for whose in (None, tenant)
-        )
+        return self._freeze_of(tenant, agent=agent) is not None
 
     def has_failures(self, request: ModelCall) -> bool:
         return breaker_key(request.agent, request.tenant) in self._breakers
+
+    def _freeze_of(self, tenant: str, *, agent: str = "", tool: str = "") -> Breaker | None:
+        breakers = (self._breakers.get(breaker_key(agent, whose, tool)) for whose in (None, tenant))
+        return next((breaker for breaker in breakers if breaker and breaker.frozen), None)
+
+    async def _keep_registered(self) -> None:
+        """Register, and again whenever somebody has ended the coordinator. That starts the next one."""
+        while True:
+            await self.ask(self._registration)
+            self._registered.set()
+            with suppress(WorkflowFailureError, RPCError):
+                await self._client.get_workflow_handle(coordinator_id(self._team)).result()
+            await asyncio.sleep(1)
+
+    async def _refresh(self, older_than: float) -> None:
+        await self._registered.wait()
+        await self._copy_breakers(older_than)
+        if clock.monotonic() - self._copied_at > COPY_SECONDS / 4:
+            # Refresh the copy early, so that the next call does not wait for it.
+            self._background.start(self._copy_breakers(COPY_SECONDS / 4))
 
     async def _copy_breakers(self, older_than: float) -> None:
         asked_at = clock.monotonic()
@@ -115,31 +156,31 @@ class CoordinatorClient:
             with suppress(RPCError):
                 coordinator = self._client.get_workflow_handle(coordinator_id(self._team))
                 memos = await (await coordinator.describe(rpc_timeout=timedelta(seconds=2))).memo()
-                # A reply that arrived in the meantime may be newer than this copy.
-                newer = self._breakers if updates != self._breaker_updates else {}
+                # A reply that arrived in the meantime may be newer than this copy. So may the copy before, if a
+                # new coordinator has yet to read the ledger.
+                is_ready = AGENTS_MEMO in memos or TOOLS_MEMO in memos
+                newer = self._breakers if updates != self._breaker_updates or not is_ready else {}
                 self._breakers = {breaker.key: breaker for breaker in breakers_in(memos)} | newer
             self._copied_at = began
 
     async def _send_all(self) -> None:
         while self._queue:
             batch, self._queue = self._queue[:_MAX_BATCH], self._queue[_MAX_BATCH:]
-            for (_, future), reply in zip(
-                batch, await self._send([request for request, _ in batch]), strict=True
-            ):
-                if (breaker := reply.breaker) is not None:
-                    self._breaker_updates += 1
-                    self._breakers[breaker.key] = breaker
-                    if breaker.is_clean:
-                        del self._breakers[breaker.key]
-                if not future.done():
-                    future.set_result(reply)
+            with answering([future for _, future in batch], "requests to the team's coordinator"):
+                replies = await self._send([request for request, _ in batch])
+                for (_, future), reply in zip(batch, replies, strict=True):
+                    if reply.breaker is not None:
+                        self._note(reply.breaker)
+                    if not future.done():
+                        future.set_result(reply)
+
+    def _note(self, breaker: Breaker) -> None:
+        self._breaker_updates += 1
+        self._breakers[breaker.key] = breaker
+        if breaker.is_clean:
+            del self._breakers[breaker.key]
 
     async def _send(self, requests: list[CoordinatorRequest]) -> list[CoordinatorReply]:
-        place = {"id": coordinator_id(self._team), "task_queue": task_queue(self._team)}
-        replies: list[CoordinatorReply] = await keep_trying(
-            lambda: update_with_start(
-                self._client, "consult", requests, list[CoordinatorReply], (COORDINATOR_TYPE, ""), **place
-            ),
-            waiting_to="reach the team's coordinator",
+        return await keep_trying(
+            lambda: consult(self._client, self._team, requests), waiting_to="reach the team's coordinator"
         )
-        return replies

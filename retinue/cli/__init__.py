@@ -44,6 +44,7 @@ app.add_typer(memory.app, name="memory", rich_help_panel="Teams")
 app.add_typer(images.app, name="image", rich_help_panel="Tasks")
 app.add_typer(console.token_app, name="token", rich_help_panel="People")
 app.add_typer(agents.app, name="agents", rich_help_panel="People")
+app.add_typer(agents.tools_app, name="tools", rich_help_panel="People")
 
 
 def _print_version(asked: bool) -> None:

@@ -128,7 +128,13 @@ class TaskHandle:
 
     async def cancel(self) -> None:
         """Ask the task to stop. Calls in flight are cancelled and recorded, and `finally` runs."""
-        if not await self.is_running():
+        with explaining(self.id):
+            description = await self._handle.describe()
+        if description.workflow_type != WORKFLOW_TYPE:
+            raise NotFound(
+                f"`{self.id}` is not a task, so it cannot be cancelled; `retinue tasks` lists the tasks"
+            )
+        if description.status != WorkflowExecutionStatus.RUNNING:
             raise Conflict(f"the task `{self.id}` has already ended")
         with explaining(self.id):
             await self._handle.cancel()

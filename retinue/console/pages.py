@@ -1,10 +1,11 @@
 """The pages, and the forms on them."""
 
+import asyncio
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import quote, urlencode
 
 import orjson
-from fastapi import APIRouter, Depends, Form, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from retinue.analytics import definitions, overviews, queries
@@ -190,7 +191,10 @@ async def cost_page(
 
 @router.get("/agents")
 async def agents_page(request: Request, caller: Viewer, client: ClientDependency) -> Response:
-    return page(request, "agents.html", rows=await client.agents(tenants=caller.tenants))
+    agents, tools = await asyncio.gather(
+        client.agents(tenants=caller.tenants), client.tools(tenants=caller.tenants)
+    )
+    return page(request, "agents.html", agents=agents, tools=tools)
 
 
 @router.post("/agents")
@@ -198,12 +202,16 @@ async def order_agent(
     caller: Operator,
     client: ClientDependency,
     team: Text,
-    agent: Text,
     order: Annotated[Literal["freeze", "release"], Form()],
+    agent: Text = "",
+    tool: Text = "",
     tenant: Text = "",
 ) -> Response:
-    if caller.tenants and not tenant and len(caller.tenants) > 1:
-        raise HTTPException(403, "this token is not for all tenants")
-    whose = caller.tenant_for(tenant or None) if tenant or caller.tenants else None
-    await (client.freeze if order == "freeze" else client.release)(team, agent, by=caller.name, tenant=whose)
+    """Freeze or release an agent or a tool. With no tenant, the order is for all that the token covers."""
+    if bool(agent) == bool(tool):
+        raise RetinueError("give either `agent` or `tool`")
+    freeze, release = (client.freeze_tool, client.release_tool) if tool else (client.freeze, client.release)
+    send = freeze if order == "freeze" else release
+    tenants: list[str | None] = [caller.tenant_for(tenant)] if tenant else [*caller.tenants] or [None]
+    await asyncio.gather(*(send(team, agent or tool, by=caller.name, tenant=whose) for whose in tenants))
     return RedirectResponse("/agents", 303)

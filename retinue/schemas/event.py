@@ -43,6 +43,8 @@ EventKind = Literal[
     "attribution",
     "breaker_tripped",
     "order",
+    "top_up",
+    "recovery",
     "notice",
     "delivery",
     "warning",
@@ -52,7 +54,7 @@ EventKind = Literal[
 
 EVENT_NAME_LENGTH = 16
 
-_MAY_SEAL = ("notice", "delivery", "order", "expiry", "chain_ended")
+_MAY_SEAL = ("notice", "delivery", "order", "top_up", "recovery", "expiry", "chain_ended")
 
 
 def name_of(text: str) -> str:

@@ -230,9 +230,30 @@ class Sealing(TypedDict):
 class Ordered(Sealing):
     action: Literal["freeze", "release"]
     agent: str
+    tool: NotRequired[str]
     tenant: str | None
     by: str
     note: str
+
+
+class ToppedUp(Sealing):
+    """A top-up has raised daily or monthly budgets."""
+
+    hold_id: str
+    accounts: list[str]
+    tokens: int
+    usd: float
+
+
+class RecoveryFacts(Sealing):
+    """What a coordinator that started afresh has recovered."""
+
+    source: Literal["temporal", "ledger"]
+    spent: dict[str, dict[str, float]]
+    """The `tokens` and `usd` of the `daily` and the `monthly` budget, over all tenants."""
+    leases: int
+    top_ups: int
+    freezes: int
 
 
 class Notified(Sealing):
@@ -293,6 +314,7 @@ Facts = (
     | ModelCalled
     | Notified
     | Ordered
+    | RecoveryFacts
     | ReviewDrawn
     | RevisionChanged
     | RoundStarted
@@ -304,6 +326,7 @@ Facts = (
     | TeamReturned
     | TeamStarted
     | ToolCalled
+    | ToppedUp
     | Waiting
     | Warned
 )
@@ -341,6 +364,8 @@ FACTS_OF: dict[EventKind, type[Facts]] = {
     "attribution": Attributed,
     "breaker_tripped": BreakerTripped,
     "order": Ordered,
+    "top_up": ToppedUp,
+    "recovery": RecoveryFacts,
     "notice": Notified,
     "delivery": Delivered,
     "warning": Warned,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from clickhouse_connect.driver.binding import bind_query
 
-from retinue.analytics import migrate, store
+from retinue.analytics import migrate, recovery, store
 from retinue.analytics.database import INSERT_SETTINGS, READ_SETTINGS, Database, LedgerUnavailable, reason_in
 from retinue.schemas.errors import RetinueError
 
@@ -37,6 +37,8 @@ class MemoryDatabase(Database):
         self.loses_replies = False
         """An insert then takes effect, and fails all the same."""
         self._values: dict[str, bytes] = {}
+        self._first_coordinators: dict[str, int] = {}
+        """When each team's first coordinator started."""
         self._handed_over: defaultdict[str, int] = defaultdict(int)
 
     async def open(self) -> None:
@@ -67,6 +69,15 @@ class MemoryDatabase(Database):
             return value
         self._catch_up(query)
         return _run(query, parameters, READ_SETTINGS, output_format)
+
+    async def rows(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """A simulation's first coordinator recovers nothing, even if the engine has rows of earlier simulations."""
+        if query in recovery.QUERIES and parameters:
+            started = parameters["before"]
+            if self._first_coordinators.setdefault(parameters["served"], started) == started:
+                await self._reach()
+                return []
+        return await super().rows(query, parameters)
 
     async def _reach(self) -> None:
         await asyncio.sleep(0)

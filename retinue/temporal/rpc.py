@@ -61,10 +61,16 @@ async def update_with_start(
         *start, id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING, **options
     )
     sdk.ignore_failed_start(operation)
-    try:
+    with explaining_update():
         return await client.execute_update_with_start_workflow(
             update, argument, start_workflow_operation=operation, result_type=result_type
         )
+
+
+@contextmanager
+def explaining_update() -> Iterator[None]:
+    try:
+        yield
     except WorkflowUpdateFailedError as error:
         raise Conflict(getattr(error.cause, "message", str(error))) from error
     except (RPCError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:

@@ -10,6 +10,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue import clock
 from retinue.activities.background import Background
+from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.heartbeats import heartbeating
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
@@ -50,10 +51,12 @@ class Tools:
         values: Values,
         memory: Memory,
         writes: Background,
+        coordinator: CoordinatorClient,
         *,
         has_secrets: bool,
         start_tool: StartTool,
     ) -> None:
+        self._coordinator = coordinator
         self._memory = memory
         self._cache = ToolCache()
         self._tools = team.tools
@@ -85,6 +88,8 @@ class Tools:
     async def _attempt(self, request: ToolRequest) -> ToolReply:
         if request.effect == "write" and request.run_id != activity.info().workflow_run_id:
             return ToolReply(fault=fault("lost", _WAS_RESET, acted=True))
+        if refusal := await self._coordinator.refusal_of(request):
+            return refusal
         try:
             call = await self._prepare(request)
         except _Refused as refused:

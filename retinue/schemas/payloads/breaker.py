@@ -1,4 +1,4 @@
-"""The record of a circuit breaker, which keeps work from an agent that keeps failing.
+"""The record of a circuit breaker, which keeps work from an agent that keeps failing, or from a frozen tool.
 
 `workflows/policy/breaker.py` has the transitions.
 """
@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from retinue.schemas.base import Mutable
+from retinue.schemas.base import Mutable, omitted
 from retinue.schemas.value import digest
 
 Health = Literal["ok", "refusal", "error", "broken"]
@@ -22,6 +22,8 @@ class Breaker(Mutable):
     """
 
     agent: str
+    tool: str = omitted("")
+    """Set in place of `agent` for a tool, whose breaker only an operator opens."""
     tenant: str | None = None
     refusals: list[str] = Field(default_factory=list)
     errors: list[str] = Field(default_factory=list)
@@ -35,7 +37,15 @@ class Breaker(Mutable):
 
     @property
     def key(self) -> str:
-        return breaker_key(self.agent, self.tenant)
+        return breaker_key(self.agent, self.tenant, self.tool)
+
+    @property
+    def kind(self) -> Literal["agent", "tool"]:
+        return "tool" if self.tool else "agent"
+
+    @property
+    def name(self) -> str:
+        return self.tool or self.agent
 
     @property
     def state(self) -> Literal["ok", "paused", "frozen"]:
@@ -45,11 +55,21 @@ class Breaker(Mutable):
     def is_clean(self) -> bool:
         return self.state == "ok" and not (self.refusals or self.errors)
 
+    @property
+    def description(self) -> str:
+        """Of a breaker that is open."""
+        whose = "" if self.tenant in (None, "default") else f" for the tenant `{self.tenant}`"
+        until = "a person releases it" if self.frozen else f"{self.paused_until:%Y-%m-%d %H:%M:%S} UTC"
+        return f"`{self.name}` is {self.state}{whose} until {until}, because {self.reason}"
+
+    def cleared(self) -> "Breaker":
+        return Breaker(agent=self.agent, tool=self.tool, tenant=self.tenant)
+
     def probe_is_due(self, caller: str, now: datetime) -> bool:
         if self.frozen or self.paused_until is None or now < self.paused_until:
             return False
         return self.probe == caller or self.probe_until is None or now >= self.probe_until
 
 
-def breaker_key(agent: str, tenant: str | None) -> str:
-    return digest(agent, tenant)[:16]
+def breaker_key(agent: str, tenant: str | None, tool: str = "") -> str:
+    return (digest(agent, tenant, tool) if tool else digest(agent, tenant))[:16]

@@ -77,6 +77,31 @@ class FindEnded(Request):
     workflow_ids: list[str]
 
 
+class FindFreeze(Request):
+    """Asks whether a tool is frozen."""
+
+    activity = "find_freeze"
+
+    tool: str
+    tenant: str
+
+
+class ReadPreviousRun(Request):
+    """Asks a coordinator that has ended for its state."""
+
+    activity = "read_previous_run"
+
+    run_id: str
+
+
+class ReadLedger(Request):
+    """Asks what the ledger has of the team's coordinators before this one."""
+
+    activity = "read_ledger"
+
+    before: datetime
+
+
 class Forward(Request):
     """Takes an answer to the sub-team whose hold it is for."""
 
@@ -282,6 +307,8 @@ class ToolReply(Reply):
     saw: list[Seen] = Field(default_factory=list)
     cached_from: str | None = None
     """The task whose call gave this result."""
+    barred_by: Breaker | None = omitted(None)
+    """The freeze that kept the tool from running. The fault says the same in words."""
 
 
 class LateOutcome(Frozen):

@@ -9,6 +9,8 @@ from typing_extensions import TypeAliasType
 
 from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.envelope import Spend
+from retinue.schemas.errors import clip
+from retinue.schemas.event import Event
 from retinue.schemas.payloads.breaker import Breaker, Health
 from retinue.schemas.payloads.fork import BatchBudget
 from retinue.schemas.team_file.agent import BreakerSettings
@@ -16,6 +18,9 @@ from retinue.schemas.team_file.budget import Budget, Period, PeriodBudget
 
 COORDINATOR_TYPE = "Steward"
 AGENTS_MEMO = "agents"
+TOOLS_MEMO = "tools"
+PREVIOUS_RUN_MEMO = "previous run"
+"""The run whose state a coordinator that starts afresh has yet to take over."""
 BREAKER_MEMO = "breaker "
 """Breakers are in the coordinator's memos, so reading them needs no worker and adds nothing to its history."""
 
@@ -34,10 +39,11 @@ def breakers_in(memos: Mapping[str, Any]) -> list[Breaker]:
 
 
 class RegisterAgents(Frozen):
-    """A worker lists the team's agents. The reply also proves that earlier orders have been carried out."""
+    """A worker lists the team's agents and tools. The reply proves that earlier orders have been carried out."""
 
     kind: Literal["roll"] = "roll"
     agents: list[str]
+    tools: list[str] = omitted([])
 
 
 class Report(Frozen):
@@ -67,20 +73,26 @@ class Order(Frozen):
     """The argument of the signal `order`. An order with no tenant applies to all tenants."""
 
     action: Literal["freeze", "release"]
-    agent: str
+    agent: str = ""
+    tool: str = omitted("")
+    """Given in place of `agent`."""
     tenant: str | None = None
     by: str
     note: str = ""
 
+    @property
+    def breaker(self) -> Breaker:
+        """The breaker that this order would set as a freeze."""
+        reason = clip(": ".join(filter(None, [f"{self.by} froze it", self.note])), 300)
+        return Breaker(agent=self.agent, tool=self.tool, tenant=self.tenant, frozen=True, reason=reason)
+
     def covers(self, breaker: Breaker) -> bool:
-        return breaker.agent == self.agent and self.tenant in (None, breaker.tenant)
+        is_same = (breaker.agent, breaker.tool) == (self.agent, self.tool)
+        return is_same and self.tenant in (None, breaker.tenant)
 
     def is_applied_to(self, breakers: list[Breaker]) -> bool:
         if self.action == "freeze":
-            return any(
-                breaker.frozen and (breaker.agent, breaker.tenant) == (self.agent, self.tenant)
-                for breaker in breakers
-            )
+            return any(it.frozen and self.covers(it) and it.tenant == self.tenant for it in breakers)
         return not any(self.covers(breaker) and breaker.state != "ok" for breaker in breakers)
 
 
@@ -191,6 +203,30 @@ class Leased(Frozen):
     held: Amount
     day: date
     shortfall: Shortfall | None = None
+
+
+class TopUp(Amount):
+    hold_id: str
+    accounts: list[str]
+    """The names under which the coordinator keeps the budgets that it has raised."""
+
+
+class Recovered(Frozen):
+    """What the ledger has of a coordinator's state."""
+
+    spent: dict[str, dict[str, Amount]]
+    """For `daily`, `monthly` and `batch`: by the tenant, by "" for the whole team, or by the batch's id."""
+    top_ups: list[TopUp]
+    freezes: list[Breaker]
+
+
+class Handover(Frozen):
+    """The reply to the query `handover`, which a coordinator's successor makes."""
+
+    packed: str = ""
+    """Its whole state."""
+    events: list[Event] = Field(default_factory=list)
+    """Its newest events, which it may not have delivered."""
 
 
 class Queue(Frozen):

@@ -1,4 +1,4 @@
-"""Reports the health of model calls to an agent's circuit breaker, and waits while the agent is paused."""
+"""Reports the health of model calls to an agent's breaker, and waits while an agent or a tool is barred."""
 
 from datetime import timedelta
 
@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.breaker import Breaker, Health
-from retinue.schemas.payloads.calls import ModelReply
+from retinue.schemas.payloads.calls import FindFreeze, ModelReply, ToolReply
 from retinue.schemas.payloads.coordination import Report
 from retinue.schemas.team_file.definition import served_name
 from retinue.schemas.value import digest
@@ -61,22 +61,21 @@ async def report(scope: Scope, turn: Turn, health: Health, said: str) -> None:
     breaker = (await scope.ask_coordinator(request, f"tell the breaker of {scope.agent}: {health}")).breaker
     if breaker is not None and breaker.tripped_by == request.attempt:
         scope.record("breaker_tripped", {"state": breaker.state, "reason": breaker.reason})
-        footer = _how_to_release(scope)
+        footer = _how_to_release(scope, breaker)
         title = f"{chain.team}: {scope.agent} is {breaker.state}"
-        await notify(scope, topic="breaker", title=title, body=_describe(breaker), footer=footer)
+        await notify(scope, topic="breaker", title=title, body=breaker.description, footer=footer)
 
 
 async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     """Schedule the next attempt for a paused agent, or raise if the work should not wait for it."""
     if not breaker.frozen and len(scope.definition.models[scope.agent]) > 1:
-        raise Paused("agent_paused", _describe(breaker))
+        raise Paused("agent_paused", breaker.description)
     if not scope.may_hold or scope.state.mode.trial:
-        raise Failure("agent_paused", _describe(breaker))
+        raise Failure("agent_paused", breaker.description)
     now = workflow.now()
     if turn.barred_since is None:
         turn.barred_since = now
-        scope.warn(f"`{scope.path}` had to wait: {_describe(breaker)}")
-        scope.record("waiting", {"why": f"{_describe(breaker)}; `{_how_to_release(scope)}` ends that"})
+        _record_wait(scope, breaker)
     # A person may release it at any moment.
     moment = next_poll_time(turn.barred_since, now, _LONGEST_LOOK_SECONDS, workflow.random().random())
     if (until := breaker.paused_until) and now < until <= moment:
@@ -86,11 +85,27 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
     await give_back(scope)
 
 
-def _describe(breaker: Breaker) -> str:
-    whose = "" if breaker.tenant in (None, "default") else f" for the tenant `{breaker.tenant}`"
-    until = "a person releases it" if breaker.frozen else f"{breaker.paused_until:%Y-%m-%d %H:%M:%S} UTC"
-    return f"`{breaker.agent}` is {breaker.state}{whose} until {until}, because {breaker.reason}"
+async def wait_for_release(scope: Scope, reply: ToolReply) -> bool:
+    """If a freeze has barred a tool's attempt and the work may wait, wait for the release. Says whether it did."""
+    if (breaker := reply.barred_by) is None or not scope.may_hold or scope.state.mode.trial:
+        return False
+    _record_wait(scope, breaker)
+    await give_back(scope)
+    since, is_frozen = workflow.now(), True
+    request = FindFreeze(tool=breaker.tool, tenant=scope.state.chain.tenant)
+    while is_frozen:
+        moment = next_poll_time(since, workflow.now(), _LONGEST_LOOK_SECONDS, workflow.random().random())
+        await scope.sleep_until(moment, f"{scope.path}: {breaker.tool} is frozen")
+        await scope.checkpoint()
+        is_frozen = await scope.compute(request, bool, f"is {breaker.tool} still frozen?")
+    return True
 
 
-def _how_to_release(scope: Scope) -> str:
-    return f"retinue agents release {served_name(scope.state.top_team, scope.state.chain.team)} {scope.agent}"
+def _record_wait(scope: Scope, breaker: Breaker) -> None:
+    scope.warn(f"`{scope.path}` had to wait: {breaker.description}")
+    scope.record("waiting", {"why": f"{breaker.description}; `{_how_to_release(scope, breaker)}` ends that"})
+
+
+def _how_to_release(scope: Scope, breaker: Breaker) -> str:
+    team = served_name(scope.state.top_team, scope.state.chain.team)
+    return f"retinue {breaker.kind}s release {team} {breaker.name}"

@@ -13,7 +13,7 @@ from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.tools.samples import sample_of
-from retinue.workflows.calls import revision1
+from retinue.workflows.calls import breakers, revision1
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.journal_entries import OpenEntry, open_entry
 from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, fault_message, record
@@ -90,12 +90,12 @@ class ToolCall:
             # The workflow may have been reset during those waits.
             is_in_doubt = self._decide() == "in_doubt"
             reply, attempt_id = await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt)
-            if reply.fault is None or reply.fault.kind not in ("unserved", "changed"):
-                return self._handle_reply(reply, attempt_id, entry)
-            if reply.fault.kind == "unserved":
+            if reply.fault and reply.fault.kind == "unserved":
                 await self.arguments.await_worker(reply.fault)
-            else:
+            elif reply.fault and reply.fault.kind == "changed":
                 call.hold_id, call.approved = "", reply.result
+            elif not await breakers.wait_for_release(scope, reply):
+                return self._handle_reply(reply, attempt_id, entry)
         return None
 
     @property

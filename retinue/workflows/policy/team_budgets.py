@@ -1,12 +1,12 @@
 """A team's daily, monthly and batch budgets. Tasks lease from them, so most calls need no request."""
 
 from collections import defaultdict
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 from pydantic import Field
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.payloads.coordination import BATCH_OWNER, Amount, Lease, Leased, Shortfall
+from retinue.schemas.payloads.coordination import BATCH_OWNER, Amount, Lease, Leased, Recovered, Shortfall
 from retinue.schemas.team_file.budget import Budget, PeriodBudget
 
 MOST_ACCOUNTS = 20_000
@@ -56,6 +56,10 @@ class TeamBudgets(Mutable):
     holdings: dict[str, HeldLease] = Field(default_factory=dict)
     waiters: dict[str, Waiter] = Field(default_factory=dict)
     """By workflow id, in the order of their coming."""
+    unknown_before: datetime | None = None
+    """What was spent before this moment has yet to be read from the ledger. Until then, nothing is leased."""
+    recovered_on: date | None = None
+    """On this day, tasks may report on leases that an earlier coordinator gave them."""
 
     def lease(self, asked: Lease, today: date) -> Leased:
         """Replace a task's lease. A repeated request changes nothing.
@@ -70,7 +74,7 @@ class TeamBudgets(Mutable):
         budgets: dict[str, Budget] = {
             period: it for period, it in [*asked.budgets.items(), (_BATCH, asked.batch)] if it
         }
-        names = {period: _name(period, budget, asked.tenant, today) for period, budget in budgets.items()}
+        names = {period: _name(period, _owner(it, asked.tenant), today) for period, it in budgets.items()}
         if len(self.accounts) >= MOST_ACCOUNTS and not all(name in self.accounts for name in names.values()):
             message = f"the team keeps {MOST_ACCOUNTS:,} daily and monthly budgets, which is the limit"
             return Leased(held=Amount(), day=today, shortfall=Shortfall(message=message, top_up={}))
@@ -78,8 +82,14 @@ class TeamBudgets(Mutable):
 
         if _BATCH in accounts:
             accounts[_BATCH].kept_until = today + _BATCH_KEPT
+        if old is None and (self.unknown_before or today == self.recovered_on):
+            # The ledger may have had a part of this already, but nobody knows which.
+            for account in accounts.values():
+                account.spent += asked.spent
 
         def fits(calls: int) -> bool:
+            if self.unknown_before:
+                return False
             more = asked.in_flight + asked.need * calls
             return not any(it.excess(budgets[period], it.held + more) for period, it in accounts.items())
 
@@ -103,6 +113,8 @@ class TeamBudgets(Mutable):
 
     def release_waiters(self) -> list[str]:
         """Take out the waiters that would now get another reply: a lease, or a shortfall."""
+        if self.unknown_before:
+            return []
         promised, released = defaultdict[str, Amount](Amount), []
         for workflow_id, waiter in self.waiters.items():
             need, limits = waiter.need, waiter.budgets.items()
@@ -128,6 +140,30 @@ class TeamBudgets(Mutable):
         if holder in self.holdings:
             self._close(holder, self.holdings[holder].held)
 
+    def recover(self, found: Recovered) -> None:
+        """Add what the ledger has to what tasks have reported in the meantime."""
+        assert self.unknown_before is not None
+        day, self.unknown_before = self.unknown_before.date(), None
+        for period, by_owner in found.spent.items():
+            for owner, spent in by_owner.items():
+                account = self.accounts.setdefault(_name(period, owner, day), PeriodAccount())
+                account.spent += spent
+                self.recovered_on = day
+                if period == _BATCH:
+                    account.kept_until = day + _BATCH_KEPT
+        for top_up in found.top_ups:
+            for name in (name for name in top_up.accounts if name.startswith(_current(day))):
+                account = self.accounts.setdefault(name, PeriodAccount())
+                account.top_ups[top_up.hold_id] = Amount(tokens=top_up.tokens, usd=top_up.usd)
+
+    def spent_in(self, period: str, today: date) -> Amount:
+        """Over all tenants."""
+        prefix = _name(period, "", today)
+        return sum((it.spent for name, it in self.accounts.items() if name.startswith(prefix)), Amount())
+
+    def raised_by(self, hold_id: str) -> list[str]:
+        return [name for name, account in self.accounts.items() if hold_id in account.top_ups]
+
     def _close(self, holder: str, spent: Amount) -> None:
         holding = self.holdings.pop(holder)
         for name in holding.accounts:
@@ -136,7 +172,7 @@ class TeamBudgets(Mutable):
 
     def _turn_to(self, today: date) -> None:
         if today != self.today:
-            current = (f"{today} ", f"{today:%Y-%m} ")
+            current = _current(today)
             self.accounts = {
                 name: it
                 for name, it in self.accounts.items()
@@ -145,11 +181,20 @@ class TeamBudgets(Mutable):
             self.today = today
 
 
-def _name(period: str, budget: Budget, tenant: str, today: date) -> str:
+def _name(period: str, owner: str, today: date) -> str:
+    when = {"daily": today.isoformat(), "monthly": f"{today:%Y-%m}", _BATCH: _BATCH}[period]
+    return f"{when} {owner}"
+
+
+def _current(today: date) -> tuple[str, str]:
+    """How the names of this day's and this month's accounts begin."""
+    return _name("daily", "", today), _name("monthly", "", today)
+
+
+def _owner(budget: Budget, tenant: str) -> str:
     if not isinstance(budget, PeriodBudget):
-        return f"{period} {getattr(budget, 'id', '')}"
-    when = today.isoformat() if period == "daily" else f"{today:%Y-%m}"
-    return f"{when} {tenant if budget.per == 'tenant' else ''}"
+        return getattr(budget, "id", "")
+    return tenant if budget.per == "tenant" else ""
 
 
 def _shortfall(period: str, budget: Budget, account: PeriodAccount, asked: Lease) -> Shortfall | None:
