@@ -11,11 +11,13 @@ from temporalio.service import RPCError
 from retinue.client.core import checked_id
 from retinue.client.errors import explaining, validating
 from retinue.client.task import TaskHandle
-from retinue.schemas.conversation import Response, Utterance
+from retinue.schemas.conversation import BUSY, Response, Utterance
 from retinue.schemas.envelope import Envelope, Priority
 from retinue.schemas.errors import NotFound, RetinueError
 from retinue.schemas.hold import REFUSED
 from retinue.temporal.rpc import unless_missing
+
+_LONGEST_PAUSE_SECONDS = 2
 
 
 class Conversation(TaskHandle):
@@ -31,6 +33,7 @@ class Conversation(TaskHandle):
         id = uuid.uuid4().hex if id is None else checked_id(id)
         with validating():
             message = Utterance(input=input, priority=priority, id=id, **more)
+        pause = 0.25
         while True:
             try:
                 response: Response = await self._handle.execute_update("say", message, result_type=Response)
@@ -39,9 +42,13 @@ class Conversation(TaskHandle):
                     raise cause from None
                 if isinstance(cause, ApplicationError) and cause.type == REFUSED:
                     raise RetinueError(cause.message) from None
-                if await self._has_ended():
+                if isinstance(cause, ApplicationError) and cause.type == BUSY:
+                    # A round that fails meanwhile has to block this message, like one that was let in.
+                    message = message.model_copy(update=cause.details[0] if message.seen is None else {})
+                elif await self._has_ended():
                     raise RetinueError(f"the conversation `{self.id}` has ended") from None
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
             else:
                 return response
 

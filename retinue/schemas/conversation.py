@@ -10,6 +10,9 @@ from retinue.schemas.envelope import Error, Meta, Priority
 GATE_SCHEMA = {"work": "bool", "reply": "string"}
 GATE_DUTY = "Say whether this message asks for the team's `work`. If it is only small talk, give a short `reply` to it."
 
+BUSY = "busy"
+"""The type of the error with which `say` declines a message for now. Its detail has the message's `seen`."""
+
 
 class Utterance(Section):
     """The argument of the update `say`."""

@@ -24,6 +24,7 @@ from retinue.simulator.server import Server
 from retinue.temporal import sdk
 
 _UPDATES_IN_FLIGHT = 10
+_UPDATES_PER_RUN = 2000
 _COMPLETED = Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED
 
 
@@ -109,6 +110,8 @@ class Service(sdk.LocalService):
             run = self._running(request.workflow_execution)
             if sum(update.outcome is None for update in run.updates.values()) >= _UPDATES_IN_FLIGHT:
                 raise _error(RPCStatusCode.RESOURCE_EXHAUSTED, "too many updates are in flight")
+            if len(run.updates) >= _UPDATES_PER_RUN:
+                raise _error(RPCStatusCode.FAILED_PRECONDITION, "the run has had too many updates")
             job = jobs.DoUpdate(
                 id=id, protocol_instance_id=id, name=given.name, input=given.args.payloads, run_validator=True
             )

@@ -51,6 +51,10 @@ class ConversationState(Mutable):
     response: Response | None = None
 
     @property
+    def rounds_ended(self) -> int:
+        return self.rounds - (self.message is not None)
+
+    @property
     def work(self) -> Work:
         """The work of the round under way."""
         return Work("round", listed=self.writes)

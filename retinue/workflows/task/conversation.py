@@ -74,9 +74,7 @@ async def respond(scope: Scope, argument: Any) -> Response:
     if id not in conversation.responses and all(
         it.id != id for it in filter(None, [*conversation.inbox, conversation.message])
     ):
-        seen = (
-            conversation.rounds - (conversation.message is not None) if message.seen is None else message.seen
-        )
+        seen = conversation.rounds_ended if message.seen is None else message.seen
         conversation.inbox.append(message.model_copy(update={"id": id, "seen": seen}))
         conversation.inbox.sort(key=lambda it: it.priority != "urgent")
     await wait_until(lambda: id in conversation.responses or scope.state.outcome is not None)

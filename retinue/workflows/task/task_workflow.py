@@ -33,6 +33,7 @@ from retinue.workflows.steps.flow import perform
 from retinue.workflows.steps.publishing import apply_cancel_on
 from retinue.workflows.subteams import take_report
 from retinue.workflows.task import ending
+from retinue.workflows.task.callers import Callers
 from retinue.workflows.task.conversation import respond, validate_message
 from retinue.workflows.task.deadline import enforce_deadline
 from retinue.workflows.task.lifecycle import conclude, run_task
@@ -50,6 +51,7 @@ class Task:
         self._halt: Exception | None = None
         self._chain_is_closed = False
         self._ended = False
+        self._callers = Callers()
 
     @property
     def state(self) -> TaskState | None:
@@ -125,12 +127,17 @@ class Task:
 
     @workflow.update(unfinished_policy=_ABANDON)
     async def say(self, argument: Any) -> Response:
-        return await respond(self._scope or await self._await_scope(), argument)
+        with self._callers.counting():
+            return await respond(self._scope or await self._await_scope(), argument)
 
     @say.validator
     def _refuse_a_message_early(self, argument: Any) -> None:
-        if self._scope is not None:
-            validate_message(self._scope.state, argument)
+        if (state := self.state) is None:
+            self._callers.check_room_before_start()
+        else:
+            message = validate_message(state, argument)
+            assert state.conversation is not None
+            self._callers.check_room(state.conversation, message)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def end(self) -> None:
