@@ -6,15 +6,20 @@ from functools import lru_cache, partial
 
 from temporalio import activity
 
+from retinue.analytics import earlier_tasks
 from retinue.analytics.database import Database
 from retinue.analytics.permits import has_permit
 from retinue.schemas.base import Mistake
 from retinue.schemas.envelope import Error
+from retinue.schemas.errors import RetinueError
 from retinue.schemas.payloads.calls import Identify, Pin, Pinned, YieldWorkflowTask
 from retinue.schemas.revision import REVISION
 from retinue.schemas.team_file.definition import Definition
 from retinue.teams.models import with_model
 from retinue.teams.validation import input_refusal
+
+# Temporal gives a workflow task 10 s, and this activity is part of one.
+_LEDGER_SECONDS = 5
 
 
 class Start:
@@ -33,15 +38,23 @@ class Start:
             (definition, version), refusal = self._written(None), str(mistake)
         if self._team.input_schema and not (refusal or request.is_conversation):
             refusal = await asyncio.to_thread(input_refusal, self._team, request.input)
+        id, earlier, id_is_unchecked = str(activity.info().workflow_id), None, False
+        if request.checks_id:
+            try:
+                async with asyncio.timeout(_LEDGER_SECONDS):
+                    earlier = await earlier_tasks.find(self._database, id, request.input)
+            except (RetinueError, TimeoutError):
+                id_is_unchecked = True
         return Pinned(
             definition=definition,
             version=version,
             run_id=await identify(Identify()),
             secret=self._new_secret(),
             revision=REVISION,
-            has_permit=request.asks_for_a_permit
-            and await has_permit(self._database, str(activity.info().workflow_id)),
+            has_permit=request.asks_for_a_permit and await has_permit(self._database, id),
             input_error=Error(code="invalid_input", message=refusal) if refusal else None,
+            earlier=earlier,
+            id_is_unchecked=id_is_unchecked,
         )
 
 

@@ -28,7 +28,7 @@ class Conversation(TaskHandle):
     ) -> Response:
         """Send a message and wait for the reply, through any outage and any hold.
 
-        A message with a known `id` is not processed again.
+        A message with a known `id` is not processed again. It gets its first reply, or after ten more rounds an error.
         """
         id = uuid.uuid4().hex if id is None else checked_id(id)
         with validating():

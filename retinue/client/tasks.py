@@ -5,9 +5,7 @@ import logging
 import shlex
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import (
-    asynccontextmanager,
-)
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -23,11 +21,11 @@ from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS, Core, Team, checked_id, task_request
 from retinue.client.errors import explaining
 from retinue.client.task import TaskHandle
-from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Priority
-from retinue.schemas.errors import RetinueError
+from retinue.schemas.envelope import NEW_ID_MEMO, REPEAT_MEMO, WORKFLOW_TYPE, Envelope, Priority
+from retinue.schemas.errors import NotFound, RetinueError
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.team_file.definition import task_queue
-from retinue.schemas.value import fitted
+from retinue.schemas.value import canonical, fitted
 from retinue.teams.load import LoadedTeam
 from retinue.temporal.rpc import describe
 
@@ -47,12 +45,14 @@ class Tasks(Core):
     ) -> TaskHandle:
         """Hand a task to the team's workers. If a task has this `id` already, attach to that one.
 
+        If only the ledger still has that task, nothing runs, and the result is the ledger's, with a warning.
         With no `tenant`, a new task is the tenant `default`'s, and an existing one may be any tenant's.
         `more` may have a `model` for every agent, or `trial="dry"` for a run that changes nothing.
         """
         team = self._resolve_team(team)
         name = team if isinstance(team, str) else team.name
         request = task_request(input, "default" if tenant is None else tenant, priority, **more)
+        memo = {NEW_ID_MEMO: True} if id is None else None
         id = fitted(f"{name}-{uuid.uuid4().hex[:12]}", TASK_ID_BYTES) if id is None else checked_id(id)
         if request.is_a_test:
             await issue_permit(await self.services.database(), id)
@@ -69,6 +69,7 @@ class Tasks(Core):
                     priority=TemporalPriority(priority_key=1 if priority == "urgent" else None),
                     # So that the task pins this process's definition, whoever else serves the team.
                     request_eager_start=self._workers.serves(name),
+                    memo=memo,
                     static_summary=f"A task of the team {name}",
                 )
             except exceptions.WorkflowAlreadyStartedError:
@@ -78,6 +79,8 @@ class Tasks(Core):
             raise RetinueError(f"the id `{id}` belongs to a task of the team `{other}`; choose another")
         if attached and tenant is not None and await task.tenant() != request.tenant:
             raise RetinueError(f"the id `{id}` belongs to a task of another tenant; choose another")
+        if attached and input is not None:
+            await _warn_of_another_input(task, input)
         task.attached = attached
         return task
 
@@ -142,8 +145,10 @@ class Tasks(Core):
         return TaskHandle(self.services, temporal.get_workflow_handle(id), ui and f"{ui.rstrip('/')}/{page}")
 
     async def has_task(self, id: str) -> bool:
+        """Whether Temporal has the task itself, and not only a later start of its id that ran nothing."""
         with explaining(id):
-            return await describe(await self.services.temporal(), id) is not None
+            found = await describe(await self.services.temporal(), id)
+        return found is not None and REPEAT_MEMO not in found.raw_info.memo.fields
 
     async def has_worker(self, team: str) -> bool:
         """Whether Temporal lists a worker for the team.
@@ -158,3 +163,10 @@ class Tasks(Core):
         )
         with explaining(team):
             return bool((await temporal.workflow_service.describe_task_queue(request, retry=True)).pollers)
+
+
+async def _warn_of_another_input(task: TaskHandle, input: Any) -> None:
+    # The first run of a long task may have left Temporal.
+    with suppress(NotFound):
+        if canonical(await task.input()) != canonical(input):
+            log.warning("The id `%s` came before with another input, so this input was not used.", task.id)

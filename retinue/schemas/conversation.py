@@ -1,6 +1,6 @@
 """A task that takes many messages, and runs its flow once for each."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -38,3 +38,7 @@ class Response(Frozen):
     refers_to: list[str] = Field(default_factory=list)
     states: dict[str, str] = Field(default_factory=dict)
     meta: Meta = Field(default_factory=Meta)
+
+    def with_warning(self, message: str) -> Self:
+        meta = self.meta.model_copy(update={"warnings": [*self.meta.warnings, message]})
+        return self.model_copy(update={"meta": meta})

@@ -24,6 +24,12 @@ WORKFLOW_TYPE = "Task"
 OUTCOME_MEMO = "outcome"
 """Temporal gives a cancelled workflow no result, so such a task leaves its envelope in this memo."""
 
+NEW_ID_MEMO = "has_new_id"
+"""The client has just made the task's id up, so the ledger need not be asked for it."""
+
+REPEAT_MEMO = "repeat_of"
+"""The workflow is no task, since an earlier one has had its id. The memo has that one's `task_id`."""
+
 
 _IF_GIVEN = Field(exclude_if=lambda value: value is None)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from clickhouse_connect.driver.binding import bind_query
 
-from retinue.analytics import migrate, recovery, store
+from retinue.analytics import earlier_tasks, migrate, recovery, store
 from retinue.analytics.database import INSERT_SETTINGS, READ_SETTINGS, Database, LedgerUnavailable, reason_in
 from retinue.schemas.errors import RetinueError
 
@@ -40,6 +40,7 @@ class MemoryDatabase(Database):
         self._first_coordinators: dict[str, int] = {}
         """When each team's first coordinator started."""
         self._handed_over: defaultdict[str, int] = defaultdict(int)
+        self._was_changed = False
 
     async def open(self) -> None:
         await self._reach()
@@ -61,6 +62,7 @@ class MemoryDatabase(Database):
         await self._reach()
         self._catch_up(statement)
         self._values.clear()
+        self._was_changed = True
         _run(statement, parameters, {"mutations_sync": 2})
 
     async def read(self, query: str, parameters: dict[str, Any] | None, output_format: str) -> bytes:
@@ -71,13 +73,19 @@ class MemoryDatabase(Database):
         return _run(query, parameters, READ_SETTINGS, output_format)
 
     async def rows(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
-        """A simulation's first coordinator recovers nothing, even if the engine has rows of earlier simulations."""
-        if query in recovery.QUERIES and parameters:
-            started = parameters["before"]
-            if self._first_coordinators.setdefault(parameters["served"], started) == started:
-                await self._reach()
-                return []
+        """Answers the engine's own lookups. chdb is slow to start, and has other simulations' rows too."""
+        if query in recovery.QUERIES and parameters and self._is_first_coordinator(parameters):
+            await self._reach()
+            return []
+        if query == earlier_tasks.FIND and parameters and not self._was_changed:
+            await self._reach()
+            own = (row for row in self.tables["event_log"] if row["trace_id"] == parameters["id"])
+            return [dict(row) for row in own if row["kind"] in parameters["kinds"]]
         return await super().rows(query, parameters)
+
+    def _is_first_coordinator(self, parameters: dict[str, Any]) -> bool:
+        started: int = parameters["before"]
+        return self._first_coordinators.setdefault(parameters["served"], started) == started
 
     async def _reach(self) -> None:
         await asyncio.sleep(0)

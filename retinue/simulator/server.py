@@ -132,6 +132,10 @@ class Server:
     def find(self, id: str, run_id: str = "") -> Run | None:
         return self.runs.get(run_id) if run_id else self.newest.get(id)
 
+    def forget(self, id: str) -> None:
+        """As when the retention of a closed workflow is over: its id is free again."""
+        assert not self.newest.pop(id).is_running
+
     def deliver(self, run: Run, job: Job) -> None:
         if run.is_running:
             run.jobs.append(job)

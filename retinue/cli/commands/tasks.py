@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -56,12 +56,16 @@ async def run(
 
 async def _check_it_can_be_followed(client: "Client", target: "str | LoadedTeam", id: str) -> None:
     """Refuse an unknown id, which would otherwise start a task with no input, fail, and use the id up."""
+    from retinue.analytics import earlier_tasks
     from retinue.client.core import checked_id
     from retinue.schemas.errors import NotFound, RetinueError
     from retinue.teams.validation import input_refusal
 
     if await client.has_task(checked_id(id)):
         return
+    with suppress(RetinueError):
+        if await earlier_tasks.find(await client.services.database(), id, None):
+            return
     try:
         definition = await client.definition(target)
     except RetinueError:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Effect, Frozen, omitted
 from retinue.schemas.bus import Message
-from retinue.schemas.envelope import Error
+from retinue.schemas.envelope import Envelope, Error
 from retinue.schemas.event import Event
 from retinue.schemas.hold import Answer
 from retinue.schemas.memory import Access, Seen
@@ -35,6 +35,21 @@ class Pin(Request):
     model: str | None = None
     is_conversation: bool = False
     asks_for_a_permit: bool = omitted(False)
+    checks_id: bool = omitted(False)
+
+
+class EarlierTask(Frozen):
+    """What the ledger has of a task whose id is given again."""
+
+    task_id: str
+    team: str
+    tenant: str
+    started_at: str
+    has_this_input: bool | None
+    """None if its input is masked or erased."""
+    envelope: Envelope | None
+    """None if the ledger has no end of it."""
+    is_partial: bool
 
 
 class Pinned(Frozen):
@@ -49,6 +64,9 @@ class Pinned(Frozen):
     """Whether the task may use the switches of `retinue stress`. Release 0.1.0 let every task."""
     revision: int = 1
     """The worker's engine revision. Release 0.1.0 sent none, hence the default."""
+    earlier: EarlierTask | None = omitted(None)
+    id_is_unchecked: bool = omitted(False)
+    """The ledger did not answer in time."""
 
 
 class Identify(Request):

@@ -114,8 +114,8 @@ class RecordPart(Part):
         if message not in self.warnings and len(self.warnings) < _WARNINGS:
             self.warnings.append(message)
 
-    def forget_warnings(self) -> None:
-        self.warnings = []
+    def forget_warnings(self, told: list[str]) -> None:
+        self.warnings = [message for message in self.warnings if message not in told]
 
     def note_loop_told(self, message: str) -> None:
         self.loops_told.append(message)

@@ -35,6 +35,7 @@ from retinue.workflows.steps.flow import run_flow
 _EVENTS = 3
 _RESPONSES_KEPT = 10
 _MESSAGE_BYTES = INLINE_BYTES // 2
+_OTHER_INPUT = "the id `{}` came before with another input, so this input was not used"
 
 
 def validate_message(state: TaskState, argument: Any) -> Utterance:
@@ -51,8 +52,7 @@ def validate_message(state: TaskState, argument: Any) -> Utterance:
         raise Refused("this task is not a conversation")
     if message.fails and not state.conversation.may_be_failed:
         raise Refused("only `retinue stress` can send a message with `fails`")
-    if message.id in state.conversation.forgotten:
-        raise Refused("this message has been answered, and its reply is now only in the ledger")
+    _refuse_if_long_answered(state.conversation, message)
     if message.id not in state.conversation.responses and (
         state.outcome is not None or state.conversation.is_ending
     ):
@@ -63,24 +63,41 @@ def validate_message(state: TaskState, argument: Any) -> Utterance:
     return message
 
 
+def _refuse_if_long_answered(conversation: ConversationState, message: Utterance) -> None:
+    if message.id in conversation.forgotten:
+        raise Refused("this message has been answered, and its reply is now only in the ledger")
+    id = _id_of(message)
+    number = conversation.round_of(id)
+    if number is not None and number <= conversation.rounds_ended and id not in conversation.responses:
+        reason = f"this message has been answered in round {number}, and its reply is now only in the ledger"
+        if conversation.had_another_input(id, message.input):
+            reason += f"; {_OTHER_INPUT.format(id)}"
+        raise Refused(reason)
+
+
+def _id_of(message: Utterance) -> str:
+    update = workflow.current_update_info()
+    assert update is not None
+    return message.id or update.id
+
+
 async def respond(scope: Scope, argument: Any) -> Response:
-    message, conversation, update = (
-        validate_message(scope.state, argument),
-        scope.state.conversation,
-        workflow.current_update_info(),
-    )
-    assert conversation is not None and update is not None
-    id = message.id or update.id
-    if id not in conversation.responses and all(
-        it.id != id for it in filter(None, [*conversation.inbox, conversation.message])
-    ):
+    state, conversation = scope.state, scope.state.conversation
+    message = validate_message(state, argument)
+    assert conversation is not None
+    id = _id_of(message)
+    warning = _OTHER_INPUT.format(id) if conversation.had_another_input(id, message.input) else None
+    if warning and state.revision > 1 and state.outcome is None:
+        scope.record("warning", {"message": warning})
+    if id not in conversation.responses and all(it.id != id for it in conversation.unanswered):
         seen = conversation.rounds_ended if message.seen is None else message.seen
         conversation.inbox.append(message.model_copy(update={"id": id, "seen": seen}))
         conversation.inbox.sort(key=lambda it: it.priority != "urgent")
     await wait_until(lambda: id in conversation.responses or scope.state.outcome is not None)
     if id not in conversation.responses:
         raise Refused("the conversation has ended")
-    return conversation.responses[id]
+    response = conversation.responses[id]
+    return response.with_warning(warning) if warning else response
 
 
 async def converse(scope: Scope, conversation: ConversationState) -> Value:
@@ -122,10 +139,12 @@ async def _begin_next_round(scope: Scope, conversation: ConversationState) -> bo
         state.account.spent,
     )
     conversation.must_fail, conversation.refers_to = message.fails and state.mode.trial is not None, []
+    if state.revision > 1:
+        conversation.note_taken(message)
     state.priority = message.priority
     state.unpin_knowledge()
     state.forget_answers()
-    state.forget_warnings()
+    state.forget_warnings(conversation.warnings_told if state.revision > 1 else state.warnings)
     dispatch = roles.sign(scope, USER, urgent=message.priority == "urgent")
     state.names.clear()
     state.names |= {"input": Value.of(message.input), "dispatch": Value.of(dispatch.model_dump())}
@@ -146,6 +165,7 @@ def _upgrade_revision(scope: Scope, conversation: ConversationState) -> None:
     ):
         state.revision = REVISION
         revision1.begin_history(state, conversation)
+        conversation.note_taken_by_revision_1()
         scope.record("revision_changed", {"revision": REVISION})
 
 
@@ -263,11 +283,9 @@ def _end_round(scope: Scope, conversation: ConversationState, response: Response
     history.end_round(scope, conversation.rounds, conversation.message.input, response.kind, response.data)
     conversation.responses[conversation.message.id] = response
     if len(conversation.responses) > _RESPONSES_KEPT:
-        conversation.forgotten = [
-            *conversation.forgotten[-200:],
-            oldest := next(iter(conversation.responses)),
-        ]
-        del conversation.responses[oldest]
+        del conversation.responses[oldest := next(iter(conversation.responses))]
+        if state.revision == 1:
+            conversation.forgotten = [*conversation.forgotten[-200:], oldest]
     conversation.message = conversation.response = conversation.answer = None
     conversation.question, conversation.clarification, conversation.writes, conversation.since = (
         "",

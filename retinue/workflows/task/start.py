@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic_core
 from pydantic import Field, ValidationError
@@ -12,7 +12,7 @@ from temporalio.common import RawValue
 
 from retinue.schemas.base import Frozen, first_fault
 from retinue.schemas.bus import Header
-from retinue.schemas.envelope import Priority, TaskRequest
+from retinue.schemas.envelope import NEW_ID_MEMO, Priority, TaskRequest
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
 from retinue.schemas.payloads.calls import Identify, Pin, Pinned
@@ -47,8 +47,15 @@ class Resume(Frozen):
     parts: list[Value] = Field(default_factory=list)
 
 
-async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, Failure | None]:
-    """A new task's state, its input, and what is wrong with the request. A refused task is recorded too."""
+class NewTask(NamedTuple):
+    state: TaskState
+    input: Any
+    refusal: Failure | None
+    """What is wrong with the request. A refused task is recorded too."""
+    pinned: Pinned
+
+
+async def create_state(arguments: Sequence[RawValue]) -> NewTask:
     try:
         request, refusal = _parse_request(arguments), None
     except Failure as failure:
@@ -58,6 +65,7 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
         model=request.model,
         is_conversation=bool(request.conversation),
         asks_for_a_permit=request.is_a_test,
+        checks_id=_may_repeat_a_task(),
     )
     pinned = await execute_locally(pin, Pinned)
     definition = _parse_definition(pinned.definition, pinned.revision)
@@ -91,7 +99,7 @@ async def create_state(arguments: Sequence[RawValue]) -> tuple[TaskState, Any, F
         state.reuse, state.journal.effects = fork.reuse, fork.effects
     if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
         refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
-    return state, request.input, refusal
+    return NewTask(state, request.input, refusal, pinned)
 
 
 async def create_child_state(argument: RawValue) -> TaskState:
@@ -174,6 +182,13 @@ def _parse_definition(definition: str, revision: int) -> Definition:
     """Parse a pinned definition. The result is immutable, so a worker's tasks share one."""
     parsed = Definition.model_validate_json(definition)
     return revision1.apply_defaults(parsed) if revision == 1 else parsed
+
+
+def _may_repeat_a_task() -> bool:
+    """Whether the id may be an earlier task's. A run that Temporal starts for a reset, a retry or a cron is meant."""
+    info = workflow.info()
+    is_temporals = bool(info.continued_run_id) or info.run_id != info.original_execution_run_id
+    return not (is_temporals or NEW_ID_MEMO in info.raw_memo)
 
 
 def _is_rerun(run_id: str) -> bool:

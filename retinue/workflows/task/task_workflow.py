@@ -32,12 +32,12 @@ from retinue.workflows.state.values import make_value
 from retinue.workflows.steps.flow import perform
 from retinue.workflows.steps.publishing import apply_cancel_on
 from retinue.workflows.subteams import take_report
-from retinue.workflows.task import ending
+from retinue.workflows.task import ending, repeats
 from retinue.workflows.task.callers import Callers
 from retinue.workflows.task.conversation import respond, validate_message
 from retinue.workflows.task.deadline import enforce_deadline
 from retinue.workflows.task.lifecycle import conclude, run_task
-from retinue.workflows.task.start import create_child_state, create_state, restore_state
+from retinue.workflows.task.start import NewTask, create_child_state, create_state, restore_state
 
 _ABANDON = workflow.HandlerUnfinishedPolicy.ABANDON
 
@@ -187,27 +187,15 @@ class Task:
     async def _run_to_end(self, arguments: Sequence[RawValue]) -> Envelope:
         scope = await self._start(arguments)
         run, state = scope.run, scope.state
-        outbox, parent_link = EventOutbox(state.chain, run.scheduler), state.parent and ParentLink(scope)
-        working = asyncio.create_task(run_task(scope))
-        deadline = asyncio.create_task(enforce_deadline(scope))
-        beside = [
-            give_back_at_rest(scope, working.done),
-            *([parent_link.work(working.done)] if parent_link else []),
-        ]
-        chores = asyncio.gather(*beside)
-        while not working.done():
-            await outbox.work(until=lambda: working.done() or (run.draining and not run.scheduler.in_flight))
-            if state.conversation is not None:
-                # The next message would come during a delivery, and put this off again. So the next run delivers.
-                state.chain.put_back()
-            elif not working.done():
-                await outbox.flush()
-            if not working.done():
-                await ending.continue_as_new(scope)
-        deadline.cancel()
-        await chores
-        envelope, data = await ending.end(scope)
-        self._chain_is_closed = True
+        outbox = EventOutbox(state.chain, run.scheduler)
+        parent_link = ParentLink(scope) if state.parent else None
+        if self._chain_is_closed:
+            assert state.outcome is not None
+            envelope, data = state.outcome, state.outcome.data
+        else:
+            await _work(scope, outbox, parent_link)
+            envelope, data = await ending.end(scope)
+            self._chain_is_closed = True
         await outbox.flush()
         if parent_link:
             await parent_link.report(ending.for_parent(state, envelope))
@@ -230,9 +218,13 @@ class Task:
             scope.learn_from("input", scope.state.track.previous)
             scope.record("team_started", facts, {"input": scope.state.track.previous.shown})
             return scope
-        state, task_input, refusal = await create_state(arguments)
-        scope = self._enter(state)
-        await _begin(scope, task_input, refusal)
+        new = await create_state(arguments)
+        scope = self._enter(new.state)
+        if new.pinned.earlier is None:
+            await _begin(scope, new)
+        else:
+            repeats.stand_in(scope, new.pinned.earlier, new.input)
+            self._chain_is_closed = True
         return scope
 
     def _enter(self, state: TaskState) -> Scope:
@@ -266,8 +258,31 @@ class Task:
         return self._scope
 
 
-async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None:
-    state = scope.state
+async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | None) -> None:
+    """Run the task and all that goes on beside it, until it has its outcome or continues as new."""
+    run, state = scope.run, scope.state
+    working = asyncio.create_task(run_task(scope))
+    deadline = asyncio.create_task(enforce_deadline(scope))
+    beside = [
+        give_back_at_rest(scope, working.done),
+        *([parent_link.work(working.done)] if parent_link else []),
+    ]
+    chores = asyncio.gather(*beside)
+    while not working.done():
+        await outbox.work(until=lambda: working.done() or (run.draining and not run.scheduler.in_flight))
+        if state.conversation is not None:
+            # The next message would come during a delivery, and put this off again. So the next run delivers.
+            state.chain.put_back()
+        elif not working.done():
+            await outbox.flush()
+        if not working.done():
+            await ending.continue_as_new(scope)
+    deadline.cancel()
+    await chores
+
+
+async def _begin(scope: Scope, new: NewTask) -> None:
+    state, task_input, refusal, pinned = new
     facts = TaskStarted(team_version=state.version, priority=state.priority)
     facts |= cast(TaskStarted, state.mode.model_dump(exclude_defaults=True, exclude={"acted"}))
     if state.revision > 1:
@@ -280,6 +295,8 @@ async def _begin(scope: Scope, task_input: Any, refusal: Failure | None) -> None
         facts["message_id"], facts["sender"] = state.header.id, state.header.sender
     scope.learn_from("input", Value(data=task_input))
     scope.record("task_started", facts, {"input": task_input})
+    if pinned.id_is_unchecked:
+        scope.warn(repeats.UNCHECKED)
     try:
         state.names["input"] = state.track.previous = await make_value(scope, task_input)
         if refusal is not None:

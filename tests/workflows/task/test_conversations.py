@@ -109,7 +109,7 @@ async def test_a_failure_blocks_what_follows_until_a_new_instruction(rig, model)
         (3, "blocked"),
         (2, "failed"),
     ]
-    assert (await chat.say("again", id="m1"), rig.effects) == (await first, ["Slow."])
+    assert (await chat.say("first", id="m1"), rig.effects) == (await first, ["Slow."])
     assert ((await chat.say("anew")).kind, rig.effects) == ("answer", ["Slow.", "Fine."])
 
 

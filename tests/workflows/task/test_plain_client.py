@@ -75,15 +75,17 @@ async def test_a_bad_request_fails_the_workflow_with_its_envelope(rig, arguments
     assert await rig.column("tasks", "error_code") == [code]
 
 
-async def test_a_reused_workflow_id_overwrites_nothing(rig):
+async def test_a_reused_workflow_id_runs_nothing_though_temporal_allows_it(rig):
     await rig.serve("flow: [{tool: echo}]")
     temporal = await rig.temporal()
     for text in ("first", "second"):
-        await temporal.execute_workflow(
+        envelope = await temporal.execute_workflow(
             "Task", {"input": text}, id=rig.name, task_queue=f"retinue.{rig.name}"
         )
-    assert len(set(await rig.column("tasks", "task_id"))) == 2
-    assert await rig.column("tool_calls", "result") == ['"first"', '"second"']
+    rig.tasks.append(await rig.client.task(rig.name))
+    assert (envelope["data"], "another input" in envelope["meta"]["warnings"][1]) == ("first", True)
+    assert await rig.column("tasks", "status") == ["success"]
+    assert await rig.column("tool_calls", "result") == ['"first"']
 
 
 async def test_our_client_attaches_to_a_known_id_and_starts_nothing(rig):
