@@ -144,6 +144,7 @@ async def serving(
     )
     recovery = Recovery(name, team.definition, database)
     providers = platform.providers(serve_locally)
+    start = Start(team.definition, database, platform.new_secret)
     transcripts, pages = Transcripts(values), JournalPages(values)
     models = Models(providers, ledger, values, transcripts, coordinator, throttle)
     async with AsyncExitStack() as stack:
@@ -162,12 +163,7 @@ async def serving(
             task_queue(name),
             workflows=_TEAM_WORKFLOWS,
             activities=[
-                *(
-                    Start(team.definition, database, platform.new_secret).pin,
-                    identify,
-                    breathe,
-                    ledger.deliver,
-                ),
+                *(start.pin, start.refresh, identify, breathe, ledger.deliver),
                 *(models.call_model, tools.call_tool, tools.understand),
                 *(
                     coordinator.ask_coordinator,

@@ -1,4 +1,4 @@
-"""What a task asks of the worker before its first step."""
+"""What a task asks of the worker before its first step, and a conversation before each round."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from retinue.analytics.permits import has_permit
 from retinue.schemas.base import Mistake
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.payloads.calls import Identify, Pin, Pinned, YieldWorkflowTask
+from retinue.schemas.payloads.calls import Identify, Pin, Pinned, Refresh, Refreshed, YieldWorkflowTask
 from retinue.schemas.revision import REVISION
 from retinue.schemas.team_file.definition import Definition
 from retinue.teams.models import with_model
@@ -56,6 +56,15 @@ class Start:
             earlier=earlier,
             id_is_unchecked=id_is_unchecked,
         )
+
+    @activity.defn
+    async def refresh(self, request: Refresh) -> Refreshed:
+        try:
+            definition, version = self._written(request.model)
+        except Mistake as mistake:
+            refusal = f"the team has changed, and no longer works with this conversation's model: {mistake}"
+            return Refreshed(version=request.version, refusal=refusal)
+        return Refreshed(version=version, definition=None if version == request.version else definition)
 
 
 def _written(definition: Definition, model: str | None) -> tuple[str, str]:

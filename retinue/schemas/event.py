@@ -14,6 +14,7 @@ EventKind = Literal[
     "task_started",
     "task_reset",
     "revision_changed",
+    "definition_changed",
     "task_ended",
     "team_started",
     "team_ended",

@@ -51,6 +51,11 @@ class RevisionChanged(TypedDict):
     revision: int
 
 
+class DefinitionChanged(TypedDict):
+    team_version: str
+    from_version: str
+
+
 class TeamStarted(TypedDict):
     team_version: str
     workflow_id: str
@@ -305,6 +310,7 @@ Facts = (
     | ChainEnded
     | CompactionFacts
     | Decided
+    | DefinitionChanged
     | Delivered
     | Ended
     | Expired
@@ -335,6 +341,7 @@ FACTS_OF: dict[EventKind, type[Facts]] = {
     "task_started": TaskStarted,
     "task_reset": TaskReset,
     "revision_changed": RevisionChanged,
+    "definition_changed": DefinitionChanged,
     "task_ended": Ended,
     "team_started": TeamStarted,
     "team_ended": Ended,

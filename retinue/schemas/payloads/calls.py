@@ -69,6 +69,22 @@ class Pinned(Frozen):
     """The ledger did not answer in time."""
 
 
+class Refresh(Request):
+    """Asks the worker whether it serves another definition than a conversation has."""
+
+    activity = "refresh"
+
+    version: str
+    model: str | None
+
+
+class Refreshed(Frozen):
+    version: str
+    definition: str | None = None
+    """The definition as JSON, if it is another."""
+    refusal: str | None = None
+
+
 class Identify(Request):
     """Asks which run this is. The answer is recorded, so a replay after a reset still gives the first."""
 

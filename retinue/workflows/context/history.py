@@ -128,6 +128,9 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
     said, answered = wording.round_message(kind, message), wording.round_answer(kind, data)
     if history.turns.keys() >= _keys(scope.definition):
         history.dialogue = Log()
+        # An agent that a deploy has removed may come back.
+        for own in history.agents.values():
+            own.dialogue_from = history.dialogue.extent
     else:
         has_vision = any(it.vision for team in scope.definition.family() for it in team.team.agents)
         for it in (said, answered):
@@ -146,6 +149,15 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
         own.images, own.anchors = _newest(own.images), _newest(own.anchors)
         history.agents[key] = own
     history.turns, history.last_round = {}, number
+
+
+def warn_of_newcomers(scope: Scope, new: Definition) -> None:
+    """Warn of each agent that a new definition adds, unless the dialogue has all rounds to show it."""
+    history = scope.state.history
+    if history is None or history.dialogue.extent.count // 2 == history.last_round:
+        return
+    for key in sorted(_keys(new) - _keys(scope.definition) - history.agents.keys()):
+        scope.warn(f"`{key}` is new to this conversation, and is not shown all of its earlier rounds")
 
 
 def for_sub_team(scope: Scope, below: Definition) -> History | None:

@@ -32,6 +32,10 @@ class ConversationState(Mutable):
     """Under engine revision 1, the newest ids that `responses` has dropped."""
     taken: dict[str, Taken] = omitted({})
     """By the digest of the message's id. The ledger may be down or behind, so it could not stand in for this."""
+    turned_away: dict[str, str] = omitted({})
+    """The id of the last message that was refused when its turn came, and the reason."""
+    model: str | None = omitted(None)
+    """The model that replaces every agent's own."""
     rounds: int = 0
     since: datetime | None = None
     """When the last round began, or ended."""

@@ -20,9 +20,11 @@ from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.payloads.fork import BatchBudget, Reuse
 from retinue.schemas.payloads.history import History
 from retinue.schemas.payloads.journal import WriteSummary
+from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.contract import Anchor
 from retinue.schemas.team_file.definition import SharedDefinition
 from retinue.schemas.team_file.steps import HoldSettings
+from retinue.schemas.team_file.team import Team
 from retinue.schemas.team_file.verdict import Repair
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.policy.budget import BudgetAccount
@@ -167,6 +169,26 @@ class BudgetPart(Part):
         limit = self.account.spent.tokens + tokens
         self.account.budget = self.account.budget.model_copy(update={"tokens": limit})
 
+    def change_budgets(self, old: Team, new: Team) -> None:
+        """Move to another team's limits. What has been spent still counts, and so do top-ups."""
+        self.account.budget = _moved(self.account.budget, old.budget, new.budget)
+        declared = {agent.name: agent.budget for agent in old.agents}
+        for agent in new.agents:
+            fresh = BudgetAccount(owner=f"`{agent.name}`", budget=Budget())
+            account = self.agent_accounts.setdefault(agent.name, fresh)
+            account.budget = _moved(account.budget, declared.get(agent.name, Budget()), agent.budget)
+        if not self.lease.held:
+            # A daily budget that is added is not charged for earlier rounds.
+            self.lease.booked = Amount.of(self.account.spent)
+
+
+def _moved(limit: Budget, old: Budget, new: Budget) -> Budget:
+    top_ups = Amount(
+        tokens=limit.tokens - old.tokens if limit.tokens and old.tokens else 0,
+        usd=limit.usd - old.usd if limit.usd and old.usd else 0,
+    )
+    return top_ups.added_to(new)
+
 
 class HoldState(Mutable):
     """A hold, from when its step opens it until that step has read the answer."""
@@ -287,3 +309,6 @@ class AgentsPart(Part):
 
     def forget_answers(self) -> None:
         self.have_answered = []
+
+    def forget_role_state(self, agent: str) -> None:
+        del self.role_states[agent]

@@ -31,6 +31,7 @@ from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope, Stopped
 from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.steps.flow import run_flow
+from retinue.workflows.task import definitions
 
 _EVENTS = 3
 _RESPONSES_KEPT = 10
@@ -57,10 +58,14 @@ def validate_message(state: TaskState, argument: Any) -> Utterance:
         state.outcome is not None or state.conversation.is_ending
     ):
         raise Refused("the conversation has ended")
-    is_a_choice = references.chosen_option(as_text(message.input), state.conversation.options)
-    if not is_a_choice and (refusal := input_refusal(state.definition.team, message.input)):
-        raise Refused(refusal)
     return message
+
+
+def _misfit(state: TaskState, conversation: ConversationState, message: Utterance) -> str | None:
+    """Why the team cannot take a message. This is asked at the message's turn, of the definition that it gets."""
+    if not references.chosen_option(as_text(message.input), conversation.options):
+        return input_refusal(state.definition.team, message.input)
+    return None if state.has_anchors else "the team has changed since it asked; say in full what you want"
 
 
 def _refuse_if_long_answered(conversation: ConversationState, message: Utterance) -> None:
@@ -86,16 +91,23 @@ async def respond(scope: Scope, argument: Any) -> Response:
     message = validate_message(state, argument)
     assert conversation is not None
     id = _id_of(message)
+    # Revision 1 has refused such a message as it came.
+    misfit = state.revision == 1 and _misfit(state, conversation, message)
+    if misfit and not (state.revision < REVISION and workflow.patched(f"input-checked-at-its-turn-{id}")):
+        raise Refused(misfit)
     warning = _OTHER_INPUT.format(id) if conversation.had_another_input(id, message.input) else None
     if warning and state.revision > 1 and state.outcome is None:
         scope.record("warning", {"message": warning})
     if id not in conversation.responses and all(it.id != id for it in conversation.unanswered):
         seen = conversation.rounds_ended if message.seen is None else message.seen
+        conversation.turned_away.pop(id, None)
         conversation.inbox.append(message.model_copy(update={"id": id, "seen": seen}))
         conversation.inbox.sort(key=lambda it: it.priority != "urgent")
-    await wait_until(lambda: id in conversation.responses or scope.state.outcome is not None)
+    await wait_until(
+        lambda: id in conversation.responses or id in conversation.turned_away or state.outcome is not None
+    )
     if id not in conversation.responses:
-        raise Refused("the conversation has ended")
+        raise Refused(conversation.turned_away.get(id, "the conversation has ended"))
     response = conversation.responses[id]
     return response.with_warning(warning) if warning else response
 
@@ -116,23 +128,36 @@ async def converse(scope: Scope, conversation: ConversationState) -> Value:
     return state.result
 
 
+async def _next_message(scope: Scope, conversation: ConversationState) -> Utterance | None:
+    """Wait for a message that the team, as it is by then, can take. None if the conversation is over."""
+    state = scope.state
+    while True:
+        idle = timedelta(seconds=scope.definition.team.conversation.idle)
+        if not conversation.inbox:
+            await scope.wait(
+                lambda: bool(conversation.inbox) or conversation.is_ending,
+                until=(conversation.since or state.started_at) + idle,
+                why="waiting for a message",
+            )
+        await scope.checkpoint()
+        if not conversation.inbox:
+            return None
+        if not _upgrade_revision(scope, conversation):
+            return conversation.inbox.pop(0)
+        refusal = await definitions.take_up_current(scope, conversation)
+        message = conversation.inbox.pop(0)
+        if (refusal := refusal or _misfit(state, conversation, message)) is None:
+            return message
+        conversation.turned_away = {message.id: refusal}
+
+
 async def _begin_next_round(scope: Scope, conversation: ConversationState) -> bool:
     state = scope.state
-    idle = timedelta(seconds=scope.definition.team.conversation.idle)
-    if not conversation.inbox:
-        await scope.wait(
-            lambda: bool(conversation.inbox) or conversation.is_ending,
-            until=(conversation.since or state.started_at) + idle,
-            why="waiting for a message",
-        )
-    await scope.checkpoint()
-    if not conversation.inbox:
+    if (message := await _next_message(scope, conversation)) is None:
         conversation.is_ending = True
         return False
-    if not conversation.options:
-        _upgrade_revision(scope, conversation)
     _renew_default_budget(state)
-    message = conversation.message = conversation.inbox.pop(0)
+    conversation.message = message
     conversation.rounds, conversation.since, conversation.spent = (
         conversation.rounds + 1,
         workflow.now(),
@@ -156,17 +181,24 @@ async def _begin_next_round(scope: Scope, conversation: ConversationState) -> bo
     return True
 
 
-def _upgrade_revision(scope: Scope, conversation: ConversationState) -> None:
-    """Move a conversation to the current engine revision, in its first round that is not a replay."""
+def _upgrade_revision(scope: Scope, conversation: ConversationState) -> bool:
+    """Move a conversation to the current engine revision, in its first round that is not a replay.
+
+    Returns False for a round that release 0.1.0 has run.
+    """
     state = scope.state
     # The SDK remembers its first answer for a patch's id, so each round asks under an id of its own.
-    if state.revision < REVISION and workflow.patched(
-        f"revision-{REVISION}-from-round-{conversation.rounds + 1}"
-    ):
+    patch = f"revision-{REVISION}-from-round-{conversation.rounds + 1}"
+    if state.revision == REVISION or not workflow.patched(patch):
+        return state.revision > 1
+    conversation.model = conversation.model or definitions.model_of_all(state.definition)
+    # A choice among anchors needs the revision that has offered it.
+    if not conversation.options:
         state.revision = REVISION
         revision1.begin_history(state, conversation)
         conversation.note_taken_by_revision_1()
         scope.record("revision_changed", {"revision": REVISION})
+    return True
 
 
 def _renew_default_budget(state: TaskState) -> None:

@@ -32,4 +32,15 @@ async def enforce_deadline(scope: Scope) -> None:
             await notify(scope, topic="deadline", title=f"{state.chain.team} is near its deadline", body=body)
     if deadline > workflow.now():
         await workflow.sleep(deadline - workflow.now(), summary="the deadline")
+    _halt(scope, seconds)
+
+
+def halt_if_overdue(scope: Scope) -> None:
+    state = scope.state
+    seconds = state.seconds_allowed
+    if seconds is not None and workflow.now() >= state.started_at + timedelta(seconds=seconds):
+        _halt(scope, seconds)
+
+
+def _halt(scope: Scope, seconds: float) -> None:
     scope.run.halt = scope.run.halt or Failure("timeout", f"the task passed its deadline of {seconds:g}s")

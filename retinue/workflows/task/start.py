@@ -68,7 +68,7 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
         checks_id=_may_repeat_a_task(),
     )
     pinned = await execute_locally(pin, Pinned)
-    definition = _parse_definition(pinned.definition, pinned.revision)
+    definition = parse_definition(pinned.definition, pinned.revision)
     if refusal is None and pinned.input_error:
         refusal = Failure(pinned.input_error.code, pinned.input_error.message)
     if request.trial in STRESS_TRIALS and not pinned.has_permit:
@@ -88,7 +88,7 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
     )
     state.revision = pinned.revision
     if request.conversation:
-        state.conversation = ConversationState(may_be_failed=pinned.has_permit)
+        state.conversation = ConversationState(may_be_failed=pinned.has_permit, model=request.model)
         state.history = History() if state.revision > 1 else None
     chain.secrets.adopt(request.secrets or Secrets())
     state.mode, state.batch = RunMode(trial=request.trial), request.batch
@@ -178,7 +178,7 @@ async def pack_state(scope: Scope, snapshot: bytes) -> Resume:
 
 
 @lru_cache(maxsize=32)
-def _parse_definition(definition: str, revision: int) -> Definition:
+def parse_definition(definition: str, revision: int) -> Definition:
     """Parse a pinned definition. The result is immutable, so a worker's tasks share one."""
     parsed = Definition.model_validate_json(definition)
     return revision1.apply_defaults(parsed) if revision == 1 else parsed

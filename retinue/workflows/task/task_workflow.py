@@ -268,6 +268,18 @@ async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | Non
         *([parent_link.work(working.done)] if parent_link else []),
     ]
     chores = asyncio.gather(*beside)
+
+    async def follow_the_definition() -> None:
+        """A conversation's next definition may have another deadline, or the first budget to lease from."""
+        nonlocal deadline, chores
+        while True:
+            await _await_other_version(state)
+            deadline.cancel()
+            deadline = asyncio.create_task(enforce_deadline(scope))
+            if chores.done():
+                chores = asyncio.gather(give_back_at_rest(scope, working.done))
+
+    following = asyncio.create_task(follow_the_definition()) if state.conversation else None
     while not working.done():
         await outbox.work(until=lambda: working.done() or (run.draining and not run.scheduler.in_flight))
         if state.conversation is not None:
@@ -277,8 +289,15 @@ async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | Non
             await outbox.flush()
         if not working.done():
             await ending.continue_as_new(scope)
+    if following is not None:
+        following.cancel()
     deadline.cancel()
     await chores
+
+
+async def _await_other_version(state: TaskState) -> None:
+    version = state.version
+    await wait_until(lambda: state.version != version)
 
 
 async def _begin(scope: Scope, new: NewTask) -> None:
