@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# It holds the engine of the oldest ClickHouse that docs/deployment.md allows.
+OLDEST_CHDB := 26.3.0
 TICKET ?= I forgot my password and cannot log in. I was also charged twice, can I get that back? And do you have an office in Lisbon?
 # Through the environment and unexpanded, so that quotes and `$` in a ticket stay text.
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test test-fast bytecode lint chaos simulate bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
+.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -20,6 +22,12 @@ test: bytecode
 
 test-fast: bytecode
 	$(BIN)/pytest -n 3 --dist worksteal -m "not services and not slow" $(ARGS)
+
+# The tests that are about SQL, with the older engine ahead of the pinned one on the path.
+test-oldest: bytecode
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/oldest chdb-core==$(OLDEST_CHDB)
+	PYTHONPATH="$(CURDIR)/.venv/oldest" EXPECTED_CLICKHOUSE=$(basename $(OLDEST_CHDB)). \
+	$(BIN)/pytest -n 3 --dist worksteal tests/analytics tests/memory $(ARGS)
 
 # Where PYTHONDONTWRITEBYTECODE is set, as in many containers, each process would compile these again.
 bytecode: install

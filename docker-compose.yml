@@ -75,7 +75,11 @@ services:
       CLICKHOUSE_USER: retinue
       CLICKHOUSE_PASSWORD: ${CLICKHOUSE_PASSWORD:?set CLICKHOUSE_PASSWORD, in letters and digits}
       CLICKHOUSE_DEFAULT_ACCESS_MANAGEMENT: 1
-    volumes: ["clickhouse:/var/lib/clickhouse"]
+    # File by file, since the image keeps files of its own in both folders.
+    volumes:
+      - clickhouse:/var/lib/clickhouse
+      - ./deploy/clickhouse-logs.xml:/etc/clickhouse-server/config.d/retinue.xml:ro
+      - ./deploy/clickhouse-profile.xml:/etc/clickhouse-server/users.d/retinue.xml:ro
     ports: ["127.0.0.1:8123:8123"]
     ulimits:
       nofile: 262144

@@ -168,7 +168,7 @@ async def serving(
                 *(
                     coordinator.ask_coordinator,
                     coordinator.find_ended,
-                    Notices(throttle, Links(services.settings)).notify,
+                    Notices(throttle, Links(services.settings), database).notify,
                 ),
                 *(values.store, values.fetch, values.evaluate, values.join, values.adapt, values.slice),
                 *(values.match, forward, cancel_self),

@@ -11,6 +11,8 @@ from temporalio import activity
 from retinue.activities import webhooks
 from retinue.activities.heartbeats import heartbeating
 from retinue.activities.throttle import Busy, Throttle
+from retinue.analytics import tokens
+from retinue.analytics.database import Database
 from retinue.links import Links
 from retinue.schemas.base import Mistake
 from retinue.schemas.errors import RetinueError, clip
@@ -25,30 +27,42 @@ _OWNER = "`holds.notify`"
 
 
 class Notices:
-    def __init__(self, throttle: Throttle, links: Links) -> None:
+    def __init__(self, throttle: Throttle, links: Links, database: Database) -> None:
+        self._database = database
         self._links = links
         self._throttle = throttle
 
     @activity.defn
     async def notify(self, request: Notify) -> Sent:
+        async with heartbeating():
+            try:
+                is_allowed = await self._may_read(request.channel, request.notice.tenant)
+            except RetinueError as error:
+                fault = Fault(kind="transient", message=clip(str(error), 500), may_have_acted=False)
+                return Sent(service="", busy=True, fault=fault)
+            return await self._send(request) if is_allowed else Sent(service="", withheld=True)
+
+    async def _may_read(self, channel: Channel, tenant: str) -> bool:
+        """Whether a channel may hear of a tenant. One person's channel has the limit of that person's token."""
+        tenants = channel.approver and (await tokens.read(self._database)).tenants_of(channel.approver)
+        return not tenants or tenant in tenants
+
+    async def _send(self, request: Notify) -> Sent:
         try:
             url, secret = address_of(request.channel)
             link = self._links.for_notice(request.notice, request.channel)
         except RetinueError as error:
             return Sent(service="", fault=Fault(kind="transient", message=str(error), may_have_acted=False))
         notice = request.notice.model_copy(update={"link": link if len(link) <= _LONGEST_LINK else ""})
-        async with heartbeating():
-            if (name := urlsplit(url).scheme) not in ("http", "https"):
-                fault = await asyncio.to_thread(_send_with_apprise, url, notice)
-            else:
-                name = service = request.channel.service or webhooks.service_at(url)
-                try:
-                    async with self._throttle.slot(
-                        f"notices {digest(url)[:16]}", webhooks.RULES[service].caps
-                    ):
-                        fault = await _post(service, url, secret, notice)
-                except Busy:
-                    return Sent(service=name, busy=True)
+        if (name := urlsplit(url).scheme) not in ("http", "https"):
+            fault = await asyncio.to_thread(_send_with_apprise, url, notice)
+        else:
+            name = service = request.channel.service or webhooks.service_at(url)
+            try:
+                async with self._throttle.slot(f"notices {digest(url)[:16]}", webhooks.RULES[service].caps):
+                    fault = await _post(service, url, secret, notice)
+            except Busy:
+                return Sent(service=name, busy=True)
         if fault is not None:
             fault = fault.model_copy(
                 update={"message": clip(_redacted(_redacted(fault.message, url, secret), link, None), 500)}

@@ -12,6 +12,7 @@ import orjson
 from clickhouse_connect.driver.asyncclient import AsyncClient
 from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
 
+from retinue.analytics.consistency import require_consistent_reads
 from retinue.analytics.migrate import migrate
 from retinue.schemas.errors import RetinueError, Unavailable, clip
 
@@ -103,6 +104,7 @@ class Database:
         )
         try:
             await migrate(client)
+            await require_consistent_reads(client)
         except BaseException:
             await client.close()
             raise

@@ -1,6 +1,7 @@
 """Authenticates the console's callers, checks their roles and limits their rate."""
 
 import hmac
+import secrets
 import time
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args
@@ -10,13 +11,12 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from retinue.analytics import tokens
-from retinue.analytics.tokens import Role, Token
+from retinue.analytics.tokens import SESSION_SECONDS, Role, Token, TokenList
 from retinue.client import Client
 from retinue.links import Links
 from retinue.schemas.errors import NotFound, Unavailable
 
 COOKIE = "retinue_session"
-SESSION_SECONDS = 14 * 86400
 
 # Each is a number of requests a second, and the largest burst.
 _KNOWN_RATE = 30, 300
@@ -29,6 +29,8 @@ class Caller:
     name: str
     role: Role
     tenants: list[str]
+    session: str = ""
+    """The hash of the caller's session, if they came with a cookie."""
     csrf: str = ""
     link_key: str = ""
     """Set if the caller has only a signed link to one hold."""
@@ -57,32 +59,34 @@ class Authenticator:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.links = Links(client.services.settings)
-        self._tokens: dict[str, Token] | None = None
+        self._tokens: TokenList | None = None
+        self._ended_here = LRUCache[str, bool](_REMEMBERED)
         self._buckets = LRUCache[str, tuple[float, float]](_REMEMBERED)
 
-    async def token(self, hashed: str) -> Token | None:
-        """Look a token up.
-
-        While ClickHouse is down the last list is used, so that holds and alerts still work.
-        """
-        try:
-            self._tokens = {
-                token.hash: token for token in await tokens.valid(await self.client.services.database())
-            }
-        except Unavailable:
-            if self._tokens is None:
-                raise
-        return self._tokens.get(hashed)
+    async def token(self, secret: str) -> Token | None:
+        return (await self._token_list()).valid.get(tokens.hash_of(secret))
 
     def session_for(self, token: Token) -> str:
-        return self.links.signed(token.hash, int(time.time()) + SESSION_SECONDS, "session")
+        """A new session's cookie. The random part lets it end apart from the token's other sessions."""
+        until = int(time.time()) + SESSION_SECONDS
+        return self.links.signed(f"{token.hash} {secrets.token_hex(16)}", until, "session")
+
+    async def end_session(self, session: str) -> None:
+        # ClickHouse may be down now, or before the list is next read.
+        self._ended_here[session] = True
+        await tokens.end_session(await self.client.services.database(), session)
 
     async def caller(self, request: Request, bearer: str | None = None) -> Caller | None:
-        cookie = request.cookies.get(COOKIE, "")
-        hashed = tokens.hash_of(bearer) if bearer else cookie and self.links.signer(cookie, "session")
-        if not hashed or (token := await self.token(hashed)) is None:
+        if not bearer:
+            return await self._session_holder(request.cookies.get(COOKIE, ""))
+        token = await self.token(bearer)
+        return Caller(token.name, token.role, token.tenants) if token else None
+
+    async def link_holder(self, key: str, hold_id: str) -> Caller | None:
+        """The approver that a link was signed for. The limit to tenants is the one that they have now."""
+        if not key or (name := self.links.signer(key, "hold", hold_id)) is None:
             return None
-        return Caller(token.name, token.role, token.tenants, "" if bearer else self.links.mac("csrf", cookie))
+        return Caller(name, "approver", (await self._token_list()).tenants_of(name), link_key=key)
 
     async def admit(self, request: Request, caller: Caller | None, role: Role) -> Caller:
         if caller is None:
@@ -110,6 +114,24 @@ class Authenticator:
             raise HTTPException(
                 status, f"too many requests; the limit is {per_second} a second", {"Retry-After": "1"}
             )
+
+    async def _session_holder(self, cookie: str) -> Caller | None:
+        if not cookie or (signed := self.links.signer(cookie, "session")) is None:
+            return None
+        known, session = await self._token_list(), tokens.hash_of(signed)
+        token = known.valid.get(signed.partition(" ")[0])
+        if token is None or session in known.ended_sessions or session in self._ended_here:
+            return None
+        return Caller(token.name, token.role, token.tenants, session, self.links.mac("csrf", cookie))
+
+    async def _token_list(self) -> TokenList:
+        """While ClickHouse is down the last list is used, so that holds and alerts still work."""
+        try:
+            self._tokens = await tokens.read(await self.client.services.database())
+        except Unavailable:
+            if self._tokens is None:
+                raise
+        return self._tokens
 
 
 def authenticator_of(request: Request) -> Authenticator:

@@ -24,9 +24,7 @@ router = APIRouter()
 async def _reader_of_a_hold(request: Request, hold_id: str, bearer: Bearer, key: str = "") -> Caller:
     """The caller of a hold's page: the holder of a link signed for this hold, or else whoever is signed in."""
     authenticator = authenticator_of(request)
-    if key and (name := authenticator.links.signer(key, "hold", hold_id)):
-        caller: Caller | None = Caller(name, "approver", [], link_key=key)
-    else:
+    if (caller := await authenticator.link_holder(key, hold_id)) is None:
         caller = await authenticator.caller(request, bearer.credentials if bearer else None)
     request.state.caller = caller
     return await authenticator.admit(request, caller, "viewer" if request.method == "GET" else "approver")

@@ -6,9 +6,15 @@ from typing import Annotated
 from fastapi import APIRouter, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from retinue.analytics.tokens import hash_of
-from retinue.console.access import COOKIE, SESSION_SECONDS, Viewer, authenticator_of
+from retinue.analytics.tokens import SESSION_SECONDS
+from retinue.console.access import COOKIE, Viewer, authenticator_of
 from retinue.console.rendering import page
+from retinue.schemas.errors import RetinueError
+
+_NOT_RECORDED = (
+    "This browser is signed out, but that could not be recorded ({error}). "
+    "A copy of its cookie may still work, until the token is revoked."
+)
 
 router = APIRouter()
 
@@ -25,7 +31,7 @@ async def login(
     authenticator = authenticator_of(request)
     if request.method == "POST" and request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
         raise HTTPException(403, "this form is from another site")
-    if (found := await authenticator.token(hash_of(token.strip()))) is None:
+    if (found := await authenticator.token(token.strip())) is None:
         authenticator.limit_rate(request)
         return page(
             request, "login.html", status=401, next=next, problem="That token is not valid, or was revoked."
@@ -47,7 +53,14 @@ async def login(
 
 
 @router.post("/logout")
-async def logout(_caller: Viewer) -> Response:
-    response = RedirectResponse("/login", 303)
+async def logout(request: Request, caller: Viewer) -> Response:
+    response: Response = RedirectResponse("/login", 303)
+    try:
+        if caller.session:
+            await authenticator_of(request).end_session(caller.session)
+    except RetinueError as error:
+        response = page(
+            request, "error.html", status=503, caller=None, said=_NOT_RECORDED.format(error=error)
+        )
     response.delete_cookie(COOKIE)
     return response

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from retinue import hub
 from retinue.schemas.errors import RetinueError, clip
+from retinue.schemas.limits import MIB
 from retinue.schemas.team_file.definition import Embedding
 from retinue.schemas.value import digest
 from retinue.settings import downloads
@@ -23,6 +24,8 @@ Vectors = NDArray[np.float32]
 _DEFAULT = Embedding()
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 _BATCH = 64
+# A batch of vectors with 8,192 dimensions, as indented JSON, takes half of this.
+_BODY_BYTES = 32 * MIB
 
 _loading = threading.Lock()
 
@@ -57,6 +60,8 @@ class Embedder:
     async def _embed_remotely(self, texts: list[str]) -> list[list[float]]:
         import openai
 
+        from retinue.http_limits import BodyTooLarge, cut_off_in, limited
+
         provider, name = self._embedding.provider, self._embedding.name
         assert provider is not None
         values = variables(provider.variables(), f"the embedder `{name}`")
@@ -64,15 +69,18 @@ class Embedder:
         key, found = values.get(provider.api_key_env or "", "none"), []
         try:
             async with openai.AsyncOpenAI(
-                api_key=key, base_url=filled(provider.base_url, values), timeout=60
+                api_key=key,
+                base_url=filled(provider.base_url, values),
+                timeout=60,
+                http_client=limited(openai.DefaultAsyncHttpxClient(), _BODY_BYTES),
             ) as client:
                 for start in range(0, len(texts), _BATCH):
                     batch = [text or "." for text in texts[start : start + _BATCH]]
                     reply = await client.embeddings.create(model=name, input=batch, encoding_format="float")
                     ordered = sorted(reply.data, key=lambda item: item.index)
                     found += [item.embedding for item, _ in zip(ordered, batch, strict=True)]
-        except (openai.OpenAIError, AttributeError, TypeError, ValueError) as error:
-            said = clip(redacted(str(error), values.values()), 500)
+        except (openai.OpenAIError, BodyTooLarge, AttributeError, TypeError, ValueError) as error:
+            said = clip(redacted(str(cut_off_in(error) or error), values.values()), 500)
             raise EmbedderError(f"the embedder `{name}` failed: {said}") from None
         return found
 

@@ -267,7 +267,7 @@ class Notified(Sealing):
     hold_id: str
     service: str
     attempt: int
-    outcome: Literal["sent", "retrying", "failed"]
+    outcome: Literal["sent", "retrying", "failed", "withheld"]
     error: str | None
 
 

@@ -34,7 +34,7 @@ class Channel(Section):
     secret_env: VariableName | None = None
     """The name of the variable that holds the signing secret."""
     approver: str | None = None
-    """The one person who reads this channel. Their links to holds need no sign-in."""
+    """The one person who reads this channel. Their links need no sign-in, and their token's tenants limit it."""
 
     @field_serializer("url")
     def _hidden_in_public(self, url: str, info: SerializationInfo) -> str:

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import urllib.error
 import urllib.request
@@ -103,6 +104,11 @@ async def test_a_read_only_user_of_either_level_reads(rig, monkeypatch, level):
     database = Database(url_of(rig, read_only=True))
     rig.push_async_callback(database.close)
     assert await database.rows("SELECT count() AS n FROM tasks WHERE 0") == [{"n": 0}]
+
+
+async def test_the_engine_is_the_one_that_make_has_asked_for(rig):
+    [row] = await rig.client.sql("SELECT version() AS version")
+    assert row["version"].startswith(os.environ.get("EXPECTED_CLICKHOUSE", ""))
 
 
 async def test_the_endpoint_wants_its_password(rig):

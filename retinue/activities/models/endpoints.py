@@ -5,14 +5,20 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic_ai.models import Model as Connection
+from pydantic_ai.models import create_async_httpx2_client
 
+from retinue.http_limits import limited
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.limits import MIB
 from retinue.schemas.team_file.llm import Api, Provider
 from retinue.teams.variables import filled, variables
 
 # Left to parse thoughts, Pydantic AI would cut up an answer that mentions the tags. With tags that never
 # occur, the text reaches the workflow whole, and goes back to MiniMax whole, as MiniMax requires.
 _NO_THINKING_TAGS = {"thinking_tags": ("<\0think>", "</\0think>")}
+
+# Far above the limit on a reply, since JSON's escapes, repeated reasoning and a stream's framing all add to it.
+_BODY_BYTES = 8 * MIB
 
 _OPENAI = "api.openai.com"
 _OPENROUTER = "openrouter.ai"
@@ -47,23 +53,27 @@ class Endpoint:
         )
 
     def connect(self) -> Connection:
+        """The caller has to close the connection's `client`."""
         if urlsplit(self.base_url).scheme not in ("http", "https"):
             raise RetinueError(
                 f"the `base_url` of `{self.provider_name}` does not start with http:// or https://"
             )
         # Given no key, the SDKs would look for one in the environment and send it to this server.
-        key = self.api_key or "none"
+        options: dict[str, Any] = {
+            "api_key": self.api_key or "none",
+            "http_client": limited(create_async_httpx2_client(), _BODY_BYTES),
+        }
         if self.api == "anthropic":
             from pydantic_ai.models.anthropic import AnthropicModel
             from pydantic_ai.providers.anthropic import AnthropicProvider
 
             base_url = self.base_url.rstrip("/").removesuffix("/v1")
-            return AnthropicModel(self.model, provider=AnthropicProvider(api_key=key, base_url=base_url))
+            return AnthropicModel(self.model, provider=AnthropicProvider(base_url=base_url, **options))
 
         from pydantic_ai.models.openai import OpenAIChatModel
         from pydantic_ai.models.openrouter import OpenRouterModel
 
-        provider = self._openai_provider(key)
+        provider = self._openai_provider(base_url=self.base_url, **options)
         # Only this one sends `reasoning_details` back, without which Gemini refuses a tool's result.
         kind = OpenRouterModel if self._host == _OPENROUTER else OpenAIChatModel
         return kind(self.model, provider=provider, profile=self._profile(provider))
@@ -72,23 +82,21 @@ class Endpoint:
     def _host(self) -> str | None:
         return urlsplit(self.base_url).hostname
 
-    def _openai_provider(self, key: str) -> Any:
+    def _openai_provider(self, **options: Any) -> Any:
         from pydantic_ai.providers import deepseek, ollama, openai, openai_compatible, openrouter, vllm
 
         if self._host == _OPENAI:
-            return openai.OpenAIProvider(base_url=self.base_url, api_key=key)
+            return openai.OpenAIProvider(**options)
         if self._host == _OPENROUTER:
-            return openrouter.OpenRouterProvider(base_url=self.base_url, api_key=key)
+            return openrouter.OpenRouterProvider(**options)
         known = {
             "deepseek": deepseek.DeepSeekProvider,
             "ollama": ollama.OllamaProvider,
             "vllm": vllm.VLLMProvider,
         }
         if self.api in known:
-            return known[self.api](base_url=self.base_url, api_key=key)
-        return openai_compatible.OpenAICompatibleProvider(
-            self.provider_name, base_url=self.base_url, api_key=key
-        )
+            return known[self.api](**options)
+        return openai_compatible.OpenAICompatibleProvider(self.provider_name, **options)
 
     def _profile(self, provider: Any) -> Any:
         from pydantic_ai.profiles import InlineDefsJsonSchemaTransformer

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic_ai import exceptions
 
+from retinue.http_limits import cut_off_in
 from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.value import as_text
 
@@ -38,6 +39,8 @@ _WINDOW = re.compile(
 
 
 def fault_of(error: Exception) -> Fault:
+    if cut_off := cut_off_in(error):
+        return Fault(kind="too_large", message=str(cut_off), may_have_acted=True)
     body = getattr(error, "body", None)
     server_message, codes = _parse_error_body(body)
     codes += _TRAILING_CODE.findall(server_message)

@@ -39,9 +39,10 @@ class Providers:
             )
         if endpoint not in self._connections:
             self._connections[endpoint] = endpoint.connect()
-            await self._open.enter_async_context(self._connections[endpoint])
+            client = self._connections[endpoint].client  # type: ignore[attr-defined]
+            self._open.push_async_callback(client.close)
             # The workflow decides on retries. As a setting of each request, this would copy the client.
-            self._connections[endpoint].client.max_retries = 0  # type: ignore[attr-defined]
+            client.max_retries = 0
         return endpoint
 
     async def close(self) -> None:

@@ -377,4 +377,6 @@ class Sent(Frozen):
     service: str
     fault: Fault | None = None
     busy: bool = False
-    """The service's rate limit left no room, and nothing was sent."""
+    """Nothing was sent, and the notice has to wait: for the service's rate limit, unless `fault` says otherwise."""
+    withheld: bool = omitted(False)
+    """The channel's reader is limited to other tenants."""

@@ -17,8 +17,10 @@ from mcp import Client, MCPError, SessionNotFoundError, StdioServerParameters, t
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from retinue.http_limits import limited
 from retinue.schemas.base import Effect, Mistake
 from retinue.schemas.errors import RetinueError, clip, suggest
+from retinue.schemas.limits import TOOL_RESULT_BYTES
 from retinue.schemas.team_file.definition import ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.mcp import McpServer
@@ -29,6 +31,8 @@ from retinue.teams.variables import filled, variables
 
 _CONNECT_SECONDS = 30
 _MOST_PAGES = 100
+# A server may send a result twice, as data and as escaped text.
+_BODY_BYTES = 4 * TOOL_RESULT_BYTES
 
 log = logging.getLogger("retinue")
 
@@ -131,7 +135,8 @@ class Connection:
         if server.url:
             headers = {key: fill(text) for key, text in server.headers.items()}
             http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None))
-            return streamable_http_client(fill(server.url), http_client=await stack.enter_async_context(http))
+            await stack.enter_async_context(limited(http, _BODY_BYTES))
+            return streamable_http_client(fill(server.url), http_client=http)
         program, *arguments = map(fill, server.command)
         parameters = StdioServerParameters(
             command=sys.executable if program == "python" else program,

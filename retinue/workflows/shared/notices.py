@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from typing import Any
+from typing import Literal
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
@@ -45,7 +46,7 @@ class NoticeSender:
                 "hold_id": notice.hold.hold_id if notice.hold else "",
                 "service": sent.service,
                 "attempt": attempt,
-                "outcome": "retrying" if again else "failed" if fault else "sent",
+                "outcome": "retrying" if again else _outcome_of(sent),
                 "error": fault.message if fault else None,
                 "last": not again,
             }
@@ -57,8 +58,12 @@ class NoticeSender:
             await workflow.sleep(max(backoff, fault.retry_after or 0), summary="waiting to retry")
 
 
+def _outcome_of(sent: Sent) -> Literal["failed", "withheld", "sent"]:
+    return "failed" if sent.fault else "withheld" if sent.withheld else "sent"
+
+
 async def _send(scheduler: Scheduler, request: Notify) -> Sent:
-    """Make one attempt to send a notice. Waiting under the service's rate limit does not count as one."""
+    """Make one attempt to send a notice. Waiting for the rate limit or the list of tokens is not one."""
     queued_at = workflow.now()
     while True:
         try:
@@ -71,7 +76,7 @@ async def _send(scheduler: Scheduler, request: Notify) -> Sent:
             return sent
         if (waited := workflow.now() - queued_at) > _LONGEST_QUEUE:
             fault = Fault(kind="timeout", message="the rate limit left no room for it", may_have_acted=False)
-            return sent.model_copy(update={"fault": fault})
+            return sent.model_copy(update={"fault": sent.fault or fault})
         await workflow.sleep(waited / 4 + timedelta(seconds=workflow.random().random() + 1))
 
 
