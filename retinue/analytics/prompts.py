@@ -9,6 +9,7 @@ from retinue.analytics.database import Database
 from retinue.schemas.event import EVENT_NAME_LENGTH, name_of
 from retinue.schemas.payloads.history import Entry
 from retinue.schemas.payloads.transcript import Compaction, Message, View
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import as_text
 from retinue.transcripts import views, wording
 
@@ -26,12 +27,21 @@ async def prompts(database: Database, trace_id: str, step: str | None = None) ->
     for event in (event for event in events if event["kind"] == "model_call"):
         reader.add_call(event)
         if step in (None, event["step"], event["path"]):
+            prompt = reader.prompt_of(event)
             rows.append(
                 {name: event[name] for name in ("path", "agent", "at")}
                 | {name: event["facts"].get(name) for name in ("attempt", "model", "outcome", "error")}
-                | {"prompt": reader.prompt_of(event), "reply": reader.reply_of(event["payload"])}
+                | {"prompt": prompt, "reply": reader.reply_of(event["payload"])}
+                | {"secrets_sent": _sent_secrets(event, prompt)}
             )
     return rows
+
+
+def _sent_secrets(call: dict[str, Any], prompt: list[dict[str, str]]) -> bool:
+    """Revision 1 has no fact for this, so there the masks in the prompt have to tell."""
+    if isinstance(call["payload"].get("prompt"), list):
+        return any(MASKED in message["text"] for message in prompt)
+    return bool(call["facts"].get("secrets_sent"))
 
 
 class _Reader:

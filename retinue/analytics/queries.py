@@ -9,7 +9,6 @@ from retinue.analytics.database import Database
 from retinue.schemas.envelope import Envelope, Error, Meta
 from retinue.schemas.errors import NotFound
 from retinue.schemas.payloads.coordination import Amount
-from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import HUMAN_ASK
 from retinue.schemas.value import as_text
@@ -118,43 +117,28 @@ _OF_FAMILY = """(trace_id, task_id) IN (
         AND (task_id = {root:String} OR position(facts, {root:String}) > 0)
         AND JSONExtractString(facts, 'trial') IN ('', 'live')
 )"""
-_IS_SHARED = "JSONExtractString(facts, 'shelf', 'layer') IN ('', 'knowledge')"
 
 
-async def acts_of_family(database: Database, root: str) -> list[str]:
-    """The tools with which a task, or any fork of it, has changed something, and the topics published on."""
+async def acts_of_family(database: Database, root: str) -> list[dict[str, Any]]:
+    """The events that show what a task and its forks have changed outside themselves, in order."""
     query = f"""
-        SELECT DISTINCT JSONExtractString(facts, if(kind = 'tool_started', 'tool', 'subject')) AS act FROM event_log
-        WHERE kind IN ('tool_started', 'step_ended') AND {_OF_FAMILY} AND if(
-            kind = 'tool_started', {_IS_SHARED},
-            JSONExtractString(facts, 'kind') = 'publish' AND JSONExtractString(facts, 'status') = 'success'
-        ) ORDER BY act
+        WITH JSONExtractString(facts, 'kind') AS its_kind
+        SELECT trace_id, task_id, chain_id, path, agent, kind, its_kind,
+            JSONExtractString(facts, if(kind = 'step_ended', 'subject', 'tool')) AS subject,
+            JSONExtractString(facts, 'effect') AS effect, JSONExtractString(facts, 'outcome') AS outcome,
+            JSONExtractString(facts, 'idempotency_key') AS key, JSONExtractUInt(facts, 'attempt') AS attempt
+        FROM events
+        WHERE kind IN ('task_started', 'task_ended', 'step_ended', 'hold_closed', 'tool_started', 'tool_call')
+            AND {_OF_FAMILY} AND multiIf(
+                kind = 'step_ended', its_kind = 'publish' AND JSONExtractString(facts, 'status') = 'success',
+                kind = 'hold_closed', its_kind != 'question' AND JSONExtractString(facts, 'decision') = 'resolve',
+                kind IN ('task_started', 'task_ended'), true,
+                effect IN ('write', 'idempotent') AND subject != {{ask:String}} AND outcome != 'denied'
+                    AND JSONExtractString(facts, 'shelf', 'layer') IN ('', 'knowledge')
+            )
+        ORDER BY at, seq
     """
-    return [row["act"] for row in await database.rows(query, {"root": root})]
-
-
-async def effects_of_family(database: Database, root: str) -> Effects:
-    """The effects of a task and its forks.
-
-    A step whose last call is in doubt stays so, even if a person has resolved it.
-    """
-    query = f"""
-        SELECT tool, max(has_acted) AS has_acted, max(is_unknown) AS is_unknown FROM (
-            SELECT JSONExtractString(facts, 'tool') AS tool, max(outcome = 'ok') AS has_acted,
-                argMax(outcome, (at, seq)) != 'ok' AS is_unknown
-            FROM (
-                SELECT *, JSONExtractString(facts, 'outcome') AS outcome, JSONExtractString(facts, 'effect') AS effect
-                FROM event_log WHERE kind = 'tool_call' AND {_OF_FAMILY} AND {_IS_SHARED}
-            ) WHERE effect != 'read' AND tool != {{ask:String}}
-                AND (outcome IN ('ok', 'in_doubt') OR (outcome = 'error' AND effect = 'idempotent'))
-            GROUP BY tool, task_id, path
-        ) GROUP BY tool ORDER BY tool
-    """
-    rows = await database.rows(query, {"root": root, "ask": HUMAN_ASK})
-    return Effects(
-        acted=[row["tool"] for row in rows if row["has_acted"]],
-        unknown={row["tool"]: ["(before the fork)"] for row in rows if row["is_unknown"]},
-    )
+    return await database.rows(query, {"root": root, "ask": HUMAN_ASK})
 
 
 async def anchors(database: Database, trace_id: str) -> list[str]:

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from retinue.schemas.errors import clip
+from retinue.schemas.secrets import SECRETS_SENT
 from retinue.schemas.value import as_text
 
 
@@ -23,6 +24,8 @@ class Span:
     estimated: bool = False
     detail: str = ""
     children: list["Span"] = field(default_factory=list)
+    secrets_sent: bool = False
+    """It is a model call that was sent the real value of something masked."""
 
     def apply_facts(self, facts: dict[str, Any]) -> "Span":
         self.status = facts.get("reused") or facts.get("status") or facts.get("outcome") or ""
@@ -30,7 +33,9 @@ class Span:
         self.estimated = facts.get("estimated", False)
         if "input_tokens" in facts:
             self.tokens = facts["input_tokens"] + facts["output_tokens"]
-        self.detail = ": ".join(filter(None, [facts.get("error_code"), facts.get("error")]))
+        self.secrets_sent = facts.get("secrets_sent", False)
+        error = ": ".join(filter(None, [facts.get("error_code"), facts.get("error")]))
+        self.detail = "; ".join(filter(None, [error, SECRETS_SENT if self.secrets_sent else ""]))
         return self
 
 

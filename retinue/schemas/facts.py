@@ -137,6 +137,8 @@ class ModelCalled(TypedDict):
     error: NotRequired[str]
     latency_ms: NotRequired[int]
     purpose: NotRequired[Literal["summary"]]
+    secrets_sent: NotRequired[bool]
+    """The request had the real value of something that the ledger masks."""
 
 
 class CompactionFacts(TypedDict, total=False):

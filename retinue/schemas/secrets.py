@@ -8,6 +8,7 @@ from pydantic import Field
 from retinue.schemas.base import Mutable
 
 MASKED = "[sensitive]"
+SECRETS_SENT = f"the model was sent the real values of what is shown as {MASKED}"
 
 
 class Secrets(Mutable):

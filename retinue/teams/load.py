@@ -136,7 +136,7 @@ class _Loader:
         with report.catching(("memory", "embedder")):
             embedding = embedding_for(team)
         check_memory(team, specs, source.path.parent, report)
-        definition, result = check_team(team, models, embedding, specs, sub_teams, report)
+        definition, result = check_team(team, models, embedding, tools, sub_teams, report)
         if report.errors:
             raise TeamError(*(source.problem(mistake, at) for at, mistake in report.errors))
         defaulted = [agent.name for agent in team.agents if not (self._model or names_a_model(team, agent))]

@@ -1,8 +1,10 @@
 import orjson
 import pytest
+from rig import until
 
 from retinue import RetinueError
-from retinue.testing import Call
+from retinue.client.forks.earlier_acts import earlier_acts
+from retinue.testing import Call, HttpReply
 
 PAY = """
 @tool
@@ -134,3 +136,102 @@ async def test_a_masked_result_runs_again_and_a_running_task_is_not_forked(rig, 
         "x",
         '{"card":"4111111111111111"}',
     ]
+
+
+ACTS = """
+@tool(effect="%s", retries=0)
+def pay(how: str) -> str:
+    if how == "refuse":
+        raise ToolError("no funds")
+    did(how)
+    if how == "crash":
+        raise OSError("the line went dead")
+    return "paid"
+
+@tool(effect="read")
+def tell(acted: list[str], in_doubt: list[str]):
+    did(f"{acted} {in_doubt}")
+"""
+
+
+async def is_asked(rig, task):
+    """Whether a fork asks before it pays. If so, it is turned down."""
+
+    async def settled():
+        return await task.holds() or not await task.is_running()
+
+    if (holds := await until(settled)) is not True:
+        assert "AGAIN" in holds[0].summary
+        await rig.answer(holds[0], "reject")
+    await task.result()
+    return holds is not True
+
+
+@pytest.mark.parametrize(
+    ("effect", "how", "decision", "asks", "told"),
+    [
+        ("write", "refuse", "reject", False, "['pay'] []"),
+        ("write", "refuse", "resolve", True, "['pay'] []"),
+        ("write", "crash", "resolve", True, "['pay'] []"),
+        ("write", "crash", "reject", True, "[] ['pay']"),
+        ("idempotent", "crash", "reject", True, "[] ['pay']"),
+        ("idempotent", "crash", "resolve", True, "['pay'] []"),
+    ],
+)
+async def test_a_fork_asks_about_just_the_calls_that_may_have_acted(rig, effect, how, decision, asks, told):
+    hold = await rig.held("flow: [{tool: pay}]\nfinally: [{tool: tell}]", how, ACTS % effect)
+    await rig.answer(hold, decision, **{"data": "by hand"} if decision == "resolve" else {})
+    await rig.result()
+    assert await is_asked(rig, await fork(rig, hold.trace_id, "pay", input="well")) == asks
+    assert ("well" in rig.effects, rig.effects[-1]) == (not asks, told)
+
+
+@pytest.mark.parametrize(("decision", "asks"), [("reject", False), ("resolve", True)])
+async def test_a_person_who_finishes_an_agents_step_may_have_made_its_write(rig, model, decision, asks):
+    model.script("a", Call("pay", how="refuse"), HttpReply(400, "broken"), Call("pay", how="well"), "Paid.")
+    hold = await rig.held("agents: [{name: a, tools: [pay]}]\nflow: [{agent: a}]", "Pay.", ACTS % "write")
+    await rig.answer(hold, decision, **{"data": "Paid by hand."} if decision == "resolve" else {})
+    await rig.result()
+    assert await is_asked(rig, await fork(rig, hold.trace_id, "a")) == asks
+
+
+async def test_a_fork_asks_while_another_may_yet_write(rig):
+    flow = "flow: [{id: gate, approval: Go?, when: input == 'later'}, {tool: pay}]"
+    first = await rig.run(flow, "refuse", ACTS % "write")
+    await rig.hold(await fork(rig, first.trace_id, "gate", input="later"))
+    await until(lambda: rig.rows("holds"))
+    assert await is_asked(rig, await fork(rig, first.trace_id, "gate", input="well"))
+
+
+@pytest.mark.parametrize(
+    ("story", "asks", "acted", "in_doubt"),
+    [
+        ("started:1", True, [], ["pay"]),
+        ("in_doubt:1", True, [], ["pay"]),
+        ("started:1 ok:1 started:1 error:1", True, ["pay"], []),
+        ("started:1 in_doubt:1 started:2 error:2", True, [], ["pay"]),
+        ("started:1 in_doubt:1 started:2 ok:2", True, ["pay"], []),
+        ("started:1 in_doubt:1 error:1 resolve:0", False, [], []),
+        ("started:1 in_doubt:1 started:2 in_doubt:2 error:1", True, [], ["pay"]),
+    ],
+)
+def test_only_a_reported_refusal_clears_an_attempt(story, asks, acted, in_doubt):
+    """An attempt may never report, be in doubt after a reset with no start, or report late."""
+
+    def event(outcome, attempt):
+        kind = {"started": "tool_started", "resolve": "hold_closed"}.get(outcome, "tool_call")
+        same = dict.fromkeys(["task_id", "chain_id", "path", "agent", "key"], "")
+        return same | {
+            "kind": kind,
+            "its_kind": "in_doubt",
+            "subject": "pay",
+            "effect": "write",
+            "outcome": outcome,
+            "attempt": attempt,
+        }
+
+    found = earlier_acts(event(*word.split(":")) for word in story.split())
+    assert ("pay" in found.subjects, found.effects.for_outcome) == (
+        asks,
+        {"acted": acted, "in_doubt": in_doubt},
+    )

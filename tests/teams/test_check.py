@@ -93,7 +93,7 @@ def test_a_mistake_is_reported_where_it_is(tmp_path, body, expected):
 
 
 def test_a_guard_makes_a_skipped_step_safe_to_read(tmp_path):
-    body = SCHEMA + "flow:\n- {agent: a, when: input}\n- {tool: echo, when: a and a.score > 1}"
+    body = SCHEMA + "flow:\n- {agent: a, when: input}\n- {tool: echo, input: 1, when: a and a.score > 1}"
     assert load_team(write_team(tmp_path, body)).warnings == []
 
 

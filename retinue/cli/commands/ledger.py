@@ -114,6 +114,8 @@ async def trace(
 
 
 async def _show_prompts(id: str, step: str | None, *, json: bool) -> None:
+    from retinue.schemas.secrets import SECRETS_SENT
+
     async with connected() as client:
         calls = await client.prompts(id, step=step)
     if json:
@@ -123,6 +125,8 @@ async def _show_prompts(id: str, step: str | None, *, json: bool) -> None:
         out.print(
             line(f"{call['path']}: {call['model']}, attempt {call['attempt']}, {call['outcome']}", "bold")
         )
+        if call["secrets_sent"]:
+            out.print(line(f"  {SECRETS_SENT}", "yellow"))
         for message in [*call["prompt"], {"role": "reply", "text": call["reply"] or call["error"] or ""}]:
             out.print(line(f"  {message['role']}", "cyan"))
             print_text(textwrap.indent(message["text"], "    "))

@@ -8,6 +8,7 @@ from typing import Any
 
 from retinue.analytics import queries, store
 from retinue.analytics.database import Database
+from retinue.client.forks.earlier_acts import earlier_acts
 from retinue.schemas.base import Location
 from retinue.schemas.errors import RetinueError, suggest
 from retinue.schemas.limits import INLINE_BYTES, KIB, MIB, in_units
@@ -16,7 +17,14 @@ from retinue.schemas.payloads.fork import Fork, Reuse
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.team_file.fields import json_schema
-from retinue.schemas.team_file.steps import AgentStep, ApprovalStep, Step, SupervisorStep, ToolStep
+from retinue.schemas.team_file.steps import (
+    AgentStep,
+    ApprovalStep,
+    PublishStep,
+    Step,
+    SupervisorStep,
+    ToolStep,
+)
 from retinue.schemas.value import Value, encode
 from retinue.teams.validation import mismatch
 
@@ -30,6 +38,8 @@ Place = list[str | int]
 @dataclass
 class Plan:
     fork: Fork
+    unended: list[str]
+    """The other forks that may still be running."""
     notes: list[Draft] = field(default_factory=list)
     """What the reused steps wrote to case memory."""
     lost: list[str] = field(default_factory=list)
@@ -51,9 +61,10 @@ async def plan_fork(
     fork_points = [flow.place_of(path) for path in [*([start] if start else []), *edits]]
     first = await queries.start_of(database, id)
     root = first["facts"].get("root") or first["task_id"]
-    acted = await queries.acts_of_family(database, root)
-    effects = await queries.effects_of_family(database, root)
-    plan = Plan(Fork(of=id, root=root, case=uuid.uuid4().hex, reuse={}, acted=acted, effects=effects))
+    earlier = earlier_acts(await queries.acts_of_family(database, root))
+    acted = sorted(earlier.subjects.union(_possible_acts(definition) if earlier.unended else ()))
+    fork = Fork(of=id, root=root, case=uuid.uuid4().hex, reuse={}, acted=acted, effects=earlier.effects)
+    plan = Plan(fork, earlier.unended)
     reuse = plan.fork.reuse
     for path, step, recorded in _results(events, flow):
         if all(_is_unaffected_by(flow.place_of(path), fork_point) for fork_point in fork_points):
@@ -78,6 +89,12 @@ async def plan_fork(
         await _store_largest(database, definition, reuse, size_bytes)
     plan.notes = list(_notes(events, reuse))
     return plan
+
+
+def _possible_acts(definition: Definition) -> Iterator[str]:
+    yield from (spec.name for spec in definition.acting_tools())
+    steps = (step for member in definition.family() for _, step in member.team.steps())
+    yield from (step.identity for step in steps if isinstance(step, PublishStep))
 
 
 class _Flow:

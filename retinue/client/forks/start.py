@@ -55,6 +55,11 @@ class Forks(Tasks, Memories):
             log.warning(
                 "These run again, as the ledger does not have their results: %s", ", ".join(plan.lost[:10])
             )
+        if plan.unended:
+            log.warning(
+                "This fork asks before it changes anything, as these have not ended and may do the same: %s",
+                ", ".join(plan.unended[:10]),
+            )
         if plan.notes:
             access = Access(
                 shelf=Shelf(layer="case", owner=plan.fork.case),

@@ -37,9 +37,9 @@ class Fork(Frozen):
     reuse: dict[str, Reuse]
     """By path."""
     acted: list[str]
-    """The tools that the first original, or any fork of it, has changed something with, and its topics."""
+    """The tools and topics with which the first original, or any fork of it, has or may have acted."""
     effects: Effects = Field(default_factory=Effects)
-    """How their calls ended. `acted` also has the tools that were called and refused."""
+    """How their calls ended."""
 
 
 class BatchBudget(Budget):

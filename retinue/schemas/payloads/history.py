@@ -142,6 +142,8 @@ class Transcript(Mutable):
     has_results: bool = False
     accepted: int = 0
     """How many messages there were in the last request that the model answered."""
+    has_secrets: bool = omitted(False)
+    """A request has had a secret in its messages, which all later ones are taken to repeat."""
 
     # The remaining fields describe the turn in progress.
     from_people: bool = False

@@ -26,7 +26,15 @@ from retinue.schemas.team_file.mcp import McpServer
 from retinue.schemas.team_file.steps import ApprovalStep, HoldSettings, Judged, Step, Steps, ToolStep, walk
 
 Advice = Literal[
-    "unapproved_write", "unused", "no_validator", "wide_supervisor", "overlap", "small_flow", "cycle"
+    "unapproved_write",
+    "unused",
+    "no_validator",
+    "wide_supervisor",
+    "overlap",
+    "small_flow",
+    "cycle",
+    "wrong_type",
+    "secret_in_prompt",
 ]
 
 

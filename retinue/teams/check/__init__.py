@@ -1,7 +1,7 @@
 """Finds what is wrong with a team before it spends a token."""
 
 from retinue.schemas.limits import DEFINITION_BYTES, in_units
-from retinue.schemas.team_file.definition import Definition, Embedding, Model, ToolSpec
+from retinue.schemas.team_file.definition import Definition, Embedding, Model
 from retinue.schemas.team_file.steps import ToolStep
 from retinue.schemas.team_file.team import Team
 from retinue.teams.check.agents import check_agents, check_budgets
@@ -13,6 +13,7 @@ from retinue.teams.check.report import Report
 from retinue.teams.check.schemas import checked_schema, optional_fields
 from retinue.teams.check.teamwork import check_teamwork
 from retinue.teams.expressions.shapes import Shape
+from retinue.teams.tools.decorator import Tool
 
 __all__ = ["RESERVED_NAMES", "Report", "ToolStep", "check_team"]
 
@@ -21,11 +22,12 @@ def check_team(
     team: Team,
     models: dict[str, list[Model]],
     embedding: Embedding,
-    tools: dict[str, ToolSpec],
+    toolbox: dict[str, Tool],
     sub_teams: dict[str, tuple[Definition, Shape]],
     report: Report,
 ) -> tuple[Definition, Shape]:
     """Report the team's faults. The definition and the shape of its result are valid only if there are none."""
+    tools = {name: tool.spec for name, tool in sorted(toolbox.items())}
     teams = {path: definition for path, (definition, _) in sub_teams.items()}
     input_schema = checked_schema(team.input_schema, ("input_schema",), report, may_compute=False)
     output_schemas = {
@@ -37,7 +39,7 @@ def check_team(
     check_budgets(team, models, teams, report)
     check_oversight(team, tools, report)
     check_teamwork(team, tools, teams, output_schemas, report)
-    flow = FlowCheck(team, tools, output_schemas, sub_teams, report)
+    flow = FlowCheck(team, toolbox, output_schemas, sub_teams, report)
     result = flow.check(input_schema)
 
     # A server may offer hundreds of tools, and change those that the team does not use.

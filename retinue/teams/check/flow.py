@@ -12,7 +12,7 @@ from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import ErrorCode, suggest
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.team_file.contract import Dispatch
-from retinue.schemas.team_file.definition import Definition, ToolSpec
+from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.steps import (
     AgentStep,
@@ -35,15 +35,20 @@ from retinue.schemas.team_file.team import Team
 from retinue.teams.check.agents import suggest_tool
 from retinue.teams.check.expressions import ExpressionCheck
 from retinue.teams.check.report import Report
+from retinue.teams.check.secrets import advise_on_secrets, check_sensitive_paths, marked, with_secrets
 from retinue.teams.expressions.inference import Context
+from retinue.teams.expressions.secrets import Secret
 from retinue.teams.expressions.shapes import (
     ANYTHING,
     TEXT,
     Shape,
     list_of,
     mapping_of,
+    shape_of_model,
+    shape_of_record,
     shape_of_schema,
 )
+from retinue.teams.tools.decorator import Tool
 
 RESERVED_NAMES = (
     "input",
@@ -59,15 +64,17 @@ RESERVED_NAMES = (
     "range",
 )
 
-_FAILURE = mapping_of({"step": TEXT, "code": Shape("text", choices=get_args(ErrorCode)), "message": TEXT})
+_FAILURE = mapping_of({"step": TEXT, "code": replace(TEXT, choices=get_args(ErrorCode)), "message": TEXT})
 _APPROVAL = mapping_of(
     dict.fromkeys(["hold_id", "decision", "by"], TEXT) | {"note": TEXT.maybe("it is optional")}
 )
 
-_HEADER = shape_of_schema(Header.model_json_schema()).maybe("a task may be started without a message")
+_DISPATCH = shape_of_model(Dispatch)
+_HEADER = shape_of_model(Header).maybe("a task may be started without a message")
 _SUBTASKS = list_of(
     mapping_of(
-        dict.fromkeys(["id", "worker", "status", "error"], TEXT)
+        dict.fromkeys(["id", "worker", "status"], TEXT)
+        | {"error": TEXT.or_none()}
         | dict.fromkeys(["input", "result"], ANYTHING)
     )
 )
@@ -80,7 +87,7 @@ class FlowCheck(ExpressionCheck):
     def __init__(
         self,
         team: Team,
-        tools: dict[str, ToolSpec],
+        tools: dict[str, Tool],
         outputs: dict[str, JsonSchema | None],
         sub_teams: dict[str, tuple[Definition, Shape]],
         report: Report,
@@ -91,10 +98,10 @@ class FlowCheck(ExpressionCheck):
     def check(self, input_schema: JsonSchema | None) -> Shape:
         """Check the flow, and return the shape of the task's result."""
         team = self._team
-        task_input = ANYTHING if input_schema is None else shape_of_schema(input_schema)
+        task_input = marked(shape_of_schema(input_schema or {}), "input", team)
         start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._hidden_names())
         tenant = {} if _has_own_tenant(team) else {"tenant": TEXT}
-        start = start.with_names(dispatch=shape_of_schema(Dispatch.model_json_schema()), **tenant)
+        start = start.with_names(dispatch=_DISPATCH, **tenant)
         start = start.with_names(header=_HEADER) if team.subscribe else start
         for _, name in team.consulted_agents():
             self._answer_of(name, start.with_names(args=ANYTHING, previous=ANYTHING))
@@ -107,7 +114,7 @@ class FlowCheck(ExpressionCheck):
         if team.output is not None:
             result = self._infer(team.output, start.with_names(**named, previous=result), ("output",))
         named = _maybe(self._declared(team.flow) | named, "the task may have failed before it")
-        self._check_sensitive_paths({"input": task_input})
+        self._check_secrets(task_input)
         if team.fallback is not None:
             result |= self._answer_of(team.fallback, start.with_names(**named))
         if team.finally_:
@@ -123,40 +130,25 @@ class FlowCheck(ExpressionCheck):
         schema = Envelope.model_json_schema()
         schema["$defs"]["Answer"]["properties"]["decision"]["enum"] = ["reject", "timeout"]
         specs = [
-            *self._tools.values(),
+            *self._specs.values(),
             *(spec for below, _ in self._sub_teams.values() for spec in below.acting_tools()),
         ]
         tool = replace(TEXT, choices=tuple(sorted({spec.name for spec in specs if spec.acts})))
         return mapping_of(
-            dict(shape_of_schema(schema).fields or {})
+            dict(shape_of_record(schema).fields)
             | dict.fromkeys(Effects().for_outcome, list_of(tool))
             | {"data": result.maybe("the task may have failed")}
         )
 
-    def _check_sensitive_paths(self, known: dict[str, Shape]) -> None:
-        """Check the `sensitive` paths, since a misspelt one would mask nothing."""
-        known |= {
-            step.id: self._declared_result(step)
-            for _, step in self._team.steps()
-            if isinstance(step, AgentStep | ToolStep)
-        }
-        for index, (root, *fields) in enumerate(self._team.secret_paths):
-            if (shape := known.get(root)) is None:
-                problem = f"`{root}` is neither `input` nor the id of an agent's or a tool's step"
-                self._report.error(("sensitive", index), problem, suggest(root, known))
-                continue
-            if fields and shape.kind == "text":
-                self._report.error(
-                    ("sensitive", index), f"`{root}` is text, with no fields", f"write just `{root}`"
-                )
-            for name in fields:
-                while shape.item is not None:
-                    shape = shape.item
-                if shape.fields and name not in shape.fields:
-                    self._report.error(
-                        ("sensitive", index), f"there is no field `{name}`", suggest(name, shape.fields)
-                    )
-                shape = (shape.fields or {}).get(name, ANYTHING)
+    def _check_secrets(self, task_input: Shape) -> None:
+        team = self._team
+        steps = (step for _, step in team.steps() if isinstance(step, AgentStep | ToolStep))
+        known = {"input": task_input} | {step.id: self._declared_result(step) for step in steps}
+        check_sensitive_paths(team, known, self._report)
+        for at, name in ((("fallback",), team.fallback), (("conversation", "gate"), team.conversation.gate)):
+            if name is not None:
+                remedy = f"remove `{at[-1]}`, which gets the whole input"
+                advise_on_secrets(task_input, f"`{name}`", at, self._report, remedy)
 
     def _hidden_names(self) -> dict[str, str]:
         hidden = {
@@ -178,11 +170,12 @@ class FlowCheck(ExpressionCheck):
 
     def _declared_result(self, step: Step) -> Shape:
         if isinstance(step, AgentStep | SupervisorStep):
-            return self._output_of(step.subject)
+            return marked(self._output_of(step.subject), step.id, self._team)
         if isinstance(step, TeamStep):
             return self._sub_teams[step.team][1]
-        if isinstance(step, ToolStep) and step.tool in self._tools:
-            return shape_of_schema(self._tools[step.tool].returns)
+        if isinstance(step, ToolStep) and (spec := self._specs.get(step.tool)):
+            result = marked(shape_of_schema(spec.returns, has_defaults=True), step.id, self._team)
+            return with_secrets(result, Secret(f"the result of `{spec.name}`")) if spec.sensitive else result
         return _APPROVAL if isinstance(step, ApprovalStep) else ANYTHING
 
     def _sequence(self, steps: Sequence[Step], context: Context, at: Location) -> Outcome:
@@ -193,6 +186,8 @@ class FlowCheck(ExpressionCheck):
             inner = context.assuming(step.when)
             source = "{{ previous }}" if step.input is None else step.input
             args = self._infer(source, inner, (*here, "input"))
+            for receiver in self._models_given_the_input(step):
+                advise_on_secrets(args, receiver, (*here, "input"), self._report)
             outcome = self._step(step, inner.with_names(args=args), here)
 
             if outcome is not None:
@@ -216,6 +211,13 @@ class FlowCheck(ExpressionCheck):
                 remedy = "it belongs to one item of a `for_each`, so read the list that the `for_each` gives"
                 context = _hiding(context, private, remedy)
         return context.names["previous"], named
+
+    def _models_given_the_input(self, step: Step) -> list[str]:
+        if isinstance(step, TeamStep):
+            below = self._sub_teams[step.team][0]
+            has_agents = any(member.team.agents for member in below.family())
+            return [f"any agent that `{below.team.name}` shows it to"] if has_agents else []
+        return [f"`{name}`" for _, name in step.agents()][:1]
 
     def _body(self, steps: Sequence[Step], context: Context, at: Location) -> Outcome:
         return self._sequence(steps, context.with_names(previous=context.names["args"]), at)
@@ -241,7 +243,7 @@ class FlowCheck(ExpressionCheck):
             self._report.error((*at, "requires"), problem, "raise its `max_turns`")
         self._infer(step.action, context, (*at, "action"))
         self._infer(step.urgent, context, (*at, "urgent"))
-        output = self._answer_of(step.agent, context)
+        output = marked(self._answer_of(step.agent, context), step.id, self._team)
         self._check_judges(step, output, context, at)
         return output, {}
 
@@ -273,8 +275,8 @@ class FlowCheck(ExpressionCheck):
 
     @_step.register
     def _tool(self, step: ToolStep, context: Context, at: Location) -> Outcome:
-        if (spec := self._tools.get(step.tool)) is None:
-            remedy = suggest_tool(step.tool, self._tools)
+        if (spec := self._specs.get(step.tool)) is None:
+            remedy = suggest_tool(step.tool, self._specs)
             self._report.error((*at, "tool"), f"unknown tool `{step.tool}`", remedy)
             return ANYTHING, {}
         self._check_arguments(step, spec, context, at)

@@ -111,7 +111,7 @@ class Evaluator:
             case nodes.UnaryExpr(node=operand, operator=sign):
                 return _check_range(_ARITHMETIC[sign](0, expect(self._value(operand), int, float)))
             case nodes.BinExpr(left=left, right=right, operator=sign):
-                return _calculate(sign, self._charged_value(left), self._charged_value(right))
+                return calculate(sign, self._charged_value(left), self._charged_value(right))
             case nodes.CondExpr(test=test, expr1=then, expr2=otherwise):
                 chosen = then if self._value(test) else otherwise
                 return "" if chosen is None else self._value(chosen)
@@ -225,7 +225,7 @@ def _check_range(value: Any) -> Any:
     return value
 
 
-def _calculate(sign: str, left: Any, right: Any) -> Any:
+def calculate(sign: str, left: Any, right: Any) -> Any:
     if sign == "+" and isinstance(left, str | list):
         return left + expect(right, type(left))
     return _check_range(_ARITHMETIC[sign](expect(left, int, float), expect(right, int, float)))

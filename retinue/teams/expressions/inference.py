@@ -1,38 +1,49 @@
-"""Infers the shape of a template's result, and finds the names and fields that it gets wrong."""
+"""Infers the shape of a template's result, and finds the names, fields and types that it gets wrong."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from operator import or_
+from functools import partial
+from typing import Any
 
 from jinja2 import nodes
 
 from retinue.schemas.base import Location, Mistake, Template
-from retinue.schemas.errors import suggest
+from retinue.schemas.errors import clip, suggest
 from retinue.teams import patterns
-from retinue.teams.expressions.library import ABSENCE_TESTS
+from retinue.teams.expressions.evaluator import calculate
+from retinue.teams.expressions.filter_shapes import Application, indexed, iterated, rearranged
+from retinue.teams.expressions.guards import Guards, both, guards_if, is_present, narrowed
+from retinue.teams.expressions.library import ABSENCE_TESTS, COMPARISONS, expect
+from retinue.teams.expressions.operations import TypeFault, read_field, result_types
+from retinue.teams.expressions.secrets import secrets_in
 from retinue.teams.expressions.shapes import (
-    ANYTHING,
     BOOLEAN,
-    NUMBER,
+    INTEGER,
     TEXT,
     Shape,
     list_of,
     mapping_of,
+    open_mapping_of,
     shape_of_constant,
+    shape_of_types,
+    union,
 )
-from retinue.teams.expressions.syntax import is_template, parse, spelling
+from retinue.teams.expressions.syntax import bare, is_template, parse, spelling
 
-_RESULT_SHAPES = {
-    **dict.fromkeys(["abs", "count", "float", "int", "length", "round", "sum"], NUMBER),
-    **dict.fromkeys(["capitalize", "join", "lower", "replace", "string", "tojson"], TEXT),
-    **dict.fromkeys(["trim", "truncate", "upper"], TEXT),
-    "split": list_of(TEXT),
-}
-_KEEPS_ITEMS = ("reject", "rejectattr", "reverse", "select", "selectattr", "sort", "unique")
-_PICKS_ONE = ("first", "last", "max", "min")
 _TAKES_NONE = ("default", "string", "tojson")
-_LOOP = mapping_of(dict.fromkeys(["index", "index0", "length"], NUMBER) | {"first": BOOLEAN, "last": BOOLEAN})
+_SIGNS = {
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "lteq": "<=",
+    "gt": ">",
+    "gteq": ">=",
+    "in": "in",
+    "notin": "not in",
+}
+_LOOP = mapping_of(
+    dict.fromkeys(["index", "index0", "length"], INTEGER) | {"first": BOOLEAN, "last": BOOLEAN}
+)
 
 
 @dataclass(frozen=True)
@@ -42,12 +53,15 @@ class Context:
     names: Mapping[str, Shape]
     hidden: Mapping[str, str] = field(default_factory=dict)
     """Steps that exist and cannot be read from here, each with the reason."""
-    guarded: frozenset[str] = frozenset()
-    """Paths, such as `a.b`, that a condition has shown not to be none."""
+    guards: Guards = field(default_factory=dict)
+    allows_missing: bool = False
+    """True in the subject of `default` and `is defined`, which may read what is not there."""
+    faults: list[TypeFault] = field(default_factory=list)
+    """Collects the type errors."""
 
     def with_names(self, **names: Shape) -> "Context":
-        guarded = frozenset(path for path in self.guarded if _root(path) not in names)
-        return replace(self, names={**self.names, **names}, guarded=guarded)
+        guards = {path: types for path, types in self.guards.items() if _root(path) not in names}
+        return replace(self, names={**self.names, **names}, guards=guards)
 
     def assuming(self, condition: str | nodes.Node | None, holds: bool = True) -> "Context":
         """This context where a condition is known to hold, or not to."""
@@ -55,64 +69,38 @@ class Context:
             tree = parse(condition) if isinstance(condition, str) else condition
         except Mistake:
             return self
-        return self if tree is None else replace(self, guarded=self.guarded | _present_if(tree, holds))
+        return self if tree is None else replace(self, guards=both(self.guards, guards_if(tree, holds)))
 
 
 def infer(template: Template, context: Context, at: Location = ()) -> Shape:
-    """The shape of a template's result. Raises the first `Mistake` in it."""
+    """The shape of a template's result. Adds its type errors to the context, and raises any other `Mistake`."""
     if isinstance(template, dict):
         return mapping_of({key: infer(part, context, (*at, key)) for key, part in template.items()})
     if isinstance(template, list):
-        return _list_of_any([infer(part, context, (*at, index)) for index, part in enumerate(template)])
+        return list_of(union(infer(part, context, (*at, index)) for index, part in enumerate(template)))
     if not (isinstance(template, str) and is_template(template)):
         return shape_of_constant(template)
+    faults: list[TypeFault] = []
     try:
-        return _shape(parse(template), context)
+        shape = _shape(tree := parse(template), replace(context, faults=faults))
     except Mistake as mistake:
         raise Mistake(mistake.problem, mistake.remedy, at) from None
+    quoted = clip(" ".join(bare(template).split()), 80)
+    context.faults.extend(
+        replace(fault, problem=f"in `{quoted}`, {fault.problem}", at=at) for fault in faults
+    )
+    secrets = secrets_in(tree, {name: known.secrets for name, known in context.names.items()})
+    return replace(shape, secrets=secrets)
 
 
 def _root(path: str) -> str:
     return path.replace("[", ".").partition(".")[0]
 
 
-def _list_of_any(items: Sequence[Shape]) -> Shape:
-    return list_of(reduce(or_, items) if items else ANYTHING)
-
-
-def _present_if(node: nodes.Node, holds: bool) -> frozenset[str]:
-    match node:
-        case nodes.Not(node=inner):
-            return _present_if(inner, not holds)
-        case nodes.And(left=left, right=right) | nodes.Or(left=left, right=right):
-            sides = _present_if(left, holds), _present_if(right, holds)
-            return sides[0] | sides[1] if isinstance(node, nodes.And) == holds else sides[0] & sides[1]
-        case nodes.Test(name=name, node=inner) if name in ABSENCE_TESTS:
-            return _present_if(inner, True) if (name == "defined") == holds else frozenset()
-        case nodes.Compare(
-            expr=inner, ops=[nodes.Operand(op="eq" | "ne" as op, expr=nodes.Const(value=None))]
-        ):
-            return _present_if(inner, True) if (op == "ne") == holds else frozenset()
-        case nodes.Compare(
-            expr=inner, ops=[nodes.Operand(op="eq" | "ne" as op, expr=nodes.Const(value=text))]
-        ):
-            # An envelope has an error exactly when it has failed, and data when it has succeeded.
-            if spelling(inner) == "outcome.status" and (op == "eq") == holds:
-                return frozenset({"failed": ["outcome.error"], "success": ["outcome.data"]}.get(text, []))
-        case nodes.Name() | nodes.Getattr() | nodes.Getitem() if holds and (path := spelling(node)):
-            return frozenset([path]) | (
-                frozenset() if isinstance(node, nodes.Name) else _present_if(node.node, True)
-            )
-    return frozenset()
-
-
-def _shape(node: nodes.Node, context: Context, allow_none: bool = False) -> Shape:
-    """The shape of a node.
-
-    `allow_none` is for the subject of `default` and `is defined`, which may read through none.
-    """
-    shape = _unguarded_shape(node, context, allow_none)
-    return replace(shape, absent="") if shape.absent and spelling(node) in context.guarded else shape
+def _shape(node: nodes.Node, context: Context) -> Shape:
+    if is_present(path := spelling(node), context.guards):
+        context = replace(context, allows_missing=True)
+    return narrowed(_unguarded_shape(node, context), path, context.guards)
 
 
 def _required_shape(node: nodes.Node, context: Context) -> Shape:
@@ -125,30 +113,32 @@ def _required_shape(node: nodes.Node, context: Context) -> Shape:
     return shape
 
 
-def _unguarded_shape(node: nodes.Node, context: Context, allow_none: bool) -> Shape:
+def _unguarded_shape(node: nodes.Node, context: Context) -> Shape:
     match node:
         case nodes.Const(value=value):
             return shape_of_constant(value)
         case nodes.Name(name=name):
             return _shape_of_name(name, context)
-        case nodes.Getattr(node=owner) | nodes.Getitem(node=owner):
-            shape = _shape(owner, context, allow_none) if allow_none else _required_shape(owner, context)
-            return _shape_of_part(node, shape, context)
+        case nodes.Getattr() | nodes.Getitem():
+            return _shape_of_part(node, context)
         case nodes.List(items=items) | nodes.Tuple(items=items):
-            return _list_of_any([_shape(item, context) for item in items])
+            return list_of(union(_shape(item, context) for item in items))
         case nodes.Dict(items=pairs):
-            values = [(_shape(pair.key, context), _shape(pair.value, context))[1] for pair in pairs]
-            keys = [pair.key.value for pair in pairs if isinstance(pair.key, nodes.Const)]
-            return Shape(
-                "a mapping", dict(zip(keys, values, strict=True)) if len(keys) == len(pairs) else None
-            )
+            return _shape_of_mapping(pairs, context)
         case nodes.And(left=left, right=right):
-            return _shape(left, context) | _shape(right, context.assuming(left))
+            return _shape(left, context).falsy() | _shape(right, context.assuming(left))
         case nodes.Or(left=left, right=right):
-            return replace(_shape(left, context), absent="") | _shape(right, context.assuming(left, False))
+            return _shape(left, context).truthy() | _shape(right, context.assuming(left, False))
+        case nodes.Not(node=operand):
+            _shape(operand, context)
+            return BOOLEAN
         case nodes.CondExpr(test=test, expr1=then, expr2=otherwise):
             _shape(test, context)
-            other = TEXT if otherwise is None else _shape(otherwise, context.assuming(test, False))
+            other = (
+                shape_of_constant("")
+                if otherwise is None
+                else _shape(otherwise, context.assuming(test, False))
+            )
             return _shape(then, context.assuming(test)) | other
         case nodes.Compare():
             _check_comparison(node, context)
@@ -156,11 +146,21 @@ def _unguarded_shape(node: nodes.Node, context: Context, allow_none: bool) -> Sh
         case nodes.Filter() | nodes.Test():
             return _shape_of_filter(node, context)
         case nodes.Call(args=bounds):
-            for bound in bounds:
-                _required_shape(bound, context)
-            return list_of(NUMBER)
-        case nodes.BinExpr(left=left, right=right):
-            return _required_shape(left, context) | _required_shape(right, context)
+            # Four are too many already, and each further one would multiply the samples.
+            result_types(
+                "`range`", _range, [_required_shape(bound, context) for bound in bounds][:4], context.faults
+            )
+            return list_of(INTEGER)
+        case nodes.UnaryExpr(node=operand, operator=sign):
+            sides = [_shape(operand, context)]
+            return shape_of_types(
+                *result_types(f"`{sign}`", partial(calculate, sign, 0), sides, context.faults)
+            )
+        case nodes.BinExpr(left=left, right=right, operator=sign):
+            sides = [_required_shape(left, context), _required_shape(right, context)]
+            return rearranged(
+                union(sides), result_types(f"`{sign}`", partial(calculate, sign), sides, context.faults)
+            )
         case nodes.If():
             for case in (node, *node.elif_):
                 _shape(case.test, context)
@@ -171,7 +171,7 @@ def _unguarded_shape(node: nodes.Node, context: Context, allow_none: bool) -> Sh
             _check_loop(node, context)
         case _:
             _check_all(list(node.iter_child_nodes()), context)
-    return BOOLEAN if isinstance(node, nodes.Not) else NUMBER if isinstance(node, nodes.UnaryExpr) else TEXT
+    return TEXT
 
 
 def _check_all(body: Sequence[nodes.Node], context: Context) -> None:
@@ -192,27 +192,45 @@ def _shape_of_name(name: str, context: Context) -> Shape:
     raise Mistake(f"unknown name `{name}`", remedy)
 
 
-def _shape_of_part(node: nodes.Getattr | nodes.Getitem, owner: Shape, context: Context) -> Shape:
-    described = spelling(node.node) or "it"
+def _shape_of_part(node: nodes.Getattr | nodes.Getitem, context: Context) -> Shape:
+    owner = (_shape if context.allows_missing else _required_shape)(node.node, context)
+    faults = [] if context.allows_missing else context.faults
     match node:
         case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=str() as key)):
-            return _field(owner, key, described)
+            shape = read_field(owner, key, spelling(node.node) or "it", faults)
+            return shape.or_none() if key in owner.optional else shape
+        case nodes.Getitem(arg=nodes.Slice() as bounds):
+            parts = [_shape(part, context) for part in bounds.iter_child_nodes()]
+            return rearranged(owner, result_types("a slice", _slice, [owner, *parts], context.faults))
         case nodes.Getitem(arg=index):
-            _shape(index, context)
-            return owner if isinstance(index, nodes.Slice) else owner.item or ANYTHING
+            result_types("`[…]`", _index, [owner, _shape(index, context)], faults)
+            return indexed(owner) | owner.any_field() if dict in owner.types else indexed(owner)
 
 
-def _field(owner: Shape, key: str, described: str) -> Shape:
-    if owner.kind not in ("anything", "a mapping"):
-        remedies = {
-            "a list": f"take an item first, as in `{described}[0]`, or use a filter such as `| length`",
-            "text": "if an agent gives it, give that agent an `output_schema`",
-        }
-        remedy = remedies.get(owner.kind, f"remove `.{key}`")
-        raise Mistake(f"`{described}` is {owner.kind}, with no field `{key}`", remedy)
-    if owner.fields is not None and key not in owner.fields:
-        raise Mistake(f"`{described}` has no field `{key}`", suggest(key, owner.fields))
-    return ANYTHING if owner.fields is None else owner.fields[key]
+def _shape_of_mapping(pairs: Sequence[nodes.Pair], context: Context) -> Shape:
+    for pair in pairs:
+        result_types(
+            "a mapping's key", lambda key: expect(key, str), [_shape(pair.key, context)], context.faults
+        )
+    values = [_shape(pair.value, context) for pair in pairs]
+    keys = [pair.key.value for pair in pairs if isinstance(pair.key, nodes.Const)]
+    if len(keys) < len(pairs):
+        return open_mapping_of(union(values))
+    return mapping_of(dict(zip(keys, values, strict=True)))
+
+
+def _range(*bounds: Any) -> range:
+    return range(*(expect(bound, int) for bound in bounds))
+
+
+def _slice(owner: Any, *bounds: Any) -> Any:
+    for bound in bounds:
+        owner = expect(owner, list, str)[:bound]
+    return expect(owner, list, str)
+
+
+def _index(owner: Any, key: Any) -> Any:
+    return expect(key, str if isinstance(expect(owner, list, dict, str), dict) else int)
 
 
 def _check_comparison(node: nodes.Compare, context: Context) -> None:
@@ -224,11 +242,12 @@ def _check_comparison(node: nodes.Compare, context: Context) -> None:
             raise Mistake("this compares text with a number", "convert the text with `| float`")
         if operand.op in ("eq", "ne") and {sides[0].kind, sides[1].kind} == {"text", "true or false"}:
             raise Mistake("this compares text with true or false", "write `true` and `false` without quotes")
+        result_types(f"`{_SIGNS[operand.op]}`", COMPARISONS[operand.op], sides, context.faults)
         literals = operand.expr.items if isinstance(operand.expr, nodes.List | nodes.Tuple) else []
         for literal in [operand.expr] if operand.op in ("eq", "ne") else literals:
             _check_choice(literal, sides[0], f"`{spelling(left) or 'it'}` is never")
-        if operand.op in ("in", "notin") and sides[1].item:
-            _check_choice(left, sides[1].item, f"`{spelling(operand.expr) or 'the list'}` never has")
+        if operand.op in ("in", "notin"):
+            _check_choice(left, sides[1].any_item(), f"`{spelling(operand.expr) or 'the list'}` never has")
         left = operand.expr
 
 
@@ -240,41 +259,39 @@ def _check_choice(literal: nodes.Expr, shape: Shape, never: str) -> None:
 
 def _shape_of_filter(node: nodes.Filter | nodes.Test, context: Context) -> Shape:
     assert node.node is not None
-    if isinstance(node, nodes.Test) or node.name in _TAKES_NONE:
-        subject = _shape(node.node, context, allow_none=node.name in ("default", *ABSENCE_TESTS))
+    if node.name in ("default", *ABSENCE_TESTS):
+        subject = _shape(node.node, replace(context, allows_missing=True))
+    elif isinstance(node, nodes.Test) or node.name in _TAKES_NONE:
+        subject = _shape(node.node, context)
     else:
         subject = _required_shape(node.node, context)
-    arguments = [_shape(argument, context) for argument in (*node.args, *(kw.value for kw in node.kwargs))]
-    first = node.args[0].value if node.args and isinstance(node.args[0], nodes.Const) else None
-    if isinstance(node, nodes.Test):
-        if node.name == "matching" and isinstance(first, str):
-            patterns.compiled(first)
-        return BOOLEAN
-
-    item = subject.item or ANYTHING
-    named = next((kw.value for kw in node.kwargs if kw.key == "attribute"), None)
-    attribute = named.value if isinstance(named, nodes.Const) else first if "attr" in node.name else None
-    picked = item if isinstance(attribute, str) else ANYTHING
-    for key in attribute.split(".") if isinstance(attribute, str) else ():
-        picked = _field(picked, key, f"{spelling(node.node) or 'the list'}[…]")
-
-    if node.name == "default":
-        return replace(subject, absent="") | (arguments[0] if arguments else TEXT)
-    if node.name == "map":
-        return list_of(picked)
-    if node.name in ("select", "reject", "selectattr") and subject.item:
-        return list_of(replace(item, absent=""))
-    if node.name in _KEEPS_ITEMS or (node.name == "list" and subject.item):
-        return subject
-    return item if node.name in _PICKS_ONE else _RESULT_SHAPES.get(node.name, ANYTHING)
+    application = Application(
+        node.name,
+        subject,
+        [_shape(argument, context) for argument in node.args],
+        {str(keyword.key): _shape(keyword.value, context) for keyword in node.kwargs},
+        f"{spelling(node.node) or 'the list'}[…]",
+        context.faults,
+    )
+    match node:
+        case nodes.Filter():
+            return application.shape_of_filter()
+        case nodes.Test(name="matching", args=[nodes.Const(value=str() as pattern)]):
+            patterns.compiled(pattern)
+    application.check_test()
+    return BOOLEAN
 
 
 def _check_loop(node: nodes.For, context: Context) -> None:
-    item = _required_shape(node.iter, context).item or ANYTHING
+    items = _required_shape(node.iter, context)
+    result_types("`for`", lambda value: expect(value, list, dict), [items], context.faults)
+    item = iterated(items)
     if isinstance(node.target, nodes.Name):
         inner = context.with_names(**{node.target.name: item})
     else:
-        inner = context.with_names(**{name.name: ANYTHING for name in node.target.find_all(nodes.Name)})
+        result_types("`for` with several names", lambda value: expect(value, list), [item], context.faults)
+        part = item.any_item().loosened()
+        inner = context.with_names(**{name.name: part for name in node.target.find_all(nodes.Name)})
     if node.test is not None:
         _shape(node.test, inner)
     _check_all(node.body, inner.assuming(node.test).with_names(loop=_LOOP))

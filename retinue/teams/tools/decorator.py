@@ -6,14 +6,16 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from retinue.schemas.base import Effect, Mistake, seconds
 from retinue.schemas.errors import suggest
+from retinue.schemas.image import has_images
 from retinue.schemas.limits import TOOL_CACHE_SECONDS
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
@@ -21,6 +23,9 @@ from retinue.teams.problems import Problem, TeamError
 from retinue.teams.tools.modules import run_file
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+Conversion = Literal["none", "usual", "own"]
+"""How an argument is read: as its schema says, with pydantic's conversions, or by code that may take more."""
 
 _ATTRIBUTE = "__retinue_tool__"
 
@@ -55,6 +60,9 @@ class Tool(ABC):
     def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
         """The arguments as the function would get them, as JSON, with their fixed defaults."""
 
+    def conversion_of(self, parameter: str) -> Conversion:
+        return "none"
+
     async def close(self) -> None:  # noqa: B027
         """Release the tool's resources, as its worker stops."""
 
@@ -76,6 +84,11 @@ class _FunctionTool(Tool):
         _count_defaults_as_set([getattr(parsed, name) for name in parsed.model_fields_set])
         given = parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
         return defaults_in(self.spec.parameters) | given
+
+    def conversion_of(self, parameter: str) -> Conversion:
+        info = next(info for info in self.arguments.model_fields.values() if info.alias == parameter)
+        is_own = _takes_more(TypeAdapter(info.rebuild_annotation()).core_schema)
+        return "own" if is_own and not has_images(self.spec.parameters["properties"][parameter]) else "usual"
 
 
 def _count_defaults_as_set(value: Any) -> None:
@@ -191,6 +204,20 @@ def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[f"field_{len(fields)}"] = (Annotated[hint, Field(alias=parameter.name)], default)
     return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields), context_parameter
+
+
+def _takes_more(core: Any) -> bool:
+    """Whether a pydantic core schema may accept types or names that its JSON Schema does not show."""
+    match core:
+        case {"type": "function-before" | "function-wrap" | "function-plain" | "call" | "complex"}:
+            return True
+        case {"coerce_numbers_to_str": True} | {"validate_by_name": True} | {"validation_alias": list()}:
+            return True
+        case {"type": "enum", "cls": choices}:
+            return any("_missing_" in vars(base) for base in choices.__mro__ if base is not Enum)
+        case dict():
+            return any(map(_takes_more, core.values()))
+    return isinstance(core, list | tuple) and any(map(_takes_more, core))
 
 
 def _result_schema(hint: Any) -> JsonSchema:

@@ -24,7 +24,7 @@ from retinue.schemas.limits import TOOL_RESULT_BYTES
 from retinue.schemas.team_file.definition import ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.mcp import McpServer
-from retinue.teams.tools.decorator import Tool, ToolContext, ToolError
+from retinue.teams.tools.decorator import Conversion, Tool, ToolContext, ToolError
 from retinue.teams.tools.event_loop import tool_loop
 from retinue.teams.validation import check_schema, mismatch, without_references
 from retinue.teams.variables import filled, variables
@@ -200,6 +200,10 @@ class McpTool(Tool):
         if reason := mismatch(arguments, self.argument_schema):
             raise ValueError(reason)
         return defaults_in(self.spec.parameters) | arguments
+
+    def conversion_of(self, parameter: str) -> Conversion:
+        is_left_to_the_server = self.argument_schema["properties"][parameter] is True
+        return "own" if is_left_to_the_server else "none"
 
     async def close(self) -> None:
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.connection.close(), tool_loop()))

@@ -11,10 +11,11 @@ from retinue.schemas.event import name_of
 from retinue.schemas.facts import ModelCalled
 from retinue.schemas.limits import INLINE_BYTES, KIB
 from retinue.schemas.payloads.calls import ModelReply, ModelRequest
-from retinue.schemas.payloads.history import Entry, Listed, Listing, Transcript
-from retinue.schemas.payloads.transcript import Head, RequestedCall
+from retinue.schemas.payloads.history import Entry, Listed, Listing, Log, Transcript
+from retinue.schemas.payloads.transcript import Head, Message, RequestedCall, after
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import as_text
+from retinue.workflows.policy.masking import Masker
 from retinue.workflows.policy.output_parsing import json_within
 from retinue.workflows.state.scope import Scope
 
@@ -47,10 +48,27 @@ def record_call(
     }
     if request.compaction:
         facts = facts | {"purpose": "summary"}
+    if (secrets := scope.state.chain.secrets) or scope.definition.has_secrets:
+        transcript.has_secrets = transcript.has_secrets or any(
+            _adds_a_secret(log, secrets) for log in logs.values()
+        )
+        if transcript.has_secrets or secrets.is_in(head.instructions):
+            facts = facts | {"secrets_sent": True}
     event = scope.record("model_call", facts, texts.payload({k: v for k, v in prompt.items() if v}))
     transcript.last_call = event.name
     for name, log in logs.items():
         log.listing = [Listed(event=event.name, log=name, count=log.extent.count)] if log.extent.count else []
+
+
+def _adds_a_secret(log: Log, secrets: Masker) -> bool:
+    """Whether a message that no earlier request had has a secret. One that is stored already is taken to."""
+    sent = log.listing[0].count if log.listing and isinstance(log.listing[0], Listed) else 0
+    return any(
+        part.is_sensitive or any(map(secrets.is_in, [part.text, *(call.arguments for call in part.calls)]))
+        if isinstance(part, Message)
+        else bool(secrets)
+        for part in after(log.parts, sent)
+    )
 
 
 class PromptTexts:

@@ -59,6 +59,11 @@ class Masker(Secrets):
             text = _pattern(value).sub(MASKED, text)
         return self._mask_prefixes(text) if "…" in text else text
 
+    def is_in(self, text: str) -> bool:
+        """Whether a text has anything to mask. A marked field that is null has no secret."""
+        text = re.sub(r'": ?null', "", text)
+        return self.text(text) != text
+
     def masked(self, data: Any) -> Any:
         if not self or data is None:
             return data

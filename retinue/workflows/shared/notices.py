@@ -1,8 +1,7 @@
 """Sends notices to people. Each is a workflow of its own, which may outlive its task and never blocks it."""
 
 from datetime import timedelta
-from typing import Any
-from typing import Literal
+from typing import Any, Literal
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError

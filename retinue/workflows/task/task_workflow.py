@@ -267,7 +267,7 @@ async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | Non
         give_back_at_rest(scope, working.done),
         *([parent_link.work(working.done)] if parent_link else []),
     ]
-    chores = asyncio.gather(*beside)
+    chores: asyncio.Future[Any] = asyncio.gather(*beside)
 
     async def follow_the_definition() -> None:
         """A conversation's next definition may have another deadline, or the first budget to lease from."""
