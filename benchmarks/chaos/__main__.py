@@ -9,7 +9,7 @@ from benchmarks.chaos.sabotage import SABOTAGE
 
 
 def main(
-    tasks: int = 650,
+    tasks: int = 1000,
     seed: int = 1,
     without: Annotated[
         list[str] | None, typer.Option(help=f"A safeguard to remove: {', '.join(SABOTAGE)}.")

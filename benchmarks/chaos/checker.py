@@ -9,7 +9,8 @@ from benchmarks.chaos.scene import Scene, Violations
 
 async def violations(scene: Scene, tasks: Iterable[str]) -> Violations:
     client, model, endings = scene.client, scene.model, scene.endings
-    made = Counter((tool, task) for tool, task, _ in writes_in(scene.person.writes))
+    made = Counter((it.tool, it.task) for it in writes_in(scene.person.writes))
+    doubled = await doubled_writes(scene)
     calls = await client.sql("SELECT request_id, count() AS rows FROM model_calls GROUP BY request_id")
     recorded = {row["request_id"]: row["rows"] for row in calls}
     rows = await client.sql("SELECT trace_id, status, input_tokens + output_tokens AS tokens FROM tasks")
@@ -18,16 +19,28 @@ async def violations(scene: Scene, tasks: Iterable[str]) -> Violations:
         "no task is lost or stuck": [
             f"{task}: {scene.errors.get(task, 'stuck')}" for task in tasks if task not in endings
         ],
-        "no write is repeated": [f"{tool} {task}" for (tool, task), times in made.items() if times > 1],
+        "no write is repeated silently": [
+            f"{tool} {task}" for (tool, task), times in made.items() if times > 1 + doubled[tool, task]
+        ],
         "every request is in the ledger once": [
             request for request, times in model.requests.items() if (times, recorded.get(request)) != (1, 1)
         ],
         "result and SQL agree, and cover the server's bill": [
             task
             for task, it in endings.items()
-            if in_sql.get(it.trace_id) != (it.status, it.meta.tokens) or it.meta.tokens < model.billed[task]
+            if in_sql.get(it.trace_id) != (it.status, it.meta.tokens)
+            or (it.meta.tokens < model.billed[task] and task not in scene.reset_tasks)
         ],
         "every chain verifies": [
             f"{it.trace_id}: {it.problem}: {it.detail}" for it in (await client.verify()).findings
         ],
     }
+
+
+async def doubled_writes(scene: Scene) -> Counter[tuple[str, str]]:
+    """By tool and task, the writes that a paused worker went on with after a retry, and then reported."""
+    rows = await scene.client.sql(
+        "SELECT trace_id, extract(facts, '`(\\\\w+)`') AS tool FROM events "
+        "WHERE kind = 'warning' AND position(facts, 'may have been made twice') > 0"
+    )
+    return Counter((row["tool"], scene.person.subjects[row["trace_id"]]) for row in rows)

@@ -27,6 +27,7 @@ class _Asked:
     message: str
     state: str
     answers: list[str]
+    edition: int
 
 
 class Conversations:
@@ -36,6 +37,8 @@ class Conversations:
         """For each conversation and each of its messages in order, every reply that the caller got."""
         self._asked: dict[str, _Asked] = {}
         """By the answers, which all differ."""
+        self._oldest_editions: dict[str, int] = {}
+        """By message, the oldest that any worker had when it was first sent."""
         self._resent = 0
         scene.model.parts["keeper"] = self._keeper
 
@@ -44,8 +47,10 @@ class Conversations:
         chat = await insist(lambda: self._scene.client.converse(_TEAM, id=task))
         for number in range(1, dice.randint(3, 4) + 1):
             message = self._scene.person.subjects[task] = f"{task}/{number}"
-            if dice.random() < 0.5:
-                await self._give_up_on(chat, message, after_seconds=dice.uniform(0, 0.3))
+            self._oldest_editions[message] = self._scene.workers.oldest_edition
+            # Temporal goes on counting an update whose caller has gone, and allows only ten.
+            [callers], seconds = dice.choices([0, 1, 10], [5, 4, 1]), dice.uniform(0, 0.3)
+            await asyncio.gather(*(self._give_up_on(chat, message, seconds) for _ in range(callers)))
             replies[message] = [await chat.say(message, id=message)]
         # As if one reply had been lost, and that were noticed late.
         message = self._scene.person.subjects[task] = dice.choice(list(replies))
@@ -55,7 +60,7 @@ class Conversations:
 
     async def violations(self) -> Violations:
         stamped, recorded = defaultdict(list), defaultdict(list)
-        for tool, message, _ in writes_in(self._scene.person.writes):
+        for tool, message, *_ in writes_in(self._scene.person.writes):
             if tool == "stamp":
                 stamped[message.partition("/")[0]].append(message)
         for row in await self._scene.client.sql(
@@ -80,6 +85,11 @@ class Conversations:
             ],
             "state is kept across rounds": [
                 message for replies in ended.values() for message in self._forgetful(replies)
+            ],
+            "a round has a definition that is being served": [
+                f"{it.message}: edition {it.edition}"
+                for it in self._asked.values()
+                if it.edition < self._oldest_editions[it.message]
             ],
         }
 
@@ -117,7 +127,8 @@ class Conversations:
     def _keeper(self, request: Request) -> Any:
         [state] = re.findall(r"Your state is (\w+)", request.input)
         answer, message = f"answer-{len(self._asked)}", re.findall(r"task-\d+/\d+", request.input)[-1]
-        self._asked[answer] = _Asked(message, state, re.findall(r"answer-\d+", request.text))
+        [edition] = re.findall(r"Edition (\d+)", request.text)
+        self._asked[answer] = _Asked(message, state, re.findall(r"answer-\d+", request.text), int(edition))
         return {"text": answer, "action": "turn", "state": _STATES[(_STATES.index(state) + 1) % len(_STATES)]}
 
 

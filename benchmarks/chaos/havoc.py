@@ -1,51 +1,76 @@
-"""Starts the workers and the console, and keeps killing them and the services."""
+"""Starts the workers and the console, and keeps doing to them and to the services what happens in an operation."""
 
 import asyncio
 import os
 import random
 import signal
-import subprocess
 from collections import Counter
-from pathlib import Path
+from contextlib import suppress
 
-from benchmarks.chaos.console import Console
+from temporalio.service import RPCError
+
+from benchmarks.chaos.payments import TEAM
+from benchmarks.chaos.scene import Scene
+from benchmarks.chaos.workers import RETINUE
 from benchmarks.stage import Stage
 from retinue.embedded.clickhouse import ClickHouse
 from retinue.embedded.temporal import Temporal
+from retinue.schemas.payloads.coordination import coordinator_id
 
-_RETINUE = "benchmarks.chaos.sabotage"
-_TEAMS = [
-    Path(__file__).parent / "team" / name for name in ("team.yaml", "notes.yaml", "talk.yaml", "read.yaml")
+_FAULTS = [
+    ["worker"],
+    ["worker", "console"],
+    ["temporal"],
+    ["clickhouse"],
+    ["worker", "clickhouse"],
+    ["pause", "coordinator"],
+    ["deploy"],
 ]
-_VICTIMS = [["worker"], ["worker", "console"], ["temporal"], ["clickhouse"], ["worker", "clickhouse"]]
 
 
 class Havoc:
-    def __init__(self, stage: Stage, console: Console, seed: int) -> None:
+    def __init__(self, stage: Stage, scene: Scene) -> None:
         self.kills: Counter[str] = Counter()
+        self.other_faults: Counter[str] = Counter()
         self.is_over = False
-        self._stage, self._console, self._dice = stage, console, random.Random(seed)
-        self._workers: list[subprocess.Popen[bytes]] = []
+        self._stage, self._scene, self._dice = stage, scene, random.Random(scene.seed)
 
     async def start(self) -> None:
-        await asyncio.gather(self._start_worker(), self._start_worker(), self._start_console())
+        await asyncio.gather(self._scene.workers.replenish(), self._start_console())
 
     async def wreak(self) -> None:
-        """Each round kills each kind of process at least once, so that a short run does too."""
+        """Each round has each fault at least once, so that a short run does too."""
         while not self.is_over:
             is_first = not self.kills
-            for names in self._dice.sample(_VICTIMS, len(_VICTIMS)):
+            for names in self._dice.sample(_FAULTS, len(_FAULTS)):
                 await asyncio.sleep(self._dice.uniform(2, 8))
+                self.other_faults["workers that a tool ended"] += await self._scene.workers.replenish()
                 if is_first or not self.is_over:
-                    await asyncio.gather(*map(self._kill, names))
+                    await asyncio.gather(*map(self._strike, names))
+
+    async def _strike(self, name: str) -> None:
+        workers, dice = self._scene.workers, self._dice
+        if name == "pause":
+            self.other_faults["pauses"] += 1
+            # The longer ones outlast a heartbeat's timeout.
+            await workers.pause(dice.randrange(2), dice.choice([3, 12, 20]))
+        elif name == "deploy":
+            self.other_faults["deploys"] += 1
+            await workers.deploy()
+        elif name == "coordinator":
+            temporal = await self._scene.client.services.temporal()
+            with suppress(RPCError):
+                await temporal.get_workflow_handle(coordinator_id(TEAM)).terminate()
+                self.other_faults["coordinators terminated"] += 1
+        else:
+            self.kills[name] += 1
+            await self._kill(name)
 
     async def _kill(self, name: str) -> None:
-        self.kills[name] += 1
         if name == "worker":
-            self._workers.pop(self._dice.randrange(2)).kill()
-            await self._start_worker()
+            await self._scene.workers.kill(self._dice.randrange(2))
         elif name == "console":
-            self._console.url = None
+            self._scene.console.url = None
             self._server.kill()
             await self._start_console()
         else:
@@ -56,9 +81,6 @@ class Havoc:
             await asyncio.sleep(self._dice.choice([0.5, 2, 5, 12]))
             await asyncio.to_thread(self._stage.home.ensure, service)
 
-    async def _start_worker(self) -> None:
-        self._workers.append(await self._stage.serve(_RETINUE, "worker", *_TEAMS))
-
     async def _start_console(self) -> None:
-        self._server, said = await self._stage.spawn_until(r"is at (\S+)\n", _RETINUE, "serve", "--port", 0)
-        self._console.url = said[1]
+        self._server, said = await self._stage.spawn_until(r"is at (\S+)\n", RETINUE, "serve", "--port", 0)
+        self._scene.console.url = said[1]

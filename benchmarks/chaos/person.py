@@ -2,12 +2,13 @@
 
 import asyncio
 import random
+import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.chaos.console import Console
 from retinue import Client, Hold, RetinueError
@@ -16,9 +17,16 @@ from retinue.schemas.hold import Decision
 TOP_UP_TOKENS = 1500
 
 
-def writes_in(log: Path) -> list[tuple[str, str, float]]:
-    """Each is a tool, a task and a time."""
-    return [(name, task, float(at)) for name, task, at in map(str.split, log.read_text().splitlines())]
+class Write(NamedTuple):
+    tool: str
+    task: str
+    at: float
+    currency: str
+
+
+def writes_in(log: Path) -> list[Write]:
+    lines = map(str.split, log.read_text().splitlines())
+    return [Write(tool, task, float(at), currency) for tool, task, at, currency in lines]
 
 
 @dataclass
@@ -34,6 +42,8 @@ class Person:
     confirmed: dict[str, Decision] = field(default_factory=dict)
     """The answers that the API said it had taken, by hold."""
     approved_at: dict[str, float] = field(default_factory=dict)
+    currencies: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """By task, those that its approved holds showed."""
     top_ups: dict[str, str] = field(default_factory=dict)
     """The task of each budget hold that was answered."""
     kinds: dict[str, str] = field(default_factory=dict)
@@ -73,6 +83,7 @@ class Person:
                 return "reject", {}
             case "approval":
                 self.approved_at.setdefault(task, time.time())
+                self.currencies[task].update(re.findall(r"currency-\d+", hold.summary))
                 return "approve", {}
             case "budget":
                 self.top_ups[hold.hold_id] = task

@@ -13,9 +13,10 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.chaos.api import Api
-from benchmarks.chaos.checker import violations
+from benchmarks.chaos.checker import doubled_writes, violations
 from benchmarks.chaos.console import TOKEN_NAME, Console
 from benchmarks.chaos.conversations import Conversations
+from benchmarks.chaos.crashes import Crashes
 from benchmarks.chaos.havoc import Havoc
 from benchmarks.chaos.memory import Notes
 from benchmarks.chaos.model import FaultyModel
@@ -23,11 +24,13 @@ from benchmarks.chaos.payments import Payments
 from benchmarks.chaos.person import Person, writes_in
 from benchmarks.chaos.reading import Reading
 from benchmarks.chaos.scene import Callers, Scene, Violations
+from benchmarks.chaos.workers import Workers
 from benchmarks.stage import Stage, staged
 from retinue import Client, RetinueError
 from retinue.embedded import clickhouse
 
-MIX = ("http", "memory", "http", "conversations", "reading", *["payments"] * 5)
+_TEN = ("http", "memory", "http", "conversations", "reading", *["payments"] * 5)
+MIX = (*_TEN * 9, *_TEN[:-1], "crashes")
 """The kinds of task, which take turns."""
 
 _IN_FLIGHT = 100
@@ -61,16 +64,17 @@ async def chaos(
         _scene(stage, seed) as scene,
     ):
         stage.python = python
-        payments = Payments(scene)
+        payments = Payments(scene, has_resets=kills)
         kinds: dict[str, Callers] = {
             "payments": payments,
             "memory": Notes(scene),
             "conversations": Conversations(scene),
             "reading": Reading(scene),
+            "crashes": Crashes(scene),
             "http": Api(scene, payments),
         }
         plan = {f"task-{n}": kinds[mix[n % len(mix)]] for n in range(tasks)}
-        havoc = Havoc(stage, scene.console, seed)
+        havoc = Havoc(stage, scene)
         await havoc.start()
         attending = asyncio.create_task(scene.person.attend())
         killing = asyncio.create_task(havoc.wreak()) if kills else None
@@ -78,8 +82,9 @@ async def chaos(
         havoc.is_over = True
         if killing is not None:
             await killing
-        attending.cancel()
         await _await_deliveries(scene.client)
+        await payments.start_some_again()
+        attending.cancel()
         found = await violations(scene, plan)
         for callers in kinds.values():
             found |= await callers.violations()
@@ -106,7 +111,9 @@ async def _scene(stage: Stage, seed: int) -> AsyncIterator[Scene]:
         with patch.dict(os.environ, CHAOS_MODEL_URL=model_url):
             async with Client(settings) as client:
                 console = Console(await client.create_token(TOKEN_NAME, "operator"))
-                yield Scene(seed, client, console, model, Person(client, console, seed, writes))
+                yield Scene(
+                    seed, client, console, model, Person(client, console, seed, writes), Workers(stage)
+                )
     finally:
         await server.cleanup()
 
@@ -147,10 +154,12 @@ async def _figures(scene: Scene, havoc: Havoc) -> dict[str, Any]:
     return {
         "tasks": dict(Counter(ending.status for ending in scene.endings.values())),
         "kills": dict(havoc.kills),
+        "other faults": dict(havoc.other_faults),
         "model requests": scene.model.requests.total(),
         "model faults": {fault: count for fault, count in sorted(scene.model.faults.items()) if fault},
         "requests lost with a worker": lost["n"],
         "writes": len(writes_in(scene.person.writes)),
+        "writes that were doubled, with a warning": (await doubled_writes(scene)).total(),
         "holds": dict(scene.person.holds),
         "events": events["n"],
     }

@@ -112,6 +112,7 @@ SABOTAGE: dict[str, Callable[[], None]] = {
 }
 
 if __name__ == "__main__":
+    print(f"pid {os.getpid()}", flush=True)
     for name in os.environ["CHAOS_WITHOUT"].split():
         SABOTAGE[name]()
     main()

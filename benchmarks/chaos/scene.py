@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from benchmarks.chaos.console import Console
 from benchmarks.chaos.model import FaultyModel
 from benchmarks.chaos.person import Person
+from benchmarks.chaos.workers import Workers
 from retinue import Client, Envelope, RetinueError
 
 T = TypeVar("T")
@@ -25,10 +26,13 @@ class Scene:
     console: Console
     model: FaultyModel
     person: Person
+    workers: Workers
     endings: dict[str, Envelope] = field(default_factory=dict)
     """By the task's name, which is also its id unless the API chose that."""
     errors: dict[str, str] = field(default_factory=dict)
     """What made a caller give up."""
+    reset_tasks: set[str] = field(default_factory=set)
+    """A reset forgets what the abandoned run has spent."""
 
     def dice(self, task: str, purpose: str) -> random.Random:
         """The same however the tasks interleave."""

@@ -32,6 +32,9 @@ class Record:
     messages: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """Those that each conversation has taken."""
     unapproved: list[str] = field(default_factory=list)
+    while_frozen: list[str] = field(default_factory=list)
+    after_deploy: dict[str, bool] = field(default_factory=dict)
+    """Whether each message was first sent when no worker had the first edition any more."""
     reset_tasks: set[str] = field(default_factory=set)
     """An abandoned run's last events reach the ledger through the sweeper, which needs real histories."""
     ended_workers: set[Process] = field(default_factory=set)
@@ -44,6 +47,9 @@ def violations(record: Record) -> Iterator[Violation]:
         events[event.trace_id].append(event)
     yield from _of_tools(record)
     yield from _of_budgets(record)
+    for message, is_after in record.after_deploy.items():
+        if is_after and "1" in record.model.editions[message]:
+            yield "a conversation takes up a deploy", message
     for task in record.tasks:
         if (ending := record.endings.get(task)) is None:
             yield "a task survives", f"{task} has not ended"
@@ -57,6 +63,8 @@ def violations(record: Record) -> Iterator[Violation]:
             yield "a task survives", f"{task} met a worker without its tool"
         if len(record.model.editions[task]) > 1 and task not in record.reset_tasks:
             yield "a task keeps its definition", task
+        if sum(event.kind == "task_started" for event in events[task]) > 1 and task not in record.reset_tasks:
+            yield "an id starts one task", task
         yield from (("the ledger is complete", f"{task}: {gap}") for gap in _gaps(record, task, events[task]))
 
 
@@ -73,6 +81,7 @@ def _of_tools(record: Record) -> Iterator[Violation]:
         if subject[1] in by_agents and subject not in record.model.offered and not is_a_steps:
             yield "no tool runs without a grant", str(subject)
     yield from (("no write runs unapproved", ref) for ref in record.unapproved)
+    yield from (("no frozen tool starts", ref) for ref in record.while_frozen)
     for subject, shown in person.currencies.items():
         if not tools.currencies[subject] <= shown:
             yield "what runs is what was approved", f"{subject} ran with {tools.currencies[subject]}"

@@ -29,7 +29,7 @@ class ModelLog:
     billed: Counter[str] = field(default_factory=Counter)
     """Tokens, by task."""
     editions: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """Those of the instructions that each task was run with."""
+    """Those of the instructions that each task, or each message of a conversation, was run with."""
     asked: set[tuple[str, str]] = field(default_factory=set)
     """The calls that agents have asked for, by tool and reference."""
     offered: set[tuple[str, str]] = field(default_factory=set)
@@ -53,7 +53,8 @@ class SimulatedModel(Providers):
         sight, log, dice = _sight_of(request, prompt), self._log, self._dice
         [task] = re.findall(r"task-\d+", sight.input)[:1]
         log.requests[task, request.request_id] += 1
-        log.editions[task].update(re.findall(r"Edition (\d+)", sight.instructions))
+        work = re.findall(r"task-\d+(?:-m\d)?", sight.input)[-1]
+        log.editions[work].update(re.findall(r"Edition (\d+)", sight.instructions))
         fault = dice.choices(["", "429", "500", "hang", "cut"], [87, 4, 4, 2, 3])[0]
         if fault in ("429", "500"):
             raise ModelHTTPError(int(fault), "m", {"message": "not now"})

@@ -9,9 +9,11 @@ from unittest.mock import AsyncMock, patch
 
 from temporalio import workflow
 
+from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.tools import call as tool_activities
 from retinue.activities.tools import late_outcomes
 from retinue.activities.tools.attempts import Attempt
+from retinue.analytics import earlier_tasks
 from retinue.schemas.team_file.agent import Grant
 from retinue.simulator.database import MemoryDatabase
 from retinue.temporal import sdk
@@ -21,8 +23,9 @@ from retinue.workflows.holds import holds
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.policy.team_budgets import PeriodAccount
 from retinue.workflows.policy.writes import Situation, Verdict, decide_call
+from retinue.workflows.shared.team_coordinator import TeamCoordinator
 from retinue.workflows.state.journal import Journal
-from retinue.workflows.task import conversation
+from retinue.workflows.task import conversation, definitions
 
 Patch = AbstractContextManager[Any]
 
@@ -101,6 +104,22 @@ def take_the_workers_defaults() -> Patch:
     return patch.object(tool_activities, "with_pinned_defaults", lambda _tool, _pinned, given: given)
 
 
+def start_coordinators_empty() -> Patch:
+    return patch.object(TeamCoordinator, "_take_over", AsyncMock())
+
+
+def ignore_freezes() -> Patch:
+    return patch.object(CoordinatorClient, "refusal_of", AsyncMock(return_value=None))
+
+
+def take_each_id_for_new() -> Patch:
+    return patch.object(earlier_tasks, "find", AsyncMock(return_value=None))
+
+
+def keep_the_first_definition() -> Patch:
+    return patch.object(definitions, "take_up_current", AsyncMock(return_value=None))
+
+
 SABOTAGE: dict[str, Callable[[], Patch]] = {
     "in_doubt": retry_doubtful_writes,
     "reuse": forget_earlier_writes,
@@ -115,4 +134,8 @@ SABOTAGE: dict[str, Callable[[], Patch]] = {
     "given_up": start_given_up_writes,
     "late_outcomes": drop_late_outcomes,
     "defaults": take_the_workers_defaults,
+    "recovery": start_coordinators_empty,
+    "freezes": ignore_freezes,
+    "task_ids": take_each_id_for_new,
+    "definitions": keep_the_first_definition,
 }

@@ -76,15 +76,25 @@ def _without_overhead() -> Iterator[None]:
         logging.disable(disabled_level)
 
 
-async def carry_out(client: Client, team: str, shape: Shape, task: str, taken: list[str]) -> None:
+async def carry_out(
+    client: Client,
+    team: str,
+    shape: Shape,
+    task: str,
+    taken: list[str],
+    on_message: Callable[[str], None] = lambda _: None,
+) -> None:
     """Start a task, or hold a conversation in which one message is sent again. `taken` gets the messages."""
     if not shape.is_conversation:
         await client.start(team, task, id=task)
         return
     chat, messages = await client.converse(team, id=task), [f"{task}-m{n}" for n in range(2)]
+    # Callers for whom there is no room poll, so they are kept out of scenarios that last for days.
+    callers = 11 if task.endswith("0") and not shape.is_patient else 1
     with suppress(RetinueError):
         for message in [*messages, messages[0]]:
-            await chat.say(message, id=message)
+            on_message(message)
+            await asyncio.gather(*(chat.say(message, id=message) for _ in range(callers)))
             taken.append(message)
     with suppress(RetinueError):
         await chat.end()
@@ -116,7 +126,7 @@ class _Scenario:
                 simulation.client, str(self._seed), self._tools, 3 * 86400 if shape.is_patient else 240
             )
             record = self._record = Record(shape, self._tools, self._log, person, self._tasks)
-            faults = Faults(simulation, dice, lambda number: self._edition(number)[0])
+            faults = self._faults = Faults(simulation, dice, lambda number: self._edition(number)[0])
             simulation.server.on_memo.append(self._notice_hold)
             self._tools.on_start = self._notice_call
             patience = _PATIENCE_SECONDS if shape.is_patient else _PATIENCE_WITH_POLLS_SECONDS
@@ -124,9 +134,12 @@ class _Scenario:
                 async with simulation.failing_on_a_stall(), asyncio.timeout(patience):
                     await faults.start()
                     await asyncio.gather(
-                        faults.strike(_ARRIVAL_SECONDS), *(self._run(task, faults) for task in self._tasks)
+                        faults.strike(_ARRIVAL_SECONDS),
+                        faults.operate(random.Random(f"{self._seed} operator"), _ARRIVAL_SECONDS),
+                        *(self._run(task, faults) for task in self._tasks),
                     )
                     await self._come_to_rest()
+                    await self._start_again(self._tasks[0])
             except (RetinueError, TimeoutError) as error:
                 found.append(("a task survives", str(error) or "some workflow never ended"))
             for attending in self._attending:
@@ -149,12 +162,19 @@ class _Scenario:
         record, client = self._record, self._simulation.client
         await asyncio.sleep(self._dice.uniform(0, _ARRIVAL_SECONDS))
         await asyncio.gather(
-            carry_out(client, _TEAM, record.shape, task, record.messages[task]),
+            carry_out(client, _TEAM, record.shape, task, record.messages[task], self._notice_message),
             faults.disturb(task, self._reset_percent),
         )
         if record.shape.is_conversation and task in faults.reset_tasks:
             await (await client.converse(_TEAM, id=task)).end()
         record.endings[task] = await (await client.task(task)).result()
+
+    async def _start_again(self, task: str) -> None:
+        """Start an id again, once Temporal has forgotten it."""
+        if self._record.shape.is_conversation or task in self._faults.reset_tasks:
+            return
+        self._simulation.server.forget(task)
+        await (await self._simulation.client.start(_TEAM, task, id=task)).result()
 
     async def _come_to_rest(self) -> None:
         """Deliveries and abandoned children may outlast their tasks, and a write its workflow."""
@@ -171,7 +191,12 @@ class _Scenario:
             hold = Hold.model_validate_json(run.memo[key].data)
             self._attending.append(self._simulation.loop.create_task(self._record.person.attend(hold)))
 
+    def _notice_message(self, message: str) -> None:
+        self._record.after_deploy.setdefault(message, self._faults.is_deployed)
+
     def _notice_call(self, tool: str, ref: str) -> None:
+        if tool == self._faults.frozen_tool:
+            self._record.while_frozen.append(ref)
         if tool == "refund" and (tool, ref) not in self._record.person.approved:
             self._record.unapproved.append(ref)
 

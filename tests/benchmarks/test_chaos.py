@@ -9,9 +9,11 @@ pytestmark = [pytest.mark.services, pytest.mark.slow, pytest.mark.xdist_group("h
 
 
 @pytest.mark.timeout(900)
-async def test_every_promise_holds_while_each_kind_of_process_is_killed():
+async def test_every_promise_holds_while_processes_are_killed_paused_and_replaced():
     outcome = await chaos(30, seed=1, python=python())
     assert set(outcome.figures["kills"]) == {"worker", "console", "temporal", "clickhouse"}
+    assert {"pauses", "deploys"} <= set(outcome.figures["other faults"])
+    assert outcome.figures["payments"]["resets"]
     assert {promise: outcome.violations[promise] for promise in outcome.broken} == {}
     assert outcome.figures["memory"]["writes acknowledged"]
     assert outcome.figures["conversations"]["sent again"]
@@ -24,7 +26,7 @@ async def test_the_checks_notice_each_safeguard_of_tasks_that_is_removed():
     without = ["in_doubt", "approvals", "grants", "budgets", "inserts"]
     outcome = await chaos(30, seed=1, mix=["payments"], without=without, kills=False, python=python())
     assert set(outcome.broken) >= {
-        "no write is repeated",
+        "no write is repeated silently",
         "no write runs unapproved",
         "no tool runs without a grant",
         "no budget is passed",

@@ -28,6 +28,10 @@ BROKEN = {
     "given_up": (REPEATED, [11, 193, 22, 48]),
     "late_outcomes": ("the ledger is complete", [11, 193, 22, 48]),
     "defaults": ("what runs is what was approved", [125, 163, 183, 226]),
+    "recovery": (PASSED, [103, 28, 88, 126]),  # A monthly budget, and a coordinator that is terminated.
+    "freezes": ("no frozen tool starts", [11, 34, 68, 83]),  # A `pay` step, and a freeze of that tool.
+    "task_ids": ("an id starts one task", [11, 193, 22, 48]),
+    "definitions": ("a conversation takes up a deploy", [210, 19, 70, 80]),  # A conversation with an agent.
 }
 
 

@@ -5,6 +5,7 @@ tool_files: [tools.py]
 silence: [unapproved_write, no_validator]
 agents:
   - name: keeper
+    instructions: Edition 1.
     timeout: 4s
     breaker: {errors: 8, pause: 1s}
     states:

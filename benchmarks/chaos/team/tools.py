@@ -1,4 +1,4 @@
-"""Three writes, which keep a log of their own, and two reads."""
+"""Three writes, which keep a log of their own, and some reads."""
 
 import os
 import time
@@ -7,12 +7,14 @@ from pathlib import Path
 
 from retinue import tool
 
+EDITION = 1
 
-def act(name: str, task: str) -> str:
+
+def act(name: str, task: str, currency: str = "-") -> str:
     file = Path(os.environ["CHAOS_WRITES"])
     is_first = f"{name} {task} " not in file.read_text()
     with file.open("a") as log:
-        log.write(f"{name} {task} {time.time()}\n")
+        log.write(f"{name} {task} {time.time()} {currency}\n")
     # It has acted and not yet said so, which is the worst moment for a crash.
     time.sleep(0.3)
     if is_first and zlib.crc32(f"{name} {task}".encode()) % 12 == 0:
@@ -21,9 +23,9 @@ def act(name: str, task: str) -> str:
 
 
 @tool
-def pay(task: str) -> str:
+def pay(task: str, currency: str = f"currency-{EDITION}") -> str:
     """Pay."""
-    return act("pay", task)
+    return act("pay", task, currency)
 
 
 @tool
@@ -48,3 +50,14 @@ def fetch(name: str) -> str:
 def locate() -> str:
     """Find the shelf."""
     return "here"
+
+
+@tool(effect="read")
+def explode(task: str) -> str:
+    """End the process."""
+    os._exit(1)
+
+
+# Each edition adds one, and keeps those that running tasks may call.
+for number in range(1, EDITION + 1):
+    globals()[f"greet_{number}"] = tool(f"greet_{number}", effect="read")(lambda: "hello")
