@@ -15,6 +15,15 @@ async def violations(scene: Scene, tasks: Iterable[str]) -> Violations:
     recorded = {row["request_id"]: row["rows"] for row in calls}
     rows = await client.sql("SELECT trace_id, status, input_tokens + output_tokens AS tokens FROM tasks")
     in_sql = {row["trace_id"]: (row["status"], row["tokens"]) for row in rows}
+
+    def agrees_with_sql(task: str) -> bool:
+        ending = endings[task]
+        status, tokens = in_sql.get(ending.trace_id, (None, 0))
+        if task in scene.reset_tasks:
+            # SQL has what the abandoned run spent too, and the result does not.
+            return status == ending.status and tokens >= ending.meta.tokens
+        return status == ending.status and tokens == ending.meta.tokens >= model.billed[task]
+
     return {
         "no task is lost or stuck": [
             f"{task}: {scene.errors.get(task, 'stuck')}" for task in tasks if task not in endings
@@ -26,10 +35,7 @@ async def violations(scene: Scene, tasks: Iterable[str]) -> Violations:
             request for request, times in model.requests.items() if (times, recorded.get(request)) != (1, 1)
         ],
         "result and SQL agree, and cover the server's bill": [
-            task
-            for task, it in endings.items()
-            if in_sql.get(it.trace_id) != (it.status, it.meta.tokens)
-            or (it.meta.tokens < model.billed[task] and task not in scene.reset_tasks)
+            task for task in endings if not agrees_with_sql(task)
         ],
         "every chain verifies": [
             f"{it.trace_id}: {it.problem}: {it.detail}" for it in (await client.verify()).findings
