@@ -1,3 +1,4 @@
+import asyncio
 import os
 import re
 import subprocess
@@ -38,7 +39,8 @@ def test_the_compose_file_is_valid_pinned_and_on_loopback():
 
 
 async def test_composes_clickhouse_has_the_embedded_caps_and_logs_no_query(rig):
-    profile = {setting.tag: setting.text for setting in clickhouse_file("users.d").find("profiles/default")}
+    users = await asyncio.to_thread(clickhouse_file, "users.d")
+    profile = {setting.tag: setting.text for setting in users.find("profiles/default")}
     embedded = await rig.client.sql(
         "SELECT name, value FROM system.settings WHERE name IN {names:Array(String)}",
         {"names": list(profile)},

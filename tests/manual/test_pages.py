@@ -303,7 +303,7 @@ def test_the_console(page, webhook):
     page.write("team.yaml", page.take("notify:") + "team: linked\nagents: []\nflow: {approval: Go on}\n")
     page.shell(f"export OPS_CHAT_URL={webhook.url}/group ANN_MAIL_URL={webhook.url}/ann")
     page.serve()
-    page.ask(lambda client: client.start("linked", None, id="linked-1", tenant="acme"))
+    page.ask(lambda client: client.start("linked", None, id="linked-1", tenant="globex"))
     for path, shows_the_hold in (("/ann", True), ("/group", False)):
         link = webhook.bodies[path].get(timeout=60)["link"]
         assert link.startswith(url)

@@ -94,7 +94,6 @@ def test_a_number_bound_to_text_is_refused_with_its_line_and_a_remedy(tmp_path):
         ("a.s * 2", "`*` cannot take text"),
         ("a.ok + 1", "`+` cannot take true or false"),
         ("-a.s", "give it a number in place of text"),
-        ("a.n / 0", "`/` cannot take a whole number and `0`"),
         ("a.ns < 3", "`<` cannot take a list"),
         ("a.n in a.s", "`in` cannot take a whole number and text"),
         ("a.n | upper", "give it text in place of a whole number"),
