@@ -35,6 +35,7 @@ MIX = (*_TEN * 9, *_TEN[:-1], "crashes")
 
 _IN_FLIGHT = 100
 # With no task ending for this long, the rest count as stuck.
+_SWEEP_SECONDS = 90
 _PATIENCE_SECONDS = 180
 
 
@@ -83,6 +84,7 @@ async def chaos(
         if killing is not None:
             await killing
         await _await_deliveries(scene.client)
+        await _await_sweeper(scene)
         await payments.start_some_again()
         attending.cancel()
         found = await violations(scene, plan)
@@ -145,6 +147,17 @@ async def _await_deliveries(client: Client) -> None:
         async with asyncio.timeout(_PATIENCE_SECONDS):
             query = "WorkflowType = 'Delivery' AND ExecutionStatus = 'Running'"
             while (await temporal.count_workflows(query)).count:  # noqa: ASYNC110
+                await asyncio.sleep(0.5)
+
+
+async def _await_sweeper(scene: Scene) -> None:
+    """Wait until every chain has its last event. A worker adds it for a run that was reset."""
+    query = """
+        SELECT chain_id FROM events WHERE has({tasks:Array(String)}, trace_id)
+        GROUP BY chain_id HAVING NOT max(kind IN ('task_ended', 'team_ended', 'chain_ended'))"""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_SWEEP_SECONDS):
+            while await scene.client.sql(query, {"tasks": sorted(scene.reset_tasks)}):  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
 
 

@@ -9,8 +9,9 @@ from temporalio.service import RPCError
 
 from retinue.analytics.database import Database
 from retinue.analytics.writer import Writer
-from retinue.audit.histories import read_runs
+from retinue.audit.histories import RunHistory, read_runs
 from retinue.audit.termination import owed_by
+from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
 
 _FIRST_SECONDS = 5
@@ -72,4 +73,17 @@ async def _sweep(temporal: Client, database: Database, writer: Writer, runs: dic
 async def _complete(temporal: Client, writer: Writer, workflow_id: str, run_id: str) -> None:
     family = await read_runs(temporal, [(workflow_id, run_id)])
     for run in (relative for relative in family if relative.run_id == run_id):
+        if run.state == "reset":
+            await _cancel_sub_teams(temporal, run, family)
         await writer.write(await owed_by(run, family), at_once=True)
+
+
+async def _cancel_sub_teams(temporal: Client, parent: RunHistory, family: list[RunHistory]) -> None:
+    """Temporal leaves the children of a reset run running, though nothing takes their results any more."""
+    for child in (it for it in family if it.state == "running" and it.workflow_type == WORKFLOW_TYPE):
+        started = child.history.events[0].workflow_execution_started_event_attributes
+        if started.parent_workflow_execution.run_id == parent.run_id:
+            handle = temporal.get_workflow_handle(
+                child.history.workflow_id, first_execution_run_id=started.first_execution_run_id
+            )
+            await handle.cancel()

@@ -5,13 +5,14 @@ nothing about it has to be in the task's state.
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from pydantic import Field, InstanceOf
 from temporalio import workflow
-from temporalio.exceptions import FailureError
+from temporalio.exceptions import FailureError, WorkflowAlreadyStartedError
 
 from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
 from retinue.schemas.errors import Failure, clip
@@ -62,17 +63,30 @@ class Delegation(TeamStep):
 
 
 async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) -> Value:
+    while (result := await _run_child(step, scope, frame)) is None:
+        pass
+    return result
+
+
+async def _run_child(step: TeamStep, scope: Scope, frame: Frame) -> Value | None:
+    """None if a reset has cut this task off from the child, so that another has to do the work."""
     rework = step.rework if isinstance(step, Delegation) else None
     await earlier_writes.spill_journal(scope)
     if _inherited_works(scope, step):
         await earlier_writes.spill_for_handover(scope)
+    state, run, chain_id = scope.state, scope.run, scope.state.chain.chain_id
     child_input = _build_child_input(scope, step, frame.args, rework)
     team = child_input.definition.team
     await _check_input(scope, team, frame.args)
     await anchors.store(scope)
     await scope.checkpoint(load_of(child_input, f"the definition and input of `{team.name}`"))
 
-    state, run = scope.state, scope.run
+    def is_cut_off() -> bool:
+        """After a reset, a child still reports to the run that started it, which has ended."""
+        return state.revision > 1 and state.chain.chain_id != chain_id
+
+    if is_cut_off():
+        return None
     child = Child(
         id=fitted(
             f"{state.chain.trace_id}.{team.name}.{digest(state.chain.chain_id, scope.path)[:12]}",
@@ -96,13 +110,21 @@ async def delegate(step: TeamStep, scope: Scope, frame: Frame, previous: Value) 
                 f"{scope.path}: {'a repair by' if rework else 'the sub-team'} {team.name}", 190
             ),
         )
-        await asyncio.gather(_lend(scope, child, handle), _relay_stop(scope, child, handle))
+        await asyncio.gather(_lend(scope, child, handle), _relay_stop(scope, child, handle, is_cut_off))
+    except WorkflowAlreadyStartedError:
+        if not is_cut_off():
+            raise
+        await _cancel_by_id(child)
     finally:
         del run.children[child.id]
         run.scheduler.in_flight -= 1
         forfeited = child.close()
     _update_waiting_memo(scope)
-    return _collect_result(scope, child_input.definition, child, forfeited, is_repair=rework is not None)
+    _record_return(scope, child_input.definition, child, forfeited)
+    ending = child.last.ending
+    if is_cut_off() and not scope.stopped and (ending is None or ending.envelope.status == "cancelled"):
+        return None
+    return _result_of(scope, team.name, child, is_repair=rework is not None)
 
 
 def take_report(scope: Scope, report: ChildReport) -> None:
@@ -143,6 +165,7 @@ def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework
         secret=digest(state.chain.secret, scope.path),
         priority="urgent" if scope.is_urgent else "normal",
         was_reset=state.was_reset,
+        parent_run_id=workflow.info().run_id if state.revision > 1 else "",
         header=state.header,
         as_of=state.as_of,
         tool_use=state.tool_use,
@@ -250,7 +273,12 @@ def _calls_to_lend(scope: Scope, child: Child, need: Spend) -> int:
     return next(filter(fits, _CALLS_PER_LOAN), 1)
 
 
-async def _relay_stop(scope: Scope, child: Child, handle: workflow.ChildWorkflowHandle[None, None]) -> None:
+async def _relay_stop(
+    scope: Scope,
+    child: Child,
+    handle: workflow.ChildWorkflowHandle[None, None],
+    is_cut_off: Callable[[], bool],
+) -> None:
     """Pass a stop on to the child.
 
     A cancellation also cancels the child's calls in flight. After a sibling's failure, they may finish.
@@ -258,15 +286,25 @@ async def _relay_stop(scope: Scope, child: Child, handle: workflow.ChildWorkflow
     run = scope.run
 
     def is_over() -> bool:
-        return handle.done() or run.interrupted or (run.halt is not None and bool(child.last.holds))
+        is_halted_at_a_hold = run.halt is not None and bool(child.last.holds)
+        return handle.done() or run.interrupted or is_halted_at_a_hold or is_cut_off()
 
     await wait_until(lambda: is_over() or scope.stopped)
     if not is_over():
         await _signal_child(handle, "recall", None)
         await wait_until(is_over)
-    handle.cancel()
+    if is_cut_off() and not handle.done():
+        await _cancel_by_id(child)
+    else:
+        handle.cancel()
     with suppress(FailureError, asyncio.CancelledError):
         await handle
+
+
+async def _cancel_by_id(child: Child) -> None:
+    """Temporal lets a child's handle reach it only from the run that started it."""
+    with suppress(FailureError):
+        await workflow.get_external_workflow_handle(child.id).cancel()
 
 
 async def _signal_child(
@@ -283,20 +321,22 @@ def _update_waiting_memo(scope: Scope) -> None:
         workflow.upsert_memo({WAITING_MEMO: waiting or None})
 
 
-def _collect_result(
-    scope: Scope, below: Definition, child: Child, forfeited: Amount, *, is_repair: bool
-) -> Value:
-    state, name, ending = scope.state, below.team.name, child.last.ending
-    if ending is None:
-        scope.record("team_returned", {"workflow_id": child.id, "forfeited": forfeited.model_dump()})
-        for spec in below.acting_tools():
-            state.journal.effects.note(spec.name, scope.path, None)
+def _record_return(scope: Scope, below: Definition, child: Child, forfeited: Amount) -> None:
+    if child.last.ending is not None:
+        _merge_ending(scope, child, child.last.ending)
+        return
+    scope.record("team_returned", {"workflow_id": child.id, "forfeited": forfeited.model_dump()})
+    for spec in below.acting_tools():
+        scope.state.journal.effects.note(spec.name, scope.path, None)
+
+
+def _result_of(scope: Scope, name: str, child: Child, *, is_repair: bool) -> Value:
+    if (ending := child.last.ending) is None:
         if scope.stopped:
             raise Stopped
         raise Failure(
             "flow_failed", f"the workflow `{child.id}` of `{name}` ended without a word; was it terminated?"
         )
-    _merge_ending(scope, child, ending)
     envelope = ending.envelope
     if envelope.status == "success":
         return ending.result
@@ -308,7 +348,7 @@ def _collect_result(
         raise Failure("flow_failed", f"the sub-team `{name}` was {envelope.status}")
     failure = Failure(envelope.error.code, f"`{name}`: {envelope.error.message}")
     if envelope.error.message in ending.loops_told:
-        state.note_loop_told(failure.message)
+        scope.state.note_loop_told(failure.message)
     raise failure
 
 

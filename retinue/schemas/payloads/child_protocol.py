@@ -112,6 +112,8 @@ class ChildInput(Frozen):
     history: History | None = omitted(None)
     """In a conversation, what the child's agents remember."""
     earlier_writes: Writes | None = omitted(None)
+    parent_run_id: str = omitted("")
+    """The run that made this input. After a reset, Temporal may start a child with it again, for another run."""
 
 
 class ChildResult(Frozen):

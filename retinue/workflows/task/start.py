@@ -113,7 +113,9 @@ async def create_child_state(argument: RawValue) -> TaskState:
     state.names |= rework.names if rework else {"input": given.input}
     state.revision, state.history = given.revision, given.history
     state.journal.inherited = given.earlier_writes or Writes()
-    state.was_reset |= given.was_reset
+    parent = workflow.info().parent
+    assert parent is not None
+    state.was_reset |= given.was_reset or given.parent_run_id not in ("", parent.run_id)
     state.as_of, state.tool_use, state.mode = given.as_of, given.tool_use, given.mode
     chain.secrets.adopt(given.secrets)
     return state

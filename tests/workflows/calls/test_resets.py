@@ -98,3 +98,20 @@ async def test_a_task_that_is_reset_while_it_runs_verifies_before_and_after_its_
     assert (await rig.client.verify(task.id, repair=True)).ok
     assert len(await rig.rows("events", where="kind = 'chain_ended'")) == 1
     assert await rig.column("tasks", "status") == ["success"]
+
+
+@pytest.mark.parametrize("has_started", [True, False], ids=["after its start", "before its start"])
+async def test_a_reset_replaces_a_running_sub_team_and_repeats_none_of_its_writes(rig, has_started):
+    rig.write_other("below", "on_failure: hold\nflow: [{tool: pay, input: child}, {approval: Go}]", PAY)
+    first = await rig.held("flow: [{team: below/}]")
+    [task] = rig.tasks
+    await rig.reset(task, (await rig.histories(task.id))[0], -1 if has_started else 0, wait=False)
+    doubt = await until(lambda: hold_of_kind(task, "in_doubt"))
+    await rig.answer(doubt, "resolve", data=None)
+    await rig.answer(await until(lambda: hold_of_kind(task, "approval")), "approve")
+    assert ((await task.result()).status, rig.effects) == ("success", ["child"])
+    await until(lambda: rig.rows("holds", where=f"hold_id = '{first.hold_id}' AND decision = 'cancelled'"))
+
+
+async def hold_of_kind(task, kind):
+    return next((it for it in await task.holds() if it.kind == kind), None)
