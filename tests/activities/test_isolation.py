@@ -7,6 +7,7 @@ import pytest
 from rig import until
 
 from retinue import Team, TeamError, load_team, tool
+from retinue.activities.tools import runs
 from retinue.testing import Gate, Reply
 
 TOOLS = """
@@ -63,10 +64,26 @@ async def test_a_timeout_ends_an_isolated_write_and_its_children(rig):
 
 
 @pytest.mark.slow
-async def test_an_isolated_tool_is_not_run_from_a_file_that_has_changed(rig):
+async def test_an_isolated_tool_runs_as_its_worker_read_it(rig):
     await rig.serve("flow: [{tool: work}]", TOOLS)
-    rig.write("flow: [{tool: work}]", TOOLS.replace('"read"', '"write"'))
-    assert "`tools.py` has changed" in (await (await rig.start("return")).result()).error.message
+    rig.write("flow: [{tool: work}]", TOOLS.replace("not today", "never"))
+    assert (await (await rig.start("refuse")).result()).error.message == "`work` failed: not today"
+
+
+@pytest.mark.slow
+async def test_a_call_that_waits_for_a_process_heeds_a_freeze(rig, monkeypatch):
+    monkeypatch.setattr(runs, "_PROCESSES_AT_ONCE", 1)
+    tools = '@tool(isolated=True, timeout="1h")\ndef pay(order: int):\n    did(order)\n    wait_for("go")'
+    await rig.serve(
+        "on_failure: hold\nflow: [{for_each: range(2), concurrency: 2, do: [{tool: pay}]}]", tools
+    )
+    await rig.start()
+    await until(lambda: rig.effects, 600)
+    await rig.client.freeze_tool(rig.name, "pay", by="ann")
+    await asyncio.sleep(10)  # In simulated time. A worker takes about 2 s to hear of a freeze.
+    rig.release("go")
+    await until(lambda: rig.rows("events", where="kind = 'waiting'"), 600)
+    assert len(rig.effects) == 1
 
 
 def test_an_isolated_tool_has_to_be_in_a_tool_file():

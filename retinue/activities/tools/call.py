@@ -18,6 +18,7 @@ from retinue.activities.tools.cache import ToolCache
 from retinue.activities.tools.pinned import (
     amended,
     are_the_same,
+    has_other_parameters,
     suits_only_the_pinned_tool,
     with_pinned_defaults,
 )
@@ -64,7 +65,7 @@ class Tools:
             it.provider for models in team.definition.models.values() for it in models if it.provider
         ]
         results = Results(credentials(it.api_key_env for it in providers if it.api_key_env), has_secrets)
-        self._runs = Runs(start_tool, results, values, writes)
+        self._runs = Runs(start_tool, results, values, writes, coordinator)
         self._ledger = ledger
         self._values = values
 
@@ -118,6 +119,10 @@ class Tools:
         arguments = await self._load(tool, request.arguments, request.pinning)
         if request.approved is not None:
             arguments = await self._as_approved(tool, arguments, request.approved)
+        elif (
+            request.is_covered and request.pinning and has_other_parameters(tool, request.pinning.parameters)
+        ):
+            raise await self._changed(await self._normalize(tool, arguments))
         context = ToolContext(request.trace_id, request.tenant, request.idempotency_key)
         try:
             return Call(request, tool, arguments, context, tool.keywords(arguments, context))
@@ -159,13 +164,19 @@ class Tools:
     async def _as_approved(self, tool: Tool, arguments: dict[str, Any], shown: Value) -> dict[str, Any]:
         """Arguments that this tool takes as the person saw them. If there are none, the person is asked again."""
         approved, normalized = await self._values.data_of(shown), await self._normalize(tool, arguments)
-        if are_the_same(normalized, approved):
+        if normalized == approved:
             return arguments
+        # This one has each list in the approved order, so only a set can still come out in another.
         candidate: dict[str, Any] = orjson.loads(encode(amended(arguments, normalized, approved)))
         with suppress(_Refused):
             if are_the_same(await self._normalize(tool, candidate), approved):
                 return candidate
-        raise _Refused(fault("changed", _NOT_AS_APPROVED), result=await self._values.to_value(normalized))
+        if are_the_same(normalized, approved):
+            return arguments
+        raise await self._changed(normalized)
+
+    async def _changed(self, normalized: Any) -> _Refused:
+        return _Refused(fault("changed", _NOT_AS_APPROVED), result=await self._values.to_value(normalized))
 
 
 def _wrong_arguments(error: Exception) -> _Refused:

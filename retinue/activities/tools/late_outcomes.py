@@ -42,6 +42,8 @@ async def report_unless_taken(
     )
     if attempt.is_cancelled and reply.fault and not reply.fault.completed and reply.fault.may_have_acted:
         return  # The cancellation broke it off, and the task has recorded it as in doubt.
+    if request.effect == "idempotent" and reply.fault and not reply.fault.completed:
+        return  # The task has recorded an error already, and this tells it no more.
     try:
         was_returned, status = await is_returned, await _status_of_the_run(attempt)
         if not (was_returned and attempt.is_current and status != Status.TERMINATED):

@@ -36,6 +36,27 @@ def suits_only_the_pinned_tool(
     return False
 
 
+def has_other_parameters(tool: Tool, pinned: JsonSchema) -> bool:
+    """Whether the parameters have changed in more than their descriptions, or the defaults that a task pins."""
+
+    def essence(schema: JsonSchema) -> Any:
+        parameters = schema.get("properties", {}).items()
+        bare = {name: {key: part for key, part in it.items() if key != "default"} for name, it in parameters}
+        return _undescribed(schema | {"properties": bare})
+
+    return bool(essence(pinned) != essence(tool.spec.parameters))
+
+
+def _undescribed(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return list(map(_undescribed, schema)) if isinstance(schema, list) else schema
+    return {
+        key: part if key == "default" else _undescribed(part)
+        for key, part in schema.items()
+        if not (key == "description" and isinstance(part, str))
+    }
+
+
 def amended(given: Any, normalized: Any, approved: Any) -> Any:
     """The given arguments, with the approved value wherever this tool would take another.
 
@@ -45,7 +66,7 @@ def amended(given: Any, normalized: Any, approved: Any) -> Any:
         return given | {
             name: amended(given.get(name), normalized.get(name), part)
             for name, part in approved.items()
-            if not are_the_same(normalized.get(name, _ABSENT), part)
+            if normalized.get(name, _ABSENT) != part
         }
     lists = [it for it in (given, normalized, approved) if isinstance(it, list)]
     if len(lists) == 3 and len(set(map(len, lists))) == 1 and all(isinstance(it, dict) for it in given):

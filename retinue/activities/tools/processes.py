@@ -1,6 +1,7 @@
 """Runs one call in a process of its own, which cannot stall or end the worker, and which can be killed.
 
-The process is started afresh and loads the tool's file. A fork would inherit locks that other threads hold.
+The process is started afresh and runs the tool's file as the worker read it. A fork would inherit locks that
+other threads hold.
 """
 
 import asyncio
@@ -13,21 +14,19 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any
 
 from retinue.activities.tools.results import Results, fault
 from retinue.schemas.payloads.calls import Fault
-from retinue.schemas.team_file.definition import ToolSpec
-from retinue.teams.tools.decorator import ToolContext, load_tools
+from retinue.teams.tools.decorator import ToolContext, ToolFile, load_tools
 
 _LOAD_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class Job:
-    file: Path
-    spec: ToolSpec
+    file: ToolFile
+    tool: str
     arguments: dict[str, Any]
     context: ToolContext
     results: Results
@@ -51,10 +50,9 @@ class ToolProcess:
         with suppress(EOFError, OSError):
             self._channel.send(sys.path)
             self._channel.send(job)
-            if self._channel.poll(_LOAD_SECONDS):
-                refusal: Fault | None = self._channel.recv()
-                return refusal
-        return fault("transient", f"its process did not load `{job.file.name}`; see the worker's log")
+            if self._channel.poll(_LOAD_SECONDS) and self._channel.recv() == "loaded":
+                return None
+        return fault("transient", f"its process did not load `{job.file.path.name}`; see the worker's log")
 
     def call(self) -> Any:
         """The result as plain data, or a `Fault`."""
@@ -82,11 +80,8 @@ def _serve(channel: Connection) -> None:
     os.set_inheritable(channel.fileno(), False)
     sys.path[:] = channel.recv()
     job: Job = channel.recv()
-    tool = next((it for it in load_tools(job.file) if it.spec.name == job.spec.name), None)
-    if tool is None or tool.spec.model_dump() != job.spec.model_dump():
-        channel.send(fault("transient", f"`{job.file.name}` has changed since the worker started"))
-        return
-    channel.send(None)
+    tool = {it.spec.name: it for it in load_tools(job.file.path, job.file.sources)}[job.tool]
+    channel.send("loaded")
     channel.recv()
     threading.Thread(target=_end_with_the_worker, args=(channel,), daemon=True).start()
     try:
@@ -95,7 +90,7 @@ def _serve(channel: Connection) -> None:
             asyncio.run(_awaited(returned)) if inspect.isawaitable(returned) else returned
         )
     except BaseException as error:
-        outcome = job.results.of_error(job.spec.name, error)
+        outcome = job.results.of_error(job.tool, error)
     sys.stdout.flush()
     channel.send(outcome)
 

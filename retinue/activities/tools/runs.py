@@ -8,6 +8,7 @@ from typing import Any
 from temporalio import activity
 
 from retinue.activities.background import Background
+from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.tools.attempts import Attempt
 from retinue.activities.tools.late_outcomes import report_unless_taken
 from retinue.activities.tools.processes import Job, ToolProcess
@@ -22,6 +23,7 @@ from retinue.teams.tools.decorator import Tool, ToolContext
 
 _PROCESSES_AT_ONCE = 16
 _NOT_STARTED = "it never started, since its task had given it up"
+_KEEPS_LOSING = "it keeps losing its worker, and only a tool in `tool_files` can run in a process of its own"
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,22 @@ class Call:
 
 
 class Runs:
-    def __init__(self, start_tool: StartTool, results: Results, values: Values, writes: Background) -> None:
+    def __init__(
+        self,
+        start_tool: StartTool,
+        results: Results,
+        values: Values,
+        writes: Background,
+        coordinator: CoordinatorClient,
+    ) -> None:
+        self._coordinator = coordinator
         self._start_tool, self._results, self._values, self._writes = start_tool, results, values, writes
         self._processes = asyncio.Semaphore(_PROCESSES_AT_ONCE)
 
     async def run(self, call: Call) -> ToolReply:
         request, tool = call.request, call.tool
+        if request.spares_the_worker and tool.can_end_the_worker:
+            return ToolReply(fault=fault("permanent", _KEEPS_LOSING, acted=True))
         if tool.file is None or not (tool.is_isolated or request.is_suspect):
             return await self._attempt(
                 request,
@@ -48,9 +60,12 @@ class Runs:
         async with self._processes:
             process = ToolProcess()
             try:
-                job = Job(tool.file, tool.spec, call.arguments, call.context, self._results)
+                job = Job(tool.file, tool.spec.name, call.arguments, call.context, self._results)
                 if refusal := await asyncio.to_thread(process.load, job):
                     return ToolReply(fault=refusal)
+                # The tool may have been frozen while the call waited for its process.
+                if barred := await self._coordinator.refusal_of(request):
+                    return barred
                 return await self._attempt(
                     request, lambda: self._start_tool(process.call, lambda outcome: outcome), process.kill
                 )
@@ -68,10 +83,8 @@ class Runs:
     async def _attempt(
         self, request: ToolRequest, start: Callable[[], Running], kill: Callable[[], None] = lambda: None
     ) -> ToolReply:
-        if request.effect == "write":
+        if request.effect != "read":
             return await self._write(request, start, kill)
-        if request.effect == "idempotent" and not await (attempt := Attempt()).confirm():
-            return _not_started(attempt)
         running = start()
         try:
             await asyncio.wait([running.result], timeout=request.timeout)
@@ -84,7 +97,7 @@ class Runs:
     async def _write(
         self, request: ToolRequest, start: Callable[[], Running], kill: Callable[[], None]
     ) -> ToolReply:
-        """Make a write. Its outcome is reported to the task even if this activity ends without it."""
+        """Make a call that changes something. The task hears its outcome even if this activity ends without it."""
         attempt, loop = Attempt(), asyncio.get_running_loop()
         is_returned, running = loop.create_future(), None
 
@@ -114,6 +127,8 @@ class Runs:
                 report(asyncio.sleep(0, _not_started(attempt)))
             elif not running.result.done():
                 kill()
+                if request.effect == "idempotent":
+                    running.abandon()
             if not is_returned.done():
                 is_returned.set_result(False)
 

@@ -330,8 +330,12 @@ class ToolRequest(Attempt):
     pinning: Pinning | None = omitted(None)
     approved: Value | None = omitted(None)
     """The normalized arguments that a person has approved."""
+    is_covered: bool = omitted(False)
+    """An `approval` step has let the call go ahead, with the tool as it is pinned."""
     is_suspect: bool = omitted(False)
     """The call keeps losing its worker, so it is to run in a process of its own."""
+    spares_the_worker: bool = omitted(False)
+    """The call has lost so many workers that it is not to run in the process of another."""
 
 
 class ToolReply(Reply):

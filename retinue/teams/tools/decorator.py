@@ -4,8 +4,8 @@ import inspect
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints, overload
@@ -20,7 +20,7 @@ from retinue.schemas.limits import TOOL_CACHE_SECONDS
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.teams.problems import Problem, TeamError
-from retinue.teams.tools.modules import run_file
+from retinue.teams.tools.modules import run_file, sources_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,13 +44,20 @@ class ToolContext:
 
 
 @dataclass(frozen=True)
+class ToolFile:
+    """What another process needs to load the same tools."""
+
+    path: Path
+    sources: Mapping[str, bytes] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Tool(ABC):
     spec: ToolSpec
     function: Callable[..., Any]
     _: KW_ONLY
     is_isolated: bool = False
-    file: Path | None = None
-    """The tool file that it is from, which another process can load."""
+    file: ToolFile | None = None
 
     @abstractmethod
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
@@ -62,6 +69,11 @@ class Tool(ABC):
 
     def conversion_of(self, parameter: str) -> Conversion:
         return "none"
+
+    @property
+    def can_end_the_worker(self) -> bool:
+        """It is a user's code that no other process can load."""
+        return False
 
     async def close(self) -> None:  # noqa: B027
         """Release the tool's resources, as its worker stops."""
@@ -84,6 +96,10 @@ class _FunctionTool(Tool):
         _count_defaults_as_set([getattr(parsed, name) for name in parsed.model_fields_set])
         given = parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
         return defaults_in(self.spec.parameters) | given
+
+    @property
+    def can_end_the_worker(self) -> bool:
+        return self.file is None and self.spec.layer is None
 
     def conversion_of(self, parameter: str) -> Conversion:
         info = next(info for info in self.arguments.model_fields.values() if info.alias == parameter)
@@ -213,6 +229,8 @@ def _takes_more(core: Any) -> bool:
             return True
         case {"coerce_numbers_to_str": True} | {"validate_by_name": True} | {"validation_alias": list()}:
             return True
+        case {"custom_init": True}:
+            return True
         case {"type": "enum", "cls": choices}:
             return any("_missing_" in vars(base) for base in choices.__mro__ if base is not Enum)
         case dict():
@@ -237,11 +255,11 @@ def built_in() -> list[Tool]:
     return [getattr(ask, _ATTRIBUTE)]
 
 
-def names_in_file(path: Path) -> list[Any]:
+def names_in_file(path: Path, as_read: Mapping[str, bytes] | None = None) -> list[Any]:
     """Run a Python file of a team, and return what it defines. It can import the modules beside it."""
     source = path.resolve()
     try:
-        return list(vars(run_file(source)).values())
+        return list(vars(run_file(source, as_read)).values())
     except TeamError:
         raise
     except (Exception, SystemExit) as error:
@@ -259,5 +277,7 @@ def tool_in(value: Any) -> Tool | None:
     return replace(declared, function=value) if isinstance(declared, Tool) else None
 
 
-def load_tools(path: Path) -> list[Tool]:
-    return [replace(it, file=path.resolve()) for it in map(tool_in, names_in_file(path)) if it]
+def load_tools(path: Path, as_read: Mapping[str, bytes] | None = None) -> list[Tool]:
+    tools = [it for it in map(tool_in, names_in_file(path, as_read)) if it]
+    file = ToolFile(path.resolve(), sources_of(path.resolve()))
+    return [replace(it, file=file) for it in tools]

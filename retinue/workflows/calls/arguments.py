@@ -1,15 +1,22 @@
 """A call's arguments, as they were given and as the tool would take them."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 
+from temporalio import workflow
+
+from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.calls import Fault, Pinning, ToolReply
 from retinue.schemas.payloads.computations import NormalizeArguments
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value, digest
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.memory.access import access_for
+from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.policy.writes import signature_of
 from retinue.workflows.state.scope import Scope
+
+_LONGEST_WAIT_IN_FINALLY = timedelta(minutes=10)
 
 
 @dataclass
@@ -51,10 +58,22 @@ class Arguments:
         scope, name = self.scope, self.spec.name
         scope.record("waiting", {"why": f"`{name}` needs a worker that has it as pinned: {fault.message}"})
         await give_back(scope)
-        request = NormalizeArguments(tool=name, arguments=self.given, pinning=self.pinning, waits=True)
-        self._reply = await scope.compute(
-            request, ToolReply, f"wait for a worker that has {name}", is_stoppable=True
+        # Nothing stops `finally`, neither a cancel nor the deadline, so its wait needs an end of its own.
+        is_bounded, since = scope.state.outcome is not None, workflow.now()
+        request = NormalizeArguments(
+            tool=name, arguments=self.given, pinning=self.pinning, waits=not is_bounded
         )
+        summary = f"wait for a worker that has {name}"
+        while True:
+            if is_bounded:
+                await scope.sleep_until(
+                    next_poll_time(since, workflow.now(), 30, 0), f"{scope.path}: {summary}"
+                )
+            self._reply = reply = await scope.compute(request, ToolReply, summary, is_stoppable=True)
+            if reply.fault is None or reply.fault.kind != "unserved":
+                return
+            if workflow.now() - since >= _LONGEST_WAIT_IN_FINALLY:
+                raise Failure("tool_error", f"no worker has `{name}` as pinned: {reply.fault.message}")
 
     async def normalized_or_given(self) -> Value:
         reply = await self.normalize()

@@ -87,7 +87,10 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
 
 async def wait_for_release(scope: Scope, reply: ToolReply) -> bool:
     """If a freeze has barred a tool's attempt and the work may wait, wait for the release. Says whether it did."""
-    if (breaker := reply.barred_by) is None or not scope.may_hold or scope.state.mode.trial:
+    if (breaker := reply.barred_by) is None:
+        return False
+    if not scope.may_hold or scope.state.mode.trial:
+        scope.warn(f"a call at `{scope.path}` was not made: {breaker.description}")
         return False
     _record_wait(scope, breaker)
     await give_back(scope)

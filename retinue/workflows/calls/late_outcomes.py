@@ -13,6 +13,7 @@ from retinue.workflows.holds import holds
 from retinue.workflows.policy.writes import leaves_in_doubt
 from retinue.workflows.shared.notices import notice_input
 from retinue.workflows.state.journal import UnconfirmedWrite
+from retinue.workflows.state.parts import HoldState
 from retinue.workflows.state.scope import Scope
 
 
@@ -28,10 +29,15 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
     spec, fault, waiting = task.definition.tools[attempt.tool], late.reply.fault, scope.hold
     record(scope, spec, attempt.facts | {"late": True}, late.reply)
     said = "it succeeded" if fault is None else fault_message(spec, fault)
-    if waiting is None or waiting.subject != late.attempt_id or waiting.answer is not None:
-        if waiting and waiting.subject == late.attempt_id and waiting.answer:
-            attempt.note_decision(waiting.answer.decision)
-        is_a_surprise = _surprise(spec, attempt, late.reply) is not None
+    if waiting is None or waiting.answer is not None or not _settles(waiting, late, attempt, spec):
+        answer = waiting.answer if waiting else None
+        if waiting and answer and waiting.subject == late.attempt_id:
+            attempt.note_decision(answer.decision)
+        is_given_up = scope.stopped or (answer is not None and answer.decision in ("reject", "timeout"))
+        if is_taken := attempt.is_awaited and fault is None and not is_given_up:
+            journal.late_results[attempt.path] = late.reply
+        is_expected = is_taken and spec.effect == "idempotent"
+        is_a_surprise = not is_expected and _surprise(spec, attempt, late.reply) is not None
         if is_a_surprise and task.state.revision > 1:
             journal.late[late.attempt_id] = attempt.model_copy(update={"outcome": ToolReply()})
         if is_a_surprise or task.state.revision == 1:
@@ -50,6 +56,13 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
             waiting,
             Answer(hold_id=waiting.hold.hold_id, decision="resolve", by=holds.ENGINE, note=note),
         )
+
+
+def _settles(waiting: HoldState, late: LateOutcome, attempt: UnconfirmedWrite, spec: ToolSpec) -> bool:
+    """Whether the outcome bears on this hold. Any attempt of an idempotent call can give the call's result."""
+    if spec.effect == "idempotent":
+        return attempt.is_awaited and waiting.hold.kind == "failure" and late.reply.fault is None
+    return waiting.subject == late.attempt_id
 
 
 def errands_for(task: Scope, late: LateOutcome) -> list[Errand]:

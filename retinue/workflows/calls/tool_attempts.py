@@ -7,7 +7,7 @@ from temporalio import workflow
 from retinue.schemas.facts import ToolCalled
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.team_file.definition import ToolSpec
+from retinue.schemas.team_file.definition import ToolSpec, defaults_in
 from retinue.schemas.value import Value
 from retinue.workflows.policy.writes import leaves_in_doubt
 from retinue.workflows.state.frames import Call
@@ -34,7 +34,7 @@ async def attempt(
     """
     state = scope.state
     call.attempts.made += 1
-    facts = call_facts(spec, request.approved or request.arguments) | {
+    facts = call_facts(spec, _as_shown(spec, request)) | {
         "attempt": call.attempts.made,
         "idempotency_key": request.idempotency_key,
         "hold_id": call.hold_id or ("" if spec.effect == "read" else scope.approval),
@@ -50,9 +50,14 @@ async def attempt(
         if spec.effect != "read":
             scope.record("tool_started", facts)
         unconfirmed = UnconfirmedWrite(
-            step=scope.step, path=scope.path, agent=scope.agent, tool=spec.name, facts=facts
+            step=scope.step,
+            path=scope.path,
+            agent=scope.agent,
+            tool=spec.name,
+            facts=facts,
+            is_awaited=state.revision > 1,
         )
-        if spec.effect == "write":
+        if spec.effect == "write" or (spec.acts and not spec.layer and state.revision > 1):
             state.journal.unconfirmed[attempt_id] = unconfirmed
         request = request.model_copy(update={"run_id": workflow.info().run_id, "attempt_id": attempt_id})
         summary = f"{scope.path}: {spec.name} ({spec.effect}, #{call.attempts.made})"
@@ -62,6 +67,14 @@ async def attempt(
             state.journal.unconfirmed.pop(attempt_id, None)
     call.result_event = record(scope, spec, facts, reply)
     return reply, attempt_id
+
+
+def _as_shown(spec: ToolSpec, request: ToolRequest) -> Value:
+    """The arguments with the defaults that an approval has shown."""
+    given = request.arguments
+    if request.is_covered and request.approved is None and given.ref is None:
+        return Value.of(defaults_in(spec.parameters) | given.data)
+    return request.approved or given
 
 
 def record(scope: Scope, spec: ToolSpec, facts: ToolCalled, reply: ToolReply) -> str:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from temporalio import workflow
-
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.facts import ToolCalled
 from retinue.schemas.hold import Answer, HoldKind
@@ -13,7 +11,7 @@ from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.tools.samples import sample_of
-from retinue.workflows.calls import breakers, revision1
+from retinue.workflows.calls import breakers, revision1, suspects
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.journal_entries import OpenEntry, open_entry
 from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, fault_message, record
@@ -28,9 +26,6 @@ from retinue.workflows.state.journal import Work
 from retinue.workflows.state.parts import HoldState
 from retinue.workflows.state.scope import Scope, Stopped, load_of
 from retinue.workflows.state.values import evaluate, load_data
-
-# One loss is an ordinary crash or deploy. A call that has seen two may be their cause.
-_LOSSES_OF_A_SUSPECT = 2
 
 _RESOLVE_MEANS_DONE = "`resolve` only if this was done some other way. The task then counts it as done."
 
@@ -73,7 +68,7 @@ class ToolCall:
 
     async def _advance(self, request: ToolRequest, entry: OpenEntry) -> ToolReply | None:
         """Take the call one step on. Returns its result, or None if a hold or a retry comes next."""
-        scope, call, spec = self.scope, self.call, self.spec
+        scope, spec = self.scope, self.spec
         if scope.hold is not None:
             return await self._act_on_hold(scope.hold, entry)
         if spec.name == HUMAN_ASK:
@@ -84,28 +79,38 @@ class ToolCall:
             scope.record("tool_skipped", call_facts(spec, self.arguments.given))
             return ToolReply(result=Value.of(sample_of(spec.returns)))
         else:
-            await scope.sleep_until(call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}")
-            request = request.model_copy(update={"approved": call.approved, "is_suspect": self._is_suspect})
-            await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
-            # The workflow may have been reset during those waits.
-            is_in_doubt = self._decide() == "in_doubt"
-            reply, attempt_id = await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt)
-            if reply.fault and reply.fault.kind == "unserved":
-                await self.arguments.await_worker(reply.fault)
-            elif reply.fault and reply.fault.kind == "changed":
-                call.hold_id, call.approved = "", reply.result
-            elif not await breakers.wait_for_release(scope, reply):
-                return self._handle_reply(reply, attempt_id, entry)
+            return await self._attempt(request, entry)
+        return None
+
+    async def _attempt(self, request: ToolRequest, entry: OpenEntry) -> ToolReply | None:
+        scope, call, spec = self.scope, self.call, self.spec
+        await scope.sleep_until(call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}")
+        request = request.model_copy(
+            update={"approved": call.approved} | suspects.precautions(scope, call, spec)
+        )
+        await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
+        if self._late_result is not None:
+            return self._late_result
+        # The workflow may have been reset during those waits.
+        is_in_doubt = self._decide() == "in_doubt"
+        reply, attempt_id = await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt)
+        if reply.fault and reply.fault.kind == "unserved":
+            await self.arguments.await_worker(reply.fault)
+        elif reply.fault and reply.fault.kind == "changed":
+            call.hold_id, call.approved = "", reply.result
+        elif not await breakers.wait_for_release(scope, reply):
+            return self._handle_reply(reply, attempt_id, entry)
         return None
 
     @property
-    def _is_suspect(self) -> bool:
-        return self.scope.state.revision > 1 and self.call.attempts.lost >= _LOSSES_OF_A_SUSPECT
+    def _late_result(self) -> ToolReply | None:
+        """What an earlier attempt has reported since it was given up."""
+        return self.scope.state.journal.late_results.get(self.scope.path)
 
     def _decide(self) -> Verdict:
         state, call, spec = self.scope.state, self.call, self.spec
         situation = Situation(
-            needs_approval=self.needs_approval or spec.approval or bool(self._fork_warning),
+            needs_approval=self.needs_approval or spec.approval or bool(self._fork_warning or call.approved),
             is_repeat=call.is_repeat,
             is_approved=bool(call.hold_id),
             is_dry=state.mode.skips(spec),
@@ -135,6 +140,7 @@ class ToolCall:
             access=access_for(scope, spec),
             embedding=scope.definition.embedding if spec.layer else None,
             pinning=self.arguments.pinning,
+            is_covered=bool(scope.approval) and spec.acts and not spec.layer and scope.state.revision > 1,
         )
 
     @property
@@ -162,12 +168,13 @@ class ToolCall:
             )
             headline = f"`{spec.name}` may or may not have acted: {fault_message(spec, fault)}."
             self._open("in_doubt", headline, {"What to do": advice}, subject=attempt_id)
+        elif self._late_result is not None:
+            return self._late_result
         elif scope.stopped:
             raise Stopped
-        elif attempts.retry_after_fault(fault, spec.retries, workflow.now(), workflow.random().random()):
+        elif suspects.may_retry(scope, self.call, spec, fault):
             scope.attribute(cause_of(fault), "retry", fault_message(spec, fault))
-            if self._is_suspect and fault.kind == "lost" and attempts.lost == _LOSSES_OF_A_SUSPECT:
-                scope.warn(f"`{spec.name}` at `{scope.path}` has lost its worker twice, and may be the cause")
+            suspects.name_once(scope, self.call, spec, fault)
         else:
             self._give_up(fault, entry)
         return None

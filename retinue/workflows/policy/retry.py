@@ -9,8 +9,8 @@ from retinue.schemas.errors import clip
 from retinue.schemas.payloads.calls import Fault
 
 LOST_ATTEMPTS = 5
-# A model request cannot be what ends a worker, so it outlasts the tool calls that may be.
-LOST_MODEL_ATTEMPTS = 20
+# A model request or an isolated tool cannot be what ends a worker, so it outlasts the calls that may be.
+LOST_HARMLESS_ATTEMPTS = 20
 LONGEST_WAIT_SECONDS = 3600
 
 _LOGGED = 12

@@ -33,7 +33,7 @@ class PendingCall(Mutable):
 
 
 class UnconfirmedWrite(PendingCall):
-    """An attempt at a write whose outcome is not known yet."""
+    """An attempt at a `write` or an `idempotent` call whose outcome is not known yet."""
 
     tool: str
     recorded: bool = False
@@ -41,6 +41,8 @@ class UnconfirmedWrite(PendingCall):
     retried: bool = False
     resolved: bool = omitted(False)
     """A person has said that it acted."""
+    is_awaited: bool = omitted(False)
+    """Its call has not ended, and would still take its result."""
     outcome: ToolReply | None = None
 
     def note_decision(self, decision: str) -> None:
@@ -61,6 +63,8 @@ class Journal(Mutable):
     """By the id of the attempt. One stays here after a person has had the call retried."""
     late: dict[str, UnconfirmedWrite] = omitted({})
     """The attempts whose worker may still have to tell people of the outcome, or to put it in the ledger."""
+    late_results: dict[str, ToolReply] = omitted({})
+    """By path, the result of an attempt that was given up, which its call takes in place of trying again."""
     effects: Effects = Field(default_factory=Effects)
     """The tools that have acted, or may have, over the whole task."""
 
@@ -70,6 +74,13 @@ class Journal(Mutable):
     def close(self, path: str) -> None:
         if (write := self.open.pop(path)).outcome != "pending":
             self._append([write])
+        self.late_results.pop(path, None)
+        for id, attempt in list(self.unconfirmed.items()):
+            if attempt.is_awaited and attempt.path == path:
+                attempt.is_awaited = False
+                # Whatever it still does, it does under the key of a call that has been made.
+                if write.outcome == "done" and attempt.facts["effect"] == "idempotent":
+                    del self.unconfirmed[id]
 
     def adopt(self, child: Writes, effects: Effects, now: datetime) -> None:
         """Add the writes of a child that has ended."""

@@ -242,6 +242,8 @@ class CallsPart(Part):
     """The model calls in flight, by path."""
     recorded_texts: dict[str, bool] = Field(default_factory=dict)
     """The names of the parts of prompts that the ledger has, the least recently used first."""
+    harmful_tools: list[str] = omitted([])
+    """The tools that have lost their worker twice and then failed in a process of their own."""
 
     def note_use(self, *uses: ToolUse) -> None:
         self.tool_use = sorted({*self.tool_use, *uses})

@@ -64,6 +64,40 @@ async def test_an_approval_step_shows_the_default_that_is_then_paid(rig):
     assert ((await rig.result()).status, rig.effects) == ("success", ["7 JPY"])
 
 
+async def test_a_deploy_cannot_reorder_a_list_that_was_approved(rig):
+    old = NESTED.replace('currency: str = "JPY"', 'currency: tuple[str, str] = ("JPY", "GBP")')
+    given, new = {"lines": [{"card": "1"}]}, old.replace('"JPY", "GBP"', '"GBP", "JPY"')
+    await rig.answer(await held_through_a_deploy(rig, BY_A_STEP, given, old, new), "approve")
+    assert ((await rig.result()).status, rig.effects) == ("success", ["1 ('JPY', 'GBP')"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "given"),
+    [
+        (PAY, PAY.replace("note: str = None", "note: str = None, tip: int = 5"), {"order": 7}),
+        (NESTED, NESTED.replace("JPY", "GBP"), {"lines": [{"card": "4242"}]}),
+    ],
+    ids=["a new parameter", "a default inside a model"],
+)
+async def test_an_approval_step_does_not_cover_a_tool_whose_parameters_have_changed(rig, old, new, given):
+    body = "flow: [{approval: Pay}, {tool: pay, input: '{{ input }}'}]"
+    old, new = (it.replace("approval=True", "") for it in (old, new))
+    await rig.answer(await held_through_a_deploy(rig, body, given, old, new), "approve")
+    again = await rig.hold()
+    assert (again.kind, again.step, rig.effects) == ("approval", "pay", [])
+    await rig.answer(again, "approve")
+    assert ((await rig.result()).status, len(rig.effects)) == ("success", 1)
+
+
+async def test_finally_does_not_wait_for_ever_for_a_tool_that_is_gone(rig):
+    body = "flow: [{approval: Go}]\nfinally: [{tool: pay, input: {order: 1}}]"
+    async with rig.client.worker(rig.write(body, PAY.replace("approval=True", ""))):
+        hold = await rig.hold(await rig.start())
+    await rig.serve("flow: [{tool: echo}]")
+    await rig.answer(hold, "approve")
+    assert "no worker has `pay` as pinned" in (await rig.result()).model_dump_json()
+
+
 async def test_a_person_is_asked_again_if_the_tool_would_get_more_than_was_approved(rig):
     new = PAY.replace("note: str = None", "note: str = None, tip: int = 5")
     await rig.answer(await held_through_a_deploy(rig, BY_A_STEP, {"order": 7}, PAY, new), "approve")

@@ -174,3 +174,22 @@ async def test_the_outcome_of_a_terminated_tasks_write_is_recorded(rig):
     await (await rig.temporal()).get_workflow_handle(task.id).terminate()
     rig.release("go")
     assert [outcome for outcome, _ in await late_rows(rig)] == ["ok"]
+
+
+async def test_a_retry_that_has_not_started_takes_the_late_result(rig):
+    hold = await rig.held("flow: [{tool: pay}]", tools=PAY)
+    await rig.client.freeze_tool(rig.name, "pay", by="ann")
+    await rig.answer(hold, "retry")
+    await until(lambda: rig.rows("events", where="kind = 'waiting'"))
+    rig.release("go")
+    await until(lambda: rig.rows("tool_calls", where="late"))
+    await rig.client.release_tool(rig.name, "pay", by="ann")
+    assert ((await rig.result()).data, rig.effects) == ("paid to account 12345678", ["pay"])
+
+
+async def test_an_idempotent_call_that_acts_after_it_was_rejected_is_recorded(rig):
+    tools = PAY.replace('timeout="1s"', 'timeout="1s", effect="idempotent", retries=0')
+    await rig.answer(await rig.held("flow: [{tool: pay}]", tools=tools), "reject")
+    await rig.result()
+    rig.release("go")
+    assert await until(lambda: rig.column("tool_calls", "outcome", "late")) == ["ok"]
