@@ -107,8 +107,7 @@ def test_a_number_bound_to_text_is_refused_with_its_line_and_a_remedy(tmp_path):
         ("a.ns[a.s]", "give it a whole number in place of text"),
         ("a.n[1:]", "a slice cannot take"),
         ("{a.n: 1}", "a mapping's key cannot take"),
-        ("either.size", "`either` is a whole number or text, with no field `size`"),
-        ("look.pen and look.pen.count | upper", "`upper` cannot take a whole number"),
+        ("(a.n if a.ok else a.s).size", "is a whole number or text, with no field `size`"),
         ("{% for c in a.s %}{% endfor %}", "`for` cannot take text"),
         ("{% for n in a.ns %}{{ n + 'x' }}{% endfor %}", "`+` cannot take"),
     ],
@@ -124,7 +123,10 @@ def test_an_expression_that_cannot_work_is_refused(tmp_path, expression, expecte
         ("{tool: echo, when: a.s - 1}", "`-` cannot take text"),
         ("{switch: [{when: a.s - 1, then: {tool: echo}}]}", "`-` cannot take text"),
         ("{repeat: {tool: echo, input: 1}, until: a.s - 1, max: 2}", "`-` cannot take text"),
-        ("{for_each: either, do: {tool: echo}}", "`for_each` cannot take a whole number or text"),
+        (
+            "{for_each: a.n if a.ok else a.s, do: {tool: echo}}",
+            "`for_each` cannot take a whole number or text",
+        ),
         (
             "{tool: take, input: {count: many}}",
             "takes a whole number as `count`, and is given the text `many`",
@@ -147,6 +149,8 @@ def test_a_step_that_cannot_work_is_refused(tmp_path, step, expected):
     ("step", "agent", "expected"),
     [
         (echoing("either + 1"), "", "`+` may be given text and `1`"),
+        (echoing("either.size"), "", "`either` is a whole number or text, with no field `size`"),
+        (echoing("look.pen and look.pen.count | upper"), "", "`upper` cannot take a whole number"),
         (echoing("range(a.x)"), "", "may be given a decimal number"),
         (echoing("a.rows | sort"), "", "items that cannot be ordered: a mapping"),
         (echoing("a.rows | map(attribute='v')"), "", "may have no field `v`"),
@@ -194,3 +198,9 @@ def test_a_field_has_the_types_that_all_actions_give_it(tmp_path):
     """
     [warning] = load_team(write_team(tmp_path, body)).warnings
     assert "`upper` may be given a whole number" in warning.problem
+
+
+def test_in_a_repeat_a_last_step_that_is_skipped_passes_on_what_came_before_it(tmp_path):
+    first = "{tool: echo, id: first, when: a.ok, input: {value: '{{ previous + [2] }}'}}"
+    steps = f"[{first}, {{tool: echo, id: middle, input: {{value: [1]}}}}, {{agent: b, when: a.ok}}]"
+    assert verdict(tmp_path, f"{{repeat: {steps}, input: 1, until: a.ok, max: 2}}").startswith("6: warning")

@@ -28,6 +28,8 @@ class ExpressionCheck:
     ) -> None:
         self.read: set[str] = set()
         """The names that some expression reads."""
+        self.certain_faults: list[tuple[Location, TypeFault]] = []
+        """The type faults that no value escapes, if each tool returns what its annotation says."""
         self._team = team
         self._tools = tools
         self._specs = {name: tool.spec for name, tool in sorted(tools.items())}
@@ -48,7 +50,7 @@ class ExpressionCheck:
     def _report_types(self, faults: Iterable[TypeFault | None], at: Location) -> None:
         for fault in filter(None, faults):
             if fault.is_certain:
-                self._report.error((*at, *fault.at), fault.problem, fault.remedy)
+                self.certain_faults.append(((*at, *fault.at), fault))
             else:
                 self._report.warn((*at, *fault.at), fault.problem, fault.remedy, "wrong_type")
 

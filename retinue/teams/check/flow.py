@@ -91,12 +91,34 @@ class FlowCheck(ExpressionCheck):
         outputs: dict[str, JsonSchema | None],
         sub_teams: dict[str, tuple[Definition, Shape]],
         report: Report,
+        *,
+        trusts_annotations: bool = True,
     ) -> None:
         super().__init__(team, tools, outputs, report)
         self._sub_teams = sub_teams
+        self._trusts_annotations = trusts_annotations
 
     def check(self, input_schema: JsonSchema | None) -> Shape:
         """Check the flow, and return the shape of the task's result."""
+        result = self._follow(input_schema)
+        if self.certain_faults:
+            self._report_certain_faults(input_schema)
+        return result
+
+    def _report_certain_faults(self, input_schema: JsonSchema | None) -> None:
+        """Nothing holds a tool to its return annotation, so a fault that rests on one is only advice."""
+        doubting = FlowCheck(
+            self._team, self._tools, self._outputs, self._sub_teams, Report([]), trusts_annotations=False
+        )
+        doubting._follow(input_schema)
+        proven = {at for at, _ in doubting.certain_faults}
+        for at, fault in self.certain_faults:
+            if at in proven:
+                self._report.error(at, fault.problem, fault.remedy)
+            else:
+                self._report_types([fault.doubted()], at[: len(at) - len(fault.at)])
+
+    def _follow(self, input_schema: JsonSchema | None) -> Shape:
         team = self._team
         task_input = marked(shape_of_schema(input_schema or {}), "input", team)
         start = Context(dict.fromkeys(["input", "args", "previous"], task_input), self._hidden_names())
@@ -171,6 +193,8 @@ class FlowCheck(ExpressionCheck):
     def _declared_result(self, step: Step) -> Shape:
         if isinstance(step, AgentStep | SupervisorStep):
             return marked(self._output_of(step.subject), step.id, self._team)
+        if isinstance(step, TeamStep | ToolStep) and not self._trusts_annotations:
+            return ANYTHING
         if isinstance(step, TeamStep):
             return self._sub_teams[step.team][1]
         if isinstance(step, ToolStep) and (spec := self._specs.get(step.tool)):
@@ -264,9 +288,8 @@ class FlowCheck(ExpressionCheck):
 
     @_step.register
     def _sub_team(self, step: TeamStep, context: Context, at: Location) -> Outcome:
-        definition, result = self._sub_teams[step.team]
-        self._check_team_input(definition.team, context.names["args"], at)
-        return result, {}
+        self._check_team_input(self._sub_teams[step.team][0].team, context.names["args"], at)
+        return self._declared_result(step), {}
 
     @_step.register
     def _publish(self, step: PublishStep, context: Context, at: Location) -> Outcome:
@@ -331,9 +354,8 @@ class FlowCheck(ExpressionCheck):
     def _repeat(self, step: RepeatStep, context: Context, at: Location) -> Outcome:
         earlier = _maybe(self._declared(step.repeat), "in the first round its step has not run yet")
         last = step.repeat[-1]
-        previous = context.names["args"] | (
-            ANYTHING if isinstance(last, ApprovalStep) else self._declared_result(last)
-        )
+        passes_on = isinstance(last, ApprovalStep) or last.when is not None
+        previous = context.names["args"] | (ANYTHING if passes_on else self._declared_result(last))
         outcome = self._sequence(
             step.repeat, context.with_names(**earlier, previous=previous), (*at, "repeat")
         )
