@@ -73,6 +73,9 @@ async def staged(folder: Path | None = None, **variables: str) -> AsyncIterator[
         async with Client(Settings(home=folder / "home", ledger_keys=keys)) as client:
             stage = Stage(folder, client, variables)
             try:
+                # While a service is down, another home would take its usual ports.
+                for service in SERVICES:
+                    await asyncio.to_thread(stage.home.ensure, service(), has_usual_ports=False)
                 await client.services.temporal()
                 await (await client.services.database()).open()
                 yield stage

@@ -69,13 +69,14 @@ class Home:
             return None
         return record if self._process(name, record) else record.model_copy(update={"pid": None})
 
-    def ensure(self, service: Service) -> Record:
+    def ensure(self, service: Service, *, has_usual_ports: bool = True) -> Record:
         """Start a service unless it is running, and return when it answers."""
         if (record := self.record(service.name)) and record.pid and record.ready:
             return record
         program = service.program()
         with self._lock(service.name):
-            record = self.record(service.name) or Record()
+            ports = [] if has_usual_ports else [_any_port() for _ in service.usual_ports]
+            record = self.record(service.name) or Record(ports=ports)
             if not (record.pid and record.ready):
                 # No other home may choose a port between this service choosing one and listening on it.
                 with FileLock(downloads() / "ports.lock"):
