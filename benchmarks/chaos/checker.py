@@ -11,17 +11,22 @@ async def violations(scene: Scene, tasks: Iterable[str]) -> Violations:
     client, model, endings = scene.client, scene.model, scene.endings
     made = Counter((it.tool, it.task) for it in writes_in(scene.person.writes))
     doubled = await doubled_writes(scene)
-    calls = await client.sql("SELECT request_id, count() AS rows FROM model_calls GROUP BY request_id")
-    recorded = {row["request_id"]: row["rows"] for row in calls}
+    calls = await client.sql("SELECT request_id, trace_id, count() AS rows FROM model_calls GROUP BY ALL")
+    recorded = {row["request_id"]: (row["trace_id"], row["rows"]) for row in calls}
     rows = await client.sql("SELECT trace_id, status, input_tokens + output_tokens AS tokens FROM tasks")
     in_sql = {row["trace_id"]: (row["status"], row["tokens"]) for row in rows}
+
+    def is_recorded_once(request: str, times: int) -> bool:
+        task, rows = recorded.get(request, ("", 0))
+        # A request that was open at the point of a reset has a row on each branch, and may be sent for each.
+        return times <= rows <= (2 if task in scene.reset_tasks else 1)
 
     def agrees_with_sql(task: str) -> bool:
         ending = endings[task]
         status, tokens = in_sql.get(ending.trace_id, (None, 0))
         if task in scene.reset_tasks:
-            # SQL has what the abandoned run spent too, and the result does not.
-            return status == ending.status and tokens >= ending.meta.tokens
+            # The result lacks what the abandoned run spent, and has all that was lent to a cancelled sub-team.
+            return status == ending.status and tokens >= model.billed[task]
         return status == ending.status and tokens == ending.meta.tokens >= model.billed[task]
 
     return {
@@ -32,7 +37,7 @@ async def violations(scene: Scene, tasks: Iterable[str]) -> Violations:
             f"{tool} {task}" for (tool, task), times in made.items() if times > 1 + doubled[tool, task]
         ],
         "every request is in the ledger once": [
-            request for request, times in model.requests.items() if (times, recorded.get(request)) != (1, 1)
+            request for request, times in model.requests.items() if not is_recorded_once(request, times)
         ],
         "result and SQL agree, and cover the server's bill": [
             task for task in endings if not agrees_with_sql(task)
