@@ -96,7 +96,10 @@ async def replay(history, converter=pydantic_data_converter, **options):
     if not any(event.HasField("workflow_task_completed_event_attributes") for event in history.events):
         return
     try:
-        replayer = Replayer(workflows=WORKFLOWS, data_converter=converter, build_id=BUILD_ID, **options)
+        # Without `debug_mode`, the SDK takes two seconds on a busy machine for a deadlock.
+        replayer = Replayer(
+            workflows=WORKFLOWS, data_converter=converter, build_id=BUILD_ID, debug_mode=True, **options
+        )
         await replayer.replay_workflow(history)
     except Exception as error:
         error.add_note("\n".join([history.workflow_id, *map(described, history.events)]))

@@ -50,9 +50,11 @@ async def test_with_temporals_disk_full_nothing_starts_and_nothing_is_lost(alone
         "flow: [{approval: Pay}, {tool: pay}]", tools="@tool\ndef pay(): return did('pay')"
     )
     with full(disk):
-        refused = await alone.cli(
-            "run", alone.name, "-", "--detach", stdin=os.urandom(250_000).hex().encode()
-        )
+        # SQLite first uses up the room that its log already has.
+        for _ in range(30):
+            given = os.urandom(250_000).hex().encode()
+            if (refused := await alone.cli("run", alone.name, "-", "--detach", stdin=given)).returncode:
+                break
         assert (refused.returncode, "If its disk is full" in refused.stderr) == (2, True), refused.stderr
     await alone.answer(hold, "approve")
     assert ((await alone.result()).status, alone.effects) == ("success", ["pay"])
