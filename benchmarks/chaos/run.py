@@ -35,8 +35,8 @@ MIX = (*_TEN * 9, *_TEN[:-1], "crashes")
 
 _IN_FLIGHT = 100
 # With no task ending for this long, the rest count as stuck.
-_SWEEP_SECONDS = 90
 _PATIENCE_SECONDS = 180
+_SWEEP_SECONDS = 90
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class ExpressionCheck:
     ) -> None:
         self.read: set[str] = set()
         """The names that some expression reads."""
-        self.certain_faults: list[tuple[Location, TypeFault]] = []
+        self.certain_faults: list[TypeFault] = []
         """The type faults that no value escapes, if each tool returns what its annotation says."""
         self._team = team
         self._tools = tools
@@ -50,7 +50,7 @@ class ExpressionCheck:
     def _report_types(self, faults: Iterable[TypeFault | None], at: Location) -> None:
         for fault in filter(None, faults):
             if fault.is_certain:
-                self.certain_faults.append(((*at, *fault.at), fault))
+                self.certain_faults.append(replace(fault, at=(*at, *fault.at)))
             else:
                 self._report.warn((*at, *fault.at), fault.problem, fault.remedy, "wrong_type")
 

@@ -111,12 +111,12 @@ class FlowCheck(ExpressionCheck):
             self._team, self._tools, self._outputs, self._sub_teams, Report([]), trusts_annotations=False
         )
         doubting._follow(input_schema)
-        proven = {at for at, _ in doubting.certain_faults}
-        for at, fault in self.certain_faults:
-            if at in proven:
-                self._report.error(at, fault.problem, fault.remedy)
+        proven = {fault.at for fault in doubting.certain_faults}
+        for fault in self.certain_faults:
+            if fault.at in proven:
+                self._report.error(fault.at, fault.problem, fault.remedy)
             else:
-                self._report_types([fault.doubted()], at[: len(at) - len(fault.at)])
+                self._report_types([fault.doubted()], ())
 
     def _follow(self, input_schema: JsonSchema | None) -> Shape:
         team = self._team

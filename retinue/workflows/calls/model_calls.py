@@ -15,7 +15,7 @@ from retinue.workflows.calls import breakers
 from retinue.workflows.policy.attribution import cause_of, is_refusal
 from retinue.workflows.policy.budget import charge_for, reservation_for
 from retinue.workflows.policy.output_parsing import without_thoughts
-from retinue.workflows.policy.retry import LOST_ATTEMPTS, LOST_HARMLESS_ATTEMPTS, next_poll_time
+from retinue.workflows.policy.retry import most_lost_attempts, next_poll_time
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.journal import PendingCall
 from retinue.workflows.state.scope import Scope, Stopped, load_of
@@ -43,7 +43,7 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
     """Call the model, with retries. Returns None if `prompt.adapt` took a fault and needs a new request."""
     request, since = prompt.request, workflow.now()
     retries = scope.definition.agents[request.agent].retries
-    most_lost = LOST_ATTEMPTS if scope.state.revision == 1 else LOST_HARMLESS_ATTEMPTS
+    most_lost = most_lost_attempts(scope.state.revision)
     while True:
         await scope.sleep_until(turn.attempts.not_before, f"{scope.path}: waiting to retry")
         reply = await _attempt(scope, turn, prompt)

@@ -4,7 +4,7 @@ from temporalio import workflow
 
 from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.workflows.policy.retry import LOST_ATTEMPTS, LOST_HARMLESS_ATTEMPTS
+from retinue.workflows.policy.retry import LOST_ATTEMPTS, most_lost_attempts
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.scope import Scope
 
@@ -30,7 +30,7 @@ def may_retry(scope: Scope, call: Call, spec: ToolSpec, fault: Fault) -> bool:
         and spec.name not in state.harmful_tools
     ):
         state.harmful_tools = [*state.harmful_tools, spec.name]
-    most_lost = LOST_ATTEMPTS if state.revision == 1 else LOST_HARMLESS_ATTEMPTS
+    most_lost = most_lost_attempts(state.revision)
     return call.attempts.retry_after_fault(
         fault, spec.retries, workflow.now(), workflow.random().random(), most_lost
     )

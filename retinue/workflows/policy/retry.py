@@ -9,13 +9,16 @@ from retinue.schemas.errors import clip
 from retinue.schemas.payloads.calls import Fault
 
 LOST_ATTEMPTS = 5
-# A model request or an isolated tool cannot be what ends a worker, so it outlasts the calls that may be.
-LOST_HARMLESS_ATTEMPTS = 20
 LONGEST_WAIT_SECONDS = 3600
 
 _LOGGED = 12
 _FIRST_BACKOFF_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 30
+
+
+def most_lost_attempts(revision: int) -> int:
+    """A model request or an isolated tool cannot be what ends a worker, so it outlasts the calls that may be."""
+    return LOST_ATTEMPTS if revision == 1 else 20
 
 
 class Attempts(Mutable):
