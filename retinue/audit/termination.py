@@ -18,6 +18,7 @@ from temporalio.worker import (
 
 from retinue.audit.histories import RunHistory
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
+from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
 from retinue.schemas.facts import HoldClosed
 from retinue.temporal.build import BUILD_ID
@@ -25,6 +26,8 @@ from retinue.workflows.holds.holds import ENGINE
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.task import Task
+
+_DEADLOCK = "TMPRL1101"
 
 
 async def owed_by(run: RunHistory, family: Sequence[RunHistory]) -> list[Event]:
@@ -96,6 +99,9 @@ async def _last_state(run: RunHistory) -> TaskState | None:
         unsandboxed_workflow_runner=watcher,
     )
     replay = await asyncio.wait_for(replayer.replay_workflow(run.history, raise_on_replay_failure=False), 300)
+    # The SDK takes two slow seconds for a deadlock. To go on would end the chain without its open calls.
+    if _DEADLOCK in str(replay.replay_failure):
+        raise RetinueError(f"This machine was too busy to replay `{run.history.workflow_id}`. Try again.")
     return None if replay.replay_failure else watcher.state
 
 

@@ -1,5 +1,6 @@
 """Tampers with the real table in each way."""
 
+import time
 from dataclasses import replace
 
 import clickhouse_connect
@@ -11,6 +12,7 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from retinue import Client, RetinueError
 from retinue.analytics.writer import Writer
+from retinue.audit import termination
 from retinue.embedded import clickhouse
 from retinue.embedded.temporal import Temporal
 from retinue.schemas.event import Event
@@ -205,6 +207,24 @@ async def assert_complete(rig):
 async def test_repair_completes_a_terminated_task_with_no_worker(rig, model):
     await terminated_mid_calls(rig, model)
     assert [problem for problem, _ in await found(rig)] == ["terminated"]
+    await found(rig, repair=True)
+    await assert_complete(rig)
+
+
+async def test_a_replay_that_is_too_slow_leaves_the_chain_open_for_the_next_try(rig, model, monkeypatch):
+    await terminated_mid_calls(rig, model)
+    create = termination._Watcher.create_instance
+
+    def create_slow_instance(*arguments):
+        instance = create(*arguments)
+        activate, delays = instance.activate, [2.5]
+        instance.activate = lambda act: time.sleep(delays.pop() if delays else 0) or activate(act)
+        return instance
+
+    with monkeypatch.context() as patch:
+        patch.setattr(termination._Watcher, "create_instance", create_slow_instance)
+        with pytest.raises(RetinueError, match="too busy"):
+            await found(rig, repair=True)
     await found(rig, repair=True)
     await assert_complete(rig)
 
