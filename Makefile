@@ -7,7 +7,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-memory bench-evidence bench-replay bench-rounds install install-bench pins schema release
+.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-memory bench-evidence bench-recordings bench-replay bench-rounds install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -56,6 +56,9 @@ bench-memory: install
 
 bench-evidence: install
 	$(BIN)/python -m benchmarks.evidence $(ARGS)
+
+bench-recordings: install
+	$(BIN)/python -m benchmarks.recordings $(ARGS)
 
 bench-replay: install-bench
 	$(BIN)/python -m benchmarks.replay $(ARGS)

@@ -22,7 +22,6 @@ from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
 from retinue.activities.memory_log import MemoryLog
 from retinue.activities.models.call import Models
-from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.models.providers import Providers, ServeLocally
 from retinue.activities.notices import Notices, address_of
 from retinue.activities.recovery import Recovery
@@ -38,13 +37,13 @@ from retinue.analytics.database import Database, LedgerUnavailable
 from retinue.analytics.writer import Writer
 from retinue.audit.retention import keep_expiring
 from retinue.audit.sweeper import keep_sweeping
+from retinue.endpoints import Endpoint
 from retinue.links import Links
 from retinue.memory.commits import Committer
 from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.team_file.definition import LOCAL, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
-from retinue.teams.variables import variables
 from retinue.telemetry import Telemetry
 from retinue.temporal import sdk
 from retinue.temporal.build import BUILD_ID
@@ -117,7 +116,7 @@ async def serving(
 
     async def serve_locally(model: str) -> Endpoint:
         local = await services.local_model(model, team.folder)
-        return Endpoint(LOCAL, "ollama", local.base_url, local.name, calls_tools=local.calls_tools)
+        return Endpoint(LOCAL, "ollama", "ollama", local.base_url, local.name, calls_tools=local.calls_tools)
 
     database = await services.database()
     models_in_use = [model for choices in team.definition.models.values() for model in choices]
@@ -246,9 +245,9 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
     models = [model for choices in team.definition.models.values() for model in choices]
     for model in models:
         if model.provider is not None:
-            Endpoint.of(model.provider_name, model.provider, model.name)
+            Endpoint.of_model(model)
     if provider := team.definition.embedding.provider:
-        variables(provider.variables(), "the embedder")
+        Endpoint.of("the embedder", provider, team.definition.embedding.name)
     for _, settings in team.definition.team.hold_settings():
         for channel in settings.notify or ():
             address_of(channel)

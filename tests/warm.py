@@ -69,9 +69,12 @@ def _fill_caches():
     """With what a worker imports and builds only when it loads its first team and meets its first model."""
     from pydantic import BaseModel
 
-    from retinue.activities.models.endpoints import Endpoint
+    from retinue.activities.models.connections import connect
+    from retinue.endpoints import Endpoint
+    from retinue.schemas.team_file.definition import Model
 
-    Endpoint("scripted", "openai", "http://127.0.0.1:9/v1", "m").connect()
+    model = Model(provider_name="scripted", provider=None, name="m", max_tokens=None)
+    connect(Endpoint("scripted", "openai", "", "http://127.0.0.1:9/v1", "m"), model)
     models = BaseModel.__subclasses__()
     for model in models:
         models += model.__subclasses__()

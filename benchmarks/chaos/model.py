@@ -16,7 +16,7 @@ from retinue.testing import Reply
 from retinue.testing.replies import Request, reply_to
 from retinue.testing.wire import openai_body, ordering_fault, too_long
 
-FAULTS = ("429", "500", "hang", "cut", "garbage", "prose")
+FAULTS = ("429", "529", "500", "hang", "cut", "garbage", "prose", "odd")
 _FAULT_RATE = 0.2
 _DIMENSIONS = 64
 _WINDOWS = {"scholar": 1000}
@@ -60,7 +60,7 @@ class FaultyModel:
         dice = random.Random(f"{self.seed} {task} {self._asked[task]}")
         fault = dice.choice(FAULTS) if dice.random() < _FAULT_RATE else ""
         self.faults[fault] += 1
-        if fault in ("429", "500"):
+        if fault in ("429", "529", "500"):
             return web.json_response({"error": {"message": "not now"}}, status=int(fault))
 
         tokens = (len(text) // 8, dice.randint(50, 200))
@@ -74,7 +74,13 @@ class FaultyModel:
         assert isinstance(reply, Reply)
         if fault == "prose" and not (reply.calls or request.is_summary):
             reply = Reply("Let me think about that.")
-        return web.json_response(openai_body(replace(reply, tokens=tokens), "m", 1))
+        body = openai_body(replace(reply, tokens=tokens), "m", 1)
+        if fault == "odd":
+            [choice] = body["choices"]
+            choice["finish_reason"] = ""
+            for call in choice["message"].get("tool_calls", ()):
+                call["id"], call["function"]["arguments"] = None, json.loads(call["function"]["arguments"])
+        return web.json_response(body)
 
 
 async def _embed(http: web.Request) -> web.Response:

@@ -88,6 +88,8 @@ class Person:
             case "budget":
                 self.top_ups[hold.hold_id] = task
                 return "approve", {"tokens": TOP_UP_TOKENS}
+            case "question":
+                return "resolve", {"data": "any"}
             case "in_doubt":
                 tool = hold.summary.split("`")[1]
                 if (tool, task) in (write[:2] for write in writes_in(self.writes)):

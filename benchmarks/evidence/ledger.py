@@ -34,7 +34,7 @@ async def ledger(stage: Stage) -> None:
     with ScriptedModel() as model:
         for agent in agents:
             model.always(agent.keys["name"], "one two three four five six seven eight nine ten")
-        team = Team("chain", agents, llm="openai:gpt-5-mini")
+        team = Team("chain", agents, llm="openai:gpt-6.1-terra")
         await client.run(model.serving(load_team(team)), "Begin.", id="real")
     database = await client.services.database()
     tasks = EVENTS // (await client.sql("SELECT count() AS n FROM event_log"))[0]["n"] + _INSERTS

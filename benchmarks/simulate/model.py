@@ -10,15 +10,15 @@ from typing import Any
 from pydantic_ai.exceptions import ModelHTTPError
 
 from benchmarks.simulate.agents import REF, Sight, reply_to
-from retinue.activities.models.endpoints import Endpoint
 from retinue.activities.models.prompts import FullPrompt
 from retinue.activities.models.providers import Providers
+from retinue.endpoints import Endpoint
 from retinue.schemas.payloads.calls import ModelCall, ModelReply, Usage
 from retinue.schemas.payloads.transcript import RequestedCall
 from retinue.schemas.team_file.definition import Model
 from retinue.testing import Reply, replies
 
-_ENDPOINT = Endpoint("simulated", "openai", "http://simulator", "m")
+_ENDPOINT = Endpoint("simulated", "openai", "", "http://simulator", "m")
 _NO_REQUEST = replies.Request("", {}, {})
 
 
@@ -55,8 +55,8 @@ class SimulatedModel(Providers):
         log.requests[task, request.request_id] += 1
         work = re.findall(r"task-\d+(?:-m\d)?", sight.input)[-1]
         log.editions[work].update(re.findall(r"Edition (\d+)", sight.instructions))
-        fault = dice.choices(["", "429", "500", "hang", "cut"], [87, 4, 4, 2, 3])[0]
-        if fault in ("429", "500"):
+        fault = dice.choices(["", "429", "529", "500", "hang", "cut"], [87, 2, 2, 4, 2, 3])[0]
+        if fault in ("429", "529", "500"):
             raise ModelHTTPError(int(fault), "m", {"message": "not now"})
         usage = Usage(
             input_tokens=prompt.text_bytes // 3, output_tokens=dice.randint(5, request.model.max_tokens or 5)

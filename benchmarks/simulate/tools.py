@@ -1,4 +1,4 @@
-"""Tools that are sometimes slow, refuse or crash, and that keep a log of their own."""
+"""Tools that are sometimes slow, refuse, ask or crash, and that keep a log of their own."""
 
 import asyncio
 import random
@@ -7,13 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from retinue import ToolContext, ToolError, tool
+from retinue.schemas.payloads.calls import Question
 from retinue.simulator.loop import PROCESS, Process
+from retinue.teams.tools.decorator import AsksAPerson
 
 CURRENCIES = {1: "JPY", 2: "GBP"}
 """Every tool's default, by edition."""
 
 _EFFECTS = {"look": "read", "ship": "idempotent", "pay": "write", "refund": "write"}
 _TIMEOUT_SECONDS = 15
+_QUESTION = Question(key="sure", text="Are you sure?", answer_schema={"type": "string"})
 
 
 @tool(effect="read")
@@ -57,7 +60,8 @@ class Tools:
         await asyncio.sleep(seconds * (share := dice.random()))
         if fate == "refuses":
             self.refused[subject] += 1
-            raise ToolError("not today")
+            # As an MCP server may, some stop at a question for a person.
+            raise AsksAPerson(_QUESTION) if dice.random() < 0.4 else ToolError("not today")
         self.acted[subject] += fate != "crashes before"
         await asyncio.sleep(seconds * (1 - share))
         if fate != "works":

@@ -15,6 +15,7 @@ from retinue.cli.commands import (
     holds,
     images,
     ledger,
+    login,
     memory,
     schedules,
     services,
@@ -28,7 +29,7 @@ from retinue.cli.trials import batch, evaluation, stress
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, list[Any]] = {
-    "Teams": [teams.new, teams.check, teams.graph, teams.schema],
+    "Teams": [teams.new, teams.check, teams.graph, teams.schema, login.login],
     "Tasks": [tasks.run, chat.chat, worker.worker, tasks.cancel, bus.publish],
     "Evidence": [tasks.fork, batch.batch, evaluation.eval, stress.stress, chat.anchors],
     "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve, console.serve],

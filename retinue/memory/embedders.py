@@ -12,18 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from retinue import hub
+from retinue.endpoints import Endpoint, SignInError
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.limits import MIB
 from retinue.schemas.team_file.definition import Embedding
 from retinue.schemas.value import digest
 from retinue.settings import downloads
-from retinue.teams.variables import filled, redacted, variables
+from retinue.teams.variables import redacted
 
 Vectors = NDArray[np.float32]
 
 _DEFAULT = Embedding()
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 _BATCH = 64
+_SMALLER_BATCHES = {"alibaba": 10}
 # A batch of vectors with 8,192 dimensions, as indented JSON, takes half of this.
 _BODY_BYTES = 32 * MIB
 
@@ -60,27 +62,30 @@ class Embedder:
     async def _embed_remotely(self, texts: list[str]) -> list[list[float]]:
         import openai
 
-        from retinue.http_limits import BodyTooLarge, cut_off_in, limited
+        from retinue.http_limits import BodyTooLarge, cut_off_in
 
-        provider, name = self._embedding.provider, self._embedding.name
+        provider, name, found = self._embedding.provider, self._embedding.name, []
         assert provider is not None
-        values = variables(provider.variables(), f"the embedder `{name}`")
-        # Given no key, the SDK would look for one in the environment and send it to this server.
-        key, found = values.get(provider.api_key_env or "", "none"), []
+        endpoint = Endpoint.of("the embedder", provider, name)
+        batch_size = _SMALLER_BATCHES.get(endpoint.vendor, _BATCH)
         try:
-            async with openai.AsyncOpenAI(
-                api_key=key,
-                base_url=filled(provider.base_url, values),
-                timeout=60,
-                http_client=limited(openai.DefaultAsyncHttpxClient(), _BODY_BYTES),
-            ) as client:
-                for start in range(0, len(texts), _BATCH):
-                    batch = [text or "." for text in texts[start : start + _BATCH]]
+            async with endpoint.openai_client(_BODY_BYTES, "embeddings") as client:
+                client.max_retries, client.timeout = 2, 60
+                for start in range(0, len(texts), batch_size):
+                    batch = [text or "." for text in texts[start : start + batch_size]]
                     reply = await client.embeddings.create(model=name, input=batch, encoding_format="float")
-                    ordered = sorted(reply.data, key=lambda item: item.index)
+                    # Gemini leaves out an `index` of 0.
+                    ordered = sorted(reply.data, key=lambda item: item.index or 0)
                     found += [item.embedding for item, _ in zip(ordered, batch, strict=True)]
-        except (openai.OpenAIError, BodyTooLarge, AttributeError, TypeError, ValueError) as error:
-            said = clip(redacted(str(cut_off_in(error) or error), values.values()), 500)
+        except (
+            openai.OpenAIError,
+            BodyTooLarge,
+            AttributeError,
+            TypeError,
+            ValueError,
+            SignInError,
+        ) as error:
+            said = clip(redacted(str(cut_off_in(error) or error), endpoint.secrets), 500)
             raise EmbedderError(f"the embedder `{name}` failed: {said}") from None
         return found
 

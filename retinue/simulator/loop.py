@@ -103,6 +103,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def _wait(self, select: Callable[[float | None], Any], timeout: float | None) -> Any:
         """Wait for sockets and threads if they may be at work. Otherwise move the clock on by the timeout."""
+        if self.is_sealed and timeout is None:
+            waits = sorted(map(_where_it_waits, asyncio.all_tasks(self)))
+            raise RuntimeError(f"nothing can happen any more, and these still wait: {'; '.join(waits)}")
         if self._outside_work or timeout is None:
             started = time.monotonic()
             ready = select(timeout)
@@ -111,6 +114,14 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if not (ready := [] if self.is_sealed else select(0)):
             self._now += timeout
         return ready
+
+
+def _where_it_waits(task: asyncio.Task[Any]) -> str:
+    names, waiting = [], task.get_coro()
+    while code := getattr(waiting, "cr_code", None):
+        names.append(code.co_qualname)
+        waiting = waiting.cr_await  # type: ignore[union-attr]
+    return " > ".join(names)
 
 
 class _Selector(selectors.DefaultSelector):

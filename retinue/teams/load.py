@@ -16,12 +16,14 @@ from retinue.schemas.errors import RetinueError, clip, suggest
 from retinue.schemas.limits import TEAM_LEVELS
 from retinue.schemas.team_file.definition import Definition, Embedding, Model
 from retinue.schemas.team_file.llm import Llm, LlmOrName
+from retinue.schemas.team_file.mcp import McpServer
 from retinue.schemas.team_file.team import Team
 from retinue.schemas.team_file.triage import TRIAGE_SCHEMA
 from retinue.schemas.team_file.verdict import VERDICT_SCHEMA
 from retinue.teams import builder
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
 from retinue.teams.check.memory import check_memory
+from retinue.teams.check.models import check_models
 from retinue.teams.check.organisation import topic_cycle
 from retinue.teams.document import Document, Source
 from retinue.teams.expressions.library import kind_of
@@ -81,6 +83,11 @@ def load_team(path: str | Path | builder.Team, *, model: str | None = None) -> L
     return replace(team, warnings=warnings_on([team]))
 
 
+def mcp_servers_of(path: str | Path) -> dict[str, McpServer]:
+    """A team's MCP servers, without connecting to them."""
+    return _parse(_source_of(_team_file(Path(path)))).mcp
+
+
 def warnings_on(teams: Sequence[LoadedTeam]) -> list[Problem]:
     """Each team's warnings, and those that appear only when the teams are seen together."""
     family = {member.name: member for team in teams for member in team.family()}
@@ -135,6 +142,7 @@ class _Loader:
         embedding = Embedding()
         with report.catching(("memory", "embedder")):
             embedding = embedding_for(team)
+        check_models(team, models, report)
         check_memory(team, specs, source.path.parent, report)
         definition, result = check_team(team, models, embedding, tools, sub_teams, report)
         if report.errors:

@@ -99,3 +99,15 @@ def subschemas(schema: Any) -> Iterator[JsonSchema]:
         yield schema
         for part in DRAFT202012.subresources_of(schema):
             yield from subschemas(part)
+
+
+def checkable_schema(schema: JsonSchema) -> JsonSchema:
+    """The schema with its references expanded, or `{}` if it could recurse, fetch or run for ever.
+
+    It is for an MCP server's schemas, and the server is then left to check.
+    """
+    try:
+        check_schema(plain := without_references(schema))
+    except Mistake:
+        return {}
+    return plain

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from retinue.teams.load import LoadedTeam
 
+_SPOKEN = ("anthropic", "deepseek", "minimax", "ollama", "vllm")
+
 
 class ScriptedModel:
     """Speaks OpenAI's and Anthropic's APIs, and knows each request's agent from a header."""
@@ -54,12 +56,17 @@ class ScriptedModel:
             raise AssertionError("the script does not fit what happened: " + "; ".join(faults[:5]))
 
     def serving(self, team: "LoadedTeam") -> "LoadedTeam":
-        """The team with this server in place of each provider. Models, settings and prices stay."""
+        """The team with this server in place of each provider. Models, settings and prices stay.
+
+        An API that this server does not speak becomes Chat Completions, so a test reads every request alike.
+        """
         from retinue.schemas.team_file.definition import Model
         from retinue.schemas.team_file.llm import Provider
 
         def redirected(model: Model) -> Model:
-            kept = model.provider.model_dump(exclude={"base_url", "api_key_env"}) if model.provider else {}
+            own = model.provider or Provider()
+            kept = own.model_dump(exclude={"base_url", "api_key_env", "headers", "stream"})
+            kept["api"] = own.api if own.api in _SPOKEN else "openai"
             return model.model_copy(update={"provider": Provider(base_url=self.url, **kept)})
 
         teams = {path: self.serving(below) for path, below in team.teams.items()}

@@ -23,8 +23,8 @@ from retinue.schemas.errors import Unavailable
 from retinue.schemas.memory import Access, Shelf
 from retinue.schemas.payloads.coordination import Caps, CoordinatorReply, Queue
 from retinue.simulator import run_virtually
-from retinue.teams.tools import mcp
 from retinue.teams.tools.event_loop import tool_loop
+from retinue.teams.tools.mcp import connection as mcp
 from retinue.workflows.policy.rate_limiter import RateLimiter
 from retinue.workflows.runtime.chain import Chain
 

@@ -18,7 +18,7 @@ from retinue.schemas.limits import MIB
 from retinue.schemas.team_file.definition import Embedding
 from retinue.schemas.team_file.llm import Provider
 from retinue.schemas.team_file.mcp import McpServer
-from retinue.teams.tools.mcp import Connection, ServerError
+from retinue.teams.tools.mcp.connection import Connection, ServerError
 
 # What the sockets between the two ends can hold, beyond what was read.
 IN_TRANSIT_MIB = 40

@@ -38,7 +38,7 @@ def warm_programs(tmp_path_factory):
 def open_page(retinue_settings, scripted_model, warm_programs, tmp_path, monkeypatch):
     variables = environment(
         retinue_settings,
-        RETINUE_MODEL="openai:gpt-4.1-mini",
+        RETINUE_MODEL="openai:gpt-6-luna",
         PATH=os.pathsep.join([str(warm_programs), str(Path(sys.executable).parent), os.environ["PATH"]]),
     )
     for name in os.environ.keys() - variables.keys():

@@ -196,7 +196,7 @@ def test_models(page, model, monkeypatch):
     monkeypatch.setenv("GATEWAY_KEY", "made-up")
     model.script("writer", HttpReply(400), "Written.")
     assert page.ask(run).data == "Written."
-    assert [request.body["model"] for request in model.requests] == ["large", "gpt-5-mini"]
+    assert [request.body["model"] for request in model.requests] == ["large", "gpt-6.1-terra"]
     assert model.requests[0].headers["authorization"] == "Bearer made-up"
 
 
@@ -353,7 +353,7 @@ def test_evidence(page, model):
     finished_ticket(page, model, "ticket-to-fork")
     forks = page.sh("retinue fork")
     assert (forks.count("also by bank transfer"), forks.count("1. How do I export my data?")) == (2, 1)
-    assert [request.body["model"] for request in model.requests].count("gpt-5") == 1
+    assert [request.body["model"] for request in model.requests].count("gpt-6.1-sol") == 1
 
     page.write("tickets.csv", "text\nHow do I reset my password?\nCan I pay by card?\n")
     page.sh("retinue batch")

@@ -28,7 +28,7 @@ lead, judge = Agent("lead"), Agent("judge")
 team = Team(
     "t",
     input_schema=str,
-    llm="openai:gpt-5-mini",
+    llm="openai:gpt-6.1-terra",
     flow=chain(
         ask(finder, validator=judge),
         parallel(echo, [call(echo, id="twice", input="x"), lead]),
@@ -43,7 +43,7 @@ team = Team(
 YAML = """\
 team: t
 input_schema: string
-llm: openai:gpt-5-mini
+llm: openai:gpt-6.1-terra
 tool_files: [tools.py]
 agents:
 - name: finder

@@ -149,7 +149,7 @@ def test_a_key_in_the_environment_never_selects_a_paid_model(tmp_path, monkeypat
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     team = load_team(write_team(tmp_path, "llm: {}\nflow: [{agent: a}]"))
     assert (team.definition.models["a"][0].provider_name, team.defaulted) == ("local", ["a"])
-    assert load_team(tmp_path, model="openai:gpt-5-mini").definition.models["a"][0].prices[0].output > 0
+    assert load_team(tmp_path, model="openai:gpt-6.1-terra").definition.models["a"][0].prices[0].output > 0
 
 
 WORDS = st.sampled_from(

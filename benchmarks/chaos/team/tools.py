@@ -6,6 +6,8 @@ import zlib
 from pathlib import Path
 
 from retinue import tool
+from retinue.schemas.payloads.calls import Question
+from retinue.teams.tools.decorator import AsksAPerson
 
 EDITION = 1
 
@@ -31,6 +33,11 @@ def pay(task: str, currency: str = f"currency-{EDITION}") -> str:
 @tool
 def book(task: str) -> str:
     """Book."""
+    # As an MCP server may, it first stops at a question for a person.
+    asked = Path(os.environ["CHAOS_WRITES"]).with_name(f"asked-{task}")
+    if zlib.crc32(task.encode()) % 5 == 0 and not asked.exists():
+        asked.touch()
+        raise AsksAPerson(Question(key="seat", text="Which seat?", answer_schema={"type": "string"}))
     return act("book", task)
 
 

@@ -96,7 +96,7 @@ class Models:
                 kind="timeout", message=f"no reply within {request.timeout:g}s", may_have_acted=True
             )
         except Exception as error:
-            fault = fault_of(error)
+            fault = fault_of(error, endpoint.vendor)
             self._providers.note_failure(request.model)
         return ModelReply(
             fault=fault.model_copy(update={"message": clip(redacted(fault.message, endpoint.secrets), 1000)})

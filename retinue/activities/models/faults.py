@@ -1,16 +1,20 @@
 """Classifies a failed request: whether a retry can succeed, and whether it may have been billed."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
+import orjson
 from pydantic_ai import exceptions
 
+from retinue.endpoints import SignInError
 from retinue.http_limits import cut_off_in
 from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.value import as_text
 
 _BAD_REQUEST_STATUSES = (400, 413, 422)
 _RETRYABLE_STATUSES = (408, 409, 425, 429)
+_LIMIT_STATUSES = (429, 529)
 # A gateway gave up waiting. The model behind it may have answered all the same.
 _MAYBE_BILLED_STATUSES = (408, 502, 504, 524)
 
@@ -19,8 +23,24 @@ _MINIMAX_FINAL = ("1004", "1008", "1026", "1027", "1042", "2013", "2049", "2056"
 _MINIMAX_RATE_LIMITS = ("1002", "1039", "1041", "2045")
 _NO_MONEY_CODES = ("exceeded_current_quota_error", "1113")  # Moonshot's and Zhipu's
 _NO_MONEY = re.compile(r"insufficient[ _](balance|quota)", re.IGNORECASE)
+_DASHSCOPE_SPENT = re.compile(r"(free|hour|week|month) allocated quota", re.IGNORECASE)
+# Groq has refused what the model wrote, and another attempt may do better.
+_MODELS_SLIPS = ("tool_use_failed", "json_validate_failed", "output_parse_failed")
+_CREDENTIAL_ERRORS = (
+    "botocore.exceptions.NoCredentialsError",
+    "botocore.exceptions.SSOError",
+    "botocore.exceptions.TokenRetrievalError",
+    "google.auth.exceptions.GoogleAuthError",
+)
 # MiniMax ends a message with its code.
 _TRAILING_CODE = re.compile(r"\((\d{4})\)$")
+
+# Gemini's `"retryDelay": "7s"`, OpenAI's and Groq's "try again in 1m3.5s", and Azure's "retry after 6 seconds".
+_AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,12})?) ?(ms|milli|s|m|h)")
+_DELAY = re.compile(
+    rf'(?:"retryDelay":"|(?:try again|retry) (?:in|after) )((?:{_AMOUNT.pattern})+)', re.IGNORECASE
+)
+_SECONDS_PER = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
 
 # Pydantic AI knows some of the ways in which servers say that a prompt is too long. These are others.
 _TOO_LONG = re.compile(
@@ -38,22 +58,24 @@ _WINDOW = re.compile(
 )
 
 
-def fault_of(error: Exception) -> Fault:
+def fault_of(error: Exception, vendor: str = "") -> Fault:
     if cut_off := cut_off_in(error):
         return Fault(kind="too_large", message=str(cut_off), may_have_acted=True)
+    if _is_about_credentials(error):
+        return Fault(kind="transient", message=f"the worker cannot sign in: {error}", may_have_acted=False)
     body = getattr(error, "body", None)
     server_message, codes = _parse_error_body(body)
     codes += _TRAILING_CODE.findall(server_message)
-    final = (
-        isinstance(error, exceptions.ModelQuotaExceededError)
-        or any(code in _MINIMAX_FINAL + _NO_MONEY_CODES for code in codes)
-        or bool(_NO_MONEY.search(server_message))
+    if any(code in _MODELS_SLIPS for code in codes):
+        return Fault(kind="transient", message=server_message, may_have_acted=True)
+    final = _is_out_of_money(error, vendor, server_message, codes) or any(
+        it in _MINIMAX_FINAL for it in codes
     )
     # Under HTTP 200, a gateway gives the real status as the error's code.
     status = next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
 
     if isinstance(error, exceptions.ModelHTTPError):
-        status, billed = error.status_code, False
+        status, billed = error.status_code, error.in_stream and error.status_code not in _LIMIT_STATUSES
         message = f"HTTP {status}: {server_message or (as_text(body) if body else 'no reason given')}"
     elif isinstance(error, exceptions.ModelConnectionError):
         billed = error.phase not in ("pool", "connect")
@@ -76,14 +98,46 @@ def fault_of(error: Exception) -> Fault:
     refused: Any = status in _BAD_REQUEST_STATUSES and (
         "tokens" if "tokens" in server_message.lower() else "content"
     )
+    is_limited = (
+        status in _LIMIT_STATUSES
+        or isinstance(error, exceptions.ModelRateLimitError | exceptions.ModelOverloadedError)
+        or any(code in _MINIMAX_RATE_LIMITS for code in codes)
+    )
+    # One request that is larger than the limit on tokens a minute never passes.
+    final = final or server_message.startswith("Request too large")
     return Fault(
         kind="permanent" if final else "transient",
         message=message,
         may_have_acted=billed or status in _MAYBE_BILLED_STATUSES,
-        retry_after=getattr(error, "retry_after", None),
+        retry_after=getattr(error, "retry_after", None) or _delay_in(as_text(body)),
         refused=refused or None,
-        rate_limited=not final and (status == 429 or any(code in _MINIMAX_RATE_LIMITS for code in codes)),
+        rate_limited=is_limited and not final,
     )
+
+
+def _is_about_credentials(error: Exception) -> bool:
+    """The clouds' SDKs are optional, so their errors are known by name."""
+    names = {f"{it.__module__}.{it.__name__}" for it in type(error).__mro__}
+    return isinstance(error, SignInError) or not names.isdisjoint(_CREDENTIAL_ERRORS)
+
+
+def _is_out_of_money(error: Exception, vendor: str, server_message: str, codes: list[str]) -> bool:
+    """Whether the account has run out of money, or of a quota that no wait of minutes renews."""
+    if "insufficient_quota" in codes and (vendor == "alibaba" or "#token-limit" in server_message):
+        # That is also what DashScope calls its limit on tokens a minute.
+        return bool(_DASHSCOPE_SPENT.search(server_message))
+    return (
+        isinstance(error, exceptions.ModelQuotaExceededError)
+        or any(code in _NO_MONEY_CODES for code in codes)
+        or bool(_NO_MONEY.search(server_message))
+    )
+
+
+def _delay_in(body: str) -> float | None:
+    """The seconds that a body says to wait."""
+    if (stated := _DELAY.search(body)) is None:
+        return None
+    return sum(float(amount) * _SECONDS_PER[unit] for amount, unit in _AMOUNT.findall(stated[1].lower()))
 
 
 def _is_too_long(error: Exception, server_message: str) -> bool:
@@ -99,8 +153,15 @@ def _parse_error_body(body: Any) -> tuple[str, list[str]]:
             return f"{message} ({code})", []
         case {"error": str() as message}:
             return message, []
-        case {"error": dict() as inner} | [dict() as inner]:
+        case {"error": dict() as inner} | {"Error": dict() as inner} | [dict() as inner]:
             return _parse_error_body(inner)
+        case {"Message": str() as message}:  # Bedrock
+            return message, []
+        case {"message": str() as message, "metadata": {"raw": raw} as upstream} if raw:  # OpenRouter
+            with suppress(ValueError, TypeError):
+                raw = orjson.loads(raw)
+            reason = _parse_error_body(raw)[0] or as_text(raw)
+            return f"{message} ({upstream.get('provider_name')}): {reason}", [str(body.get("code"))]
         case {"message": str() as message}:
             return message, [str(body[key]) for key in ("code", "type") if body.get(key)]
     return "", []

@@ -1,39 +1,24 @@
-"""Translates between Retinue's requests and replies and Pydantic AI's."""
+"""Turns a transcript into Pydantic AI's messages, in a form that a strict server accepts."""
 
+import re
+from dataclasses import replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic_ai import messages as ai
-from pydantic_ai.models import ModelRequestParameters
-from pydantic_ai.output import OutputObjectDefinition
-from pydantic_ai.tools import ToolDefinition
 
-from retinue.activities.models.endpoints import Endpoint
+from retinue.activities.models.connections import Connection
 from retinue.activities.models.prompts import FullPrompt
-from retinue.schemas.payloads.calls import Fault, ModelCall, ModelReply, ModelRequest, Usage
-from retinue.schemas.payloads.transcript import Message, RequestedCall, ToolOffer
-from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import as_text
+from retinue.schemas.payloads.transcript import Message
+from retinue.schemas.value import digest
 from retinue.transcripts import wording
 
-AGENT_HEADER = "X-Retinue-Agent"
-REQUEST_HEADER = "X-Retinue-Request"
-# With these two, a scripted model can tell the step's input from earlier rounds, and a summary from a turn.
-EARLIER_REPLIES_HEADER = "X-Retinue-Earlier-Replies"
-PURPOSE_HEADER = "X-Retinue-Purpose"
+RESPONSE = TypeAdapter(ai.ModelResponse)
 
-_RESPONSE = TypeAdapter(ai.ModelResponse)
-_FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
-    "length": "cut_off",
-    "model_length": "cut_off",  # Mistral
-    "content_filter": "declined",
-    "sensitive": "declined",  # Zhipu
-}
-# The server broke off, and sent what it had under HTTP 200: OpenRouter, vLLM, DeepSeek and Zhipu.
-_BROKEN_OFF = ("error", "abort", "insufficient_system_resource", "network_error")
-# Later versions of Anthropic's API take no `temperature` or `top_p`, so Pydantic AI would drop them.
-_SAMPLING_VERSION = {"anthropic-version": "2023-06-01"}
+_MISTRAL_MODELS = re.compile("(mi|mini|magi|code|dev)stral|mixtral|pixtral")
+_MISTRAL_IDS = "[A-Za-z0-9]{9}"
+_PLAIN_IDS = "[A-Za-z0-9_-]{1,40}"
 
 
 def join_texts(texts: list[str]) -> str:
@@ -41,128 +26,89 @@ def join_texts(texts: list[str]) -> str:
     return "\n\n".join(filter(str.strip, texts)) or "Begin."
 
 
-def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:
-    messages: list[ai.ModelMessage] = []
+def messages_of(prompt: FullPrompt, connection: Connection) -> list[ai.ModelMessage]:
+    vendor, messages = connection.endpoint.vendor, list[ai.ModelMessage]()
+    is_mistral = vendor == "mistral" or bool(_MISTRAL_MODELS.search(connection.family))
+    is_strict = vendor in ("openai", "azure", "anthropic", "bedrock") or re.search(
+        "claude|^gpt", connection.family
+    )
+    # Any other server gets its ids back as they came: some keep a signature or the tool's name in them.
+    calls = _Calls(_MISTRAL_IDS if is_mistral else _PLAIN_IDS if is_strict else r"\S+")
     for is_reply, run in groupby(prompt.messages, lambda message: message.role == "assistant"):
+        if is_reply:
+            messages += [calls.made_acceptable(_response_of(reply, connection)) for reply in run]
+            continue
         together = list(run)
-        messages += map(_response_of, together) if is_reply else [_request_of(together, prompt)]
+        results = [calls.result(message) for message in together if message.role == "tool"]
+        said = _user_parts(together, prompt, is_needed=not results)
+        if results and said and is_mistral:
+            # Mistral's models refuse a user's message straight after a tool's result.
+            messages += [ai.ModelRequest(results), ai.ModelResponse([ai.TextPart(wording.NO_REPLY)])]
+            results = []
+        messages.append(ai.ModelRequest([*results, *said]))
     opening: Any = messages[0].parts
     return [ai.ModelRequest([ai.SystemPromptPart(prompt.head.instructions), *opening]), *messages[1:]]
 
 
-def _response_of(reply: Message) -> ai.ModelResponse:
-    """Convert a reply.
+class _Calls:
+    """Gives each call an id that is unique and that the server accepts, and gives its result the same.
+
+    A server may send no id, or the same one in every reply, and a fallback gets the ids of another server.
+    An id depends only on what came before it, so a request still begins with the previous one.
+    """
+
+    def __init__(self, accepted: str) -> None:
+        self._accepted = re.compile(accepted)
+        self._ids: set[str] = set()
+        self._unanswered: list[tuple[str, ai.ToolCallPart]] = []
+
+    def made_acceptable(self, response: ai.ModelResponse) -> ai.ModelResponse:
+        self._unanswered = []
+        parts = [self._call(it) if isinstance(it, ai.ToolCallPart) else it for it in response.parts]
+        return replace(response, parts=parts)
+
+    def result(self, message: Message) -> ai.ToolReturnPart:
+        waiting = self._unanswered
+        _, call = waiting.pop(next(n for n, (id, _) in enumerate(waiting) if id == message.call_id))
+        return ai.ToolReturnPart(call.tool_name, message.text, call.tool_call_id)
+
+    def _call(self, call: ai.ToolCallPart) -> ai.ToolCallPart:
+        id = call.tool_call_id
+        if id in self._ids or not self._accepted.fullmatch(id):
+            id = digest(id, len(self._ids))[:9]
+        self._ids.add(id)
+        # The name may be one that the model made up, or a tool's own with its dots.
+        name = re.sub("[^A-Za-z0-9_-]", "_", call.tool_name)[:64] or "unnamed"
+        self._unanswered.append((call.tool_call_id, replace(call, tool_call_id=id, tool_name=name)))
+        return self._unanswered[-1][1]
+
+
+def _response_of(reply: Message, connection: Connection) -> ai.ModelResponse:
+    """Convert a reply. Its reasoning goes back only to the provider that wrote it.
 
     An empty one gets a placeholder, or it would be dropped and leave two user messages in a row.
     """
+    text, calls = reply.text, [ai.ToolCallPart(call.name, call.arguments, call.id) for call in reply.calls]
     if reply.original is not None:
-        response = _RESPONSE.validate_python(reply.original)
-        if response.text or response.tool_calls:
-            return response
-    text = [ai.TextPart(reply.text or wording.NO_REPLY)] if reply.text or not reply.calls else []
-    return ai.ModelResponse(
-        [*text, *(ai.ToolCallPart(call.name, call.arguments, call.id) for call in reply.calls)]
-    )
+        response = RESPONSE.validate_python(reply.original)
+        text, calls = text or response.text or "", calls or response.tool_calls
+        is_its_own = response.provider_name in (connection.model.system, connection.endpoint.provider_name)
+        if is_its_own and ((response.text or "").strip() or response.tool_calls):
+            parts = [it for it in response.parts if not _is_blank(it)]
+            return replace(response, parts=parts)
+    said = [ai.TextPart(text)] if text.strip() else [] if calls else [ai.TextPart(wording.NO_REPLY)]
+    return ai.ModelResponse([*said, *calls])
 
 
-def _request_of(run: list[Message], prompt: FullPrompt) -> ai.ModelRequest:
-    """Convert the messages between two replies to tool results and one user message.
+def _is_blank(part: ai.ModelResponsePart) -> bool:
+    """Anthropic and Bedrock refuse a text that is only white space. Gemini may keep a signature in one."""
+    return isinstance(part, ai.TextPart) and not (part.content.strip() or part.provider_details)
 
-    Many servers refuse two user messages in a row.
-    """
-    results = [
-        ai.ToolReturnPart(message.tool, message.text, message.call_id)
-        for message in run
-        if message.role == "tool"
-    ]
+
+def _user_parts(run: list[Message], prompt: FullPrompt, *, is_needed: bool) -> list[ai.UserPromptPart]:
+    """The messages between two replies, but for tools' results, as one. Many servers refuse two in a row."""
     texts = [message.text for message in run if message.role != "tool" and message.text]
     images = [prompt.images[ref] for message in run for ref in message.images]
     pictures = [ai.BinaryContent(image.content, media_type=image.media_type) for image in images]
-    user_text = [join_texts(texts)] if texts or not results else []
-    if pictures:
-        return ai.ModelRequest([*results, ai.UserPromptPart([*user_text, *pictures])])
-    return ai.ModelRequest([*results, *map(ai.UserPromptPart, user_text)])
-
-
-def parameters_of(request: ModelCall, offers: list[ToolOffer], endpoint: Endpoint) -> ModelRequestParameters:
-    if offers:
-        # Never with `response_format`: given both, vLLM and others call no tool.
-        tools = [
-            ToolDefinition(
-                name=tool.name,
-                description=tool.description,
-                parameters_json_schema=tool.parameters,
-                strict=False,
-            )
-            for tool in offers
-        ]
-        return ModelRequestParameters(function_tools=tools)
-    schema = request.output_schema
-    if schema is None or not endpoint.obeys_schema:
-        return ModelRequestParameters()
-    # OpenAI takes only an object at the top.
-    usable = schema.get("type") == "object" or ("anyOf" in schema and endpoint.api in ("ollama", "vllm"))
-    return constrained_to(schema) if usable else ModelRequestParameters()
-
-
-def constrained_to(schema: JsonSchema) -> ModelRequestParameters:
-    return ModelRequestParameters(
-        output_mode="native", output_object=OutputObjectDefinition(schema, name="answer")
-    )
-
-
-def settings_of(request: ModelCall, prompt: FullPrompt, endpoint: Endpoint) -> Any:
-    model = request.model
-    settings = model.model_dump(
-        include={"max_tokens", "temperature", "top_p", "seed", "extra_body"}, exclude_none=True
-    )
-    if endpoint.api == "minimax" and model.temperature is not None:
-        settings["temperature"] = min(max(model.temperature, 0.01), 1)
-    headers = {
-        AGENT_HEADER: request.agent.encode("unicode_escape").decode(),
-        REQUEST_HEADER: request.request_id,
-    }
-    if prompt.earlier_replies:
-        headers[EARLIER_REPLIES_HEADER] = str(prompt.earlier_replies)
-    if isinstance(request, ModelRequest) and request.compaction:
-        headers[PURPOSE_HEADER] = "summary"
-    elif isinstance(request, ModelRequest) and model.prompt_cache:
-        # Writing to a cache costs more than plain input, so messages that nothing will follow stay out of it.
-        settings["cache"] = {"messages": request.will_continue}
-    if endpoint.api == "anthropic" and settings.keys() & {"temperature", "top_p"}:
-        headers |= _SAMPLING_VERSION
-    # The activity's own timeout comes first. Without any, Anthropic's SDK refuses a large `max_tokens`.
-    return settings | {"timeout": request.timeout + 5, "extra_headers": headers}
-
-
-def reply_of(response: ai.ModelResponse) -> ModelReply:
-    details = response.provider_details or {}
-    if (finish := response.finish_reason or details.get("finish_reason")) in _BROKEN_OFF:
-        fault = Fault(kind="transient", message=f"the server broke off ({finish})", may_have_acted=True)
-        return ModelReply(fault=fault, usage=_usage_of(response))
-    text = "".join(part.content for part in response.parts if isinstance(part, ai.TextPart))
-    calls = [
-        RequestedCall(id=part.tool_call_id, name=part.tool_name, arguments=as_text(part.args or ""))
-        for part in response.tool_calls
-    ]
-    message = _RESPONSE.dump_python(response, mode="json", include={"parts", "model_name", "provider_name"})
-    return ModelReply(
-        message=message,
-        text=text or str(details.get("refusal") or ""),
-        calls=calls,
-        finish=_FINISHES.get(finish, "complete"),
-        usage=_usage_of(response),
-    )
-
-
-def _usage_of(response: ai.ModelResponse) -> Usage | None:
-    reported = response.usage
-    usage = Usage(
-        input_tokens=reported.input_tokens,
-        output_tokens=reported.output_tokens,
-        cached_tokens=reported.cache_read_tokens,
-        cache_write_tokens=reported.cache_write_tokens,
-        reasoning_tokens=reported.output_reasoning_tokens or reported.details.get("reasoning_tokens", 0),
-    )
-    plausible = usage.input_tokens > 0 and all(0 <= count < 10**9 for _, count in usage)
-    return usage if plausible and not reported.unmeasured_requests else None
+    text = [join_texts(texts)] if texts or is_needed else []
+    return [ai.UserPromptPart([*text, *pictures])] if pictures else list(map(ai.UserPromptPart, text))

@@ -64,7 +64,9 @@ class Tools:
         providers = [
             it.provider for models in team.definition.models.values() for it in models if it.provider
         ]
-        results = Results(credentials(it.api_key_env for it in providers if it.api_key_env), has_secrets)
+        results = Results(
+            credentials(name for it in providers for name in it.credential_variables()), has_secrets
+        )
         self._runs = Runs(start_tool, results, values, writes, coordinator)
         self._ledger = ledger
         self._values = values
@@ -125,7 +127,13 @@ class Tools:
             raise await self._changed(await self._normalize(tool, arguments))
         context = ToolContext(request.trace_id, request.tenant, request.idempotency_key)
         try:
-            return Call(request, tool, arguments, context, tool.keywords(arguments, context))
+            return Call(
+                request,
+                tool,
+                arguments,
+                context,
+                tool.keywords(arguments, context) | tool.attempt_keywords(request),
+            )
         except Exception as error:
             raise _wrong_arguments(error) from None
 

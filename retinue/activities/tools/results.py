@@ -14,7 +14,7 @@ from retinue.schemas.image import Image
 from retinue.schemas.limits import TOOL_RESULT_BYTES, in_units
 from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.value import encode
-from retinue.teams.tools.decorator import ToolError
+from retinue.teams.tools.decorator import AsksAPerson, ToolError
 from retinue.teams.variables import redacted
 
 log = logging.getLogger("retinue")
@@ -46,6 +46,11 @@ class Results:
         return data
 
     def of_error(self, tool: str, error: BaseException) -> Fault:
+        if isinstance(error, AsksAPerson):
+            question = error.question.model_copy(
+                update={"text": redacted(error.question.text, self.credentials)}
+            )
+            return Fault(kind="permanent", message=str(error), may_have_acted=False, question=question)
         if isinstance(error, ToolError):
             return fault("permanent", redacted(str(error), self.credentials))
         # The worker does not know a task's secrets, so it logs where such a team's tool failed, and not why.

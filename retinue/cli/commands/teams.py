@@ -117,4 +117,6 @@ def resolve_team(team: str, model: str | None) -> "str | LoadedTeam":
 
 def mention_the_model(team: "LoadedTeam") -> None:
     if team.defaulted:
-        say("The smallest local model serves. For a better one: --model openai:gpt-5-mini, or RETINUE_MODEL.")
+        say(
+            "The smallest local model serves. For a better one: --model openai:gpt-6.1-terra, or RETINUE_MODEL."
+        )

@@ -1,6 +1,6 @@
 # A lead splits a requirement among a coder, a documenter and a tester. It needs a capable model.
 #
-#   retinue run examples/delivery "Write slugify(title), which makes a URL slug." --model openai:gpt-5-mini
+#   retinue run examples/delivery "Write slugify(title), which makes a URL slug." --model openai:gpt-6.1-terra
 
 team: delivery
 description: Turns a requirement into Python code, its documentation and its tests.

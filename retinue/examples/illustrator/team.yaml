@@ -1,6 +1,6 @@
 # Draws to a brief, scores the picture against it, and tries again. It needs a model that sees images.
 #
-#   IMAGE_URL=https://api.openai.com/v1 IMAGE_KEY=... retinue run examples/illustrator "A red fan on a rock" --model openai:gpt-5-mini
+#   IMAGE_URL=https://api.openai.com/v1 IMAGE_KEY=... retinue run examples/illustrator "A red fan on a rock" --model openai:gpt-6.1-terra
 
 team: illustrator
 description: Makes a picture that meets a brief.

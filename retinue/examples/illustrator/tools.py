@@ -40,7 +40,7 @@ def generate(constraints: Constraints, advice: str, earlier: int) -> Drawing:
         f"{constraints.subject}, in the style of {constraints.style}. Show: {', '.join(constraints.must_show)}. "
         f"Leave out: {', '.join(constraints.must_not_show)}. {advice}"
     )
-    model = os.environ.get("IMAGE_MODEL", "gpt-image-1")
+    model = os.environ.get("IMAGE_MODEL", "gpt-image-2.6-flare")
     # OpenAI's newer models always send the picture itself, and refuse to be asked for that.
     inline = {} if model.startswith("gpt-image") else {"response_format": "b64_json"}
     with openai.OpenAI(base_url=url, api_key=os.environ.get("IMAGE_KEY", "none"), max_retries=0) as client:

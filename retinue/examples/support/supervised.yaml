@@ -1,6 +1,6 @@
 # The same job under a supervisor, which splits the ticket itself. It needs a capable model.
 #
-#   retinue run examples/support/supervised.yaml "How do I reset my password? Can I get a refund?" --model openai:gpt-5-mini
+#   retinue run examples/support/supervised.yaml "How do I reset my password? Can I get a refund?" --model openai:gpt-6.1-terra
 
 team: support-supervised
 description: Answers a support ticket, with a specialist for each question.

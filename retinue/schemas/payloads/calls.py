@@ -182,6 +182,22 @@ class Attempt(Request):
     """Earlier batches of events that are not confirmed yet, each named by the hash of its last event."""
 
 
+class Question(Frozen):
+    """What a tool's server asks a person, before it goes on with a call."""
+
+    key: str
+    text: str
+    answer_schema: JsonSchema
+    resume: str = ""
+    """What the server needs in order to go on where it asked, if it can."""
+
+
+class Answered(Frozen):
+    answers: dict[str, Any] = Field(default_factory=dict)
+    """By the key of each question."""
+    resume: str = ""
+
+
 class Fault(Frozen):
     """Why an attempt gave no result."""
 
@@ -202,10 +218,12 @@ class Fault(Frozen):
     """The request may have been billed, or the tool may have had its effect."""
     retry_after: float | None = None
     rate_limited: bool = False
+    """The provider is at a rate limit, or overloaded."""
     refused: Literal["length", "tokens", "content"] | None = omitted(None)
     """Why the server will not take this request: the prompt's length, some other count of tokens, or neither."""
     context_tokens: int | None = omitted(None)
     """The model's window, if the server has stated it."""
+    question: Question | None = omitted(None)
 
     @property
     def may_be_running(self) -> bool:
@@ -286,6 +304,8 @@ class Usage(Frozen):
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    cost_usd: float | None = omitted(None)
+    """What the provider says that it has billed."""
 
 
 class ModelReply(Reply):
@@ -336,6 +356,8 @@ class ToolRequest(Attempt):
     """The call keeps losing its worker, so it is to run in a process of its own."""
     spares_the_worker: bool = omitted(False)
     """The call has lost so many workers that it is not to run in the process of another."""
+    is_for_an_agent: bool = omitted(False)
+    answered: Answered | None = omitted(None)
 
 
 class ToolReply(Reply):

@@ -17,11 +17,14 @@ from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.team_file.llm import Price, Provider
+from retinue.schemas.team_file.llm import Effort, Price, Provider
 from retinue.schemas.team_file.team import Team
 
 LOCAL = "local"
 HUMAN_ASK = "human.ask"
+
+# The cap on a reply includes its reasoning, so the default cap grows with the effort.
+_LONGER_REPLIES: dict[Effort | None, int] = {"medium": 2, "high": 4, "xhigh": 4, "max": 4}
 
 
 def defaults_in(parameters: JsonSchema) -> dict[str, Any]:
@@ -90,6 +93,8 @@ class Model(Frozen):
     provider: Provider | None
     """None for a `local:` model, whose server only the worker knows."""
     name: str
+    base_model: str | None = omitted(None)
+    reasoning: Effort | None = omitted(None)
     max_tokens: int | None
     """None if the team leaves it to the engine, which sets it for each request."""
     context_tokens: int | None = omitted(None)
@@ -98,6 +103,7 @@ class Model(Frozen):
     top_p: float | None = None
     seed: int | None = None
     extra_body: dict[str, Any] | None = None
+    rate_limit_wait: float | None = omitted(None)
     prices: dict[int, Price] = Field(default_factory=dict)
     """By the number of input tokens above which each applies. Empty for an unpriced model."""
 
@@ -116,7 +122,8 @@ class Model(Frozen):
     def reply_cap(self, budget: Budget, window: int) -> int:
         """Each call reserves its cap, so the default one is never a large part of the budget or the window."""
         affordable = max(self.tokens_within(budget, "output") / 16, SHORT_REPLY_TOKENS)
-        return self.max_tokens or int(min(LONG_REPLY_TOKENS, affordable, window // 4))
+        usual = LONG_REPLY_TOKENS * _LONGER_REPLIES.get(self.reasoning, 1)
+        return self.max_tokens or int(min(usual, affordable, window // 4))
 
 
 class Embedding(Frozen):

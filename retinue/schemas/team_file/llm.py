@@ -1,6 +1,7 @@
 """The settings of models: providers, sampling and prices."""
 
 import operator
+import re
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -9,13 +10,41 @@ from pydantic import AfterValidator, Field
 from retinue.schemas.base import (
     VARIABLE,
     Mistake,
+    Seconds,
     Section,
     Shorthand,
     VariableName,
     omitted,
 )
 
-Api = Literal["openai", "anthropic", "deepseek", "minimax", "vllm", "ollama"]
+Api = Literal[
+    "openai",
+    "openai-responses",
+    "alibaba",
+    "anthropic",
+    "azure",
+    "azure-responses",
+    "bedrock",
+    "cerebras",
+    "deepseek",
+    "fireworks",
+    "google",
+    "google-cloud",
+    "groq",
+    "minimax",
+    "mistral",
+    "moonshotai",
+    "ollama",
+    "openrouter",
+    "together",
+    "vllm",
+    "xai",
+    "zai",
+]
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+EXAMPLE_MODEL = "openai:gpt-6.1-terra"
 
 Rate = Annotated[float, Field(ge=0)]
 
@@ -24,6 +53,16 @@ def _base_url(url: str) -> str:
     if url and not url.startswith(("http://", "https://", "${")):
         raise Mistake("`base_url` is not a URL", "start it with http://, https:// or a ${VARIABLE}")
     return url
+
+
+def _headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, text in headers.items():
+        if not (re.fullmatch(r"[\w-]+", name, re.ASCII) and text.isascii() and text.isprintable()):
+            raise Mistake(f"the header `{name}` cannot be sent", "write its name and value in plain ASCII")
+        if re.search("(authorization|key|token|secret)$", name, re.IGNORECASE) and not VARIABLE.search(text):
+            problem = f"the header `{name}` looks like a secret, and every task's history would keep it"
+            raise Mistake(problem, "write its value as a ${VARIABLE}")
+    return headers
 
 
 class Provider(Section):
@@ -35,6 +74,10 @@ class Provider(Section):
     """May be left out of an entry that only adds settings to a well-known provider."""
     api_key_env: VariableName | None = None
     """The name of the environment variable that holds the key."""
+    headers: Annotated[dict[str, str], AfterValidator(_headers)] = omitted({})
+    """Sent with each request. A value may hold ${VARIABLES}."""
+    stream: bool = omitted(False)
+    """True for a server that only streams its replies, or that drops a silent connection."""
     response_format: bool = True
     """False for a server that refuses JSON schemas."""
     requests_per_minute: int | None = Field(None, ge=1)
@@ -42,9 +85,15 @@ class Provider(Section):
     concurrency: int | None = Field(None, ge=1)
     """A cap on requests in flight, over all of the team's workers."""
 
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
     def variables(self) -> list[str]:
         """The environment variables that a worker needs in order to call the provider."""
-        return [*VARIABLE.findall(self.base_url), *filter(None, [self.api_key_env])]
+        return [*VARIABLE.findall(self.base_url), *self.credential_variables()]
+
+    def credential_variables(self) -> list[str]:
+        return [*filter(None, [self.api_key_env]), *VARIABLE.findall(" ".join(self.headers.values()))]
 
 
 class Price(Section):
@@ -61,7 +110,7 @@ def _expand_model_name(llm: Any) -> Any:
         return llm
     provider, _, model = llm.partition(":")
     if not (provider and model):
-        raise Mistake(f"`{llm}` does not name a model", "write provider:name, such as openai:gpt-5-mini")
+        raise Mistake(f"`{llm}` does not name a model", f"write provider:name, such as {EXAMPLE_MODEL}")
     return {"provider": provider, "model": model}
 
 
@@ -72,6 +121,10 @@ class Llm(Section):
     """A well-known provider, or an entry of `providers`."""
     model: str | None = None
     """The provider's name for the model."""
+    base_model: str | None = omitted(None)
+    """The model behind a deployment or an alias. Its price, window and settings apply."""
+    reasoning: Effort | None = omitted(None)
+    """How hard the model reasons. By default, the provider decides."""
     max_tokens: int | None = Field(None, ge=1)
     """The cap on one reply, reasoning included. By default 8,192, or less under a small budget or window."""
     context_tokens: int | None = Field(None, ge=512, exclude_if=partial(operator.is_, None))
@@ -85,6 +138,8 @@ class Llm(Section):
     """Further fields of the request."""
     price: Price | None = None
     """Overrides the list price."""
+    rate_limit_wait: Seconds | None = omitted(None)
+    """How long a rate limit or an overload is waited out. By default 10 minutes, unless a fallback follows."""
     fallback: "list[LlmOrName] | None" = None
     """Models to try in order, once this one has failed."""
 

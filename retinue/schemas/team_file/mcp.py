@@ -1,10 +1,10 @@
 """An MCP server, as a source of tools."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from retinue.schemas.base import VARIABLE, Effect, Mistake, Seconds, Section, Shorthand
+from retinue.schemas.base import VARIABLE, Effect, Mistake, OrOne, Seconds, Section, Shorthand
 
 _WORDS = {"type": "array", "items": {"type": ["string", "number"]}}
 
@@ -19,6 +19,39 @@ def _command_as_strings(command: object) -> object:
     )
 
 
+class OAuth(Section):
+    """How to get a server's tokens. With `true`, a person signs in once, with `retinue login`."""
+
+    grant: Literal["authorization_code", "client_credentials"] | None = None
+    """By default `client_credentials` if there is a `client_secret`."""
+    issuer: str = ""
+    """The authorization server that the client is registered with. No other is sent its secret."""
+    client_id: str = ""
+    client_secret: str = ""
+    """A ${VARIABLE}."""
+    scopes: Annotated[list[str], OrOne] = Field(default_factory=list)
+    redirect_uri: str = ""
+    """For a registered client that a person signs in with. It has to be on this machine's loopback."""
+
+    @property
+    def is_a_persons(self) -> bool:
+        return self.grant == "authorization_code" or not (self.grant or self.client_secret)
+
+    @model_validator(mode="after")
+    def _check_client(self) -> Self:
+        if self.client_secret and not VARIABLE.fullmatch(self.client_secret):
+            raise Mistake("`client_secret` is written in the file", "write it as a ${VARIABLE}")
+        needed = [] if self.is_a_persons else ["client_secret"]
+        needed += ["issuer", "client_id"] if needed or self.client_id or self.client_secret else []
+        if missing := next((key for key in needed if not getattr(self, key)), None):
+            raise Mistake(f"`oauth` has no `{missing}`, which this client needs", "add it")
+        return self
+
+
+def _expand_switch(oauth: object) -> object:
+    return {} if oauth is True else oauth
+
+
 class McpServer(Section):
     command: Annotated[list[str], Shorthand(_command_as_strings, (_WORDS,), alone=True)] = Field(
         default_factory=list
@@ -26,6 +59,7 @@ class McpServer(Section):
     env: dict[str, str] = Field(default_factory=dict)
     url: str = ""
     headers: dict[str, str] = Field(default_factory=dict)
+    oauth: Annotated[OAuth, Shorthand(_expand_switch, ({"const": True},))] | None = None
     effects: dict[str, Effect] = Field(default_factory=dict)
     """A tool that is not listed is a `write`, whatever the server says of it."""
     sensitive: list[str] = Field(default_factory=list)
@@ -33,13 +67,14 @@ class McpServer(Section):
 
     @model_validator(mode="after")
     def _check_command_or_url(self) -> Self:
-        if bool(self.command) == bool(self.url) or (self.env if self.url else self.headers):
+        if bool(self.command) == bool(self.url) or (self.env if self.url else self.headers or self.oauth):
             raise Mistake(
                 "this is not an MCP server",
-                "give `command` and perhaps `env`, or `url` and perhaps `headers`",
+                "give `command` and perhaps `env`, or `url` and perhaps `headers` or `oauth`",
             )
         return self
 
     def variables(self) -> list[str]:
         texts = [*self.command, *self.env.values(), self.url, *self.headers.values()]
+        texts += [self.oauth.issuer, self.oauth.client_id, self.oauth.client_secret] if self.oauth else []
         return [name for text in texts for name in VARIABLE.findall(text)]

@@ -35,6 +35,8 @@ Advice = Literal[
     "cycle",
     "wrong_type",
     "secret_in_prompt",
+    "retired_model",
+    "mcp_hints",
 ]
 
 

@@ -17,6 +17,7 @@ from retinue.schemas.base import Effect, Mistake, seconds
 from retinue.schemas.errors import suggest
 from retinue.schemas.image import has_images
 from retinue.schemas.limits import TOOL_CACHE_SECONDS
+from retinue.schemas.payloads.calls import Question, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.teams.problems import Problem, TeamError
@@ -32,6 +33,14 @@ _ATTRIBUTE = "__retinue_tool__"
 
 class ToolError(Exception):
     """Raised by a tool to say that it did nothing, and why. It is not retried, and the agent is told."""
+
+
+class AsksAPerson(ToolError):
+    """The call has stopped at a question. It is made again once a person has answered."""
+
+    def __init__(self, question: Question) -> None:
+        super().__init__("its server has a question for a person")
+        self.question = question
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,10 @@ class Tool(ABC):
     @abstractmethod
     def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
         """The arguments as the function would get them, as JSON, with their fixed defaults."""
+
+    def attempt_keywords(self, request: ToolRequest) -> dict[str, Any]:
+        """Further keyword arguments, for a function that needs to know more of the attempt."""
+        return {}
 
     def conversion_of(self, parameter: str) -> Conversion:
         return "none"

@@ -1,6 +1,7 @@
 """Gathers a team's tools: the built-in ones, those of its files, and those of its MCP servers."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from retinue.schemas.base import Location, Mistake
@@ -16,7 +17,9 @@ from retinue.teams.tools.memory_tools import MEMORY_TOOLS, memory_tool
 
 def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
     folder = source.path.parent
-    found: dict[Location, list[Tool]] = {(): built_in() + (source.tools if isinstance(source, Built) else [])}
+    found: dict[Location, Sequence[Tool]] = {
+        (): built_in() + (source.tools if isinstance(source, Built) else [])
+    }
     at: Location = ()
     try:
         for index, name in enumerate(team.tool_files):
@@ -29,7 +32,11 @@ def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
             from retinue.teams.tools import mcp
 
             at = ("mcp", name)
-            found[at] = mcp.tools_of(name, server, folder.resolve())
+            found[at] = offered = mcp.tools_of(name, server, folder.resolve())
+            used = set(team.tools_used())
+            if effects := mcp.suggested_effects(server, (it for it in offered if it.spec.name in used)):
+                problem = f"`{name}` says that some tools are safe to call again, and they count as writes"
+                report.warn(at, problem, f"if you trust it, add `effects: {{{effects}}}`", "mcp_hints")
     except Mistake as mistake:
         raise TeamError(source.problem(mistake, at)) from None
 

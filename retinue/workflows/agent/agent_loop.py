@@ -16,7 +16,7 @@ from retinue.workflows.calls import breakers
 from retinue.workflows.calls.model_calls import AttemptsSpent
 from retinue.workflows.context.turn_context import Context
 from retinue.workflows.memory.caching import AnswerCache
-from retinue.workflows.policy.output_parsing import Refusal
+from retinue.workflows.policy.output_parsing import Refusal, is_all_reasoning
 from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import PendingFailure, Turn
 from retinue.workflows.state.scope import Scope
@@ -64,6 +64,16 @@ class AgentLoop:
             return  # The transcript was compacted, or the request has to be made smaller.
         if reply.calls and reply.finish == "complete":
             self._begin_round(reply)
+        elif is_all_reasoning(reply) and self.scope.state.revision > 1:
+            # The model cannot be told to reason less, so another attempt would be billed for the same.
+            message = (
+                f"`{self.agent.name}` spent all of `max_tokens` on reasoning, and gave no answer; "
+                "raise `llm.max_tokens`, or lower `llm.reasoning`"
+            )
+            turn.attempts.note(message)
+            turn.fail(
+                PendingFailure(error=Error(code="invalid_output", message=message), cause="beyond_model")
+            )
         else:
             turn.submit(reply)
 

@@ -24,7 +24,7 @@ from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.earlier_writes import find_writes
 from retinue.workflows.calls.tool_attempts import call_facts
-from retinue.workflows.calls.tool_calls import Declined, NothingDone, ToolCall
+from retinue.workflows.calls.tool_calls import Declined, NeedsAPerson, NothingDone, ToolCall
 from retinue.workflows.context.turn_context import Context, ToolFeedback
 from retinue.workflows.policy.repetition import FAILED
 from retinue.workflows.policy.writes import Situation, decide_call, reusable
@@ -57,10 +57,13 @@ class ToolRound:
         for position in range(len(current.results), len(current.calls)):
             requested = current.calls[position]
             await self.scope.checkpoint(len(requested.arguments))
-            if self._may_read_side_by_side:
+            if self._may_read_side_by_side and turn.call is None:
                 await self._read_side_by_side(current, position)
             read = turn.reads.pop(position, None)
-            told = self._tell_of_read(requested, read) if read else await self._call(requested)
+            if read is None or read.asks:
+                told = await self._call(requested)
+            else:
+                told = self._tell_of_read(requested, read)
             turn.call = None
             await self.context.add_result(current, told)
         self.context.end_round(current)
@@ -78,7 +81,7 @@ class ToolRound:
         unfinished = [
             self._read(current.calls[position], read)
             for position, read in reads.items()
-            if read.reply is None and read.error is None
+            if read.reply is None and read.error is None and not read.asks
         ]
         # Each read is let finish, so that none goes unrecorded when another fails.
         for error in await asyncio.gather(*unfinished, return_exceptions=True):
@@ -107,7 +110,11 @@ class ToolRound:
         spec = self._spec_of(requested)
         arguments = Arguments(self.scope, spec, read.arguments)
         try:
-            read.reply = await ToolCall(self.scope, read.call, spec, arguments, (read.signature, 0)).make()
+            read.reply = await ToolCall(
+                self.scope, read.call, spec, arguments, (read.signature, 0), is_beside_others=True
+            ).make()
+        except NeedsAPerson:
+            read.asks = True
         except NothingDone as nothing:
             read.error = str(nothing)
 

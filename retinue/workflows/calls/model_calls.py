@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 from temporalio import workflow
 
@@ -11,11 +12,12 @@ from retinue.schemas.facts import ModelCalled
 from retinue.schemas.payloads.calls import Fault, ModelCall, ModelReply, Usage
 from retinue.schemas.team_file.triage import Cause
 from retinue.workflows.budget.funding import reserve
+from retinue.workflows.budget.leases import give_back
 from retinue.workflows.calls import breakers
 from retinue.workflows.policy.attribution import cause_of, is_refusal
 from retinue.workflows.policy.budget import charge_for, reservation_for
 from retinue.workflows.policy.output_parsing import without_thoughts
-from retinue.workflows.policy.retry import most_lost_attempts, next_poll_time
+from retinue.workflows.policy.retry import RATE_LIMIT_WAIT_SECONDS, most_lost_attempts, next_poll_time
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.journal import PendingCall
 from retinue.workflows.state.scope import Scope, Stopped, load_of
@@ -54,6 +56,8 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
             turn.attempts.not_before = next_poll_time(since, workflow.now(), 30, workflow.random().random())
             continue
         turn.barred_since = None
+        if await _waits_out_limit(scope, turn, request, reply.fault):
+            continue
         if reply.fault is not None and prompt.adapt(reply.fault):
             turn.attempts.note(f"{request.model}: {reply.fault.message}")
             scope.attribute("transient", "retry", reply.fault.message)
@@ -72,6 +76,26 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
             message = f"`{request.model}` failed `{request.agent}`{after}: {fault.message}"
             raise AttemptsSpent(_CODES.get(fault.kind, "model_error"), message, cause_of(fault))
         scope.attribute(cause_of(fault), "retry", fault.message)
+
+
+async def _waits_out_limit(scope: Scope, turn: Turn, request: ModelCall, fault: Fault | None) -> bool:
+    """If the provider is at a limit and the work may wait for it, schedule the next attempt."""
+    attempts, model = turn.attempts, request.model
+    if fault is None or not fault.rate_limited or scope.state.revision == 1:
+        attempts.limited_since = None
+        return False
+    has_fallback = turn.model_index + 1 < len(scope.definition.models[request.agent])
+    longest_seconds = model.rate_limit_wait or (0 if has_fallback else RATE_LIMIT_WAIT_SECONDS)
+    is_first = attempts.limited_since is None
+    if not attempts.wait_out_limit(fault, longest_seconds, workflow.now(), workflow.random().random()):
+        return False
+    if scope.stopped:
+        raise Stopped
+    if is_first:
+        scope.record("waiting", {"why": f"`{model}` is at its limit: {fault.message}"})
+    else:
+        await give_back(scope)
+    return True
 
 
 async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
@@ -122,6 +146,8 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
         scope.warn(f"`{model}`: {reply.warning}")
     if charge.tokens > reservation.tokens:
         scope.warn(f"`{model}` reported more tokens than a call can take, so a budget may have been passed")
+    elif usage.cost_usd is not None and usage.cost_usd > (reservation.cost_usd or inf):
+        scope.warn(f"`{model}` billed more than its price allows for, so a budget may have been passed")
     return reply
 
 

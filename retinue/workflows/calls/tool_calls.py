@@ -11,7 +11,7 @@ from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.tools.samples import sample_of
-from retinue.workflows.calls import breakers, revision1, suspects
+from retinue.workflows.calls import breakers, questions, revision1, suspects
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.journal_entries import OpenEntry, open_entry
 from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, fault_message, record
@@ -38,6 +38,10 @@ class Declined(NothingDone):
     pass
 
 
+class NeedsAPerson(Exception):
+    """A read that runs beside others has met a question. A step has one hold at a time."""
+
+
 @dataclass(frozen=True)
 class ToolCall:
     scope: Scope
@@ -50,6 +54,7 @@ class ToolCall:
     is_required: bool = False
     """True if the step `requires` the tool. A refused approval then ends the task, as for a `tool` step."""
     taken_over: Sequence[Work] = ()
+    is_beside_others: bool = False
 
     async def make(self) -> ToolReply:
         scope, spec = self.scope, self.spec
@@ -86,7 +91,8 @@ class ToolCall:
         scope, call, spec = self.scope, self.call, self.spec
         await scope.sleep_until(call.attempts.not_before, f"{scope.path}: waiting to retry {spec.name}")
         request = request.model_copy(
-            update={"approved": call.approved} | suspects.precautions(scope, call, spec)
+            update={"approved": call.approved, "answered": call.answered}
+            | suspects.precautions(scope, call, spec)
         )
         await scope.checkpoint(load_of(request, f"the arguments of `{spec.name}`"))
         if self._late_result is not None:
@@ -140,6 +146,7 @@ class ToolCall:
             access=access_for(scope, spec),
             embedding=scope.definition.embedding if spec.layer else None,
             pinning=self.arguments.pinning,
+            is_for_an_agent=bool(scope.agent) and scope.state.revision > 1,
             is_covered=bool(scope.approval) and spec.acts and not spec.layer and scope.state.revision > 1,
         )
 
@@ -172,6 +179,12 @@ class ToolCall:
             return self._late_result
         elif scope.stopped:
             raise Stopped
+        elif fault.question is not None:
+            if self.is_beside_others:
+                raise NeedsAPerson
+            questions.open_question(
+                scope, self.call, spec, self.call.approved or self.arguments.given, fault.question
+            )
         elif suspects.may_retry(scope, self.call, spec, fault):
             scope.attribute(cause_of(fault), "retry", fault_message(spec, fault))
             suspects.name_once(scope, self.call, spec, fault)
@@ -259,6 +272,9 @@ class ToolCall:
             if kind == "in_doubt":
                 scope.warn(f"`{self.spec.name}` at `{scope.path}` may or may not have acted")
             raise
+        if kind == "question" and call.answered is not None:
+            questions.keep_answer(call, waiting.subject, answer)
+            return None
         if waiting.late is not None:
             if waiting.late.fault and not waiting.late.fault.may_have_acted:
                 entry.note_nothing_done()

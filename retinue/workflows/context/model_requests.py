@@ -18,7 +18,7 @@ from retinue.workflows.calls.model_calls import AttemptsSpent, Prompt, call_mode
 from retinue.workflows.context.spilling import spill
 from retinue.workflows.context.window import Window
 from retinue.workflows.policy.budget import TOKENS_FOR_TOOL_USE
-from retinue.workflows.policy.output_parsing import visible_text
+from retinue.workflows.policy.output_parsing import is_all_reasoning, visible_text
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.parts import ServerLimits
 from retinue.workflows.state.scope import Scope
@@ -219,7 +219,8 @@ class ModelRequester:
             self._apply(plan, window, summary)
             return
         turn.attempts.note("it gave no summary of its transcript")
-        if not turn.attempts.retry_after_refusal(scope.definition.agents[call.agent].retries):
+        retries = 0 if is_all_reasoning(reply) else scope.definition.agents[call.agent].retries
+        if not turn.attempts.retry_after_refusal(retries):
             scope.warn(
                 f"`{call.model}` wrote no summary, so `{call.agent}` goes on without its oldest messages"
             )

@@ -49,8 +49,8 @@ def reservation_for(model: Model, input_tokens: int) -> Spend:
 
 
 def charge_for(model: Model, usage: Usage) -> Spend:
-    cost_usd = None
-    if model.prices:
+    cost_usd = usage.cost_usd
+    if cost_usd is None and model.prices:
         price = model.prices[max(start for start in model.prices if start < max(usage.input_tokens, 1))]
         fresh = max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0)
         micro_usd = (

@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import as_text
 from retinue.teams import patterns
@@ -53,6 +54,11 @@ def visible_text(reply: str, *, is_prose: bool = True) -> str:
     # A reply that is JSON from end to end holds no thought, whatever tags its strings hold.
     is_whole = _parse_json(reply) is not _NOT_JSON or (is_prose and _only_mentions_tags(reply))
     return reply if is_whole else without_thoughts(reply)
+
+
+def is_all_reasoning(reply: ModelReply) -> bool:
+    """Whether the reply was cut off before any of its answer or its calls."""
+    return reply.finish == "cut_off" and not (reply.calls or visible_text(reply.text).strip())
 
 
 def forbidden_by(forbid: list[str], output: Any) -> str | None:

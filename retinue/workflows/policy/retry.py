@@ -4,12 +4,13 @@ from datetime import datetime, timedelta
 
 from pydantic import Field
 
-from retinue.schemas.base import Mutable
+from retinue.schemas.base import Mutable, omitted
 from retinue.schemas.errors import clip
 from retinue.schemas.payloads.calls import Fault
 
 LOST_ATTEMPTS = 5
 LONGEST_WAIT_SECONDS = 3600
+RATE_LIMIT_WAIT_SECONDS = 600
 
 _LOGGED = 12
 _FIRST_BACKOFF_SECONDS = 0.5
@@ -33,6 +34,8 @@ class Attempts(Mutable):
     refusals: int = 0
     lost: int = 0
     not_before: datetime | None = None
+    limited_since: datetime | None = omitted(None)
+    """When the provider began to answer with a rate limit or an overload."""
     log: list[str] = Field(default_factory=list)
     """What went wrong in the last attempts, for a person to read."""
 
@@ -57,6 +60,17 @@ class Attempts(Mutable):
             return False
         backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(self.errors - 1, 16), _LONGEST_BACKOFF_SECONDS)
         self.not_before = now + timedelta(seconds=max(backoff, asked) + backoff * jitter / 2)
+        return True
+
+    def wait_out_limit(self, fault: Fault, longest_seconds: float, now: datetime, jitter: float) -> bool:
+        """Schedule an attempt after a rate limit, which uses no retry. Says whether the wait may go on."""
+        self.limited_since = self.limited_since or now
+        waited = (now - self.limited_since).total_seconds()
+        backoff = min(max(waited / 2, 1), _LONGEST_BACKOFF_SECONDS)
+        pause = max(backoff, fault.retry_after or 0) + backoff * jitter / 2
+        if waited + pause > longest_seconds:
+            return False
+        self.not_before = now + timedelta(seconds=pause)
         return True
 
     def retry_after_refusal(self, retries: int) -> bool:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from retinue.schemas.base import Mutable, omitted, stored_as
 from retinue.schemas.envelope import Error, Spend
 from retinue.schemas.memory import CachedAnswer
-from retinue.schemas.payloads.calls import ModelReply, Round, ToolReply
+from retinue.schemas.payloads.calls import Answered, ModelReply, Round, ToolReply
 from retinue.schemas.payloads.history import Transcript
 from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.payloads.revision1 import ShortTranscript
@@ -55,6 +55,8 @@ class Call(Mutable):
     """The chain in which a person found that the call has not acted. A later reset voids that."""
     result_event: str = ""
     """The name of the `tool_call` event that holds the call's result."""
+    answered: Answered | None = omitted(None)
+    """Set once the tool's server has asked a question."""
 
 
 class EarlyRead(Mutable):
@@ -65,6 +67,8 @@ class EarlyRead(Mutable):
     call: Call = Field(default_factory=Call)
     reply: ToolReply | None = None
     error: str | None = None
+    asks: bool = omitted(False)
+    """Its server has a question, so the read is made again in its turn, where it can wait for a person."""
 
 
 class PendingFailure(Mutable):

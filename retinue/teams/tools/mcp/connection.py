@@ -1,32 +1,29 @@
-"""Turns an MCP server's tools into Retinue's.
-
-The server's hints are ignored: only the team file can declare a tool safe.
-"""
+"""A session with an MCP server, and what each way for a call to fail says about its effect."""
 
 import asyncio
 import logging
 import sys
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx2
 from mcp import Client, MCPError, SessionNotFoundError, StdioServerParameters, types
+from mcp.client.oauth import OAuthError, OAuthUnavailableError
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from retinue.http_limits import limited
 from retinue.schemas.base import Effect, Mistake
-from retinue.schemas.errors import RetinueError, clip, suggest
+from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.limits import TOOL_RESULT_BYTES
-from retinue.schemas.team_file.definition import ToolSpec, defaults_in
-from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.payloads.calls import Answered
 from retinue.schemas.team_file.mcp import McpServer
-from retinue.teams.tools.decorator import Conversion, Tool, ToolContext, ToolError
-from retinue.teams.tools.event_loop import tool_loop
-from retinue.teams.validation import check_schema, mismatch, without_references
+from retinue.teams.tools.decorator import ToolError
+from retinue.teams.tools.mcp.auth import auth_for, raise_if_refused, remedy_for
+from retinue.teams.tools.mcp.elicitation import OpenCall, OpenCalls, call_in_rounds
+from retinue.teams.tools.mcp.results import error_text_of
 from retinue.teams.variables import filled, variables
 
 _CONNECT_SECONDS = 30
@@ -41,42 +38,70 @@ class ServerError(Exception):
     """A call failed on the server, which does not say whether it had any effect."""
 
 
+class Refused(ToolError):
+    """The server has refused the credentials, so it has done nothing."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(f"{problem}; {remedy}")
+        self.mistake = Mistake(problem, remedy)
+
+
 class Connection:
     """One session, on the tools' loop. It opens on first use, and again after it breaks."""
 
     def __init__(self, name: str, server: McpServer, folder: Path) -> None:
         self._name, self._server, self._folder = name, server, folder
         self._session: tuple[asyncio.Task[None], asyncio.Future[Client]] | None = None
+        self._open_calls = OpenCalls()
 
     async def list_tools(self) -> list[types.Tool]:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                client, found, cursor = await self._client(), [], None
-                for _ in range(_MOST_PAGES):
-                    page = await client.list_tools(cursor=cursor)
-                    found += page.tools
-                    if not (cursor := page.next_cursor):
-                        break
-                return found
+                return await _tools_of(await self._client())
         except Exception as error:
+            if refused := self._refusal(error):
+                raise refused.mistake from None
             raise Mistake(self._unreachable(error), "start it, or correct its entry") from None
         finally:
             await self.close()
 
-    async def call(self, name: str, effect: Effect, /, *, arguments: dict[str, Any], meta: Any) -> Any:
-        client = await self._client() if effect == "read" else await self._live_client()
+    async def call(
+        self, name: str, effect: Effect, /, *, answered: Answered | None = None, **call: Any
+    ) -> types.CallToolResult:
+        if answered is None or answered.resume:
+            return await self._call(name, effect, answered or Answered(), call)
+        # This server does not say which call a question belongs to, so the answer gets a session of its own.
+        alone = Connection(self._name, self._server, self._folder)
         try:
-            result = await client.call_tool(name, arguments, meta=meta)
+            return await alone._call(name, effect, answered, call)
+        finally:
+            await alone.close()
+
+    async def _call(
+        self, name: str, effect: Effect, answered: Answered, call: dict[str, Any]
+    ) -> types.CallToolResult:
+        client = await self._client() if effect == "read" else await self._live_client()
+        self._open_calls.calls.append(open_call := OpenCall(answered))
+        try:
+            result = await call_in_rounds(client, name, answered, **call)
+        except ToolError:
+            raise
         except Exception as error:
-            if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS and effect == "read":
-                raise ToolError(self._redacted(error)) from None
-            if _ends_session(error):
+            if refused := self._refusal(error):
+                raise refused from None
+            if isinstance(error, MCPError) and not _ends_session(error):
+                open_call.raise_if_stopped_by_a_question(str(error))
+                if error.code == types.INVALID_PARAMS and effect == "read":
+                    raise ToolError(self._redacted(error)) from None
+            else:
                 await self._drop(client)
             raise ServerError(self._redacted(error)) from None
-        text = "\n".join(map(_text_of, result.content))
+        finally:
+            self._open_calls.calls.remove(open_call)
         if result.is_error:
-            raise (ToolError if effect == "read" else ServerError)(text or "the server reports an error")
-        return text if result.structured_content is None else result.structured_content
+            open_call.raise_if_stopped_by_a_question(said := error_text_of(result))
+            raise (ToolError if effect == "read" else ServerError)(said)
+        return result
 
     async def close(self) -> None:
         if (session := self._session) is not None:
@@ -93,6 +118,8 @@ class Connection:
                 await client.list_tools(cache_mode="bypass")
             except Exception as error:
                 await self._drop(client)
+                if refused := self._refusal(error):
+                    raise refused from None
                 if is_last:
                     raise ToolError(self._unreachable(error)) from None
             else:
@@ -117,13 +144,20 @@ class Connection:
         """Hold a session open until cancelled. The SDK requires the same task to open and close it."""
         try:
             async with asyncio.timeout(_CONNECT_SECONDS) as limit, AsyncExitStack() as stack:
-                client = Client(await self._transport(stack), validate_tool_results=False)
-                ready.set_result(await stack.enter_async_context(client))
+                client = Client(
+                    await self._transport(stack),
+                    validate_tool_results=False,
+                    elicitation_callback=self._open_calls.on_question,
+                )
+                if (await stack.enter_async_context(client)).protocol_version >= "2026":
+                    # The SDK learns from the list which arguments such a server wants as headers too.
+                    await _tools_of(client)
+                ready.set_result(client)
                 limit.reschedule(None)
                 await asyncio.Event().wait()
         except Exception as error:
             if not ready.done():
-                ready.set_exception(ServerError(self._redacted(error)))
+                ready.set_exception(self._refusal(error) or ServerError(self._redacted(error)))
             elif self._session is not None and self._session[1] is ready:
                 log.warning(
                     "The session with the MCP server `%s` broke: %s", self._name, self._redacted(error)
@@ -134,7 +168,12 @@ class Connection:
         fill = partial(filled, values=variables(server.variables(), "it"))
         if server.url:
             headers = {key: fill(text) for key, text in server.headers.items()}
-            http = httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None))
+            http = httpx2.AsyncClient(
+                headers=headers,
+                auth=auth_for(server),
+                timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
+                event_hooks={"response": [] if server.oauth else [raise_if_refused]},
+            )
             await stack.enter_async_context(limited(http, _BODY_BYTES))
             return streamable_http_client(fill(server.url), http_client=http)
         program, *arguments = map(fill, server.command)
@@ -146,17 +185,39 @@ class Connection:
         )
         return stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
 
+    def _refusal(self, error: BaseException) -> Refused | None:
+        if isinstance(error := _first_of(error), Refused):
+            return error
+        if not isinstance(error, OAuthError) or isinstance(error, OAuthUnavailableError):
+            return None
+        problem = f"the MCP server `{self._name}` refuses access ({self._redacted(error)})"
+        return Refused(problem, remedy_for(self._name, self._server))
+
     def _unreachable(self, error: BaseException) -> str:
         return f"the MCP server `{self._name}` does not answer ({self._redacted(error)})"
 
     def _redacted(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        said = str(error) or type(error).__name__
+        said = str(error := _first_of(error)) or type(error).__name__
         with suppress(RetinueError):
             for name, value in variables(self._server.variables(), "").items():
                 said = said.replace(value, f"${{{name}}}")
         return clip(said, 500)
+
+
+async def _tools_of(client: Client) -> list[types.Tool]:
+    found, cursor = [], None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        found += page.tools
+        if not (cursor := page.next_cursor):
+            break
+    return found
+
+
+def _first_of(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 def _fail_if_pending(ready: asyncio.Future[Client]) -> None:
@@ -172,94 +233,3 @@ def _ends_session(error: Exception) -> bool:
     if isinstance(error, SessionNotFoundError) or not isinstance(error, MCPError):
         return True
     return error.code == types.CONNECTION_CLOSED
-
-
-def _text_of(part: types.ContentBlock) -> str:
-    match part:
-        case (
-            types.TextContent(text=text)
-            | types.EmbeddedResource(resource=types.TextResourceContents(text=text))
-        ):
-            return text
-        case types.ResourceLink(uri=uri):
-            return str(uri)
-    return f"[{part.type}]"
-
-
-@dataclass(frozen=True)
-class McpTool(Tool):
-    connection: Connection
-    argument_schema: JsonSchema
-
-    def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
-        self.normalize_arguments(arguments)
-        meta = {f"retinue/{key}": value for key, value in vars(context).items()}
-        return {"arguments": arguments, "meta": meta}
-
-    def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
-        if reason := mismatch(arguments, self.argument_schema):
-            raise ValueError(reason)
-        return defaults_in(self.spec.parameters) | arguments
-
-    def conversion_of(self, parameter: str) -> Conversion:
-        is_left_to_the_server = self.argument_schema["properties"][parameter] is True
-        return "own" if is_left_to_the_server else "none"
-
-    async def close(self) -> None:
-        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self.connection.close(), tool_loop()))
-
-
-def tools_of(name: str, server: McpServer, folder: Path) -> list[Tool]:
-    connection = Connection(name, server, folder)
-    offered = asyncio.run_coroutine_threadsafe(connection.list_tools(), tool_loop()).result()
-    names = [offer.name for offer in offered]
-    for key, listed in (("effects", server.effects), ("sensitive", server.sensitive)):
-        if unknown := [name for name in listed if name not in names]:
-            raise Mistake(
-                f"`{name}` has no tool `{unknown[0]}`", suggest(unknown[0], names), (key, unknown[0])
-            )
-    return [_tool(f"{name}.{offer.name}", offer, server, connection) for offer in offered]
-
-
-def _tool(name: str, offered: types.Tool, server: McpServer, connection: Connection) -> Tool:
-    effect = server.effects.get(offered.name, "write")
-    properties = offered.input_schema.get("properties") or {}
-    parameters = offered.input_schema | {
-        "properties": {key: part if isinstance(part, dict) else {} for key, part in properties.items()}
-    }
-    returns = _checkable_schema(offered.output_schema or {})
-    # The official SDK wraps a result that is not an object.
-    is_wrapped = list(returns.get("properties", ())) == ["result"]
-
-    async def function(**keywords: Any) -> Any:
-        result = await connection.call(offered.name, effect, **keywords)
-        return result.get("result") if is_wrapped and isinstance(result, dict) else result
-
-    spec = ToolSpec(
-        name=name,
-        description=clip(offered.description or "", 4000),
-        effect=effect,
-        parameters=parameters,
-        returns=returns["properties"]["result"] if is_wrapped else returns,
-        timeout=server.timeout,
-        retries=2,
-        sensitive=offered.name in server.sensitive,
-        key=None,
-    )
-    # Unless the server says otherwise, an argument that it does not name could slip past `bind`.
-    argument_schema = {"additionalProperties": False} | (
-        _checkable_schema(parameters) or {"properties": dict.fromkeys(properties, True)}
-    )
-    return McpTool(spec, function, connection, argument_schema)
-
-
-def _checkable_schema(schema: JsonSchema) -> JsonSchema:
-    """The schema with its references expanded, or `{}` if it could recurse, fetch or run for ever.
-
-    The server is then left to check.
-    """
-    try:
-        check_schema(plain := without_references(schema))
-    except Mistake:
-        return {}
-    return plain

@@ -7,12 +7,9 @@ import orjson
 import pytest
 
 from retinue import RetinueError
-from retinue.activities.models.endpoints import Endpoint
 from retinue.testing import Call, HttpReply, Reply
 
 BALANCE = {"base_resp": {"status_code": 1008, "status_msg": "insufficient balance"}}
-
-TOKEN_RATE = {"base_resp": {"status_code": 1039, "status_msg": "token limit"}}
 
 
 def completion(finish, message, **usage):
@@ -71,15 +68,14 @@ async def test_minimax_gets_its_thoughts_back_whole(rig, model):
         (HttpReply(500, "insufficient balance (1008)"), 1, "insufficient balance"),
         (HttpReply(200, BALANCE), 1, "insufficient balance"),
         (HttpReply(200, {"error": {"message": "upstream hiccup"}}), 3, "upstream hiccup"),
-        (HttpReply(200, TOKEN_RATE), 3, "token limit"),
         (HttpReply(500, "input new_sensitive (1026)"), 1, "new_sensitive"),
         (HttpReply(429, "usage limit exceeded (2056)"), 1, "usage limit"),
         (HttpReply(429, {"error": {"message": "余额不足", "code": "1113"}}), 1, "余额不足"),
         (HttpReply(429, {"error": {"message": "shut", "type": "exceeded_current_quota_error"}}), 1, "shut"),
         (HttpReply(200, {"error": {"message": "no credits", "code": 402}}), 1, "no credits"),
-        (HttpReply(200, {"error": {"message": "slow down", "code": 429}}), 3, "slow down"),
         (HttpReply(400, [{"error": {"message": "in a list", "code": 400}}]), 1, "HTTP 400: in a list"),
-        (HttpReply(503, "overloaded"), 3, "overloaded"),
+        (HttpReply(503, "restarting"), 3, "restarting"),
+        (HttpReply(429, "Request too large for m: Limit 30000, Requested 31538"), 1, "Request too large"),
         (HttpReply(429, "tomorrow", {"Retry-After": "86400"}), 1, "tomorrow"),
     ],
 )
@@ -110,30 +106,6 @@ async def test_anthropic_gets_a_temperature(rig, model):
         "llm: {provider: p, model: m, temperature: 0.2}\nflow: [{agent: a}]"
     )
     assert model.requests[0].body["temperature"] == 0.2
-
-
-async def test_openrouter_gets_its_signed_reasoning_back(rig, model, monkeypatch):
-    def redirected(endpoint, connect=Endpoint.connect):
-        connection = connect(endpoint)
-        connection.client.base_url = model.url
-        return connection
-
-    monkeypatch.setattr(Endpoint, "connect", redirected)
-    monkeypatch.setenv("OPENROUTER_API_KEY", "made-up")
-    thought = {"type": "reasoning.encrypted", "data": "signed", "format": "google-gemini-v1", "id": "c"}
-    call = {"id": "c", "type": "function", "function": {"name": "echo", "arguments": '{"value": 1}'}}
-    model.script(
-        "a",
-        completion("tool_calls", {"tool_calls": [call], "reasoning_details": [thought]}),
-        completion("stop", {"content": "ok"}),
-    )
-    envelope = await rig.run(
-        "llm: {provider: openrouter, model: google/gemini-3-pro, max_tokens: 100}\n"
-        "agents: [{name: a, tools: [echo]}]\nflow: [{agent: a}]"
-    )
-    sent = model.requests[1].body
-    assert (envelope.data, envelope.meta.tokens, sent["max_tokens"]) == ("ok", 30, 100)
-    assert thought.items() <= sent["messages"][2]["reasoning_details"][0].items()
 
 
 async def test_retry_after_is_honoured(rig, model):

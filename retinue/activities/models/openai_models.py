@@ -1,0 +1,62 @@
+"""Pydantic AI's models for OpenAI's two APIs, made to read the replies that other servers really send."""
+
+from decimal import Decimal
+from typing import Any
+
+from pydantic_ai.models.cerebras import CerebrasModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.models.openrouter import OpenRouterModel
+from pydantic_ai.models.zai import ZaiModel
+
+from retinue.schemas.value import as_text
+
+_CHAT_MODELS = {"openrouter": OpenRouterModel, "cerebras": CerebrasModel, "zai": ZaiModel}
+
+
+def chat_model(vendor: str) -> type:
+    class Lenient(_CHAT_MODELS.get(vendor, OpenAIChatModel)):  # type: ignore[misc]
+        def validate_completion(self, response: Any) -> Any:
+            for choice in response.choices or ():
+                _repair(choice)
+            return super().validate_completion(response)
+
+    return Lenient
+
+
+def responses_model(vendor: str) -> type:
+    return _OpenRouterResponses if vendor == "openrouter" else OpenAIResponsesModel
+
+
+def _repair(choice: Any) -> None:
+    choice.finish_reason = choice.finish_reason or "stop"
+    choice.index = choice.index or 0
+    if choice.message is None:
+        return
+    choice.message.role = "assistant"
+    for call in choice.message.tool_calls or ():
+        call.id = as_text(call.id or "")
+        if function := getattr(call, "function", None):
+            call.type = "function"
+            function.name, function.arguments = function.name or "", as_text(function.arguments or "")
+
+
+class _OpenRouterResponses(OpenAIResponsesModel):
+    """Pydantic AI reads what OpenRouter has billed only from Chat Completions."""
+
+    def _map_usage(self, response: Any) -> Any:
+        return _with_cost(super()._map_usage(response), response)
+
+    async def _process_streamed_response(self, *arguments: Any, **options: Any) -> Any:
+        stream: Any = await super()._process_streamed_response(*arguments, **options)
+        map_usage = stream._map_usage
+        stream._map_usage = lambda response: _with_cost(map_usage(response), response)
+        return stream
+
+
+def _with_cost(usage: Any, response: Any) -> Any:
+    given = response.usage.model_dump(warnings=False) if response.usage else {}
+    if given.get("cost") is not None:
+        # With the user's own key for the upstream provider, `cost` is only OpenRouter's fee.
+        upstream = given.get("is_byok") and (given.get("cost_details") or {}).get("upstream_inference_cost")
+        usage.cost = Decimal(str(given["cost"])) + Decimal(str(upstream or 0))
+    return usage
