@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # It holds the engine of the oldest ClickHouse that docs/deployment.md allows.
 OLDEST_CHDB := 26.3.0
+MCP_SERVERS := @modelcontextprotocol/server-filesystem@2026.8.31 @modelcontextprotocol/server-everything@2026.8.31
 TICKET ?= I forgot my password and cannot log in. I was also charged twice, can I get that back? And do you have an office in Lisbon?
 # Through the environment and unexpanded, so that quotes and `$` in a ticket stay text.
 override export DEMO_TICKET := $(value TICKET)
@@ -17,7 +18,7 @@ demo: install
 	printf '\nA local model has no price. The services keep running until: $(BIN)/retinue down\n'
 
 # More workers than 2 cores, since many tests wait for much of their time.
-test: bytecode
+test: bytecode .venv/mcp-servers/.installed
 	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-fast: bytecode
@@ -64,6 +65,11 @@ bench-replay: install-bench
 	$(BIN)/python -m benchmarks.replay $(ARGS)
 
 install: .venv/.installed
+
+# Without npm, the tests that use these servers skip.
+.venv/mcp-servers/.installed: .venv/.installed
+	@if command -v npm >/dev/null; then \
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(@D) $(MCP_SERVERS) && touch $@; fi
 
 install-bench: install
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev,bench]'

@@ -10,7 +10,7 @@ from retinue.schemas.team_file.agent import Agent, BreakerSettings, Grant
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.contract import Action, Rule
 from retinue.schemas.team_file.llm import Llm, Provider
-from retinue.schemas.team_file.mcp import McpServer
+from retinue.schemas.team_file.mcp import McpServer, OAuth
 from retinue.schemas.team_file.steps import KINDS
 from retinue.schemas.team_file.team import ConversationSettings, Team
 from retinue.schemas.team_file.verdict import Review
@@ -40,6 +40,7 @@ def test_every_key_and_filter_is_described():
         Provider,
         BreakerSettings,
         McpServer,
+        OAuth,
         Review,
         MemorySettings,
         Action,

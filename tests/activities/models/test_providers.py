@@ -289,7 +289,7 @@ async def test_each_text_gets_its_own_vector(host, tmp_path, name):
 
 async def test_an_agents_memory_works_with_a_hosted_embedder(rig, host):
     host.script += ["ok"]
-    flow = "flow: [{tool: knowledge.write, input: {key: k, text: pears}}]"
+    flow = "flow: [{tool: knowledge.search, input: {query: pears}}]"
     assert (await rig.run(f"memory: {{embedder: 'google:e'}}\n{flow}")).status == "success"
 
 
