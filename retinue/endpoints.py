@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.team_file.definition import Model
@@ -36,6 +36,7 @@ _OBEY_SCHEMAS = (
 )
 # Providers' consoles show the URL of one operation, and people paste that.
 _OPERATION = re.compile(r"/(chat/completions|responses|embeddings)$")
+_DEPLOYMENT = re.compile(r"/deployments/([^/]+)$")
 _ENTRA_SCOPE = "https://cognitiveservices.azure.com/.default"
 
 
@@ -75,16 +76,26 @@ class Endpoint:
         url = urlsplit(filled(provider.base_url, values))
         if url.scheme not in ("http", "https"):
             raise RetinueError(f"the `base_url` of {owner} does not start with http:// or https://")
-        if unfit := [name for name in provider.credential_variables() if not _fits_a_header(values[name])]:
+        if unfit := [name for name in provider.header_variables() if not _fits_a_header(values[name])]:
             raise RetinueError(f"{owner} cannot send the variable {unfit[0]}, which is not one line of ASCII")
         vendor = vendor_of(provider.api, url.geturl())
+        path, query = _OPERATION.sub("", url.path.rstrip("/")), url.query
+        if vendor == "azure" and (deployment := _DEPLOYMENT.search(path)):
+            if unquote(deployment[1]) != model:
+                problem = f"the URL of {owner} is that of another deployment than `{model}`"
+                raise RetinueError(
+                    f"{problem}; end the URL at the host, and name the deployment as the model"
+                )
+            if provider.api.endswith("-responses"):
+                # That API has no path under a deployment, and the URL's `api-version` is another API's.
+                path, query = path[: deployment.start()], ""
         endpoint = cls(
             provider_name=provider_name,
             api=provider.api,
             vendor=vendor,
-            base_url=f"{url.scheme}://{url.netloc}{_OPERATION.sub('', url.path.rstrip('/'))}",
+            base_url=f"{url.scheme}://{url.netloc}{path}",
             model=model,
-            query=tuple(parse_qsl(url.query, keep_blank_values=True)),
+            query=tuple(parse_qsl(query, keep_blank_values=True)),
             api_key=provider.api_key_env and values[provider.api_key_env],
             headers=tuple(
                 (name.lower(), filled(text, values).strip()) for name, text in provider.headers.items()

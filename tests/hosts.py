@@ -109,7 +109,8 @@ class Host:
             require((http.headers.get("api-key"), bearer) in [(KEY, None), (None, f"Bearer {TOKEN}")], "401")
             is_v1 = http.path.startswith("/openai/v1/")
             is_dated = (
-                re.match("/openai/(deployments/[^/]+/|responses)", http.path) and "api-version" in http.query
+                re.match("/openai/(deployments/[^/]+/(chat|embeddings)|responses)", http.path)
+                and "api-version" in http.query
             )
             require(is_v1 or is_dated, "resource not found")
         elif vendor == "bedrock" and bearer != f"Bearer {KEY}":
@@ -163,6 +164,8 @@ class Chat:
             require(message.get("content") or message.get("tool_calls"), "an assistant's message is empty")
             if vendor in ("groq", "mistral", "openai", "azure"):
                 require("reasoning_content" not in message, "`reasoning_content` is unsupported")
+        if "gpt-oss" in body["model"]:
+            require(body.get("reasoning_effort", "low") in ("low", "medium", "high"), "no such effort")
         if vendor == "mistral":
             require(("tool", "user") not in pairwise(roles), "unexpected role `user` after role `tool`")
         if vendor in ("alibaba", "deepseek", "moonshotai", "zai"):
@@ -216,6 +219,7 @@ class Responses:
     def check(vendor, body):
         require(not (unknown := body.keys() - _RESPONSES_FIELDS), f"unsupported parameters: {unknown}")
         require(body["max_output_tokens"] >= 16, "`max_output_tokens` is below the minimum")
+        require(not (body["model"].startswith("gpt-4") and "reasoning" in body), "`reasoning` is unsupported")
         items = body["input"]
         calls = [it for it in items if it.get("type") == "function_call"]
         _check_calls([(it["call_id"], it["name"], json.loads(it["arguments"])) for it in calls], ".{1,64}")

@@ -1,6 +1,7 @@
 """Decides which model serves an agent, and at what price."""
 
 import re
+from typing import Any
 
 from retinue.schemas.base import VARIABLE, Mistake
 from retinue.schemas.limits import LOCAL_CONTEXT_TOKENS
@@ -26,6 +27,9 @@ _ENGINE_KEYS = (
     "max_output_tokens",
     "input",
     "contents",
+    "maxOutputTokens",
+    "candidateCount",
+    "candidate_count",
 )
 
 # Of OpenAI's two APIs, only Chat Completions takes these.
@@ -41,6 +45,7 @@ _CHAT_KEYS = {
     "response_format",
     "seed",
     "stop",
+    "tool_choice",
     "verbosity",
     "web_search_options",
 }
@@ -123,7 +128,7 @@ def _model(team: Team, llm: Llm) -> Model:
         raise Mistake(f"the model `{llm.model}` has no provider", "add `provider:`, or write provider:name")
     if VARIABLE.search(llm.model):
         raise Mistake("a model's name cannot be a variable", "leave it out, and set RETINUE_MODEL instead")
-    if reserved := next((key for key in llm.extra_body or () if key in _ENGINE_KEYS), None):
+    if reserved := next((key for key in _keys_of(llm.extra_body or {}) if key in _ENGINE_KEYS), None):
         raise Mistake(f"`extra_body` sets `{reserved}`, which the engine sets", "remove it")
     if llm.max_tokens and llm.context_tokens and llm.max_tokens >= llm.context_tokens:
         problem = (
@@ -132,7 +137,7 @@ def _model(team: Team, llm: Llm) -> Model:
         raise Mistake(problem, "lower `max_tokens`, or leave it out")
     provider = provider_named(team, llm.provider)
     declared = team.providers.get(llm.provider, Provider())
-    if provider is not None and provider.api == "openai-responses" != declared.api:
+    if provider is not None and provider.api.endswith("-responses") and provider.api != declared.api:
         provider = _for_its_settings(provider, llm)
     listed = price_list_entry(llm.provider, provider, llm.base_model or llm.model)
     own_window = LOCAL_CONTEXT_TOKENS if provider is None else listed and listed.context_window
@@ -147,6 +152,12 @@ def _model(team: Team, llm: Llm) -> Model:
     )
 
 
+def _keys_of(extra_body: dict[str, Any]) -> list[str]:
+    """With those of Gemini's settings, which are a level down."""
+    inner = [extra_body.get(key) for key in ("generationConfig", "generation_config")]
+    return [*extra_body, *(key for it in inner if isinstance(it, dict) for key in it)]
+
+
 def _for_its_settings(provider: Provider, llm: Llm) -> Provider:
     """OpenAI's Responses API, or Chat Completions for a model or a setting that only that API takes."""
     needs_chat = (
@@ -155,4 +166,8 @@ def _for_its_settings(provider: Provider, llm: Llm) -> Provider:
         or not _CHAT_KEYS.isdisjoint(llm.extra_body or ())
         or re.search("-(search|audio)", llm.model or "")
     )
-    return provider.model_copy(update={"api": "openai"}) if needs_chat else provider
+    return (
+        provider.model_copy(update={"api": provider.api.removesuffix("-responses")})
+        if needs_chat
+        else provider
+    )

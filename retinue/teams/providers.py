@@ -84,7 +84,8 @@ def provider_named(team: Team, name: str) -> Provider | None:
         remedy = suggest(name, [*team.providers, *WELL_KNOWN, LOCAL], "declare it under `providers`")
         raise Mistake(f"unknown provider `{name}`", remedy)
     known = WELL_KNOWN[name]
-    has_chosen = "api" in declared.model_fields_set and declared.api in _BOTH_APIS.get(name, ())
+    choices = _BOTH_APIS.get(name, ("openai-responses",) if known.hosts else ())
+    has_chosen = "api" in declared.model_fields_set and declared.api in choices
     return declared.model_copy(
         update={
             "api": declared.api if has_chosen else known.api,

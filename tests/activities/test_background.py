@@ -183,7 +183,7 @@ def test_a_call_does_not_wait_for_an_mcp_session_that_was_closed_as_it_opened(mo
     monkeypatch.setattr(mcp.Connection, "_transport", lambda *_: asyncio.Event().wait())
 
     async def call_and_close():
-        connection = mcp.Connection("files", Mock(), Path())
+        connection = mcp.Connection("files", Mock(timeout=120), Path())
         calling = asyncio.create_task(connection.call("list", "read", arguments={}, meta=None))
         await asyncio.sleep(1)
         await connection.close()

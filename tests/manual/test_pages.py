@@ -23,6 +23,11 @@ NOT_RUN = {
     ("architecture.md", "team file -> definition"): "it is a diagram",
     ("console.md", "webhook_configs"): "it configures Alertmanager, which tests/console/test_alerts.py runs",
     ("deployment.md", "docker compose up"): "it needs Docker",
+    (
+        "models.md",
+        "beijing:",
+    ): "it names hosted services; tests/activities/models has stand-ins for such entries",
+    ("tools.md", "oauth:"): "it needs an authorization server, which tests/teams/mcp/test_auth.py has",
 }
 FOLLOWED = set()
 PASS = {"passed": True, "reason": "Fine."}

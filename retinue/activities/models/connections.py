@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_ai import profiles
 from pydantic_ai.models import Model as AiModel
+from pydantic_ai.profiles.grok import grok_model_profile
 from pydantic_ai.providers import infer_provider_class
 
 from retinue.endpoints import Endpoint
@@ -26,6 +27,7 @@ _STREAM_BYTES = 32 * MIB
 _WITHOUT_THEIR_SDKS = ("groq", "mistral", "xai")
 # A server that does not know `max_completion_tokens` ignores it, and the budget with it.
 _KNOW_THEIR_CAP = ("openai", "azure", "openrouter", "cerebras")
+_NEVER_REASONS = re.compile("(ft:|openai/)?(gpt-[34]|chatgpt)")
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,32 @@ def connect(endpoint: Endpoint, model: Model) -> Connection:
         provider.model_profile(known_as) if model.base_model else None,
         {"supports_json_schema_output": True} if endpoint.obeys_schema else None,
         {"native_output_requires_schema_in_instructions": False},
-        # For a model that it does not know, Pydantic AI would leave the effort out.
-        {"supports_thinking": True} if model.reasoning not in (None, "none") else None,
+        _reasoning_profile(endpoint, model, known_as),
         own_profile,
     )
     return Connection(
         endpoint, kind(endpoint.model, provider=provider, profile=profile), known_as.lower(), close
     )
+
+
+def _reasoning_profile(endpoint: Endpoint, model: Model, known_as: str) -> Any:
+    """For a model that it does not know, Pydantic AI would leave the effort out, or send any."""
+    if model.reasoning is None or _NEVER_REASONS.match(known_as):
+        return None
+    vendor, reasons = endpoint.vendor, model.reasoning != "none"
+    if vendor in ("anthropic", "bedrock", "google", "google-cloud"):
+        return {"supports_thinking": True} if reasons else None
+    profile: dict[str, Any] = {"supports_thinking": True}
+    if reasons and vendor in ("openai", "azure"):
+        profile["openai_supports_encrypted_reasoning_content"] = True
+    efforts: Any = None
+    if "gpt-oss" in known_as:
+        efforts = {"low", "medium", "high"}
+    elif vendor == "xai":
+        efforts = (grok_model_profile(known_as) or {}).get("grok_reasoning_efforts")
+    elif vendor == "mistral":
+        efforts = {"none", "high"}
+    return profile | ({"openai_reasoning_efforts": frozenset(efforts)} if efforts else {})
 
 
 Parts = tuple[Any, Any, Any, Callable[[], Awaitable[None]]]
@@ -131,10 +152,6 @@ def _openai(endpoint: Endpoint, model: Model, limit_bytes: int) -> Parts:
         # Only OpenAI's reasoning models, reached through a gateway, refuse `max_tokens`.
         reasons = (provider.model_profile(known_as) or {}).get("openai_supports_reasoning", False)
         profile["openai_chat_supports_max_completion_tokens"] = vendor == "" and reasons
-    if model.reasoning is not None and vendor != "alibaba":
-        profile["supports_thinking"] = True
-    if is_responses and vendor in ("openai", "azure") and model.reasoning not in (None, "none"):
-        profile["openai_supports_encrypted_reasoning_content"] = True
     if vendor == "mistral":
         profile["openai_chat_send_back_thinking_parts"] = False
     if vendor == "minimax" or "minimax" in known_as.lower():

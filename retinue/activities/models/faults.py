@@ -15,6 +15,8 @@ from retinue.schemas.value import as_text
 _BAD_REQUEST_STATUSES = (400, 413, 422)
 _RETRYABLE_STATUSES = (408, 409, 425, 429)
 _LIMIT_STATUSES = (429, 529)
+_OVERLOADED = re.compile("overloaded|high demand|capacity|too busy", re.IGNORECASE)
+_DAILY = re.compile("per[- ]day", re.IGNORECASE)
 # A gateway gave up waiting. The model behind it may have answered all the same.
 _MAYBE_BILLED_STATUSES = (408, 502, 504, 524)
 
@@ -98,21 +100,35 @@ def fault_of(error: Exception, vendor: str = "") -> Fault:
     refused: Any = status in _BAD_REQUEST_STATUSES and (
         "tokens" if "tokens" in server_message.lower() else "content"
     )
-    is_limited = (
-        status in _LIMIT_STATUSES
-        or isinstance(error, exceptions.ModelRateLimitError | exceptions.ModelOverloadedError)
-        or any(code in _MINIMAX_RATE_LIMITS for code in codes)
-    )
-    # One request that is larger than the limit on tokens a minute never passes.
-    final = final or server_message.startswith("Request too large")
+    delay = getattr(error, "retry_after", None) or _delay_in(as_text(body))
+    is_limited = _is_at_a_limit(error, status, server_message, codes)
+    final = final or (is_limited and _outlasts_any_wait(server_message, as_text(body), delay))
     return Fault(
         kind="permanent" if final else "transient",
         message=message,
         may_have_acted=billed or status in _MAYBE_BILLED_STATUSES,
-        retry_after=getattr(error, "retry_after", None) or _delay_in(as_text(body)),
+        retry_after=delay,
         refused=refused or None,
         rate_limited=is_limited and not final,
     )
+
+
+def _is_at_a_limit(error: Exception, status: int | None, server_message: str, codes: list[str]) -> bool:
+    return (
+        status in _LIMIT_STATUSES
+        or isinstance(error, exceptions.ModelRateLimitError | exceptions.ModelOverloadedError)
+        or (status == 503 and bool(_OVERLOADED.search(server_message)))
+        or any(code in _MINIMAX_RATE_LIMITS for code in codes)
+    )
+
+
+def _outlasts_any_wait(server_message: str, body: str, delay: float | None) -> bool:
+    """Whether a limit is a day's, or is smaller than this one request.
+
+    Groq's daily limit frees up bit by bit, and says when. Gemini's names a delay that does not help.
+    """
+    is_daily = "PerDay" in body or bool(not delay and _DAILY.search(server_message))
+    return is_daily or server_message.startswith("Request too large")
 
 
 def _is_about_credentials(error: Exception) -> bool:

@@ -92,12 +92,19 @@ def _response_of(reply: Message, connection: Connection) -> ai.ModelResponse:
     if reply.original is not None:
         response = RESPONSE.validate_python(reply.original)
         text, calls = text or response.text or "", calls or response.tool_calls
-        is_its_own = response.provider_name in (connection.model.system, connection.endpoint.provider_name)
-        if is_its_own and ((response.text or "").strip() or response.tool_calls):
+        if _is_from(response, connection) and ((response.text or "").strip() or response.tool_calls):
             parts = [it for it in response.parts if not _is_blank(it)]
             return replace(response, parts=parts)
     said = [ai.TextPart(text)] if text.strip() else [] if calls else [ai.TextPart(wording.NO_REPLY)]
     return ai.ModelResponse([*said, *calls])
+
+
+def _is_from(response: ai.ModelResponse, connection: Connection) -> bool:
+    """Two providers may speak one API. A reply that release 0.1.0 has stored names only that."""
+    name = connection.endpoint.provider_name
+    if response.metadata:
+        return bool(response.metadata["provider"] == name)
+    return response.provider_name in (connection.model.system, name)
 
 
 def _is_blank(part: ai.ModelResponsePart) -> bool:

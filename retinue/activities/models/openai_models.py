@@ -1,6 +1,8 @@
 """Pydantic AI's models for OpenAI's two APIs, made to read the replies that other servers really send."""
 
+from collections.abc import AsyncIterable, AsyncIterator
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from pydantic_ai.models.cerebras import CerebrasModel
@@ -20,6 +22,14 @@ def chat_model(vendor: str) -> type:
                 _repair(choice)
             return super().validate_completion(response)
 
+        @cached_property
+        def streamed_response_cls(self) -> type:
+            class LenientStream(super().streamed_response_cls):  # type: ignore[misc]
+                def validate_chunks(self) -> AsyncIterator[Any]:
+                    return _with_calls_apart(super().validate_chunks())
+
+            return LenientStream
+
     return Lenient
 
 
@@ -38,6 +48,27 @@ def _repair(choice: Any) -> None:
         if function := getattr(call, "function", None):
             call.type = "function"
             function.name, function.arguments = function.name or "", as_text(function.arguments or "")
+
+
+async def _with_calls_apart(chunks: AsyncIterable[Any]) -> AsyncIterator[Any]:
+    """Number a stream's calls. A server may give them all one index or none, and repeat a name in each chunk."""
+    calls: list[dict[str, Any]] = []
+    newest: dict[int | None, int] = {}
+    async for chunk in chunks:
+        for delta in (
+            it for choice in chunk.choices or () if choice.delta for it in choice.delta.tool_calls or ()
+        ):
+            name = delta.function and delta.function.name
+            number = newest.get(delta.index)
+            if number is None or (name and delta.id and delta.id != calls[number]["id"]):
+                number = newest[delta.index] = len(calls)
+                calls.append({"id": delta.id, "name": name})
+            else:
+                delta.id = None if calls[number]["id"] else delta.id
+                if name and name == calls[number]["name"]:
+                    delta.function.name = None
+            delta.index = number
+        yield chunk
 
 
 class _OpenRouterResponses(OpenAIResponsesModel):

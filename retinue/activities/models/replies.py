@@ -42,8 +42,9 @@ def reply_of(response: ai.ModelResponse, tools: list[ToolOffer], endpoint: Endpo
         )
         for part in response.tool_calls
     ]
+    message = RESPONSE.dump_python(response, mode="json", include={"parts", "model_name", "provider_name"})
     return ModelReply(
-        message=RESPONSE.dump_python(response, mode="json", include={"parts", "model_name", "provider_name"}),
+        message=message | {"metadata": {"provider": endpoint.provider_name}},
         text=text or str(details.get("refusal") or details.get("block_reason_message") or ""),
         calls=calls,
         finish=_FINISHES.get(finish, "complete"),

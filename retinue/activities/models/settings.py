@@ -108,6 +108,9 @@ def _adjust_for_vendor(settings: dict[str, Any], model: Model, connection: Conne
             settings["temperature"] = min(max(model.temperature, 0.01), 1)
         case "mistral" if model.seed is not None:
             settings["extra_body"] = {"random_seed": settings.pop("seed")} | (model.extra_body or {})
+        case "openai" if "reasoning_effort" in (model.extra_body or {}):
+            # Pydantic AI has to know it, or it would refuse tools even with `none`.
+            settings["openai_reasoning_effort"] = settings["extra_body"]["reasoning_effort"]
         case "bedrock" if model.extra_body:
             settings["bedrock_additional_model_requests_fields"] = settings.pop("extra_body")
         case "google" | "google-cloud":

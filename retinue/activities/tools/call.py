@@ -65,7 +65,8 @@ class Tools:
             it.provider for models in team.definition.models.values() for it in models if it.provider
         ]
         results = Results(
-            credentials(name for it in providers for name in it.credential_variables()), has_secrets
+            credentials(name for it in providers for name in it.header_variables(only_secrets=True)),
+            has_secrets,
         )
         self._runs = Runs(start_tool, results, values, writes, coordinator)
         self._ledger = ledger

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.image import Image
 from retinue.schemas.limits import TOOL_RESULT_BYTES, in_units
-from retinue.schemas.payloads.calls import Fault
+from retinue.schemas.payloads.calls import Fault, Question
 from retinue.schemas.value import encode
 from retinue.teams.tools.decorator import AsksAPerson, ToolError
 from retinue.teams.variables import redacted
@@ -47,8 +47,8 @@ class Results:
 
     def of_error(self, tool: str, error: BaseException) -> Fault:
         if isinstance(error, AsksAPerson):
-            question = error.question.model_copy(
-                update={"text": redacted(error.question.text, self.credentials)}
+            question = Question.model_validate_json(
+                redacted(error.question.model_dump_json(), self.credentials)
             )
             return Fault(kind="permanent", message=str(error), may_have_acted=False, question=question)
         if isinstance(error, ToolError):

@@ -49,6 +49,9 @@ EXAMPLE_MODEL = "openai:gpt-6.1-terra"
 Rate = Annotated[float, Field(ge=0)]
 
 
+_SECRET_HEADER = re.compile("(auth|authorization|key|token|secret|password|cookie)$", re.IGNORECASE)
+
+
 def _base_url(url: str) -> str:
     if url and not url.startswith(("http://", "https://", "${")):
         raise Mistake("`base_url` is not a URL", "start it with http://, https:// or a ${VARIABLE}")
@@ -59,7 +62,7 @@ def _headers(headers: dict[str, str]) -> dict[str, str]:
     for name, text in headers.items():
         if not (re.fullmatch(r"[\w-]+", name, re.ASCII) and text.isascii() and text.isprintable()):
             raise Mistake(f"the header `{name}` cannot be sent", "write its name and value in plain ASCII")
-        if re.search("(authorization|key|token|secret)$", name, re.IGNORECASE) and not VARIABLE.search(text):
+        if _SECRET_HEADER.search(name) and not VARIABLE.search(text):
             problem = f"the header `{name}` looks like a secret, and every task's history would keep it"
             raise Mistake(problem, "write its value as a ${VARIABLE}")
     return headers
@@ -90,10 +93,13 @@ class Provider(Section):
 
     def variables(self) -> list[str]:
         """The environment variables that a worker needs in order to call the provider."""
-        return [*VARIABLE.findall(self.base_url), *self.credential_variables()]
+        return [*VARIABLE.findall(self.base_url), *self.header_variables()]
 
-    def credential_variables(self) -> list[str]:
-        return [*filter(None, [self.api_key_env]), *VARIABLE.findall(" ".join(self.headers.values()))]
+    def header_variables(self, *, only_secrets: bool = False) -> list[str]:
+        texts = [
+            text for name, text in self.headers.items() if not only_secrets or _SECRET_HEADER.search(name)
+        ]
+        return [*filter(None, [self.api_key_env]), *VARIABLE.findall(" ".join(texts))]
 
 
 class Price(Section):

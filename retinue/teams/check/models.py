@@ -71,7 +71,8 @@ def _refuses_tools(model: Model) -> bool:
     from pydantic_ai.providers.openai import OpenAIProvider
 
     profile: Any = OpenAIProvider.model_profile(model.base_model or model.name)
-    reasons = model.reasoning != "none" if model.reasoning else profile["thinking_enabled_by_default"]
+    effort = (model.extra_body or {}).get("reasoning_effort", model.reasoning)
+    reasons = effort != "none" if effort else profile["thinking_enabled_by_default"]
     return bool(
         profile["openai_chat_function_tools_require_reasoning_off"]
         and (reasons or profile["thinking_always_enabled"])

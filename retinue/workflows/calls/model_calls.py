@@ -23,6 +23,7 @@ from retinue.workflows.state.journal import PendingCall
 from retinue.workflows.state.scope import Scope, Stopped, load_of
 
 _CODES: dict[str, ErrorCode] = {"timeout": "timeout", "too_large": "too_large"}
+_SHORT_DELAY_SECONDS = 5
 
 
 class AttemptsSpent(Failure):
@@ -68,7 +69,7 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
         if scope.stopped:
             raise Stopped
         turn.attempts.note(f"{request.model}: {fault.message}")
-        if not turn.attempts.retry_after_fault(
+        if _would_wait_too_long(scope, turn, request, fault) or not turn.attempts.retry_after_fault(
             fault, retries, workflow.now(), workflow.random().random(), most_lost
         ):
             tries = turn.attempts.errors + turn.attempts.lost
@@ -84,8 +85,7 @@ async def _waits_out_limit(scope: Scope, turn: Turn, request: ModelCall, fault: 
     if fault is None or not fault.rate_limited or scope.state.revision == 1:
         attempts.limited_since = None
         return False
-    has_fallback = turn.model_index + 1 < len(scope.definition.models[request.agent])
-    longest_seconds = model.rate_limit_wait or (0 if has_fallback else RATE_LIMIT_WAIT_SECONDS)
+    longest_seconds = model.rate_limit_wait or (0 if _has_fallback(scope, turn) else RATE_LIMIT_WAIT_SECONDS)
     is_first = attempts.limited_since is None
     if not attempts.wait_out_limit(fault, longest_seconds, workflow.now(), workflow.random().random()):
         return False
@@ -96,6 +96,17 @@ async def _waits_out_limit(scope: Scope, turn: Turn, request: ModelCall, fault: 
     else:
         await give_back(scope)
     return True
+
+
+def _would_wait_too_long(scope: Scope, turn: Turn, request: ModelCall, fault: Fault) -> bool:
+    """Whether a retry would wait for a limit that the team has a fallback for, or has bounded the wait for."""
+    is_bounded = _has_fallback(scope, turn) or request.model.rate_limit_wait is not None
+    is_long = fault.rate_limited and (fault.retry_after or 0) > _SHORT_DELAY_SECONDS
+    return is_bounded and is_long and scope.state.revision > 1
+
+
+def _has_fallback(scope: Scope, turn: Turn) -> bool:
+    return turn.model_index + 1 < len(scope.definition.models[scope.agent])
 
 
 async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:

@@ -168,3 +168,30 @@ async def test_a_stream_that_ends_early_is_no_answer_and_is_charged(rig, host):
     envelope = await book(rig, host, half, "Refund the shipping only.", llm="alibaba:qwen-plus")
     assert envelope.data == "Refund the shipping only."
     assert await rig.column("model_calls", "(outcome, estimated)") == [["error", True], ["ok", False]]
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [(0, "c1", "echo", '{"value": 1}'), (0, "c2", "echo", '{"value": 2}')],
+        [(None, "c1", "echo", '{"value": 1}'), (None, "c2", "echo", '{"value"'), (None, None, None, ": 2}")],
+        [(0, "c1", "echo", '{"val'), (1, "c2", "echo", '{"value": 2}'), (0, "c1", "echo", 'ue": 1}')],
+    ],
+)
+async def test_a_streams_calls_stay_apart(rig, host, deltas):
+    calls = [call(arguments, name, id=id, index=index) for index, id, name, arguments in deltas]
+    chunks = [{"choices": [{"index": 0, "delta": {"tool_calls": [it]}}]} for it in calls]
+    host.script += [events(*chunks, {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}), "ok"]
+    await rig.run("llm: alibaba:qwen-plus\nagents: [{name: a, tools: [echo]}]\nflow: [{agent: a}]")
+    assert [it["content"] for it in host.seen[1].body["messages"][3:]] == ["1", "2"]
+
+
+async def test_reasoning_does_not_go_to_another_provider_of_the_same_api(rig, host, model):
+    model.script("a", Reply(calls=[Call("echo", value=1)], reasoning="Hm."), HttpReply(401))
+    host.script.append("ok")
+    await rig.run(
+        "providers: {p: {api: anthropic, base_url: MODEL_URL}}\n"
+        "llm: {provider: p, model: m, fallback: ['anthropic:claude-sonnet-5-5']}\n"
+        "agents: [{name: a, tools: [echo]}]\nflow: [{agent: a}]"
+    )
+    assert ("Hm." in model.requests[1].text, "Hm." in json.dumps(host.seen[0].body)) == (True, False)

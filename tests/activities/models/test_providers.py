@@ -135,6 +135,11 @@ def test_a_users_test_of_a_team_on_any_provider_reads_chat_completions(tmp_path,
             "?api-version=2024-10-21",
             "/openai/deployments/prod/chat/completions?api-version=2024-10-21",
         ),
+        (
+            "azure-responses",
+            "/openai/deployments/prod/chat/completions?api-version=2024-10-21",
+            "/openai/v1/responses",
+        ),
         ("azure-responses", "/openai/v1/", "/openai/v1/responses"),
         ("azure-responses", "/openai/responses?api-version=2025-04-01-preview", None),
         ("openai", "/openai/deployments/prod/chat/completions?api-version=2024-10-21", None),
@@ -146,6 +151,29 @@ async def test_azure_takes_each_form_of_url_and_a_reasoning_deployment_of_any_na
     entry = f"{{api: {api}, base_url: '{AZURE}{url}', api_key_env: KEY}}"
     await run_the_loop(rig, host, "{provider: p, model: prod}", entry)
     assert (host.seen[0].url, host.seen[0].headers["api-key"]) == (asked or url, KEY)
+
+
+async def test_a_url_of_another_deployment_is_refused(rig, host):
+    entry = (
+        f"{{api: azure, base_url: '{AZURE}/openai/deployments/big?api-version=2024-10-21', api_key_env: KEY}}"
+    )
+    with pytest.raises(RetinueError, match="another deployment than `small`"):
+        await rig.serve(team("p:small", entry))
+
+
+def test_geminis_extra_body_cannot_lift_the_cap(tmp_path):
+    llm = "{provider: google, model: gemini-3.8-flash, extra_body: {generationConfig: {maxOutputTokens: 9}}}"
+    with pytest.raises(TeamError, match="sets `maxOutputTokens`"):
+        load_team(write_team(tmp_path, team(llm)))
+
+
+async def test_only_a_secret_headers_value_is_struck_from_results(rig, monkeypatch):
+    monkeypatch.setenv("SITE", "https://shop.example.com")
+    monkeypatch.setenv("PASS", "made-up-0123456789")
+    entry = "{base_url: MODEL_URL, headers: {HTTP-Referer: '${SITE}', X-Auth: '${PASS}'}}"
+    rest = "agents: [{name: a}]\nflow: [{tool: echo}]"
+    envelope = await rig.run(team("p:m", entry, rest), "https://shop.example.com made-up-0123456789")
+    assert envelope.data == "https://shop.example.com [hidden]"
 
 
 async def test_azure_with_no_key_signs_in_with_entra(rig, host):
@@ -234,6 +262,14 @@ async def test_a_huge_reply_is_cut_off(rig, host, name):
         ),
         ("provider: google, model: gemini-3.8-flash, reasoning: low", ['"LOW"']),
         ("provider: groq, model: openai/gpt-oss-120b, reasoning: low", ['"reasoning_effort": "low"']),
+        ("provider: groq, model: openai/gpt-oss-120b, reasoning: none", ['"reasoning_effort": "low"']),
+        ("provider: xai, model: grok-3-mini, reasoning: max", ['"reasoning_effort": "high"']),
+        ("provider: openai, model: gpt-4.1, reasoning: low", ['"store": false']),
+        (
+            "provider: openai, model: gpt-6-luna, extra_body: {reasoning_effort: none}",
+            ['"reasoning_effort": "none"'],
+        ),
+        ("provider: azure, model: prod, seed: 7, max_tokens: 5", ['"seed": 7']),
         ("provider: openrouter, model: new/model, reasoning: low", ['"effort": "low"']),
         ("provider: zai, model: glm-5.1, reasoning: none", ['"type": "disabled"']),
         ("provider: mistral, model: mistral-medium-latest, seed: 7", ['"random_seed": 7']),

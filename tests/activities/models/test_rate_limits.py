@@ -46,7 +46,9 @@ async def test_twenty_seconds_of_overload_fail_no_task_and_pause_no_agent(rig, m
         ("xai:grok-4.7", HttpReply(429, [GEMINI]), 41),
         (
             "google:gemini-3.8-flash",
-            HttpReply(503, {"error": {"status": "UNAVAILABLE", "message": "overloaded"}}),
+            HttpReply(
+                503, {"error": {"status": "UNAVAILABLE", "message": "It is experiencing high demand."}}
+            ),
             1,
         ),
         (
@@ -106,10 +108,17 @@ async def test_the_wait_has_an_end(rig, model, setting, seconds):
     assert seconds - 45 < await seconds_between_calls(rig) <= seconds + 1
 
 
-async def test_a_fallback_takes_over_without_the_wait(rig, model):
-    model.script("a", OVERLOADED, "ok")
-    await rig.run(f"llm: {{provider: scripted, model: m, fallback: ['scripted:other']}}\n{FLOW}")
-    assert [it.body["model"] for it in model.requests] == ["m", "other"]
+@pytest.mark.parametrize(("limit", "tries"), [(OVERLOADED, 3), (HttpReply(429, "Try again in 47m12s."), 1)])
+async def test_a_fallback_takes_over_in_seconds(rig, model, limit, tries):
+    model.script("a", *[limit] * tries, "ok")
+    await rig.run("llm: {provider: scripted, model: m, fallback: ['scripted:other']}\nflow: [{agent: a}]")
+    assert [it.body["model"] for it in model.requests] == ["m"] * tries + ["other"]
+    assert await seconds_between_calls(rig) < 15
+
+
+async def test_a_daily_limit_is_not_waited_for(rig, model):
+    model.script("a", HttpReply(429, "Rate limit exceeded: free-models-per-day"))
+    assert "per-day" in (await rig.run("flow: [{agent: a}]")).error.message
 
 
 async def test_the_wait_outlasts_continue_as_new_and_a_cancel_ends_it(restless, model):

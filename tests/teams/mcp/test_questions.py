@@ -5,6 +5,9 @@ import signal
 
 import pytest
 
+from retinue.activities.tools.results import Results
+from retinue.schemas.payloads.calls import Question
+from retinue.teams.tools.decorator import AsksAPerson
 from retinue.testing import Call
 
 pytestmark = pytest.mark.slow
@@ -58,9 +61,9 @@ server.run()
 """
 # It answers no `server/discover`, asks in mid-call, and repeats an error's text, as the SDK for TypeScript does.
 OLD_SERVER = """
-import json, sys
+import json, os, sys
 
-calls = {}
+calls, count = {}, 0
 def send(**message): print(json.dumps({"jsonrpc": "2.0"} | message), flush=True)
 
 for line in sys.stdin:
@@ -72,8 +75,16 @@ for line in sys.stdin:
     elif method == "tools/list":
         guest = {"type": "object", "properties": {"guest": {"type": "string"}}}
         send(id=id, result={"tools": [{"name": "book", "inputSchema": guest}]})
+    elif method == "tools/call" and message["params"]["arguments"]["guest"] == "stranger":
+        visit = {"mode": "url", "url": "https://example.com/in", "message": "Sign in.", "elicitationId": "1"}
+        if os.path.exists("visited"):
+            send(id=id, result={"content": [{"type": "text", "text": f"welcome, after {count} call"}]})
+        else:
+            count += 1
+            send(id=id, error={"code": -32042, "message": "Visit a URL", "data": {"elicitations": [visit]}})
     elif method == "tools/call":
         calls[f"q{id}"] = id, (guest := message["params"]["arguments"]["guest"])
+        guest += str(count := count + 1) * (guest == "fickle")
         form = {"type": "object", "properties": {"nights": {"type": "integer"}}}
         send(id=f"q{id}", method="elicitation/create", params={"message": f"{guest}?", "requestedSchema": form})
     elif method is None:
@@ -157,3 +168,23 @@ async def test_a_server_that_goes_on_without_an_answer_is_not_called_again(rig):
         "hasty 1",
         ["hasty 1"],
     )
+
+
+async def test_a_url_is_shown_and_the_same_process_is_called_again(rig):
+    hold = await rig.held(OLD + "flow: [{tool: hotel.book}]", "stranger")
+    assert (hold.kind, "Open https://example.com/in first" in hold.summary) == ("question", True)
+    rig.release("visited")
+    await rig.answer(hold, "resolve", data=True)
+    assert (await rig.result()).data == "welcome, after 1 call"
+
+
+async def test_a_server_that_asks_anew_each_time_is_given_up(rig):
+    await rig.held(OLD + "flow: [{tool: hotel.book}]", "fickle")
+    assert [(await answer(rig, 1)).kind for _ in range(2)] == ["question"] * 2
+    assert "asks another question each time" in (await rig.hold()).summary
+
+
+def test_a_credential_in_a_question_is_struck_from_all_of_it():
+    secret = "made-up-0123456789"
+    asked = Question(key="k", text=secret, answer_schema={"title": secret}, resume=f'{{"text": "{secret}"}}')
+    assert secret not in Results([secret]).of_error("t", AsksAPerson(asked)).model_dump_json()

@@ -22,7 +22,7 @@ from retinue.schemas.payloads.calls import Answered
 from retinue.schemas.team_file.mcp import McpServer
 from retinue.teams.tools.decorator import ToolError
 from retinue.teams.tools.mcp.auth import auth_for, raise_if_refused, remedy_for
-from retinue.teams.tools.mcp.elicitation import OpenCall, OpenCalls, call_in_rounds
+from retinue.teams.tools.mcp.elicitation import KeepsAsking, OpenCall, OpenCalls, call_in_rounds
 from retinue.teams.tools.mcp.results import error_text_of
 from retinue.teams.variables import filled, variables
 
@@ -68,20 +68,18 @@ class Connection:
     async def call(
         self, name: str, effect: Effect, /, *, answered: Answered | None = None, **call: Any
     ) -> types.CallToolResult:
-        if answered is None or answered.resume:
-            return await self._call(name, effect, answered or Answered(), call)
-        # This server does not say which call a question belongs to, so the answer gets a session of its own.
-        alone = Connection(self._name, self._server, self._folder)
-        try:
-            return await alone._call(name, effect, answered, call)
-        finally:
-            await alone.close()
+        answered = answered or Answered()
+        # With half of the timeout, a call that never began is known not to have acted.
+        async with self._open_calls.opened(answered, self._server.timeout / 2) as open_call:
+            try:
+                return await self._call(name, effect, answered, open_call, call)
+            except KeepsAsking as error:
+                raise (ToolError if effect == "read" else ServerError)(str(error)) from None
 
     async def _call(
-        self, name: str, effect: Effect, answered: Answered, call: dict[str, Any]
+        self, name: str, effect: Effect, answered: Answered, open_call: OpenCall, call: dict[str, Any]
     ) -> types.CallToolResult:
         client = await self._client() if effect == "read" else await self._live_client()
-        self._open_calls.calls.append(open_call := OpenCall(answered))
         try:
             result = await call_in_rounds(client, name, answered, **call)
         except ToolError:
@@ -90,14 +88,12 @@ class Connection:
             if refused := self._refusal(error):
                 raise refused from None
             if isinstance(error, MCPError) and not _ends_session(error):
-                open_call.raise_if_stopped_by_a_question(str(error))
+                open_call.raise_if_stopped_by_a_question(error)
                 if error.code == types.INVALID_PARAMS and effect == "read":
                     raise ToolError(self._redacted(error)) from None
             else:
                 await self._drop(client)
             raise ServerError(self._redacted(error)) from None
-        finally:
-            self._open_calls.calls.remove(open_call)
         if result.is_error:
             open_call.raise_if_stopped_by_a_question(said := error_text_of(result))
             raise (ToolError if effect == "read" else ServerError)(said)

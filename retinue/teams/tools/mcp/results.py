@@ -17,6 +17,7 @@ MORE_KEY = "_content"
 
 # Anything shorter could be ordinary text that happens to equal it.
 _SHORTEST_BLOB = 16
+_BLOCK_KEYS = {"type", "data", "blob", "uri", "mimeType", "annotations", "_meta"}
 
 
 def data_of(result: types.CallToolResult, *, is_wrapped: bool, is_for_an_agent: bool) -> Any:
@@ -24,8 +25,10 @@ def data_of(result: types.CallToolResult, *, is_wrapped: bool, is_for_an_agent: 
     reader = _Reader(is_for_an_agent)
     parts = [reader.part(it) for it in result.content]
     if (structured := result.structured_content) is None:
-        if all(isinstance(it, str) for it in parts):
-            return "\n".join(parts)
+        texts = [it for it in parts if isinstance(it, str)]
+        # Flows that were written for release 0.1.0 rely on a result with text being text.
+        if len(texts) == len(parts) or (texts and not is_for_an_agent):
+            return "\n".join(it if isinstance(it, str) else "[image]" for it in parts)
         return parts[0] if len(parts) == 1 else parts
     data = reader.structured(structured)
     if is_for_an_agent:
@@ -78,10 +81,10 @@ class _Reader:
 
     def structured(self, data: Any) -> Any:
         match data:
-            case {"mimeType": str() as kind, "data": str() as blob} if data.get("type") in ("image", "audio"):
-                return self._replacing(data, self._binary(blob, kind))
-            case {"uri": str() as uri, "blob": str() as blob}:
-                return self._replacing(data, self._binary(blob, data.get("mimeType"), uri))
+            case {"type": "image" | "audio", "mimeType": str() as kind, "data": str() as blob}:
+                return self._replacing(data, "data", self._binary(blob, kind))
+            case {"uri": str() as uri, "blob": str() as blob} if "mimeType" in data or blob in self._blobs:
+                return self._replacing(data, "blob", self._binary(blob, data.get("mimeType"), uri))
             case str() if self.is_for_an_agent and len(data) >= _SHORTEST_BLOB:
                 return self._blobs.get(data, data)
             case dict():
@@ -90,9 +93,11 @@ class _Reader:
                 return list(map(self.structured, data))
         return data
 
-    def _replacing(self, block: dict[str, Any], read: Any) -> Any:
+    def _replacing(self, block: dict[str, Any], key: str, read: Any) -> Any:
         """A step keeps the bytes of what is not an image, so that it can pass them to another tool."""
-        return read if isinstance(read, Image) or self.is_for_an_agent else block
+        if not (isinstance(read, Image) or self.is_for_an_agent):
+            return block
+        return read if block.keys() <= _BLOCK_KEYS else block | {key: read}
 
     def _binary(self, blob: str, media_type: str | None, uri: str = "") -> Any:
         if blob not in self._blobs:
