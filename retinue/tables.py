@@ -13,6 +13,7 @@ from typing import Any
 
 import orjson
 
+from retinue.schemas import exact_json
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import DATA_FILE_BYTES, in_units
 
@@ -71,9 +72,14 @@ def column_name(name: str) -> str:
 def _json_lines(text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         try:
-            yield from [Row(number, orjson.loads(line.strip()))] if line.strip() else []
+            if line.strip():
+                # orjson is the stricter of the two: it refuses half a character, for one.
+                orjson.loads(line.strip())
+                yield Row(number, exact_json.loads(line.strip()))
         except orjson.JSONDecodeError as error:
             yield Row(number, problem=f"this is not JSON ({error.msg})")
+        except ValueError as error:
+            yield Row(number, problem=str(error))
 
 
 def _table(path: Path, text: str) -> Iterator[Row]:

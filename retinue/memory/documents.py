@@ -8,8 +8,7 @@ from typing import Any
 
 import orjson
 from pydantic import ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml import ScalarNode
 
 from retinue import tables
 from retinue.schemas.base import first_fault
@@ -17,11 +16,11 @@ from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import ENTRY_BYTES, in_units
 from retinue.schemas.memory import Draft, Relation
 from retinue.schemas.value import as_text, canonical, digest
+from retinue.teams.document import Document
+from retinue.teams.problems import TeamError
 
 _PROSE = (".md", ".markdown", ".txt", ".text", ".rst", "")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
-# Aliases can make a few lines stand for gigabytes.
-_ALIAS = re.compile(r"(?:[:-]\s|[\[{,])\s*\*[^\s*]")
 _TITLE = re.compile(r"\s*#+[^\S\n]*(.+)")
 _TRIPLE = ("subject", "verb", "object")
 _LABEL_CHARACTERS = 80
@@ -38,6 +37,14 @@ class ParsedFiles:
     problems: list[str] = field(default_factory=list)
     columns: dict[str, list[str]] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
+
+
+class _FrontMatter(Document):
+    """Read with a team file's bounds, since aliases can make a few lines stand for gigabytes."""
+
+    def _scalar(self, node: ScalarNode, line: int) -> str:
+        """Without types, so that numbers and dates stay as they were typed."""
+        return self._text(node, line)
 
 
 def read_files(paths: dict[Path, str], encoding: str | None = None) -> ParsedFiles:
@@ -115,14 +122,9 @@ def _draft_of_document(name: str, text: str) -> Draft:
     data: dict[str, Any] = {}
     if matter := _FRONT_MATTER.match(text):
         try:
-            # Load without types, so that dates and the like stay as they were typed.
-            fields = (
-                YAML(typ="base", pure=True).load(matter[1].expandtabs())
-                if not _ALIAS.search(matter[1])
-                else None
-            )
-        except (YAMLError, RecursionError):
-            fields = None
+            fields = _FrontMatter(Path(name), matter[1].expandtabs().encode()).data
+        except TeamError:
+            fields = None  # It then stays in the entry's text.
         if isinstance(fields, dict):
             data, text = (
                 {tables.column_name(str(key)): value for key, value in fields.items()},

@@ -52,19 +52,21 @@ class Source:
 
 
 class Document(Source):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, source: bytes | None = None) -> None:
+        """`source` is the YAML, if that is not the whole file."""
         super().__init__(path)
         self._bytes_left = TEAM_FILE_BYTES
         self._yaml = YAML(typ="safe", pure=True)
-        if (root := self._compose()) is not None:
+        if source is None:
+            with path.open("rb") as file:
+                source = file.read(TEAM_FILE_BYTES + 1)
+        if (root := self._compose(source)) is not None:
             self.data = self._read(root, ())
 
     def _error(self, line: int, problem: str, remedy: str) -> TeamError:
         return TeamError(Problem(str(self.path), line, problem, remedy))
 
-    def _compose(self) -> Node | None:
-        with self.path.open("rb") as file:
-            source = file.read(TEAM_FILE_BYTES + 1)
+    def _compose(self, source: bytes) -> Node | None:
         if len(source) > TEAM_FILE_BYTES:
             raise self._error(1, f"the file is {_TOO_LARGE[0]}", _TOO_LARGE[1])
         try:

@@ -1,11 +1,14 @@
 """Checks data against JSON Schema, with no network and no pattern that can run for ever."""
 
 from collections.abc import Iterator
+from datetime import date, datetime, time, timedelta
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
+from pydantic import UUID4, AnyUrl, TypeAdapter
 from referencing.jsonschema import DRAFT202012
 
 from retinue.schemas.base import Mistake
@@ -19,6 +22,15 @@ from retinue.teams import patterns
 # References may fetch a URL or recurse. The other two keywords would use Python's own regular expressions.
 _REFUSED = ("$ref", "$dynamicRef", "patternProperties", "$schema")
 _MOST_PARTS = 20_000
+# The class of a UUID comes from pydantic, since workflows may not import the module that makes random ones.
+_FORMATS = {
+    "date": date,
+    "date-time": datetime,
+    "time": time,
+    "duration": timedelta,
+    "uuid": get_args(UUID4)[0],
+    "uri": AnyUrl,
+}
 
 
 def _pattern(_validator: Any, pattern: str, instance: Any, _schema: Any) -> Iterator[ValidationError]:
@@ -37,10 +49,25 @@ _Validator = validators.extend(  # type: ignore[no-untyped-call]
 )
 
 
-def mismatch(data: Any, schema: JsonSchema) -> str | None:
+def _format_checker() -> FormatChecker:
+    """It takes what pydantic takes, since that is what a schema's own class will read the data with."""
+    checker = FormatChecker(formats=())
+    for name, kind in _FORMATS.items():
+        checker.checks(name, raises=ValueError)(partial(_is_readable_as, TypeAdapter(kind)))
+    return checker
+
+
+def _is_readable_as(adapter: TypeAdapter[Any], instance: Any) -> bool:
+    return not isinstance(instance, str) or adapter.validate_python(instance) is not None
+
+
+_FORMAT_CHECKER = _format_checker()
+
+
+def mismatch(data: Any, schema: JsonSchema, *, checks_formats: bool = False) -> str | None:
     """Why the data does not fit the schema, in words that a model or a person can act on."""
-    reasons = []
-    for error in islice(_Validator(schema).iter_errors(data), 5):
+    reasons, validator = [], _Validator(schema, format_checker=_FORMAT_CHECKER if checks_formats else None)
+    for error in islice(validator.iter_errors(data), 5):
         cause = best_match([error])
         shown = repr(cause.instance)
         message = clip(cause.message.replace(shown, clip(shown, 80)), 600)

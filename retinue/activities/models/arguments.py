@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from retinue.schemas.exact_json import INTEGERS
 from retinue.schemas.team_file.fields import JsonSchema
 
 _MOST_REFERENCES = 20
@@ -28,6 +29,9 @@ def _decoded(value: Any, schemas: list[Any], root: JsonSchema) -> Any:
             inner = json.loads(value)
             kind = "object" if isinstance(inner, dict) else "array" if isinstance(inner, list) else None
             value = inner if kind and any(_allows(it, kind) for it in options) else value
+    if isinstance(value, int) and value not in INTEGERS:
+        # The workflow would read it as a float. As text, it reaches the tool whole or is refused.
+        return str(value)
     if isinstance(value, dict):
         objects = [it for it in options if _allows(it, "object")]
         return {key: _decoded(part, [_field(it, key) for it in objects], root) for key, part in value.items()}

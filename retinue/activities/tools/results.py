@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
-from pydantic_core import to_json
-
+from retinue.activities.tools.returned import json_of
+from retinue.schemas import exact_json
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.image import Image
 from retinue.schemas.limits import TOOL_RESULT_BYTES, in_units
 from retinue.schemas.payloads.calls import Fault, Question
 from retinue.schemas.value import encode
@@ -33,15 +31,15 @@ class Results:
     def of_return(self, returned: Any) -> Any:
         """The result as plain data, or the `Fault` of a call that ran well and whose result cannot be kept."""
         try:
-            encoded = to_json(returned, inf_nan_mode="null", fallback=_own_words)
-            if len(encoded) > TOOL_RESULT_BYTES:
-                size, limit = in_units(len(encoded)), in_units(TOOL_RESULT_BYTES)
+            text = json_of(returned)
+            if (size_bytes := len(text.encode())) > TOOL_RESULT_BYTES:
+                size, limit = in_units(size_bytes), in_units(TOOL_RESULT_BYTES)
                 raise Failure("too_large", f"its result is {size}, and the limit is {limit}")
-            data = orjson.loads(redacted(encoded.decode(), self.credentials) if self.credentials else encoded)
+            data = exact_json.loads(redacted(text, self.credentials), nan_is_null=True)
             encode(data)
         except Failure as failure:
             return fault("too_large", failure.message, acted=True)
-        except ValueError as error:
+        except (ValueError, TypeError, RecursionError) as error:
             return fault("unusable", clip(f"its result is not JSON: {error}", 500), acted=True)
         return data
 
@@ -62,11 +60,3 @@ class Results:
         )
         log.warning("the tool %s raised\n%s", tool, redacted("".join(lines), self.credentials))
         return fault("transient", redacted(f"{name}: {error}", self.credentials), acted=True)
-
-
-def _own_words(unknown: Any) -> Any:
-    if isinstance(unknown, Image):
-        return unknown.inline()
-    if str(unknown) == object.__repr__(unknown):
-        raise ValueError(f"it holds an object of the class {type(unknown).__name__}")
-    return str(unknown)

@@ -57,6 +57,9 @@ def json_schema(
         )
 
     def field(key: str, spec: Any, at: Location) -> JsonSchema:
+        match spec:
+            case {"json_schema": dict() as schema, "nullable": False} if len(spec) == 2:
+                return schema
         schema = expand(spec, (*at, key))
         return {"anyOf": [schema, {"type": "null"}]} if key.endswith("?") else schema
 

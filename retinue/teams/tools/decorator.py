@@ -7,9 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
+from functools import partial, update_wrapper
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints, overload
+from types import FunctionType
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_type_hints, overload
 
+import orjson
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
@@ -98,17 +101,21 @@ class _FunctionTool(Tool):
     context_parameter: str | None
 
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
-        parsed = self.arguments.model_validate(arguments)
+        parsed = self._parse(arguments)
         keywords = {
             str(info.alias): getattr(parsed, key) for key, info in self.arguments.model_fields.items()
         }
         return keywords | ({self.context_parameter: context} if self.context_parameter else {})
 
     def normalize_arguments(self, arguments: dict[str, Any]) -> Any:
-        parsed = self.arguments.model_validate(arguments)
+        parsed = self._parse(arguments)
         _count_defaults_as_set([getattr(parsed, name) for name in parsed.model_fields_set])
         given = parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
         return defaults_in(self.spec.parameters) | given
+
+    def _parse(self, arguments: dict[str, Any]) -> BaseModel:
+        # As JSON, since a strict model takes a date or an enum from text only there.
+        return self.arguments.model_validate_json(orjson.dumps(arguments))
 
     @property
     def can_end_the_worker(self) -> bool:
@@ -202,9 +209,14 @@ def tool(
         )
         if key is not None and key not in spec.required:
             raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
-        declared = _FunctionTool(spec, function, arguments, context_parameter, is_isolated=isolated)
-        setattr(function, _ATTRIBUTE, declared)
-        return function
+        # A bound method takes no attribute.
+        holder: Any = update_wrapper(partial(function), function) if inspect.ismethod(function) else function
+        setattr(
+            holder,
+            _ATTRIBUTE,
+            _FunctionTool(spec, holder, arguments, context_parameter, is_isolated=isolated),
+        )
+        return cast(Function, holder)
 
     return declare
 
@@ -222,7 +234,8 @@ class Untitled(GenerateJsonSchema):
 def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[type[BaseModel], str | None]:
     fields: dict[str, Any] = {}
     context_parameter = None
-    for parameter in inspect.signature(function).parameters.values():
+    parameters = list(inspect.signature(function).parameters.values())
+    for parameter in parameters[1:] if _awaits_an_object(function) else parameters:
         hint = hints.get(parameter.name, Any)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise Mistake(f"a tool cannot take `{parameter}`", "give each parameter a name")
@@ -233,6 +246,13 @@ def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[f"field_{len(fields)}"] = (Annotated[hint, Field(alias=parameter.name)], default)
     return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields), context_parameter
+
+
+def _awaits_an_object(function: Callable[..., Any]) -> bool:
+    """Whether this is a method that is not bound yet."""
+    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
+    first = next(iter(inspect.signature(function).parameters), None)
+    return bool(owner) and not owner.endswith("<locals>") and first in ("self", "cls")
 
 
 def _takes_more(core: Any) -> bool:
@@ -287,10 +307,35 @@ def names_in_file(path: Path, as_read: Mapping[str, bytes] | None = None) -> lis
 def tool_in(value: Any) -> Tool | None:
     # A decorator above `@tool` copies the attribute to its wrapper, and it is the wrapper that has to run.
     declared = getattr(value, _ATTRIBUTE, None) if callable(value) else None
-    return replace(declared, function=value) if isinstance(declared, Tool) else None
+    if not isinstance(declared, Tool):
+        return None
+    if _awaits_an_object(value):
+        raise Mistake(
+            f"the tool `{declared.spec.name}` is a method", "take it from an object, and not from its class"
+        )
+    return replace(declared, function=value)
 
 
 def load_tools(path: Path, as_read: Mapping[str, bytes] | None = None) -> list[Tool]:
-    tools = [it for it in map(tool_in, names_in_file(path, as_read)) if it]
+    values = [it for value in names_in_file(path, as_read) for it in (value, *_methods_of(value))]
+    tools, owners = [it for it in map(tool_in, values) if it], dict[str, Any]()
+    for found in tools:
+        owner = getattr(inspect.unwrap(found.function, stop=inspect.ismethod), "__self__", None)
+        if owners.setdefault(found.spec.name, owner) is not owner and owner is not None:
+            remedy = "keep one object, or name each: `find_a = tool('find_a')(a.find)`"
+            raise Mistake(f"two objects have the tool `{found.spec.name}`", remedy)
     file = ToolFile(path.resolve(), sources_of(path.resolve()))
     return [replace(it, file=file) for it in tools]
+
+
+def _methods_of(value: Any) -> list[Any]:
+    """An object's methods that are tools. It looks only at the class, so that no property runs."""
+    members = {name: it for base in reversed(type(value).__mro__) for name, it in vars(base).items()}
+    functions = {
+        name: it.__func__ if type(it) in (classmethod, staticmethod) else it for name, it in members.items()
+    }
+    return [
+        getattr(value, name)
+        for name, it in functions.items()
+        if type(it) is FunctionType and _ATTRIBUTE in vars(it)
+    ]

@@ -129,7 +129,9 @@ async def check_answer(
     _check_finish(scope, reply, schema)
     form = step.form
     filled = parse_form(reply.text, form, schema) if form else None
-    output = _parse(scope.definition.agents[step.agent], reply.text, schema) if filled is None else filled
+    output = (
+        _parse(scope, scope.definition.agents[step.agent], reply.text, schema) if filled is None else filled
+    )
     answer = Candidate(scope, step, turn, visible, output)
     if scope.state.mode.is_guarded:
         for guard in GUARDS if filled is None else FORM_GUARDS:
@@ -153,12 +155,12 @@ def _check_finish(scope: Scope, reply: ModelReply, schema: JsonSchema | None) ->
         scope.warn(f"the provider marked the answer of `{scope.agent}` as declined, and may have cut it")
 
 
-def _parse(agent: Agent, text: str, schema: JsonSchema | None) -> Any:
+def _parse(scope: Scope, agent: Agent, text: str, schema: JsonSchema | None) -> Any:
     output = roles.normalize_evidence(agent, parse_output(text, schema))
     try:
         Value.of(output)
     except Failure as failure:
         raise Refusal(failure.message) from None
-    if schema is not None and (reason := mismatch(output, schema)):
+    if schema is not None and (reason := mismatch(output, schema, checks_formats=scope.state.revision > 1)):
         raise Refusal(f"it does not match the schema: {reason}")
     return output

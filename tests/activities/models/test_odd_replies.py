@@ -94,7 +94,7 @@ async def test_a_call_that_groq_refuses_is_the_models_slip(rig, host, slip, told
         ("[1]", {"anyOf": [{"type": "array"}, {"type": "string"}]}, "[1]"),
         ("[1]", {"type": "object"}, "[1]"),
         ("[1", {"type": "array"}, "[1"),
-        ("[25000000000000000001]", {"type": ["array", "null"]}, [25000000000000000001]),
+        ("[25000000000000000001]", {"type": ["array", "null"]}, ["25000000000000000001"]),
         (['{"a": "[]"}'], {"items": {"$ref": "#/$defs/It"}}, [{"a": []}]),
         ("{}", {"$ref": "#/$defs/Loop"}, "{}"),
     ],
