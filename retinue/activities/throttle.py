@@ -80,4 +80,6 @@ class Throttle:
                 del self._queues[name]
                 return
             with suppress(TimeoutError):
-                await asyncio.wait_for(queue.changed.wait(), 0.5 if queue.waiting else 4)
+                # In Python 3.11, `wait_for` loses a cancellation that comes just as its wait ends.
+                async with asyncio.timeout(0.5 if queue.waiting else 4):
+                    await queue.changed.wait()

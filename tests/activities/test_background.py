@@ -106,7 +106,7 @@ def test_a_failed_batch_to_the_coordinator_fails_its_waiters_and_the_next_goes_o
 
     async def ask_twice():
         temporal = Mock(**{"get_workflow_handle.return_value.result": asyncio.Event().wait})
-        client = CoordinatorClient(temporal, "t", SimpleNamespace(agents={}, tools={}), Background())
+        client = CoordinatorClient(temporal, "t", SimpleNamespace(agents={}, family=list), Background())
         with pytest.raises(ValueError, match="odd reply"):
             await client.ask(Queue(key="odd", workflow_id="me"))
         return await client.ask(Queue(key="even", workflow_id="me"))
@@ -191,3 +191,22 @@ def test_a_call_does_not_wait_for_an_mcp_session_that_was_closed_as_it_opened(mo
             await calling
 
     within_an_hour(call_and_close())
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_worker_stops_although_a_capped_call_ends_at_that_moment(turns):
+    async def ask(claim):
+        return CoordinatorReply(admitted=claim.waiting)
+
+    async def stop():
+        throttle = Throttle(SimpleNamespace(ask=ask), background := Background())
+        async with throttle.slot("provider", Caps(concurrency=2)):
+            async with throttle.slot("provider", Caps(concurrency=2)):
+                await asyncio.sleep(0.1)
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            began = clock.monotonic()
+            await background.close()
+            return clock.monotonic() - began
+
+    assert within_an_hour(stop()) == 0
