@@ -88,4 +88,4 @@ release: install
 	$(BIN)/pytest -q tests/released/record.py
 
 pins:
-	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --all-extras --no-header --no-annotate pyproject.toml --output-file constraints.txt
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev --extra bench --no-header --no-annotate pyproject.toml --output-file constraints.txt

@@ -15,7 +15,7 @@ Row = dict[str, str]
 
 def split(data: Path, seed: int) -> tuple[list[Row], list[Row]]:
     by_intent = defaultdict(list)
-    for row in tables.rows_of(data / "banking77/train.csv"):
+    for row in tables.read(data / "banking77/train.csv").rows:
         by_intent[row.data["category"]].append(row.data)
     stored, others, chance = [], [], random.Random(seed)
     for rows in by_intent.values():

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from retinue.client import Client as Client
     from retinue.client import TaskHandle as TaskHandle
     from retinue.client import run as run
+    from retinue.documents.document import Document as Document
     from retinue.memory.embedders import embed as embed
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 # Each is imported on first use, so that `retinue check` does not wait for Temporal's SDK.
 _MODULES = {
     "Client": "client",
+    "Document": "documents.document",
     "Envelope": "schemas.envelope",
     "Hit": "schemas.memory",
     "Image": "schemas.image",

@@ -1,8 +1,10 @@
 """A worker's client for its team's coordinator, with a local copy of the breakers."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 from temporalio import activity
 from temporalio.client import (
@@ -36,7 +38,7 @@ from retinue.schemas.payloads.coordination import (
     breakers_in,
     coordinator_id,
 )
-from retinue.schemas.team_file.definition import HUMAN_ASK, Definition
+from retinue.schemas.team_file.definition import HUMAN_ASK, Definition, top_team_of
 from retinue.temporal.coordinator import consult
 from retinue.temporal.rpc import describe
 from retinue.waiters import answering
@@ -56,12 +58,14 @@ class CoordinatorClient:
         self._queue: list[tuple[CoordinatorRequest, asyncio.Future[CoordinatorReply]]] = []
         self._sending: asyncio.Task[None] | None = None
         self._breakers: dict[str, Breaker] = {}
+        self._top_teams_freezes: dict[str, Breaker] = {}
         self._copied_at = float("-inf")
         self._copying = asyncio.Lock()
         self._breaker_updates = 0
-        self._registration = RegisterAgents(
-            agents=list(definition.agents), tools=[tool for tool in definition.tools if tool != HUMAN_ASK]
+        tools = dict.fromkeys(
+            tool for team in definition.family() for tool in team.tools if tool != HUMAN_ASK
         )
+        self._registration = RegisterAgents(agents=list(definition.agents), tools=list(tools))
         self._registered = asyncio.Event()
         background.keep_running(self._keep_registered, "the team's coordinator")
 
@@ -126,7 +130,8 @@ class CoordinatorClient:
         return breaker_key(request.agent, request.tenant) in self._breakers
 
     def _freeze_of(self, tenant: str, *, agent: str = "", tool: str = "") -> Breaker | None:
-        breakers = (self._breakers.get(breaker_key(agent, whose, tool)) for whose in (None, tenant))
+        keys = [breaker_key(agent, whose, tool) for whose in (None, tenant)]
+        breakers = (known.get(key) for known in (self._breakers, self._top_teams_freezes) for key in keys)
         return next((breaker for breaker in breakers if breaker and breaker.frozen), None)
 
     async def _keep_registered(self) -> None:
@@ -154,14 +159,28 @@ class CoordinatorClient:
                 return
             began, updates = clock.monotonic(), self._breaker_updates
             with suppress(RPCError):
-                coordinator = self._client.get_workflow_handle(coordinator_id(self._team))
-                memos = await (await coordinator.describe(rpc_timeout=timedelta(seconds=2))).memo()
+                memos = await self._memos_of(self._team)
                 # A reply that arrived in the meantime may be newer than this copy. So may the copy before, if a
                 # new coordinator has yet to read the ledger.
                 is_ready = AGENTS_MEMO in memos or TOOLS_MEMO in memos
                 newer = self._breakers if updates != self._breaker_updates or not is_ready else {}
                 self._breakers = {breaker.key: breaker for breaker in breakers_in(memos)} | newer
+            await self._copy_top_teams_freezes()
             self._copied_at = began
+
+    async def _copy_top_teams_freezes(self) -> None:
+        """An operator who stops a team's tool means its sub-teams' calls of that tool too."""
+        if (top := top_team_of(self._team)) != self._team:
+            with suppress(RPCError):
+                self._top_teams_freezes = {
+                    breaker.key: breaker.model_copy(update={"is_inherited": True})
+                    for breaker in breakers_in(await self._memos_of(top))
+                    if breaker.tool
+                }
+
+    async def _memos_of(self, team: str) -> Mapping[str, Any]:
+        coordinator = self._client.get_workflow_handle(coordinator_id(team))
+        return await (await coordinator.describe(rpc_timeout=timedelta(seconds=2))).memo()
 
     async def _send_all(self) -> None:
         while self._queue:

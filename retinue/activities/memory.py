@@ -16,8 +16,8 @@ from retinue.analytics.database import Database, LedgerUnavailable
 from retinue.memory import answers, log
 from retinue.memory.calls import Call, Refused
 from retinue.memory.commits import Committer
-from retinue.memory.documents import read_files
 from retinue.memory.embedders import Embedder
+from retinue.memory.files import read_files
 from retinue.memory.imports import import_files
 from retinue.memory.index import Index
 from retinue.schemas.base import Mistake
@@ -159,6 +159,8 @@ class Memory:
             )
         for problem in report.problems:
             logger.warning("Not imported: %s", problem)
+        for part in [*report.left_out, *report.skipped]:
+            logger.info("Left out of knowledge: %s", part)
 
 
 async def _wait_out_outages(action: Callable[[], Any]) -> Any:

@@ -14,6 +14,8 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.analytics import store
 from retinue.analytics.database import Database
+from retinue.documents.document import Document
+from retinue.schemas.document import document_mappings
 from retinue.schemas.errors import Failure, RetinueError
 from retinue.schemas.image import Image, image_mappings
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
@@ -76,11 +78,28 @@ class Values:
     async def image(self, ref: str) -> Image:
         return await keep_trying(lambda: store.get_image(self._database, ref), waiting_to="read an image")
 
-    async def load_images(self, data: Any) -> None:
+    async def document(self, reference: dict[str, Any]) -> Document:
+        get = partial(store.get_document, self._database, reference["stored"])
+        document = await keep_trying(get, waiting_to="read a document")
+        if store.reference_to(document, reference["stored"]) != reference:
+            raise Failure("invalid_input", f"the reference to the document {reference['stored']} was altered")
+        return document
+
+    async def load_files(self, data: Any) -> None:
+        """Replace each reference to an image or a document with its content, in place."""
+        for mapping in list(document_mappings(data, "stored")):
+            _replace(mapping, (await self.document(mapping)).inline())
         for mapping in list(image_mappings(data, "stored")):
             mapping.update((await self.image(mapping.pop("stored"))).inline())
 
-    async def store_images(self, data: Any) -> None:
+    async def store_files(self, data: Any) -> None:
+        for mapping in list(document_mappings(data, "base64")):
+            try:
+                document = Document.from_inline(mapping)
+            except ValueError:
+                continue  # It is the tool's own data, which only has the same keys.
+            keep = partial(store.put_document, self._database, document)
+            _replace(mapping, await keep_trying(keep, waiting_to="store a document"))
         for mapping in list(image_mappings(data, "base64")):
             put = partial(store.put_image, self._database, mapping["image"], mapping.pop("base64"))
             mapping.update(await keep_trying(put, waiting_to="store an image"))
@@ -144,6 +163,11 @@ class Values:
         return await keep_trying(
             lambda: store.put(self._database, encoded, seal=self._seal), waiting_to="store a large value"
         )
+
+
+def _replace(mapping: dict[str, Any], content: dict[str, Any]) -> None:
+    mapping.clear()
+    mapping.update(content)
 
 
 @asynccontextmanager

@@ -4,7 +4,10 @@ import base64
 import hashlib
 from typing import Any
 
+import orjson
+
 from retinue.analytics.database import Database
+from retinue.documents.document import Document
 from retinue.schemas.errors import Failure
 from retinue.schemas.image import Image
 from retinue.schemas.value import Value, encode
@@ -41,3 +44,21 @@ async def get_image(database: Database, ref: str) -> Image:
         return Image(base64.b64decode(await get(database, ref, None)))
     except (Failure, ValueError):
         raise Failure("invalid_input", f"no image is stored as {ref[:64]}; it may have expired") from None
+
+
+async def put_document(database: Database, document: Document) -> dict[str, Any]:
+    stored = await put(database, encode(document.inline()), seal=False)
+    assert stored.ref is not None
+    return reference_to(document, stored.ref)
+
+
+async def get_document(database: Database, ref: str) -> Document:
+    try:
+        return Document.from_inline(orjson.loads(await get(database, ref, None)))
+    except (Failure, ValueError):
+        raise Failure("invalid_input", f"no document is stored as {ref[:64]}; it may have expired") from None
+
+
+def reference_to(document: Document, ref: str) -> dict[str, Any]:
+    text_bytes = len(document.text.encode())
+    return {"document": document.media_type, "stored": ref, "pages": document.pages, "text_bytes": text_bytes}

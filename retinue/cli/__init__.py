@@ -12,8 +12,8 @@ from retinue.cli.commands import (
     bus,
     chat,
     console,
+    files,
     holds,
-    images,
     ledger,
     login,
     memory,
@@ -42,7 +42,8 @@ for _panel, _commands in _PANELS.items():
 app.add_typer(bus.routes_app, name="routes", rich_help_panel="Tasks")
 app.add_typer(schedules.app, name="schedule", rich_help_panel="Tasks")
 app.add_typer(memory.app, name="memory", rich_help_panel="Teams")
-app.add_typer(images.app, name="image", rich_help_panel="Tasks")
+app.add_typer(files.image_app, name="image", rich_help_panel="Tasks")
+app.add_typer(files.document_app, name="document", rich_help_panel="Tasks")
 app.add_typer(console.token_app, name="token", rich_help_panel="People")
 app.add_typer(agents.app, name="agents", rich_help_panel="People")
 app.add_typer(agents.tools_app, name="tools", rich_help_panel="People")

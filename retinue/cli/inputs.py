@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
+from retinue.schemas import exact_json
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
@@ -53,7 +54,11 @@ def _text_in(argument: str) -> str:
 
 def _parse(text: str, argument: str, *, as_text: bool) -> Any:
     try:
-        data = orjson.loads(text)
+        data = exact_json.loads_strictly(text)
+    except exact_json.Inexact as error:
+        if as_text:
+            return text
+        raise RetinueError(str(error)) from None
     except orjson.JSONDecodeError as error:
         is_meant = _MEANT_AS_JSON.match(text) or re.fullmatch(r"@.*\.json", argument, re.IGNORECASE)
         if is_meant and not as_text:
@@ -64,6 +69,8 @@ def _parse(text: str, argument: str, *, as_text: bool) -> Any:
 
 def _text_of(file: BinaryIO, name: str) -> str:
     content = file.read(_FILE_BYTES + 1)
+    if content.startswith(b"%PDF-"):
+        raise RetinueError(f"{name} is a PDF; `retinue document put` stores it, and prints the input to give")
     if len(content) > _FILE_BYTES:
         raise RetinueError(f"{name} is over the limit for an input, which is {in_units(TASK_INPUT_BYTES)}")
     try:

@@ -7,9 +7,9 @@ from retinue.client.access import Tokens
 from retinue.client.agents import Agents
 from retinue.client.bus import Bus
 from retinue.client.core import Team
+from retinue.client.files import Files
 from retinue.client.forks.start import Forks
 from retinue.client.holds import Holds
-from retinue.client.images import Images
 from retinue.client.ledger import Ledger
 from retinue.client.memory import Memories
 from retinue.client.schedules import Schedules
@@ -20,7 +20,7 @@ from retinue.schemas.envelope import Envelope
 __all__ = ["Client", "TaskHandle", "run"]
 
 
-class Client(Forks, Tasks, Holds, Agents, Bus, Schedules, Ledger, Memories, Images, Tokens):
+class Client(Forks, Tasks, Holds, Agents, Bus, Schedules, Ledger, Memories, Files, Tokens):
     """Starts tasks, answers holds and reads the ledger. Use it as `async with Client() as client`."""
 
 

@@ -13,8 +13,8 @@ from retinue.client.core import Core, Team
 from retinue.client.errors import validating
 from retinue.memory import log, search
 from retinue.memory.commits import Committer
-from retinue.memory.documents import read_files
 from retinue.memory.embedders import Embedder
+from retinue.memory.files import read_files
 from retinue.memory.imports import Imported, import_files
 from retinue.memory.index import Index
 from retinue.memory.relations import MOST_HOPS

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Header, Query, Request, Response
+from fastapi import APIRouter, Body, Depends, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +14,7 @@ from retinue.client import Client
 from retinue.client.core import ServedName
 from retinue.console import event_stream, service
 from retinue.console.access import Approver, Bearer, ClientDependency, Operator, Viewer, authenticator_of
+from retinue.schemas import exact_json
 from retinue.schemas.base import NAME
 from retinue.schemas.bus import Published
 from retinue.schemas.envelope import Priority, TaskStatus
@@ -35,7 +36,17 @@ Key = Annotated[
 ]
 
 
-router = APIRouter()
+async def _refuse_inexact_numbers(request: Request) -> None:
+    """FastAPI's parser would round a number that has more digits than a float."""
+    try:
+        exact_json.loads_strictly(await request.body())
+    except exact_json.Inexact as error:
+        raise RetinueError(str(error)) from None
+    except ValueError:
+        return  # The route's own parser says what is wrong with the body.
+
+
+router = APIRouter(dependencies=[Depends(_refuse_inexact_numbers)])
 
 
 class Strict(BaseModel):

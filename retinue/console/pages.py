@@ -12,6 +12,7 @@ from retinue.analytics import definitions, overviews, queries
 from retinue.console import service, spending, task_view
 from retinue.console.access import Bearer, Caller, ClientDependency, Operator, Viewer, authenticator_of
 from retinue.console.rendering import page
+from retinue.schemas import exact_json
 from retinue.schemas.envelope import TaskStatus
 from retinue.schemas.errors import Conflict, RetinueError
 from retinue.schemas.hold import Decision, Hold
@@ -98,7 +99,9 @@ def _data_in(text: str, hold: Hold) -> Any:
     if hold.kind == "question" or (hold.data_schema or {}).get("type") == "string":
         return text
     try:
-        return orjson.loads(text)
+        return exact_json.loads_strictly(text)
+    except exact_json.Inexact as error:
+        raise RetinueError(str(error)) from None
     except orjson.JSONDecodeError as error:
         raise RetinueError(f"the result has to be JSON, with quotes around text ({error})") from None
 

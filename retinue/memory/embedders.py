@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,14 @@ Vectors = NDArray[np.float32]
 
 _DEFAULT = Embedding()
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+_SAFETENSORS = ("model.safetensors",)
 _BATCH = 64
 _SMALLER_BATCHES = {"alibaba": 10}
 # A batch of vectors with 8,192 dimensions, as indented JSON, takes half of this.
 _BODY_BYTES = 32 * MIB
 
 _loading = threading.Lock()
+_encoding = threading.Lock()
 
 
 class EmbedderError(RetinueError):
@@ -47,17 +50,20 @@ class Embedder:
     def id(self) -> str:
         """An id that differs whenever the vectors may differ."""
         provider = self._embedding.provider
+        library = self._embedding.library
         if self._path and self._path.is_dir():
-            with (self._path / _weights_in(self._path)).open("rb") as weights:
+            file = _weights_in(self._path, _SAFETENSORS if library else _WEIGHTS)
+            with (self._path / file).open("rb") as weights:
                 return hashlib.file_digest(weights, "sha256").hexdigest()[:16]
-        return digest(provider and provider.base_url, self._embedding.name)[:16]
+        return digest(provider.base_url if provider else library, self._embedding.name)[:16]
 
     async def vectors(self, texts: list[str]) -> Vectors:
         """One vector for each text. Each has length 1, so that a dot product is a cosine."""
         if self._embedding.provider is not None:
             return unit(np.array(await self._embed_remotely(texts), dtype=np.float32))
         name = str(self._path) if self._path and self._path.is_dir() else self._embedding.name
-        return await asyncio.to_thread(_embed_locally, name, texts)
+        embed = _embed_with_pytorch if self._embedding.library else _embed_locally
+        return await asyncio.to_thread(embed, name, texts)
 
     async def _embed_remotely(self, texts: list[str]) -> list[list[float]]:
         import openai
@@ -105,13 +111,8 @@ def unit(vectors: Vectors) -> Vectors:
 
 
 def _embed_locally(name: str, texts: list[str]) -> Vectors:
-    try:
-        with _loading:
-            model = _load_model(name, 1 if len(texts) == 1 else None)
-    except EmbedderError:
-        raise
-    except Exception as error:
-        raise EmbedderError(f"the embedder `{name}` cannot be loaded: {clip(str(error), 300)}") from None
+    with _loading_model(name):
+        model = _load_model(name, 1 if len(texts) == 1 else None)
     # A batch is padded to its longest text.
     order = np.argsort([len(text) for text in texts])
     vectors = np.array(
@@ -120,9 +121,39 @@ def _embed_locally(name: str, texts: list[str]) -> Vectors:
     return unit(vectors[np.argsort(order)])
 
 
-def _weights_in(folder: Path) -> str:
-    if (found := next((name for name in _WEIGHTS if (folder / name).is_file()), None)) is None:
-        raise EmbedderError(f"{folder} has no ONNX weights; it needs one of {', '.join(_WEIGHTS)}")
+def _embed_with_pytorch(name: str, texts: list[str]) -> Vectors:
+    with _loading_model(name):
+        model = _load_pytorch_model(name)
+    # Its tokenizer cannot be used by two threads at once.
+    with _encoding:
+        return unit(model.encode(texts, batch_size=_BATCH, show_progress_bar=False))
+
+
+@contextmanager
+def _loading_model(name: str) -> Iterator[None]:
+    try:
+        with _loading:
+            yield
+    except EmbedderError:
+        raise
+    except Exception as error:
+        raise EmbedderError(f"the embedder `{name}` cannot be loaded: {clip(str(error), 300)}") from None
+
+
+@cache
+def _load_pytorch_model(name: str) -> Any:
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError:
+        raise EmbedderError(
+            f"the embedder `{name}` needs an extra: pip install 'retinue[sentence-transformers]'"
+        ) from None
+    return SentenceTransformer(name, cache_folder=str(downloads() / "embedders"))
+
+
+def _weights_in(folder: Path, names: tuple[str, ...] = _WEIGHTS) -> str:
+    if (found := next((name for name in names if (folder / name).is_file()), None)) is None:
+        raise EmbedderError(f"{folder} has no weights; it needs one of {', '.join(names)}")
     return found
 
 
@@ -172,4 +203,5 @@ def _download(name: str) -> Path:
     try:
         return hub.embedder(repository, embedders / name.replace("/", "--"), weights)
     except hub.DownloadError as error:
-        raise EmbedderError(f"{error}; name another model, or a folder, in `memory.embedder`") from error
+        remedy = f"name another model or a folder in `memory.embedder`, or try `sentence-transformers:{name}`"
+        raise EmbedderError(f"{error}; {remedy}") from error

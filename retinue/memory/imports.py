@@ -11,7 +11,7 @@ from pydantic import Field
 from retinue.bulk import OnProgress
 from retinue.memory import log
 from retinue.memory.commits import MOST_DRAFTS, Committer
-from retinue.memory.documents import ParsedFiles
+from retinue.memory.files import ParsedFiles
 from retinue.memory.index import Index
 from retinue.schemas.base import Mutable
 from retinue.schemas.limits import MIB
@@ -34,6 +34,8 @@ class Imported(Mutable):
     """The header that was read from each table."""
     skipped: list[str] = Field(default_factory=list)
     """Files of a kind that cannot be imported."""
+    left_out: list[str] = Field(default_factory=list)
+    """The parts of files that were not imported, such as a title or a page that is a picture, and why."""
     problems: list[str] = Field(default_factory=list)
 
 
@@ -48,7 +50,9 @@ async def import_files(
     progress: OnProgress | None = None,
 ) -> Imported:
     """Commit what differs. An entry that came from one of `sources` is removed if `files` lacks it."""
-    report = Imported(**{name: getattr(files, name) for name in ("skipped", "problems", "columns")})
+    report = Imported(
+        **{name: getattr(files, name) for name in ("skipped", "problems", "columns", "left_out")}
+    )
     heads = await log.heads(index.database, access)
     banned = {} if restore else await log.retractions(index.database, access)
     changes = _changes(files, sources, heads, banned.keys(), report)
@@ -121,4 +125,4 @@ def _has_moved(source: str, sources: set[str]) -> bool:
 def _file_of(key: str, files: ParsedFiles) -> str:
     """The file that a key came from. Both a file's name and a row's own key may contain a `#`."""
     starts = (key[: mark.start()] for mark in re.finditer("#", key))
-    return next((start for start in starts if start in files.tables), key)
+    return next((start for start in starts if start in files.divided), key)

@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
 from decimal import Decimal
 from typing import Any
+
+import orjson
 
 from retinue.schemas.errors import clip
 
@@ -12,6 +15,7 @@ INTEGERS = range(-(2**63), 2**64)
 
 # Any float can be written in this many digits.
 _FLOAT_DIGITS = 17
+_LONG_NUMBER = re.compile(rb"[\d.]{%d}" % (_FLOAT_DIGITS + 1))
 
 
 class Inexact(ValueError):
@@ -30,6 +34,13 @@ def loads(text: str, *, nan_is_null: bool = False) -> Any:
         return json.loads(text, parse_int=_integer, parse_float=_float, parse_constant=constant)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def loads_strictly(text: str | bytes) -> Any:
+    """As `loads`, but it also refuses half a character, and what is not JSON raises orjson's `JSONDecodeError`."""
+    data = orjson.loads(text)
+    encoded = text.encode() if isinstance(text, str) else text
+    return loads(encoded.decode()) if _LONG_NUMBER.search(encoded) else data
 
 
 def _integer(digits: str) -> int:

@@ -30,6 +30,7 @@ HOPS = 10
 LONG_PROMPT_BYTES = 4 * KIB
 IMAGES_PER_REQUEST = 16
 IMAGE_BYTES = 11 * MIB  # as base64, an image has to fit in a tool's result
+DOCUMENT_BYTES = 10 * MIB  # the same, with room for its text
 ENTRY_BYTES = MIB
 DATA_FILE_BYTES = 256 * MIB
 TOOL_CACHE_SECONDS = 3600

@@ -104,6 +104,8 @@ def embedding_for(team: Team) -> Embedding:
         raise Mistake(
             f"`{team.memory.embedder}` does not name a model", "write provider:name, or local:HUB_NAME"
         )
+    if provider == "sentence-transformers" and provider not in team.providers:
+        return Embedding(name=name, library="sentence-transformers")
     server = provider_named(team, provider)
     if server is not None and server.api in ("bedrock", "google-cloud"):
         raise Mistake(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from retinue.schemas.errors import clip
-from retinue.schemas.payloads.transcript import IMAGE_TOKENS, Compaction, Message, View
+from retinue.schemas.payloads.transcript import Compaction, Message, View
 from retinue.transcripts import wording
 
 START_BYTES = 300
@@ -26,7 +26,7 @@ class Shown:
         message = self.message
         if self.limit_bytes is None:
             return message.size_bytes
-        left_out = message.text_bytes - self.limit_bytes + len(message.images) * IMAGE_TOKENS
+        left_out = max(message.text_bytes - self.limit_bytes, 0) + message.attached_bytes
         return message.size_bytes - left_out + _MARKER_BYTES
 
     @property
@@ -52,7 +52,8 @@ def start_of(text: str, limit_bytes: int) -> str:
 
 def limited(position: int, message: Message, limit_bytes: int | None) -> Shown:
     """Show a message under a limit. A result is shortened only if that saves something."""
-    saves = limit_bytes and message.role == "tool" and message.text_bytes > limit_bytes + 2 * _MARKER_BYTES
+    size_bytes = message.text_bytes + sum(it.size_bytes for it in message.documents)
+    saves = limit_bytes and message.role == "tool" and size_bytes > limit_bytes + 2 * _MARKER_BYTES
     return Shown(position, message, limit_bytes if saves else None)
 
 
@@ -64,7 +65,9 @@ def without_withheld(messages: Sequence[Message], start: int, view: View) -> lis
     """
     withheld = {position for run in view.withheld for position in range(*run)}
     return [
-        message.model_copy(update={"text": wording.withheld(message), "stored": None, "images": []})
+        message.model_copy(
+            update={"text": wording.withheld(message), "stored": None, "images": [], "documents": []}
+        )
         if position in withheld and message.role in ("user", "note", "tool")
         else message
         for position, message in enumerate(messages, start)

@@ -53,6 +53,17 @@ def images_left_out(count: int) -> str:
     return f"[Images of this message that are not shown to you: {count}.] "
 
 
+def documents_left_out(count: int) -> str:
+    return f"\n[Documents of this result that no longer fit, and are not shown to you: {count}.]"
+
+
+def document_text(stored: str, text: str) -> str:
+    """The hash marks the end, since no text can hold its own hash."""
+    if not text.strip():
+        return f"\n\n[The document {stored} has no text that can be shown to you. It may be a scan.]"
+    return f"\n\n[The text of the document {stored}:]\n{text}\n[The end of the document {stored}.]"
+
+
 def summary_note(summary: str) -> str:
     return f"A summary of what has happened so far, in place of the messages that no longer fit:\n{summary}"
 

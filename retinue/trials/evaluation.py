@@ -1,7 +1,7 @@
 """Runs teams on the same cases, one team after another, and scores each answer."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,11 +16,13 @@ from retinue.schemas.errors import Failure, RetinueError
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import digest
+from retinue.tables.table import Ambiguous
 from retinue.teams.expressions.evaluator import Evaluator
 from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING
 from retinue.teams.load import LoadedTeam
-from retinue.trials.cases import Case, cases_in, is_the_same
+from retinue.trials.cases import Case, read_cases
+from retinue.trials.cells import is_the_same
 from retinue.trials.runner import Batch, Outcome
 from retinue.workflows.policy.masking import Masker
 
@@ -62,7 +64,7 @@ class Evaluation:
     expected: str | None = None
     """The column of expected answers. By default `expected`, which an expression or a judge can do without."""
     column: str | None = None
-    encoding: str | None = None
+    options: tables.Options = field(default_factory=tables.Options)
     field_name: str | None = None
     score: str | None = None
     judge: str | LoadedTeam | None = None
@@ -73,6 +75,7 @@ class Evaluation:
     budget: Budget = field(default_factory=Budget)
     """The budget for each team, and for the judge."""
     progress: OnProgress | None = None
+    on_read: Callable[[tables.Table], None] | None = None
     problems: dict[int, str] = field(default_factory=dict)
     """The lines that are left out for all teams."""
     judge_tokens: int = 0
@@ -87,10 +90,15 @@ class Evaluation:
         ]
         if self.expected is None and not (self.score or self.judge):
             self.expected = "expected"
-        options = {"encoding": self.encoding, "column": self.column, "expected": self.expected}
-        cases = [
-            cases_in(self.cases, definition.team, **options, are_scored=True) for definition in definitions
+        files = [
+            read_cases(
+                self.cases, it.team, self.options, column=self.column, expected=self.expected, are_scored=True
+            )
+            for it in definitions
         ]
+        if self.on_read is not None:
+            self.on_read(files[0].table)
+        cases = [file.cases for file in files]
         self.problems = {case.line: case.problem for own in cases for case in own if case.problem}
         scores: dict[str, list[Score]] = {}
         for contestant, definition, own in zip(contestants, definitions, cases, strict=True):
@@ -203,7 +211,13 @@ class Evaluation:
                     f"and add --id {self.id} to pay nothing again"
                 )
             output = named.get(name, next(iter(named.values()), None))
-        return is_the_same(output, expected)
+        try:
+            return is_the_same(output, expected, outcome.case.decimal)
+        except Ambiguous as error:
+            remedy = f"and add --id {self.id} to pay nothing again"
+            raise RetinueError(
+                f"{self.cases}:{outcome.case.line}: the answer to expect {error}, {remedy}"
+            ) from None
 
     def _holds(self, expression: str | None, outcome: Outcome) -> bool:
         try:

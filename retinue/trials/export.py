@@ -17,8 +17,8 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
 def check_target(path: Path, *sources: Path) -> None:
     """Check the output path before the work starts, so that no result is lost."""
-    if path.suffix.lower() not in (*tables.SEPARATED, *tables.JSON_LINES):
-        raise RetinueError(f"{path} is not named .csv, .tsv or .jsonl")
+    if path.suffix.lower() not in (*tables.SEPARATED, ".xlsx", *tables.JSON_LINES):
+        raise RetinueError(f"{path} is not named .csv, .tsv, .xlsx or .jsonl")
     if not path.parent.is_dir():
         raise RetinueError(f"there is no folder {path.parent}")
     if path.exists() and any(map(path.samefile, sources)):
@@ -39,6 +39,11 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
             if name.partition(".")[0] == key
         )
     )
+    if path.suffix.lower() == ".xlsx":
+        from retinue.tables import workbooks
+
+        workbooks.write(path, names, [[_typed_cell(row.get(name)) for name in names] for row in flat])
+        return
     # Excel needs the byte order mark to read UTF-8. The quotes keep a cell whole where `;` is the separator.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(
@@ -57,6 +62,10 @@ def _flattened(row: dict[str, Any]) -> dict[str, Any]:
         elif value is not None or name not in ("input", "data", "expected"):
             flat[name] = value
     return flat
+
+
+def _typed_cell(value: Any) -> Any:
+    return as_text(value) if isinstance(value, dict | list) else value
 
 
 def _cell(value: Any) -> str | int | float:

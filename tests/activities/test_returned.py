@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 from rig import write_team
 
-from retinue import TeamError, load_team, tables
+from retinue import RetinueError, TeamError, load_team, tables
 from retinue.activities.tools.results import Results
-from retinue.memory.documents import read_files
+from retinue.cli.inputs import read_input
+from retinue.memory.files import read_files
 from retinue.testing import Call
 
 BIG = 25000000000000000001
@@ -87,7 +88,8 @@ def test_json_lines_keep_every_digit_or_refuse_the_row(tmp_path):
     lines = [BIG, "0.1234567890123456789012", 2**63, "0.10000000000000001", "19.990000000000000000"]
     (file := tmp_path / "rows.jsonl").write_text("\n".join(f'{{"n": {it}}}' for it in lines))
     read = [
-        row.data["n"] if row.data else "cannot be kept exactly" in row.problem for row in tables.rows_of(file)
+        row.data["n"] if row.data else "cannot be kept exactly" in row.problem
+        for row in tables.read(file).rows
     ]
     assert read == [True, True, 2**63, 0.1, 19.99]
 
@@ -163,3 +165,15 @@ def test_front_matter_whose_aliases_nest_stays_text(tmp_path):
     (tmp_path / "bomb.md").write_text("---\nl0: &l0 x\n" + "".join(levels) + "---\nHello.")
     [draft] = read_files({tmp_path / "bomb.md": "test"}).drafts.values()
     assert (draft.data, draft.text.startswith("---\nl0"), draft.text.endswith("Hello.")) == ({}, True, True)
+
+
+async def test_an_answer_with_a_number_that_would_be_rounded_is_refused(rig, model):
+    model.script("a", '{"n": 25000000000000000001}', 'Not 25000000000000000001 but {"n": 2.5}')
+    envelope = await rig.run("agents: [{name: a, output_schema: {n: float}}]\nflow: [{agent: a}]")
+    assert (envelope.data, "too many digits to keep" in model.requests[1].text) == ({"n": 2.5}, True)
+
+
+def test_a_commands_input_is_exact_or_refused():
+    assert read_input("25000000000000000001", as_text=True) == "25000000000000000001"
+    with pytest.raises(RetinueError, match="cannot be kept exactly"):
+        read_input('{"n": 25000000000000000001}')

@@ -7,83 +7,13 @@ import orjson
 import pytest
 from rig import until
 
-from retinue import RetinueError, load_team
+from retinue import tables
 from retinue.schemas.team_file.budget import Budget
 from retinue.testing import Reply
-from retinue.trials.cases import Case, cases_in
+from retinue.trials.cases import Case
 from retinue.trials.export import write_rows
 from retinue.trials.runner import Batch
 from retinue.trials.statistics import mean_difference, share_difference
-
-ORDERS = "input_schema: {order_id: string, amount: float, rush: bool, 'note?': string}\nflow: [{agent: a}]"
-CLEAN = [
-    {"order_id": "007", "amount": 1234.5, "rush": True, "note": "café, au lait"},
-    {"order_id": "A", "amount": 2, "rush": False},
-]
-
-
-def read(rig, content, name="rows.csv", **options):
-    (file := rig.folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return cases_in(file, load_team(rig.write(ORDERS)).definition.team, **options)
-
-
-@pytest.mark.parametrize(
-    ("content", "encoding"),
-    [
-        ('order_id,amount,rush,note\n007,1234.5,true,"café, au lait"\nA,2,false,\n', None),
-        (
-            '\ufeffOrder ID,Amount,Rush,Note,\r\n007,"1,234.50",TRUE,"café, au lait",\r\n,,,,\r\nA,2.0,FALSE,,\r\n',
-            None,
-        ),
-        (
-            "sep=;\nOrders of May;;;\n\norder_id;amount;rush;note\n007;1.234,5;WAHR;café, au lait\nA;2;no\n".encode(
-                "cp1252"
-            ),
-            "cp1252",
-        ),
-        ("note\trush\tamount\torder_id\ncafé, au lait\t1\t1234,5\t007\n\t0\t2\tA".encode("utf-16"), None),
-    ],
-)
-def test_a_file_from_excel_gives_the_same_inputs(rig, content, encoding):
-    assert [it.input for it in read(rig, content, encoding=encoding)] == CLEAN
-
-
-def test_a_bad_row_names_its_line_and_cause_and_spoils_no_other(rig):
-    rows = [
-        "order_id,amount,rush",
-        '"two\nlines",1,no',
-        "B,1,no,extra",
-        'C,"1,234",no',
-        '"D,1,no',
-        "1.2E+15,1,no",
-        "E,,no",
-        "F,1,no",
-    ]
-    cases = read(rig, "\n".join(rows))
-    causes = {
-        4: "under no column",
-        5: "may group thousands",
-        6: "quote",
-        7: "dropped its digits",
-        8: "is empty",
-    }
-    assert [(it.line, causes.get(it.line, "") in it.problem, bool(it.problem)) for it in cases] == [
-        (line, True, line in causes) for line in (2, 4, 5, 6, 7, 8, 9)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("content", "said"),
-    [
-        ("order,amount,rush\n1,2,no", "a column `order_id`"),
-        (b"order_id\n\xe9", "--encoding"),
-        (b"PK\x03\x04", "workbook"),
-        ("", "no rows"),
-    ],
-)
-def test_a_file_that_cannot_be_used_says_why(rig, content, said):
-    with pytest.raises(RetinueError, match=said):
-        read(rig, content)
 
 
 def test_exported_cells_are_never_formulas(tmp_path):
@@ -154,15 +84,6 @@ async def test_rows_that_wait_for_a_person_share_one_budget_over_all_runs(rig, m
         await rig.answer(await rig.hold(task), "approve")
         await task.result()
     assert model.tokens == 400
-
-
-@pytest.mark.parametrize(
-    ("cell", "number"), [("1,200", 1200), ("12.500", 12500), ("1 200 000", 1200000), ("7,0", 7)]
-)
-def test_a_whole_number_may_group_its_thousands(rig, cell, number):
-    (file := rig.folder / "n.tsv").write_text(f"n\tnote\n{cell}\tx")
-    team = load_team(rig.write("input_schema: {n: int}\nflow: [{agent: a}]")).definition.team
-    assert cases_in(file, team)[0].input["n"] == number
 
 
 @pytest.mark.services
@@ -239,3 +160,28 @@ def test_equal_teams_seldom_differ_and_three_cases_prove_nothing():
         0,
         0,
     )
+
+
+@pytest.mark.services
+async def test_a_batch_that_can_write_runs_nothing_of_a_file_that_is_unclear_and_a_preview_never_runs(rig):
+    tools = (
+        "@tool\ndef pay(order: str, amount: float) -> float:\n    return did(f'{order} {amount}') and amount"
+    )
+    rig.write("input_schema: {order: string, amount: float}\nflow: [{tool: pay}]", tools)
+    (rig.folder / "pay.csv").write_text("Payments\norder;amount\nA;7\nB;2.500\nSumme;2.507\n")
+    refused = await rig.cli("batch", ".", "pay.csv")
+    assert (refused.returncode, rig.effects) == (2, [])
+    assert (
+        "pay.csv:4: `amount` is 2.500, which may be 2.5 or 2500; say which with --decimal" in refused.stderr
+    )
+    shown = await rig.cli("batch", ".", "pay.csv", "--decimal", "comma", "--preview", "--json")
+    assert ([it["input"]["amount"] for it in orjson.loads(shown.stdout)], rig.effects) == ([7, 2500], [])
+    assert shown.stderr.splitlines() == [
+        "Read 2 rows of pay.csv, with the columns order, amount.",
+        "`amount` is read with a decimal comma.",
+        "pay.csv:1: left out, since it is above the header: Payments",
+        "pay.csv:5: left out, since it is the total of the rows above it",
+    ]
+    ran = await rig.cli("batch", ".", "pay.csv", "--decimal", "comma", "--out", "out.xlsx")
+    assert (ran.returncode, sorted(rig.effects)) == (0, ["A 7.0", "B 2500.0"])
+    assert [row.data["data"] for row in tables.read(rig.folder / "out.xlsx").rows] == [7, 2500]

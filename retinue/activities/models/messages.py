@@ -10,6 +10,7 @@ from pydantic_ai import messages as ai
 
 from retinue.activities.models.connections import Connection
 from retinue.activities.models.prompts import FullPrompt
+from retinue.schemas.document import PDF
 from retinue.schemas.payloads.transcript import Message
 from retinue.schemas.value import digest
 from retinue.transcripts import wording
@@ -116,6 +117,11 @@ def _user_parts(run: list[Message], prompt: FullPrompt, *, is_needed: bool) -> l
     """The messages between two replies, but for tools' results, as one. Many servers refuse two in a row."""
     texts = [message.text for message in run if message.role != "tool" and message.text]
     images = [prompt.images[ref] for message in run for ref in message.images]
-    pictures = [ai.BinaryContent(image.content, media_type=image.media_type) for image in images]
+    files = [ai.BinaryContent(image.content, media_type=image.media_type) for image in images]
+    files += [
+        ai.BinaryContent(prompt.pdfs[it.reference.stored], media_type=PDF)
+        for message in run
+        for it in message.documents
+    ]
     text = [join_texts(texts)] if texts or is_needed else []
-    return [ai.UserPromptPart([*text, *pictures])] if pictures else list(map(ai.UserPromptPart, text))
+    return [ai.UserPromptPart([*text, *files])] if files else list(map(ai.UserPromptPart, text))

@@ -5,11 +5,11 @@ tool again and again if they can, so each tool is on offer only until it has run
 once the required tools have.
 """
 
-import orjson
 from pydantic_ai import messages as ai
 
 from retinue.activities.models.messages import join_texts
 from retinue.activities.models.prompts import FullPrompt
+from retinue.schemas import exact_json
 from retinue.schemas.payloads.calls import ModelCall, ModelReply
 from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
 from retinue.schemas.team_file.fields import JsonSchema, allowing
@@ -50,8 +50,8 @@ def schema_of(request: ModelCall, tools: list[ToolOffer]) -> JsonSchema:
 
 def unwrap_reply(reply: ModelReply) -> ModelReply:
     try:
-        chosen = orjson.loads(reply.text)
-    except orjson.JSONDecodeError:
+        chosen = exact_json.loads_strictly(reply.text)
+    except ValueError:
         return reply
     match chosen:
         case {"tool": str() as name, "arguments": arguments}:

@@ -1,6 +1,6 @@
-"""Loads what a request only refers to: its head, its stored messages and results, and its images."""
+"""Loads what a request only refers to: its head, its stored messages and results, its images and its documents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
@@ -21,6 +21,8 @@ class FullPrompt:
     images: dict[str, Image]
     earlier_replies: int = 0
     """How many of the model's replies come before the step's input."""
+    pdfs: dict[str, bytes] = field(default_factory=dict)
+    """The documents that the messages still have. Any other has become a part of its message's text."""
 
     @property
     def text_bytes(self) -> int:
@@ -51,22 +53,39 @@ class Prompts:
         earlier_replies = sum(
             item.message.role == "assistant" and item.position < turn_start for item in shown
         )
-        return await self._load_contents(head, shown, request.is_signed, earlier_replies)
+        return await self._load_contents(head, shown, request.is_signed, earlier_replies, request.has_vision)
 
     async def _load_contents(
-        self, head: Head, shown: list[Shown], is_signed: bool, earlier_replies: int = 0
+        self,
+        head: Head,
+        shown: list[Shown],
+        is_signed: bool,
+        earlier_replies: int = 0,
+        has_vision: bool = False,
     ) -> FullPrompt:
-        messages = []
+        messages, pdfs = [], {}
         for item in shown:
             text = item.text(
                 await self._transcripts.text_of(item.message) if item.needs_stored_text else None
             )
+            files = []
+            if item.limit_bytes is not None and item.message.documents:
+                text += wording.documents_left_out(len(item.message.documents))
+            for attachment in item.message.documents if item.limit_bytes is None else ():
+                document = await self._values.document(attachment.reference.model_dump())
+                if attachment.as_file and has_vision:
+                    pdfs[attachment.reference.stored] = document.content
+                    files.append(attachment)
+                else:
+                    text += wording.document_text(attachment.reference.stored, document.text)
             if is_signed and item.message.role in ("user", "note", "tool"):
                 text = unsigned(text)
             images = item.message.images if item.limit_bytes is None else []
-            messages.append(item.message.model_copy(update={"text": text, "images": images}))
+            messages.append(
+                item.message.model_copy(update={"text": text, "images": images, "documents": files})
+            )
         images_by_ref = {ref: await self._values.image(ref) for message in messages for ref in message.images}
-        return FullPrompt(head, messages, images_by_ref, earlier_replies)
+        return FullPrompt(head, messages, images_by_ref, earlier_replies, pdfs)
 
 
 def _with_newest_images(messages: list[Message], count: int) -> list[Message]:

@@ -148,13 +148,13 @@ class Tools:
         return tool
 
     async def _load(self, tool: Tool, given: Value, pinning: Pinning | None) -> dict[str, Any]:
-        """A copy of the arguments, since the tool may change them, with their images and the pinned defaults."""
+        """A copy of the arguments, since the tool may change them, with their files and the pinned defaults."""
         pinned = pinning.parameters if pinning else None
         try:
             data = await self._values.data_of(given)
             arguments: dict[str, Any] = orjson.loads(encode(with_pinned_defaults(tool, pinned, data)))
-            if tool.spec.takes_images:
-                await self._values.load_images(arguments)
+            if tool.spec.takes_files:
+                await self._values.load_files(arguments)
         except Exception as error:
             raise _wrong_arguments(error) from None
         if suits_only_the_pinned_tool(tool, pinned, data, arguments):
@@ -164,8 +164,8 @@ class Tools:
     async def _normalize(self, tool: Tool, arguments: dict[str, Any]) -> Any:
         try:
             normalized = orjson.loads(encode(tool.normalize_arguments(arguments)))
-            if tool.spec.takes_images:
-                await self._values.store_images(normalized)
+            if tool.spec.takes_files:
+                await self._values.store_files(normalized)
         except Exception as error:
             raise _wrong_arguments(error) from None
         return normalized

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from retinue.documents.document import Document
 from retinue.schemas.image import Image
 
 
@@ -36,7 +37,7 @@ def _prepared(data: Any) -> Any:
 def _plain(unknown: Any) -> Any:
     # A library that nobody has imported cannot have made the value.
     numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
-    if isinstance(unknown, Image):
+    if isinstance(unknown, Image | Document):
         return unknown.inline()
     if numpy and isinstance(unknown, numpy.ndarray):
         return list(unknown) if unknown.ndim else unknown[()]

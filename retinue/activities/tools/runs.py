@@ -137,7 +137,7 @@ class Runs:
             data = await asyncio.shield(running.result)
         except Crash as crash:
             return ToolReply(fault=self._results.of_error(request.tool, crash.error))
-        await self._values.store_images(data)
+        await self._values.store_files(data)
         return await self.reply_with(data, ToolReply())
 
 

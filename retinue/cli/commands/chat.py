@@ -125,7 +125,7 @@ async def anchors(
     id: TaskId,
     query: Annotated[str, typer.Argument(help="With none, all of them, in order.")] = "",
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Export them: .csv, .tsv or .jsonl.")
+        Path | None, typer.Option(metavar="FILE", help="Export them: .csv, .tsv, .xlsx or .jsonl.")
     ] = None,
     json: Json = False,
 ) -> None:

@@ -41,7 +41,11 @@ async def _open_memory(team: str, by: str | None = None, **options: Any) -> "Asy
 async def add(
     team: Team,
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Markdown, text, CSV, JSON Lines, folders.")
+        list[Path],
+        typer.Argument(
+            metavar="PATH...",
+            help="Texts, documents and tables, or folders of them.",
+        ),
     ],
     tenant: Tenant = None,
     all_tenants: AllTenants = False,
@@ -71,11 +75,15 @@ async def add(
     if report.skipped:
         some = ", ".join(report.skipped[:3]) + (", …" if len(report.skipped) > 3 else "")
         say(
-            f"Skipped {len(report.skipped):,} that are not Markdown, text, CSV or JSON Lines: {some}",
+            f"Skipped {len(report.skipped):,} files of other kinds: {some}",
             "yellow",
         )
+    for part in report.left_out[:100]:
+        say(f"Left out: {part}", "yellow")
     for problem in report.problems[:100]:
         complain(problem)
+    if max(len(report.left_out), len(report.problems)) > 100:
+        say("There are more; --json lists them all.", "yellow")
     nothing = not (any(counts.values()) or report.retracted)
     if nothing and not report.problems:
         complain("There was nothing to import.")

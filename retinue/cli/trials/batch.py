@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -30,17 +30,19 @@ from retinue.cli.output import (
     protect_stdout,
     say,
 )
+from retinue.cli.trials.files import DateOrder, DecimalMark, KeepTotals, Sheet, options_of, say_what_was_read
 
 if TYPE_CHECKING:
+    from retinue.trials.cases import Case
     from retinue.trials.runner import Outcome
 
 
 @blocking
 async def batch(
     team: TeamOrName,
-    file: Annotated[Path, typer.Argument(help="CSV, TSV or JSON Lines, with a task in each row.")],
+    file: Annotated[Path, typer.Argument(help="CSV, TSV, Excel or JSON Lines, with a task in each row.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For the results: .csv, .tsv or .jsonl.")
+        Path | None, typer.Option(metavar="FILE", help="For the results: .csv, .tsv, .xlsx or .jsonl.")
     ] = None,
     id: Annotated[str | None, typer.Option(help="A row runs once under an id. Default: TEAM-FILE.")] = None,
     tenant: Tenant = "default",
@@ -49,6 +51,13 @@ async def batch(
     usd: Usd = None,
     column: Column = None,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    decimal: DecimalMark = None,
+    dates: DateOrder = None,
+    keep_totals: KeepTotals = False,
+    preview: Annotated[
+        bool, typer.Option("--preview", help="Show how each row is read, and run nothing.")
+    ] = False,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Fork the rows that failed before.")
     ] = False,
@@ -56,8 +65,9 @@ async def batch(
     json: Json = False,
 ) -> None:
     """Run a task for each row of a file. Run again, it does only what is left."""
+    from retinue.schemas.errors import RetinueError
     from retinue.schemas.team_file.budget import Budget
-    from retinue.trials.cases import cases_in
+    from retinue.trials.cases import read_cases
     from retinue.trials.export import check_target, write_rows
     from retinue.trials.runner import Batch
 
@@ -66,9 +76,17 @@ async def batch(
     target = resolve_team(team, model)
     async with connected() as client:
         definition = await client.definition(target)
-        cases = cases_in(file, definition.team, encoding=encoding, column=column)
-        for case in [case for case in cases if case.problem][:MOST_LISTED]:
-            complain(f"{file}:{case.line}: {case.problem}")
+        options = options_of(encoding, sheet, decimal, dates, keep_totals)
+        read = read_cases(file, definition.team, options, column=column)
+        cases = read.cases
+        say_what_was_read(read.table)
+        _complain_of_bad_rows(file, cases)
+        if preview:
+            _print_preview(cases, as_json=json)
+        if definition.can_write and (unclear := sum(case.is_unclear for case in cases)):
+            raise RetinueError(
+                f"no row was run, because the team can write and {unclear:,} of the file's rows could not be read"
+            )
         id = id or f"{definition.team.name}-{file.stem}"
         with protect_stdout():
             async with client.serving(target):
@@ -94,6 +112,23 @@ async def batch(
             [{name: row[name] for name in ("line", "trace_id", "status", "data")} for row in rows], empty=""
         )
     _print_summary(file, id, outcomes)
+
+
+def _complain_of_bad_rows(file: Path, cases: "list[Case]") -> None:
+    bad = [case for case in cases if case.problem]
+    for case in bad[:MOST_LISTED]:
+        complain(f"{file}:{case.line}: {case.problem}")
+    if len(bad) > MOST_LISTED:
+        complain(f"{len(bad) - MOST_LISTED:,} more rows are bad; --preview lists them all.")
+
+
+def _print_preview(cases: "list[Case]", *, as_json: bool) -> NoReturn:
+    rows = [{"line": case.line, "input": case.input, "error": case.problem or None} for case in cases]
+    if as_json:
+        print_json(rows)
+    else:
+        print_rows(rows, empty="")
+    raise typer.Exit(int(any(case.problem for case in cases)))
 
 
 def _print_summary(file: Path, id: str, outcomes: "list[Outcome]") -> None:

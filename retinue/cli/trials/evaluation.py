@@ -26,6 +26,7 @@ from retinue.cli.output import (
     protect_stdout,
     say,
 )
+from retinue.cli.trials.files import DateOrder, DecimalMark, KeepTotals, Sheet, options_of, say_what_was_read
 from retinue.cli.trials.reports import Html, check_report, show
 
 
@@ -63,6 +64,10 @@ async def eval(
     usd: Usd = None,
     column: Column = None,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    decimal: DecimalMark = None,
+    dates: DateOrder = None,
+    keep_totals: KeepTotals = False,
     model: Model = None,
     json: Json = False,
 ) -> None:
@@ -88,7 +93,8 @@ async def eval(
             cases,
             expected=expected,
             column=column,
-            encoding=encoding,
+            options=options_of(encoding, sheet, decimal, dates, keep_totals),
+            on_read=say_what_was_read,
             field_name=field,
             score=score,
             judge=judge and resolve_team(judge, model),

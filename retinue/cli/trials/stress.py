@@ -11,6 +11,7 @@ from retinue.cli.output import (
     progress_bar,
     protect_stdout,
 )
+from retinue.cli.trials.files import DateOrder, DecimalMark, KeepTotals, Sheet, options_of, say_what_was_read
 from retinue.cli.trials.reports import Html, check_report, show
 
 
@@ -31,12 +32,16 @@ async def stress(
     report: Html = None,
     column: Column = None,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    decimal: DecimalMark = None,
+    dates: DateOrder = None,
+    keep_totals: KeepTotals = False,
     model: Model = None,
     json: Json = False,
 ) -> None:
     """Measure how well a team keeps its roles over long, parallel and disturbed conversations."""
     from retinue.schemas.errors import RetinueError, suggest
-    from retinue.trials.cases import cases_in
+    from retinue.trials.cases import read_cases
     from retinue.trials.stress import Stress
 
     check_report(report)
@@ -50,12 +55,14 @@ async def stress(
         with protect_stdout():
             async with client.serving(target):
                 if messages is not None:
-                    cases = cases_in(
-                        messages, (await client.definition(target)).team, encoding=encoding, column=column
+                    options = options_of(encoding, sheet, decimal, dates, keep_totals)
+                    read = read_cases(
+                        messages, (await client.definition(target)).team, options, column=column
                     )
-                    if bad := next((case for case in cases if case.problem), None):
+                    say_what_was_read(read.table)
+                    if bad := next((case for case in read.cases if case.problem), None):
                         raise RetinueError(f"{messages}:{bad.line}: {bad.problem}")
-                    harness.messages = [case.input for case in cases]
+                    harness.messages = [case.input for case in read.cases]
                 with progress_bar() as harness.progress:
                     await harness.run()
     show(harness.report(), report or Path(f"{harness.id}.html"), harness.as_json() if json else None)

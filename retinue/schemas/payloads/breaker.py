@@ -34,6 +34,8 @@ class Breaker(Mutable):
     frozen: bool = False
     tripped_by: str = ""
     reason: str = ""
+    is_inherited: bool = omitted(False)
+    """It is the top team's freeze of a tool, as a sub-team's worker sees it."""
 
     @property
     def key(self) -> str:

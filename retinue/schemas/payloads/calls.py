@@ -288,6 +288,7 @@ class ModelRequest(ModelCall):
     messages: Messages
     images: int = omitted(0)
     """How many of the newest images are shown."""
+    has_vision: bool = omitted(False)
     will_continue: bool = omitted(False)
     """A later request will probably begin with this one, so caching the messages is worth its price."""
     store: list[Literal["head", "earlier", "own"]] = omitted([])

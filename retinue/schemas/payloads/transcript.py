@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from retinue.schemas.base import Frozen, omitted
+from retinue.schemas.document import Attachment
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import Value, encode
 
@@ -55,6 +56,7 @@ class Message(Frozen):
     stored: Value | None = omitted(None)
     """The whole of a large input or result. `text` is then only its start."""
     images: list[str] = omitted([])
+    documents: list[Attachment] = omitted([])
 
     calls: list[RequestedCall] = omitted([])
     original: dict[str, Any] | None = omitted(None)
@@ -87,7 +89,11 @@ class Message(Frozen):
         ]
         said = self.text_bytes + len("".join(names).encode()) + len(self.calls) * MESSAGE_TOKENS
         with_reasoning = len(encode(self.original)) if self.original else 0
-        return max(said, with_reasoning) + MESSAGE_TOKENS + len(self.images) * IMAGE_TOKENS
+        return max(said, with_reasoning) + MESSAGE_TOKENS + self.attached_bytes
+
+    @property
+    def attached_bytes(self) -> int:
+        return len(self.images) * IMAGE_TOKENS + sum(it.size_bytes for it in self.documents)
 
 
 class Stored(Frozen):

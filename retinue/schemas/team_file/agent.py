@@ -97,7 +97,7 @@ class Agent(Section):
     accepts_from: Annotated[list[str], OrOne] = Field(default_factory=list)
     """The only senders that it works for."""
     vision: bool = False
-    """It is shown the images in its input and its tools' results."""
+    """It is shown the images in its input and its tools' results, and a PDF as a file and not only as text."""
 
     def actions(self) -> Iterator[tuple[str, str, Action]]:
         """Each with its state and its name."""

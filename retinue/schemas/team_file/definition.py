@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import to_json
 
 from retinue.schemas.base import Effect, Frozen, omitted
+from retinue.schemas.document import has_documents
 from retinue.schemas.image import has_images
 from retinue.schemas.limits import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS, UNKNOWN_CONTEXT_TOKENS
 from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
@@ -18,6 +19,7 @@ from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.llm import Effort, Price, Provider
+from retinue.schemas.team_file.steps import PublishStep
 from retinue.schemas.team_file.team import Team
 
 LOCAL = "local"
@@ -54,8 +56,8 @@ class ToolSpec(Frozen):
         return self.effect != "read" and self.name != HUMAN_ASK and self.layer in (None, "knowledge")
 
     @cached_property
-    def takes_images(self) -> bool:
-        return has_images(self.parameters)
+    def takes_files(self) -> bool:
+        return has_images(self.parameters) or has_documents(self.parameters)
 
     @property
     def wire_name(self) -> str:
@@ -132,6 +134,8 @@ class Embedding(Frozen):
     provider: Provider | None = None
     """None for one that runs on the worker."""
     name: str = DEFAULT_EMBEDDER.partition(":")[2]
+    library: Literal["sentence-transformers"] | None = omitted(None)
+    """What runs a local model, if it is not fastembed."""
 
 
 class Definition(Frozen):
@@ -180,6 +184,17 @@ class Definition(Frozen):
     @cached_property
     def has_contracts(self) -> bool:
         return any(agent.states or agent.evidence for agent in self.team.agents)
+
+    @cached_property
+    def declares_documents(self) -> bool:
+        return has_documents([self.team.input_json_schema, *(spec.returns for spec in self.tools.values())])
+
+    @property
+    def can_write(self) -> bool:
+        """Whether a task can change anything outside itself, by a tool or by a message to other teams."""
+        steps = (step for it in self.family() for _, step in it.team.steps())
+        uses = (it.tools[name] for it in self.family() for name in it.team.tools_used())
+        return any(spec.acts for spec in uses) or any(isinstance(step, PublishStep) for step in steps)
 
     @property
     def unpriced(self) -> list[Model]:
@@ -240,6 +255,10 @@ def task_queue(team_name: str) -> str:
 def served_name(top: str, team: str) -> str:
     """A sub-team is served under its top team's name, since another team may have one of the same name."""
     return team if team == top else f"{top}/{team}"
+
+
+def top_team_of(served: str) -> str:
+    return served.partition("/")[0]
 
 
 def team_of(queue: str) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from retinue.schemas.base import Location, Mistake, braced
+from retinue.schemas.document import DOCUMENT_SCHEMA
 from retinue.schemas.errors import suggest
 from retinue.schemas.image import IMAGE_SCHEMA
 from retinue.schemas.limits import NESTING_LEVELS
@@ -75,6 +76,8 @@ def allowing(values: list[Any]) -> JsonSchema:
 def _named_type(name: str, at: Location) -> JsonSchema:
     if name == "image":
         return dict(IMAGE_SCHEMA)
+    if name == "document":
+        return dict(DOCUMENT_SCHEMA)
     if name in _SCALARS:
         return {"type": _SCALARS[name]}
     if (inner := re.fullmatch(r"list\[(.+)]", name)) and name.count("[") <= NESTING_LEVELS:
@@ -92,5 +95,7 @@ def _check_schema(spec: Any) -> Any:
 
 
 Schema = Annotated[
-    Any, AfterValidator(_check_schema), Field(examples=["string", "int", "float", "bool", "image"])
+    Any,
+    AfterValidator(_check_schema),
+    Field(examples=["string", "int", "float", "bool", "image", "document"]),
 ]

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapte
 from pydantic.json_schema import GenerateJsonSchema
 
 from retinue.schemas.base import Effect, Mistake, seconds
+from retinue.schemas.document import has_documents
 from retinue.schemas.errors import suggest
 from retinue.schemas.image import has_images
 from retinue.schemas.limits import TOOL_CACHE_SECONDS
@@ -124,7 +125,8 @@ class _FunctionTool(Tool):
     def conversion_of(self, parameter: str) -> Conversion:
         info = next(info for info in self.arguments.model_fields.values() if info.alias == parameter)
         is_own = _takes_more(TypeAdapter(info.rebuild_annotation()).core_schema)
-        return "own" if is_own and not has_images(self.spec.parameters["properties"][parameter]) else "usual"
+        schema = self.spec.parameters["properties"][parameter]
+        return "own" if is_own and not (has_images(schema) or has_documents(schema)) else "usual"
 
 
 def _count_defaults_as_set(value: Any) -> None:

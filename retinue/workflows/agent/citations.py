@@ -1,5 +1,6 @@
 """Keeps track of the anchors and images that an agent has been shown, which are all that it may cite."""
 
+from retinue.schemas.document import attachments_in
 from retinue.schemas.image import images_in
 from retinue.schemas.payloads.calls import ToolReply
 from retinue.schemas.team_file.contract import anchors_in
@@ -17,7 +18,7 @@ from retinue.workflows.state.values import load_data
 async def add_input(
     scope: Scope, step: Assignment, frame: Frame, turn: Turn, visible: dict[str, Value]
 ) -> None:
-    """Choose the anchors that the turn begins with, and note the images in its input."""
+    """Choose the anchors that the turn begins with, and note the images and documents in its input."""
     # A judge sees only the work, and so does whoever else the engine consults.
     if scope.state.has_anchors and not (scope.is_aside or step.is_consultation):
         names = {**scope.names, **visible}
@@ -28,8 +29,11 @@ async def add_input(
             with_answers=scope.state.revision == 1 or history.is_given_the_message(scope, step, frame),
         )
         turn.anchors, turn.shown = anchors.format_for_prompt(scope, shown), [anchor.id for anchor in shown]
-    if scope.definition.agents[step.agent].deals_in_images:
-        turn.images = images_in(as_text(await load_data(scope, frame.args, "an input with images")))
+    agent = scope.definition.agents[step.agent]
+    if agent.deals_in_images or scope.definition.declares_documents or frame.args.ref is None:
+        text = as_text(await load_data(scope, frame.args, "an input with images or documents"))
+        turn.images = images_in(text) if agent.deals_in_images else []
+        turn.documents = attachments_in(text, has_vision=agent.vision) if scope.state.revision > 1 else []
 
 
 def add_result(scope: Scope, turn: Turn, spec: ToolSpec, reply: ToolReply, excerpt: str) -> str:

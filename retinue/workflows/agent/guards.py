@@ -16,7 +16,7 @@ from retinue.workflows.agent import roles
 from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.policy.attribution import is_refusal
 from retinue.workflows.policy.forms import parse_form
-from retinue.workflows.policy.output_parsing import Refusal, parse_output, without_thoughts
+from retinue.workflows.policy.output_parsing import Refusal, parse_output, refuse_inexact, without_thoughts
 from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.scope import Scope
@@ -161,6 +161,8 @@ def _parse(scope: Scope, agent: Agent, text: str, schema: JsonSchema | None) -> 
         Value.of(output)
     except Failure as failure:
         raise Refusal(failure.message) from None
+    if scope.state.revision > 1:
+        refuse_inexact(text, output)
     if schema is not None and (reason := mismatch(output, schema, checks_formats=scope.state.revision > 1)):
         raise Refusal(f"it does not match the schema: {reason}")
     return output

@@ -4,6 +4,7 @@ from typing import Any
 
 from temporalio import workflow
 
+from retinue.schemas.document import document_mappings
 from retinue.schemas.errors import Failure
 from retinue.schemas.image import image_mappings
 from retinue.schemas.team_file.agent import Agent
@@ -135,6 +136,8 @@ async def guard_contract(scope: Scope, agent: Agent, turn: Turn, output: Any) ->
     given = {*turn.images, *turn.earlier_images}
     if agent.deals_in_images and {it["stored"] for it in image_mappings(output, "stored")} - given:
         raise Refusal("it gives an image that you were not given")
+    if scope.state.revision > 1 and {it["stored"] for it in document_mappings(output, "stored")} - given:
+        raise Refusal("it gives a document that you were not given")
     if agent.evidence:
         listed = output["evidence"] if agent.cites_in_a_field else []
         cited = [*anchors_in("\n".join(texts_in(output))), *listed]

@@ -24,7 +24,7 @@ class Arguments:
     """Normalizing lets a call be recognised, and judged the same, however a model words it.
 
     Only the tool's own code can do that, so it takes a local activity. Arguments that are stored, or that
-    have images, take an ordinary one, which can wait out an outage of ClickHouse.
+    have images or documents, take an ordinary one, which can wait out an outage of ClickHouse.
     """
 
     scope: Scope
@@ -44,7 +44,7 @@ class Arguments:
         is_revision_1 = scope.state.revision == 1
         if self._reply is None or is_revision_1:
             request = NormalizeArguments(tool=spec.name, arguments=self.given, pinning=self.pinning)
-            if is_revision_1 or self.given.ref or spec.takes_images:
+            if is_revision_1 or self.given.ref or spec.takes_files:
                 self._reply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
             else:
                 self._reply = await scope.compute_locally(request, ToolReply)

@@ -110,5 +110,6 @@ def _record_wait(scope: Scope, breaker: Breaker) -> None:
 
 
 def _how_to_release(scope: Scope, breaker: Breaker) -> str:
-    team = served_name(scope.state.top_team, scope.state.chain.team)
+    top = scope.state.top_team
+    team = top if breaker.is_inherited else served_name(top, scope.state.chain.team)
     return f"retinue {breaker.kind}s release {team} {breaker.name}"

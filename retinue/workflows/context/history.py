@@ -6,6 +6,7 @@ independent as those of any task, and may run side by side. They join the transc
 
 from typing import Any
 
+from retinue.schemas.document import attachments_in
 from retinue.schemas.image import images_in
 from retinue.schemas.limits import INLINE_BYTES
 from retinue.schemas.payloads.history import (
@@ -134,9 +135,9 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
     else:
         has_vision = any(it.vision for team in scope.definition.family() for it in team.team.agents)
         for it in (said, answered):
-            history.dialogue.append(
-                it.model_copy(update={"images": images_in(it.text)}) if has_vision else it
-            )
+            images = images_in(it.text) if has_vision else []
+            documents = attachments_in(it.text, has_vision=has_vision)
+            history.dialogue.append(it.model_copy(update={"images": images, "documents": documents}))
         # Whoever is shown these lists them by their rounds.
         history.dialogue.listing.clear()
     for key, turns in history.turns.items():

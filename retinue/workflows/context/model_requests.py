@@ -112,6 +112,7 @@ class ModelRequester:
             head=transcript.head.stored or Value.of(head.model_dump()),
             messages=self._messages,
             images=transcript.extent.images - transcript.hidden_images if has_vision else 0,
+            has_vision=has_vision,
             will_continue=bool(head.tools) or self.turn.has_history,
             store=self._worth_storing(),
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from retinue.schemas.document import Attachment, attachments_in
 from retinue.schemas.image import images_in
 from retinue.schemas.limits import LONG_PROMPT_BYTES
 from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
@@ -164,7 +165,9 @@ class WholeContext:
             text="" if args == NONE else as_text(args.shown),
             stored=args if args.ref else None,
             images=turn.images if self._agent.vision else [],
+            documents=self._given(turn.documents),
         )
+        turn.documents = []
         own.append(message, Entry(role="user", input_of=self._scope.path))
         self._transcript.anchors_at_bytes = own.extent.size_bytes - message.size_bytes
         if note:
@@ -187,6 +190,17 @@ class WholeContext:
             self._append("note", anchors)
             transcript.anchors_at_bytes = transcript.own.extent.size_bytes
 
+    def _given(self, documents: list[Attachment]) -> list[Attachment]:
+        """Note that the agent has been given these documents, and warn of one that it cannot read."""
+        self._turn.images = list(
+            dict.fromkeys([*self._turn.images, *(it.reference.stored for it in documents)])
+        )
+        if any(it.reference.pages and not (it.reference.text_bytes or it.as_file) for it in documents):
+            self._scope.warn(
+                f"`{self._agent.name}` was given a PDF that has no text, and cannot read it without `vision: true`"
+            )
+        return documents
+
     def _append(self, role: Role, text: str) -> None:
         self._transcript.own.append(Message(role=role, text=text))
 
@@ -203,6 +217,7 @@ class WholeContext:
             text=start_of(text, START_BYTES) if is_stored else text,
             stored=result if is_stored else None,
             images=images if self._agent.vision else [],
+            documents=self._given(attachments_in(text, has_vision=self._agent.vision)),
             call_id=call.id,
             tool=call.name,
             result_id=result_id,

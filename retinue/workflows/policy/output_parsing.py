@@ -7,6 +7,8 @@ from typing import Any
 
 import orjson
 
+from retinue.schemas import exact_json
+from retinue.schemas.errors import clip
 from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import as_text
@@ -16,6 +18,7 @@ _THOUGHT_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 _THOUGHT_BEGINS = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 _JSON_BEGINS = re.compile(r'\{\s*["}]|\[')
+_LONG_NUMBER = re.compile(r"-?[\d.]{18,}(?:[eE][-+]?\d+)?")
 _FALSE_STARTS = 200
 _DECODER = json.JSONDecoder()
 _NOT_JSON: Any = object()
@@ -45,6 +48,30 @@ def parse_output(reply: str, schema: JsonSchema | None) -> Any:
     if schema.get("type") in ("object", "array"):
         raise Refusal(f"the reply holds no valid JSON {schema['type']}")
     return text
+
+
+def refuse_inexact(reply: str, output: Any) -> None:
+    """Refuse an answer if it holds a number that the reply gave with more digits than were kept."""
+    rounded = {}
+    for digits in _LONG_NUMBER.findall(reply):
+        try:
+            exact_json.loads(digits)
+        except exact_json.Inexact:
+            rounded[float(digits)] = digits
+        except ValueError:
+            continue
+    if rounded and (digits := next((rounded[it] for it in _floats_in(output) if it in rounded), None)):
+        raise Refusal(
+            f"the number {clip(digits, 40)} has too many digits to keep; round it, or give it as text"
+        )
+
+
+def _floats_in(data: Any) -> Iterator[float]:
+    if isinstance(data, dict | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from _floats_in(part)
+    elif isinstance(data, float):
+        yield data
 
 
 def visible_text(reply: str, *, is_prose: bool = True) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from retinue.schemas.base import Mutable, omitted, stored_as
+from retinue.schemas.document import Attachment
 from retinue.schemas.envelope import Error, Spend
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.payloads.calls import Answered, ModelReply, Round, ToolReply
@@ -132,7 +133,9 @@ class Turn(Mutable):
     shown: list[str] = Field(default_factory=list)
     """The ids of the anchors that the agent may cite."""
     images: list[str] = Field(default_factory=list)
-    """The images that the agent has been given."""
+    """The hashes of the images and documents that the agent has been given."""
+    documents: list[Attachment] = omitted([])
+    """The documents of its input, until the transcript has them."""
     recalled: CachedAnswer | None = None
     """The cache entry, while `answer` comes from the cache."""
     has_history: bool = False

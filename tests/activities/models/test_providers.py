@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hosts import KEY, TOKEN
+from papers import pdf
 from rig import write_team
 
 from retinue import RetinueError, TeamError, endpoints, load_team
@@ -361,3 +362,19 @@ async def test_each_model_that_the_docs_name_takes_tools_and_is_not_retired(rig,
     assert [
         str(it) for it in load_team(rig.folder).warnings if re.search("was retired|deprecated", str(it))
     ] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "sent_as"),
+    [
+        ("openai", '"input_file"'),
+        ("anthropic", '"document"'),
+        ("google", '"inlineData"'),
+        ("bedrock", '"document"'),
+    ],
+)
+async def test_a_pdf_is_sent_in_each_apis_own_form(rig, host, name, sent_as):
+    host.script.append("ok")
+    body = team(f"'{name}:{NAMED[name][0]}'", rest="agents: [{name: a, vision: true}]\nflow: [{agent: a}]")
+    assert (await rig.run(body, await rig.client.put_document(pdf("Hello.")))).data == "ok"
+    assert sent_as in (sent := json.dumps(host.seen[0].body)) and "JVBERi0" in sent

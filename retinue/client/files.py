@@ -1,16 +1,18 @@
-"""Stores images for tasks' inputs, and fetches those of their results."""
+"""Stores images and documents for tasks' inputs, and fetches those of their results."""
 
+import asyncio
 from typing import Any
 
 from retinue.analytics import store
 from retinue.client.core import Core
 from retinue.client.errors import validating
+from retinue.documents.document import Document
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.image import Image
 from retinue.schemas.limits import IMAGE_BYTES, in_units
 
 
-class Images(Core):
+class Files(Core):
     async def put_image(self, content: bytes) -> dict[str, Any]:
         """Store an image, and return the mapping that refers to it in a task's input."""
         if len(content) > IMAGE_BYTES:
@@ -24,3 +26,15 @@ class Images(Core):
     async def get_image(self, stored: str) -> Image:
         with validating():
             return await store.get_image(await self.services.database(), stored)
+
+    async def put_document(self, content: bytes | str) -> dict[str, Any]:
+        """Store a PDF or a text, and return the mapping that refers to it in a task's input or a message."""
+        try:
+            document = await asyncio.to_thread(Document, content)
+        except ValueError as error:
+            raise RetinueError(str(error)) from None
+        return await store.put_document(await self.services.database(), document)
+
+    async def get_document(self, stored: str) -> Document:
+        with validating():
+            return await store.get_document(await self.services.database(), stored)
