@@ -5,6 +5,7 @@ import json
 import random
 import re
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean, quantiles
 from typing import Annotated
@@ -14,15 +15,17 @@ import typer
 
 from benchmarks import banking
 from benchmarks.stage import Stage, staged
-from retinue import embed
+from retinue import embed, tables
 from retinue.client.memory import Memory
+from retinue.schemas.memory import DEFAULT_EMBEDDER
 
 QUERIES = 300
+MULTILINGUAL = "sentence-transformers:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
-async def empty(stage: Stage, name: str) -> Memory:
+async def empty(stage: Stage, name: str, embedder: str = DEFAULT_EMBEDDER) -> Memory:
     (file := stage.folder / f"{name}.yaml").write_text(
-        f"{{team: {name}, agents: [], flow: [{{tool: knowledge.search}}]}}"
+        f"{{team: {name}, memory: {{embedder: '{embedder}'}}, agents: [], flow: [{{tool: knowledge.search}}]}}"
     )
     return await stage.client.memory(file)
 
@@ -87,7 +90,27 @@ async def speed(stage: Stage, data: Path, seed: int) -> None:
         )
 
 
-PARTS = {part.__name__: part for part in (runbooks, speed, intents)}
+async def chinese(stage: Stage, _data: Path, _seed: int) -> None:
+    """No question shares a character with its answer, so only meaning can find it. A model wrote the pairs."""
+    pairs = [row.data for row in tables.read(Path(__file__).with_name("chinese_questions.jsonl")).rows]
+    assert not any(set(it["question"]) & set(it["answer"]) - set("，、") for it in pairs)
+    has_extra = find_spec("sentence_transformers") is not None
+    for number, embedder in enumerate([DEFAULT_EMBEDDER, *[MULTILINGUAL] * has_extra]):
+        memory = await empty(stage, f"chinese{number}", embedder)
+        await memory.add(
+            banking.saved([{"text": it["answer"]} for it in pairs], stage.folder / "answers.jsonl")
+        )
+        found = [[hit.text for hit in await memory.search(it["question"], limit=3)] for it in pairs]
+        first, among = (
+            sum(pair["answer"] in texts[:count] for pair, texts in zip(pairs, found, strict=True))
+            for count in (1, 3)
+        )
+        print(f"{embedder}: of {len(pairs)} answers, {first} come first and {among} in the first three")
+    if not has_extra:
+        print("The multilingual embedder needs the extra `sentence-transformers`.")
+
+
+PARTS = {part.__name__: part for part in (runbooks, speed, intents, chinese)}
 
 
 def main(

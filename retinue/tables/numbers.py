@@ -11,6 +11,7 @@ from retinue.tables.table import Ambiguous, Cell, DecimalMark
 MARKS: dict[DecimalMark, str] = {".": "point", ",": "comma"}
 
 _SPACES = " '’\xa0\u202f\u2009"
+_FULL_WIDTH = str.maketrans("．，－＋", ".,-+")
 _PATTERNS = {
     mark: re.compile(
         rf"(?P<sign>[-+−]?)(?P<whole>\d*|[1-9]\d{{0,2}}(?P<group>[{group}{_SPACES}])\d{{3}}(?:(?P=group)\d{{3}})*"
@@ -35,7 +36,7 @@ def readings(cell: Cell) -> dict[DecimalMark, Decimal]:
         return dict.fromkeys(MARKS, Decimal(str(cell)))
     if not isinstance(cell, str) or len(cell) > 400:
         return {}
-    found = {}
+    found, cell = {}, cell.translate(_FULL_WIDTH)
     for mark in MARKS:
         if parts := _PATTERNS[mark].fullmatch(cell):
             sign, whole = "-" * (parts["sign"] in ("-", "−")), re.sub(r"\D", "", parts["whole"]) or "0"
@@ -51,7 +52,7 @@ class NumberColumn:
         self._seen: dict[DecimalMark, str] = {}
         self._by_wholeness: set[DecimalMark] = set()
         for cell in cells:
-            if isinstance(cell, str) and ("." in cell or "," in cell):
+            if isinstance(cell, str) and not cell.isdecimal():
                 if len(found := readings(cell)) == 1:
                     self._seen.setdefault(next(iter(found)), cell)
                 elif is_whole and len(whole := _whole_ones(found)) == 1:

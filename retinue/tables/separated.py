@@ -14,11 +14,15 @@ from retinue.tables.table import Cell, Declared, Record, Table, record_of
 _SEPARATORS = ",;\t|"
 # No text holds this one, so each line is then one cell.
 _NONE = "\x1f"
+# As a table is copied out of a chat with a model.
+_FENCED = re.compile(r"```\w*\n(.*\n)```\s*", re.DOTALL)
 _SAMPLE_CHARACTERS = 200_000
 
 
 def table_in(path: Path, text: str, declared: Declared) -> Table:
     csv.field_size_limit(DATA_FILE_BYTES)
+    if fenced := _FENCED.fullmatch(text):
+        text = f"\n{fenced[1]}"
     if hint := re.match(r'"?sep=(.)"?\n', text):
         text, separator = text[hint.end() - 1 :], hint[1]
     else:

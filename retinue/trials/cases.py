@@ -88,7 +88,7 @@ def _case_of(row: Row, reader: "_Cells | _JsonLines", schema: JsonSchema) -> Cas
     try:
         given, expected = reader.read(row.data)
         TaskRequest(input=given).within_limits()
-        if reason := mismatch(given, schema):
+        if reason := mismatch(given, schema, checks_formats=True):
             raise ValueError(reason)
     except (ValueError, OverflowError, Failure) as error:
         return Case(row.line, problem=str(error), is_unclear=isinstance(error, Ambiguous))

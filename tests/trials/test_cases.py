@@ -121,7 +121,7 @@ def test_a_file_that_cannot_be_used_says_why(read, content, said):
         (["2.500", "0.125"], "float", [2.5, 0.125]),
         (["2,500", "1,234.50", "1,23,456.5"], "float", [2500, 1234.5, 123456.5]),
         (["2,500", "1.234.567"], "float", [2.5, 1234567]),
-        (["−5", "+.5", "1'234.5", "1e3", "１２"], "float", [-5, 0.5, 1234.5, 1000, 12]),
+        (["−5", "+.5", "1'234.5", "1e3", "１．２"], "float", [-5, 0.5, 1234.5, 1000, 1.2]),
         (["1,200"], "int", [1200]),
         (["12.500", "2.000"], "int", [12500, 2000]),
         (["1 200 000", "7,0"], "int", [1200000, 7]),
@@ -274,6 +274,16 @@ def test_with_no_declared_column_the_header_is_the_first_row_that_is_no_title_or
 def test_a_file_with_no_header_is_refused(read, content):
     with pytest.raises(RetinueError, match="looks like data"):
         read(content, "null")
+
+
+def test_a_fence_around_a_table_is_no_row(read):
+    assert [(it.line, it.input) for it in read("```csv\ntext\nHello\n```\n", "string").cases] == [
+        (3, "Hello")
+    ]
+
+
+def test_a_json_line_has_to_give_a_date_in_iso_8601(read):
+    assert "is not a 'date'" in read('{"day": "01/02/2026"}', DATED, "rows.jsonl").cases[0].problem
 
 
 def test_one_column_keeps_its_commas(read):

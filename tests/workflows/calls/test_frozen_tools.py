@@ -75,7 +75,7 @@ async def test_an_order_given_with_no_worker_bars_the_first_call_of_the_next(rig
 
 async def test_a_freeze_reaches_the_sub_teams_tool_of_that_name(rig):
     rig.write_other("below", "on_failure: hold\nflow: [{tool: pay}]", PAY)
-    hold = await rig.held("on_failure: hold\nflow: [{approval: Go?}, {team: below}]")
+    hold = await rig.held("flow: [{approval: Go?}, {team: below}]")
     assert await rig.client.freeze_tool(rig.name, "pay", by="ann")
     await rig.answer(hold, "approve")
     [why] = await waits(rig)
