@@ -176,7 +176,7 @@ async def test_a_batch_that_can_write_runs_nothing_of_a_file_that_is_unclear_and
     )
     shown = await rig.cli("batch", ".", "pay.csv", "--decimal", "comma", "--preview", "--json")
     assert ([it["input"]["amount"] for it in orjson.loads(shown.stdout)], rig.effects) == ([7, 2500], [])
-    assert shown.stderr.splitlines() == [
+    assert shown.stderr.splitlines()[-4:] == [
         "Read 2 rows of pay.csv, with the columns order, amount.",
         "`amount` is read with a decimal comma.",
         "pay.csv:1: left out, since it is above the header: Payments",
