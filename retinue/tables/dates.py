@@ -45,6 +45,8 @@ def _time_in(parts: re.Match[str]) -> time:
     if not parts["time"]:
         return time()
     hour, _, rest = parts["time"].partition(":")
+    if parts["half"] and int(hour) > 12:
+        raise ValueError(hour)
     hours = int(hour) % 12 + 12 * (parts["half"] in "Pp") if parts["half"] else int(hour)
     return time.fromisoformat(f"{hours:02}:{rest}{parts['zone'] or ''}")
 
@@ -68,6 +70,8 @@ class DateColumn:
 
     def read(self, cell: Cell) -> str:
         """The date in ISO 8601."""
+        if self._has_time and isinstance(cell, str) and re.match(r"\d{4}-\d\d-\d\d", cell):
+            return cell
         if isinstance(cell, date):
             moment = cell if isinstance(cell, datetime) else datetime.combine(cell, time())
         elif not (isinstance(cell, str) and (found := readings(cell))):
@@ -75,9 +79,7 @@ class DateColumn:
         else:
             moment = self._choose(cell, found)
         if self._has_time:
-            return (
-                cell if isinstance(cell, str) and re.match(r"\d{4}-\d\d-\d\d", cell) else moment.isoformat()
-            )
+            return moment.isoformat()
         if moment.time() != time():
             raise ValueError(f"is {cell}, which has a time of day, and the team takes only a date")
         return moment.date().isoformat()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from retinue.schemas.errors import RetinueError, suggest
 from retinue.tables import header, separated
-from retinue.tables.table import Declared, Options, Record, Table
+from retinue.tables.table import Declared, Options, Record, Row, Table
 from retinue.tables.text import json_lines, text_of
 
 SEPARATED = (".csv", ".tsv")
@@ -19,14 +19,14 @@ def read(path: Path, options: Options | None = None, declared: Declared | None =
     """A file's one table, without the empty rows. A row that cannot be read has a `problem`."""
     options, declared, suffix = options or Options(), declared or Declared(), path.suffix.lower()
     if suffix in WORKBOOKS:
-        return _chosen_sheet(path, options.sheet, declared)
+        return _chosen_sheet(path, options, declared)
     if options.sheet is not None:
         raise RetinueError(f"{path} is not a workbook, so it has no sheets; leave out --sheet")
     if suffix in JSON_LINES:
         return Table(path, rows=list(json_lines(path, text_of(path, options.encoding))))
     if suffix not in (*SEPARATED, ".txt"):
         raise RetinueError(f"{path} is not named .csv, .tsv, .xlsx or .jsonl; save it as one of those")
-    return separated.table_in(path, text_of(path, options.encoding), declared)
+    return separated.table_in(path, text_of(path, options.encoding), declared, as_is=options.as_is)
 
 
 def read_all(path: Path, encoding: str | None = None) -> list[Table]:
@@ -34,7 +34,7 @@ def read_all(path: Path, encoding: str | None = None) -> list[Table]:
     if path.suffix.lower() not in WORKBOOKS:
         return [read(path, Options(encoding))]
     return [
-        header.fill(Table(path, name), records, Declared(), _NAME_IT)
+        _sheet_alone(Table(path, name), records)
         if is_visible
         else Table(path, name, unread=["the whole sheet, which is hidden"])
         for name, (records, is_visible) in _sheets_in(path).items()
@@ -42,9 +42,18 @@ def read_all(path: Path, encoding: str | None = None) -> list[Table]:
     ]
 
 
-def _chosen_sheet(path: Path, wanted: str | None, declared: Declared) -> Table:
+def _sheet_alone(table: Table, records: list[Record]) -> Table:
+    """A sheet that is no table, such as a page of notes, keeps no other sheet from being read."""
+    try:
+        return header.fill(table, records, Declared(), _NAME_IT)
+    except RetinueError as error:
+        reason = str(error).removeprefix(table.place).partition(": ")[2]
+        return Table(table.path, table.sheet, rows=[Row(records[0].line, problem=reason)])
+
+
+def _chosen_sheet(path: Path, options: Options, declared: Declared) -> Table:
     """The sheet that is asked for, or else the only visible one that could be meant."""
-    sheets = _sheets_in(path)
+    sheets, wanted = _sheets_in(path), options.sheet
     if wanted is not None:
         if not (names := [name for name in sheets if name.casefold() == wanted.casefold()]):
             raise RetinueError(f"{path} has no sheet `{wanted}`; {suggest(wanted, sheets)}")
@@ -60,7 +69,7 @@ def _chosen_sheet(path: Path, wanted: str | None, declared: Declared) -> Table:
     table = Table(path, names[0])
     if others := [name for name, (records, _) in sheets.items() if records and name != table.sheet]:
         table.unread.append(f"the other sheets: {', '.join(others)}")
-    return header.fill(table, sheets[table.sheet][0], declared, _NAME_IT)
+    return header.fill(table, sheets[table.sheet][0], declared, _NAME_IT, as_is=options.as_is)
 
 
 def _sheets_in(path: Path) -> dict[str, tuple[list[Record], bool]]:

@@ -7,6 +7,7 @@ title or a note.
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from retinue.schemas.errors import RetinueError
 from retinue.tables.table import Cell, Declared, Record, Row, Table, column_name
@@ -19,7 +20,8 @@ USUAL_NAMES = frozenset(
 """The usual names of a table's main column. A first row with one of them is a header, however narrow it is."""
 
 _FIGURE = re.compile(r"[-+]?\d[\d\s:/.,T-]*")
-_ROW_NUMBER = re.compile(r"0|[1-9]\d{0,6}")
+_SPLIT_NUMBER = re.compile(r"[-+]?[\d.]+,\d\d(\d(\.\d+)?)?")
+_YEAR = re.compile(r"(19|20)\d\d")
 _SENTENCE = re.compile(r".{12}.*\w[.!。]|.{120,}", re.DOTALL)
 
 
@@ -27,49 +29,50 @@ def names_in(record: Record) -> set[str]:
     return {column_name(cell) for cell in record.cells if isinstance(cell, str)}
 
 
-def declared_in(record: Record, declared: Declared) -> int:
-    """How many declared columns a row names, or 0 if it lacks a required one."""
-    names = names_in(record)
-    return len(names & (declared.required | declared.optional)) if declared.required <= names else 0
-
-
 def declared_header(records: Sequence[Record], declared: Declared) -> int | None:
-    """The index of the first row that names the most declared columns, or None if no row has the required ones."""
-    counts = [declared_in(record, declared) for record in records[:SEARCHED_ROWS]]
-    if not any(counts):
+    """The index of the first row that has all the required columns. None if none does, or none is required."""
+    has_them = [
+        bool(declared.required) and declared.required <= names_in(it) for it in records[:SEARCHED_ROWS]
+    ]
+    if not any(has_them):
         return None
-    place = counts.index(max(counts))
+    place = has_them.index(True)
     # A title may be the very name of a column.
-    is_title = len(records[place].cells) == 1 and counts[place + 1 : place + 2] == [counts[place]]
-    return place + is_title
+    return place + (len(records[place].cells) == 1 and has_them[place + 1 : place + 2] == [True])
 
 
-def undeclared_header(records: Sequence[Record]) -> int:
-    """The index of the first row that is neither a title, with one cell, nor a note, with a label and a value."""
+def undeclared_header(records: Sequence[Record], declared: Declared) -> int:
+    """The index of the first row that is neither a title, with one cell, nor a note."""
     sample = records[:SEARCHED_ROWS]
     widths = Counter(len(record.cells) for record in sample if len(record.cells) > 1)
     usual = max(widths, key=lambda width: (widths[width], width), default=1)
     for place, record in enumerate(sample):
         filled = [cell for cell in record.cells if cell != ""]
-        is_narrow = len(record.cells) < usual
         if len(filled) == 1:
             # pandas leaves the first column unnamed.
             is_header = usual == 1 or (usual == 2 and record.cells[0] == "")
-        elif len(filled) == 2 and not names_in(record) & USUAL_NAMES:
-            is_header = not (is_narrow or _is_figure(filled[1]) or str(filled[0]).endswith((":", "：")))
-        else:
+        elif names_in(record) & (USUAL_NAMES | declared.optional):
             is_header = True
+        else:
+            is_header = len(record.cells) >= usual and not _is_a_label_with_its_value(filled)
         if is_header:
             return place
     return 0
 
 
-def fill(table: Table, records: list[Record], declared: Declared, remedy: str) -> Table:
+def _is_a_label_with_its_value(cells: list[Cell]) -> bool:
+    colons = [str(cell).endswith((":", "：")) for cell in cells]
+    return len(cells) == 2 and (_is_figure(cells[1]) or colons == [True, False])
+
+
+def fill(
+    table: Table, records: list[Record], declared: Declared, remedy: str, *, as_is: bool = False
+) -> Table:
     """Give a table its columns and rows. `remedy` is for a row that has a cell under no name."""
     if not records:
         return table
     if (place := declared_header(records, declared)) is None:
-        place = undeclared_header(records)
+        place = undeclared_header(records, declared)
         _refuse_data_as_header(table, records[:place], records[place])
     header, below = records[place], records[place + 1 :]
     table.left_out = {it.line: f"it is above the header: {it.shown}" for it in records[:place]}
@@ -85,26 +88,57 @@ def fill(table: Table, records: list[Record], declared: Declared, remedy: str) -
     is_even = sum(len(it.cells) + it.empty_at_end <= width for it in below) * 2 >= len(below)
     for record in below:
         cells = record.cells
-        # A separator inside a cell pushes the rest to the right, and the last of them may be empty.
-        is_shifted = is_even and len(cells) == len(names) > 1 and len(cells) + record.empty_at_end > width
         if record.problem:
-            table.rows.append(Row(record.line, problem=record.problem))
-        elif len(cells) > len(names) or any(cells[at] != "" for at in unnamed if at < len(cells)):
-            table.rows.append(Row(record.line, problem=f"it has a cell under no column's name; {remedy}"))
-        elif is_shifted:
-            table.rows.append(Row(record.line, problem=f"it has more cells than the header; {remedy}"))
-        elif cells == header.cells:
+            table.rows.append(Row(record.line, problem=record.problem, is_unclear=record.is_unclear))
+            continue
+        if len(cells) == len(names) and all(map(_is_named_alike, cells, header.cells)) and not as_is:
             table.left_out[record.line] = "it repeats the header"
+            continue
+        if len(cells) > len(names) or any(cells[at] != "" for at in unnamed if at < len(cells)):
+            problem = f"it has a cell under no column's name; {remedy}"
+        elif (
+            len(cells) + record.empty_at_end > width > 1
+            and not as_is
+            and _is_shifted(cells, names, is_even=is_even)
+        ):
+            problem = f"it has more cells than the header; {remedy}, or add --as-is"
+        elif (
+            len(cells) > 1
+            and names[0]
+            and _is_named_alike(cells[0], names[0])
+            and not as_is
+            and not any(map(_is_figure, cells))
+        ):
+            problem = (
+                "it looks like the header of another table; give each table a file of its own, or add --as-is"
+            )
         else:
             named = {name: cell for name, cell in zip(names, cells, strict=False) if name}
             table.rows.append(Row(record.line, dict.fromkeys(table.columns, "") | named))
+            continue
+        table.rows.append(Row(record.line, problem=problem, is_unclear=True))
     return table
+
+
+def _is_named_alike(cell: Cell, name: Cell) -> bool:
+    return len(str(cell)) <= 2 * len(str(name)) and column_name(str(cell)) == column_name(str(name))
+
+
+def _is_shifted(cells: list[Cell], names: list[str], *, is_even: bool) -> bool:
+    """Whether a separator inside a cell has pushed the rest to the right, so that only empty cells are left over.
+
+    `is_even` says that most rows are no wider than the header. Some programs end every row with a separator.
+    """
+    has_a_split_number = any(
+        _SPLIT_NUMBER.fullmatch(f"{first},{second}") for first, second in pairwise(cells)
+    )
+    return has_a_split_number or (is_even and len(cells) == len(names))
 
 
 def _name_first_column(table: Table, names: list[str], below: list[Record]) -> int:
     """Deal with the unnamed column that pandas and R write first. Returns 1 if it is to be left out."""
     cells = [record.cells[0] for record in below if record.cells and record.cells[0] != ""]
-    if cells and all(_ROW_NUMBER.fullmatch(str(cell)) for cell in cells):
+    if cells and any(all(str(cell) == str(n) for n, cell in enumerate(cells, start)) for start in (0, 1)):
         table.unread.append("the first column, which has no name and holds only row numbers")
         return 1
     if cells and "index" not in map(column_name, names):
@@ -121,10 +155,9 @@ def _refuse_data_as_header(table: Table, above: list[Record], header: Record) ->
         is_data = len(names[0].split()) > 3 or names[0].endswith(("?", "？", "!", "。"))
     else:
         is_data = any(map(_SENTENCE.fullmatch, names))
-    figures = [
-        cell for cell in header.cells if _is_figure(cell) and not re.fullmatch(r"(19|20)\d\d", str(cell))
-    ]
-    is_doubtful = len(names) <= 2 or any(len(record.cells) > 1 for record in above)
+    figures = [cell for cell in header.cells if _is_figure(cell)]
+    # A wide table may name its later columns by dates.
+    is_doubtful = len(names) <= 2 or _is_figure(header.cells[0]) or any(len(it.cells) > 1 for it in above)
     if is_data or (figures and is_doubtful):
         columns = "the column, `text`" if len(names) == 1 else "the columns"
         raise RetinueError(
@@ -133,4 +166,5 @@ def _refuse_data_as_header(table: Table, above: list[Record], header: Record) ->
 
 
 def _is_figure(cell: Cell) -> bool:
-    return not isinstance(cell, str) or bool(_FIGURE.fullmatch(cell))
+    """Whether a cell is a number or a date. A year is not, since it often names a column."""
+    return (not isinstance(cell, str) or bool(_FIGURE.fullmatch(cell))) and not _YEAR.fullmatch(str(cell))

@@ -51,12 +51,19 @@ class NumberColumn:
         self._stated = stated
         self._seen: dict[DecimalMark, str] = {}
         self._by_wholeness: set[DecimalMark] = set()
+        settled = unsettled = 0
         for cell in cells:
             if isinstance(cell, str) and not cell.isdecimal():
                 if len(found := readings(cell)) == 1:
                     self._seen.setdefault(next(iter(found)), cell)
+                    settled += 1
                 elif is_whole and len(whole := _whole_ones(found)) == 1:
                     self._by_wholeness |= whole.keys()
+                else:
+                    unsettled += len(set(found.values())) > 1
+        # One cell may be a typing error, and must not rescale several others.
+        if settled == 1 and unsettled > 1:
+            self._seen = {}
 
     @property
     def mark(self) -> DecimalMark | None:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import DATA_FILE_BYTES
 from retinue.tables import header
-from retinue.tables.table import Cell, Declared, Record, Table, record_of
+from retinue.tables.table import Cell, Declared, Record, Table, column_name, record_of
 
 _SEPARATORS = ",;\t|"
 # No text holds this one, so each line is then one cell.
@@ -19,7 +20,7 @@ _FENCED = re.compile(r"```\w*\n(.*\n)```\s*", re.DOTALL)
 _SAMPLE_CHARACTERS = 200_000
 
 
-def table_in(path: Path, text: str, declared: Declared) -> Table:
+def table_in(path: Path, text: str, declared: Declared, *, as_is: bool) -> Table:
     csv.field_size_limit(DATA_FILE_BYTES)
     if fenced := _FENCED.fullmatch(text):
         text = f"\n{fenced[1]}"
@@ -28,7 +29,12 @@ def table_in(path: Path, text: str, declared: Declared) -> Table:
     else:
         separator = _separator_of(text[:_SAMPLE_CHARACTERS], declared)
     remedy = f"put quotes around text that holds `{separator}`, or name the column"
-    table = header.fill(Table(path), list(_records(text, separator)), declared, remedy)
+    try:
+        table = header.fill(
+            Table(path), list(_records(text, separator, as_is=as_is)), declared, remedy, as_is=as_is
+        )
+    except _TooManyQuotes as error:
+        raise RetinueError(f"{path}:{error}: too many quotes are never closed; save the file again") from None
     if long := [row.line for row in table.rows if row.data and any("\n" in it for it in row.data.values())]:
         table.remarks.append(
             f"Rows with a cell of several lines: {len(long):,}. The first is at line {long[0]}."
@@ -36,9 +42,13 @@ def table_in(path: Path, text: str, declared: Declared) -> Table:
     return table
 
 
-def _records(text: str, separator: str) -> Iterator[Record]:
+class _TooManyQuotes(Exception):
+    pass
+
+
+def _records(text: str, separator: str, *, as_is: bool = True) -> Iterator[Record]:
     """The records that are not empty. After one that cannot be parsed, parsing starts again at the next line."""
-    source, line = io.StringIO(text), 1
+    source, line, read_twice = io.StringIO(text), 1, 0
     while (start := source.tell()) < len(text):
         reader = csv.reader(
             iter(source.readline, ""), delimiter=separator, skipinitialspace=True, strict=True
@@ -47,38 +57,39 @@ def _records(text: str, separator: str) -> Iterator[Record]:
             cells: list[Cell] = [cell.strip() for cell in next(reader)]
             problem, lines = "", reader.line_num
         except csv.Error:
+            if (read_twice := read_twice + source.tell() - start) > 100 * len(text):
+                raise _TooManyQuotes(line) from None
             source.seek(start)
             cells, lines = [cell.strip() for cell in source.readline().split(separator)], 1
             # Much TSV is written with no quoting at all.
             problem = "" if separator == "\t" else "a quote is never closed, or its cell goes on after it"
-        if lines > 1 and _swallows_rows(text[start : source.tell()], separator, len(cells)):
+        if (
+            lines > 1
+            and not as_is
+            and any(_swallows_rows(str(cell), separator, len(cells)) for cell in cells)
+        ):
             problem = (
                 f"a quote joins the lines {line} to {line + lines - 1} into one row, and they look like "
-                "several; remove the quote, or if the cell is meant so, save the file as .xlsx"
+                "several; remove the quote, or if the cell is meant so, add --as-is"
             )
         if (record := record_of(line, cells, problem)).cells:
+            record.is_unclear = bool(problem)
             yield record
         line += lines
 
 
-def _swallows_rows(source: str, separator: str, width: int) -> bool:
+def _swallows_rows(cell: str, separator: str, width: int) -> bool:
     """Whether a cell of several lines has begun with a stray quote, and ended with another such as that of `27"`.
 
-    Its lines then have as many separators each as a whole row. In prose, a space follows a comma.
+    It then holds about a row's separators for each line. In prose, a comma has a space or three digits after it.
     """
-    if separator == _NONE:
+    if not (breaks := len(re.findall(r"\n+", cell))):
         return False
-    lines = [line for line in source.split("\n") if line.strip()]
-    is_spaced = re.match(rf'[^"]*{re.escape(separator)} ', lines[0])
-    pattern = re.compile(re.escape(separator) + ("" if is_spaced or separator == "\t" else "(?! )"))
-    first, *rest = [len(pattern.findall(line)) + 1 for line in lines]
-    if first < max(width, 2) or not rest:
-        return False
-    whole = rest.count(first)
-    if first > 2:
-        return whole * 2 >= len(rest)
-    # With two columns, one separator in a line proves little.
-    return whole == len(rest) and (whole > 1 or bool(re.search(r'\d"', lines[-1])))
+    inside = len(re.findall(r",(?! |\d{3}\b)" if separator == "," else re.escape(separator), cell))
+    if width > 2:
+        return inside >= max(width - 1, breaks * (width - 1) / 2)
+    # With so few columns, separators prove little.
+    return inside >= breaks * (width - 1) and (cell[-1].isdigit() or inside > 1)
 
 
 def _separator_of(text: str, declared: Declared) -> str:
@@ -90,19 +101,21 @@ def _separator_of(text: str, declared: Declared) -> str:
         if (place := header.declared_header(sample, declared)) is not None
     }
     if headers:
-        best = max(headers, key=lambda it: (header.declared_in(headers[it], declared), _width(headers[it])))
+        # Under a wrong separator, a title that is a column's name is all that matches.
+        first_line = min(record.line for record in headers.values())
+        best = max(headers, key=lambda it: (headers[it].line <= first_line + 2, _width(headers[it])))
         return best if _width(headers[best]) > 1 else _NONE
 
     def fit(separator: str) -> tuple[float, int]:
         if not (sample := samples[separator]):
             return 0, 0
-        start = header.undeclared_header(sample)
+        start = header.undeclared_header(sample, declared)
         width = len(sample[start].cells)
         fitting = sum(1 < len(it.cells) <= width and not it.problem for it in sample[start:])
         return (fitting / len(sample), width) if width > 1 else (0, 0)
 
     best, first = max(_SEPARATORS, key=fit), text.strip().partition("\n")[0].strip('" ')
-    if first.casefold() in header.USUAL_NAMES:
+    if column_name(first) in header.USUAL_NAMES | declared.optional:
         return _NONE
     # One column, saved with an empty one beside it.
     trailing = next((it for it in _SEPARATORS if first.endswith(it)), _NONE)

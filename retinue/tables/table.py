@@ -29,7 +29,8 @@ class Options:
     sheet: str | None = None
     decimal: DecimalMark | None = None
     dates: DateOrder | None = None
-    keeps_totals: bool = False
+    as_is: bool = False
+    """Rows that look like totals or headers are data, and cells of several lines are meant."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Record:
     cells: list[Cell]
     problem: str = ""
     empty_at_end: int = 0
+    is_unclear: bool = False
 
     @property
     def shown(self) -> str:
@@ -61,6 +63,8 @@ class Row:
     """A table's row maps each column's name to a `Cell`. A JSON line is whatever it holds."""
     problem: str = ""
     """Why the row cannot be read."""
+    is_unclear: bool = False
+    """The problem is in how to read the file, and not in one value, so other rows may be misread too."""
 
 
 @dataclass

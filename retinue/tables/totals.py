@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -9,16 +10,19 @@ from retinue.tables import numbers
 from retinue.tables.table import Cell, Row, Table
 
 _WORDS = (
-    r"(?:grand |sub[- ]?|sous-|running )?totals?|sum|totale|totaal|totalt|som|soma|somme|suma|summa|razem|celkem"
-    "|toplam|(?:gesamt|zwischen|end)?summe|gesamt(?:betrag|ergebnis)?|insgesamt|ergebnis|итого|всего"
-    "|[合总總小共総][计計]|总和|总额|汇总|합계|총계|소계"
+    r"(?:grand |sub[- ]?|sous-)?totals?|totale|totaal|totalt|razem|celkem|toplam|\w*summe|gesamt\w*|insgesamt"
+    "|итого|всего"
 )
-_LABEL = re.compile(rf"\W*(?:{_WORDS})\W*", re.IGNORECASE)
-_LABELLED = re.compile(rf"(?:^|\W)(?:{_WORDS})(?:\W|$)", re.IGNORECASE)
-_LONGEST_LABEL = 60
+_CHARACTERS = "[合总總小共総累][计計]|总和|总额|汇总|합계|총계|소계"
+# These often mean something else, so they count only beside a sum.
+_VAGUE = "sum|som|soma|somme|suma|summa|net|netto|gross|brutto|balance|due|to pay|ergebnis|all"
+_NAMES_A_TOTAL = re.compile(rf"\b(?:{_WORDS})\b|{_CHARACTERS}", re.IGNORECASE)
+_IS_ONLY_THAT = re.compile(rf"[\s*=-]*(?:{_WORDS}|{_CHARACTERS}|sum)[\s*:：=]*", re.IGNORECASE)
+_HINTS_AT_A_TOTAL = re.compile(rf"\b(?:{_VAGUE})\b", re.IGNORECASE)
+_LONGEST_LABEL = 40
 _CURRENCY = re.compile(r"^[$€£¥￥]\s*|\s*([€元]|[A-Z]{3})$")
 
-Figures = dict[tuple[str, str], Decimal]
+_Figures = dict[tuple[str, str], Decimal]
 """A row's numbers, by column and decimal mark."""
 
 
@@ -35,65 +39,88 @@ class _Sum:
         """A spreadsheet adds before it rounds, so each term may be off by half of its last digit."""
         places = -int(figure.as_tuple().exponent)
         slack = Decimal(self.terms) / 2 / 10**places if places > 0 else 0
-        return self.terms > 0 and abs(self.value - figure) <= slack
+        return abs(self.value - figure) <= slack
 
 
-def take_out(table: Table) -> None:
-    """Leave out each row that is labelled as a total and is the sum of the rows above it.
+class _Sums:
+    """The sums of all rows so far, and of those since the last total."""
 
-    A row for which only one of the two holds may be a total or data, so it gets a problem.
+    def __init__(self) -> None:
+        self._whole, self.section = (defaultdict[tuple[str, str], _Sum](_Sum) for _ in range(2))
+
+    def add(self, figures: _Figures) -> None:
+        for key, figure in figures.items():
+            self._whole[key].add(figure)
+            self.section[key].add(figure)
+
+    def terms_in(self, figures: _Figures) -> dict[str, int]:
+        """For each of a row's columns, how many of the rows above add up to its number. 0 if they do not."""
+        terms = dict.fromkeys((column for column, _ in figures), 0)
+        for key, figure in figures.items():
+            for above in (self._whole[key], self.section[key]):
+                terms[key[0]] = max(terms[key[0]], above.terms if above.is_shown_as(figure) else 0)
+        return terms
+
+
+def take_out(table: Table, amounts: Sequence[str]) -> None:
+    """Leave out each row that has a word for a total, and whose amounts are all sums of the rows above it.
+
+    A row that has only some of those signs gets a problem. With no `amounts`, any column may hold one.
     """
     readable = [row for row in table.rows if row.data]
-    last = next((row for row in reversed(readable) if _figures_in(row, table.columns)), None)
-    labelled = {row.line for row in readable if any(map(_mentions_total, row.data.values()))}
-    suspects = [row for row in readable if row.line in labelled or row is last]
-    columns = list({name for row in suspects for name, _ in _figures_in(row, table.columns)})
-    whole, section = (defaultdict[tuple[str, str], _Sum](_Sum) for _ in range(2))
-    kept = []
+    labels = {row.line: found for row in readable if (found := _labels_in(row))}
+    last = next((row for row in reversed(readable) if _figures_in(row, amounts or table.columns)), None)
+    suspects = [row for row in readable if row.line in labels or row is last]
+    columns = amounts or list({name for row in suspects for name, _ in _figures_in(row, table.columns)})
+    sums, kept, has_totals = _Sums(), [], False
     for row in table.rows:
         figures = _figures_in(row, columns) if row.data else {}
-        if figures and (row.line in labelled or row is last):
-            sums = [(it[key], figure) for key, figure in figures.items() for it in (whole, section)]
-            sums = [(above, figure) for above, figure in sums if above.is_shown_as(figure)]
-            if sums and row.line in labelled and (_starts_with_label(row) or _is_telling(sums, terms=2)):
+        if row.line in labels or row is last:
+            terms, is_at_the_end = sums.terms_in(figures), last is not None and row.line >= last.line
+            own = labels.get(row.line, [])
+            is_named = any(_NAMES_A_TOTAL.search(it) or _IS_ONLY_THAT.fullmatch(it) for it in own)
+            # One row above may have the same amount by chance.
+            if is_named and terms and min(terms.values()) >= (1 if has_totals or is_at_the_end else 2):
                 table.left_out[row.line] = "it is the total of the rows above it"
-                section.clear()
+                sums.section.clear()
+                has_totals = True
                 continue
-            if problem := _doubt_about(row, is_sum=_is_telling(sums, terms=3)):
-                row, figures = Row(row.line, problem=f"{problem}; remove it, or add --keep-totals"), {}
-        for key, figure in figures.items():
-            whole[key].add(figure)
-            section[key].add(figure)
+            is_suspect = any(map(_IS_ONLY_THAT.fullmatch, own)) or (
+                is_named and (has_totals or is_at_the_end)
+            )
+            if is_suspect and (is_at_the_end or figures):
+                row = _doubted(row, "it is labelled as a total, and is not the sum of the rows above it")
+            elif _is_telling(row, figures, terms, is_named=is_named, is_labelled=bool(own)):
+                row = _doubted(row, "it is the sum of the rows above it, so it may be their total")
+        sums.add(figures if row.data else {})
         kept.append(row)
     table.rows = kept
 
 
-def _doubt_about(row: Row, *, is_sum: bool) -> str:
-    if _starts_with_label(row):
-        return "it is labelled as a total, and is not the sum of the rows above it"
-    return "it is the sum of the rows above it, so it may be their total" if is_sum else ""
-
-
-def _is_telling(sums: list[tuple[_Sum, Decimal]], terms: int) -> bool:
-    """Whether a sum is unlikely to be chance, as 1 + 2 = 3 and 100 + 200 + 300 = 600 may well be."""
-    return any(
-        above.terms >= terms and len(figure.normalize().as_tuple().digits) >= terms for above, figure in sums
+def _is_telling(
+    row: Row, figures: _Figures, terms: dict[str, int], *, is_named: bool, is_labelled: bool
+) -> bool:
+    """Whether a row is a sum by more than chance, as 10 + 20 = 30 may well be."""
+    if is_named:
+        return any(terms.values())
+    fewest = min(terms.values(), default=0)
+    is_odd = "" in row.data.values() or any(
+        len(it.normalize().as_tuple().digits) > 2 for it in figures.values()
     )
+    return fewest >= (2 if is_labelled or is_odd else 3)
 
 
-def _starts_with_label(row: Row) -> bool:
-    first = next(
-        (cell for cell in row.data.values() if isinstance(cell, str) and not _is_blank_or_figure(cell)), ""
-    )
-    return len(first) <= _LONGEST_LABEL and bool(_LABEL.fullmatch(_unspaced(first)))
+def _doubted(row: Row, reason: str) -> Row:
+    return Row(row.line, problem=f"{reason}; remove it, or if it is data, add --as-is", is_unclear=True)
 
 
-def _is_blank_or_figure(cell: str) -> bool:
-    return not any(map(str.isalpha, cell))
-
-
-def _mentions_total(cell: Cell) -> bool:
-    return isinstance(cell, str) and len(cell) <= _LONGEST_LABEL and bool(_LABELLED.search(_unspaced(cell)))
+def _labels_in(row: Row) -> list[str]:
+    texts = (_unspaced(it) for it in row.data.values() if isinstance(it, str) and len(it) <= _LONGEST_LABEL)
+    return [
+        it
+        for it in texts
+        if (_NAMES_A_TOTAL.search(it) or _HINTS_AT_A_TOTAL.search(it)) and it[-1] not in "?？."
+    ]
 
 
 def _unspaced(label: str) -> str:
@@ -101,7 +128,7 @@ def _unspaced(label: str) -> str:
     return label if label.isascii() else re.sub(r"(?<=[\u3400-\u9fff])\s+", "", label)
 
 
-def _figures_in(row: Row, columns: list[str]) -> Figures:
+def _figures_in(row: Row, columns: Sequence[str]) -> _Figures:
     return {
         (name, mark): figure
         for name in columns

@@ -16,7 +16,7 @@ from retinue.tables import Declared, Options, Row, Table, column_name, totals
 from retinue.tables.numbers import NumberColumn
 from retinue.tables.table import Ambiguous, DecimalMark, as_json
 from retinue.teams.validation import mismatch
-from retinue.trials.cells import Column
+from retinue.trials.cells import Column, kind_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +55,10 @@ def read_cases(
     """
     options, schema = options or Options(), team.input_json_schema
     table = tables.read(path, options, _declared(schema, column, expected))
-    if table.columns and not options.keeps_totals:
-        totals.take_out(table)
+    if table.columns and not options.as_is:
+        fields = schema.get("properties", {}).items()
+        amounts = {column_name(name) for name, own in fields if kind_of(own) in ("integer", "number")}
+        totals.take_out(table, [name for name in table.columns if column_name(name) in amounts])
     if not table.rows:
         raise RetinueError(f"{table.place} has no rows below its header")
     if are_scored and expected is None:
@@ -84,7 +86,7 @@ def _declared(schema: JsonSchema, column: str | None, expected: str | None) -> D
 
 def _case_of(row: Row, reader: "_Cells | _JsonLines", schema: JsonSchema) -> Case:
     if row.problem:
-        return Case(row.line, problem=row.problem, is_unclear=True)
+        return Case(row.line, problem=row.problem, is_unclear=row.is_unclear)
     try:
         given, expected = reader.read(row.data)
         TaskRequest(input=given).within_limits()

@@ -24,10 +24,8 @@ class Column:
         """`schema` is None for a column that the team does not declare."""
         self._name = name
         self._is_declared = schema is not None
-        choices = (schema or {}).get("anyOf", [schema or {}])
-        self._schema: JsonSchema = next((it for it in choices if it.get("type") != "null"), {})
-        kinds = self._schema.get("type")
-        self._kind = next((it for it in kinds if it != "null"), None) if isinstance(kinds, list) else kinds
+        self._schema = _own_schema(schema or {})
+        self._kind = kind_of(self._schema)
         self._numbers, self._dates = None, None
         if self._kind in ("integer", "number"):
             self._numbers = NumberColumn(cells, options.decimal, is_whole=self._kind == "integer")
@@ -55,7 +53,6 @@ class Column:
 
     def _typed(self, cell: Cell) -> Any:
         if not self._is_declared:
-            refuse_rounded(str(cell))
             return as_json(cell)
         if cell == "":
             raise ValueError("is empty")
@@ -84,6 +81,18 @@ class Column:
             if self._schema:
                 raise ValueError('has to be JSON, such as ["a", "b"]') from None
             return text
+
+
+def kind_of(schema: JsonSchema) -> str | None:
+    """The one type that a field has, apart from null."""
+    kinds = _own_schema(schema).get("type")
+    others = [kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if kind != "null"]
+    return others[0] if len(others) == 1 else None
+
+
+def _own_schema(schema: Any) -> JsonSchema:
+    choices = schema.get("anyOf", [schema]) if isinstance(schema, dict) else []
+    return next((it for it in choices if isinstance(it, dict) and it.get("type") != "null"), {})
 
 
 def is_the_same(value: Any, expected: Any, decimal: DecimalMark | None = ".") -> bool:

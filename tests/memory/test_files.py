@@ -86,6 +86,7 @@ def test_a_workbook_gives_the_rows_of_each_visible_sheet(tmp_path):
     for name in ("EU", "US", "Old"):
         (sheet := book.create_sheet(name)).append(["ID", "Text", "Price"])
         sheet.append([1, f"Sold in {name}.", 2.5])
+    book["Sheet"].append(["Please read this before you change anything!"])
     book["Old"].sheet_state = "hidden"
     book.save(file := tmp_path / "faq.xlsx")
     files = read_files({file: "source"})
@@ -121,3 +122,24 @@ async def test_an_embedder_of_sentence_transformers_has_its_own_index_and_names_
     assert embedder("local:a/b").id != embedder("sentence-transformers:a/b").id
     with pytest.raises(EmbedderError, match=r"retinue\[sentence-transformers]"):
         await embedder("sentence-transformers:a/b").vectors(["你好"])
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        (
+            "$25<sup>1</sup>, not <strike>35</strike><p hidden>9<p style='display: none'>8",
+            "$25^1^, not ~~35~~",
+        ),
+        ("<ol start=3><li><h3>C#</h3>Go<li>Stop</ol>", "3. C#\n   Go\n4. Stop"),
+        (
+            "<table><tr><td rowspan=2>EU<td>A|B<td>1<tr><td colspan=2>Pro</table>",
+            "| EU | A\\|B | 1 |\n| --- | --- | --- |\n| EU | Pro | Pro |",
+        ),
+        (b"<meta charset=iso-8859-1><p>\x805", "€5"),
+        ("<p>x" * 2000, "\n\n".join("x" * 2000)),
+    ],
+    ids=range(5),
+)
+def test_a_page_keeps_its_meaning(read, page, text):
+    assert entries(read("a.html", page)) == [("a.html#a", "a", text)]

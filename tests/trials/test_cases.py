@@ -130,7 +130,7 @@ def test_a_file_that_cannot_be_used_says_why(read, content, said):
 )
 def test_numbers_are_read_by_their_whole_column(read, cells, kind, numbers):
     content = "amount;order\n" + "\n".join(f"{cell};x" for cell in cells)
-    assert values(read(content, f"{{amount: {kind}}}", keeps_totals=True)) == numbers
+    assert values(read(content, f"{{amount: {kind}}}", as_is=True)) == numbers
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_a_total_is_left_out_and_named(read, label):
 
 
 def test_subtotals_are_left_out_too_and_a_firm_named_like_a_total_stays(read):
-    rows = "A,1 B,2 Subtotal,3 C,4 Total_Oil,9 Subtotal,13 Total,16".replace(" ", "\n").replace("_", " ")
+    rows = "A,1 Total_Oil,2 Subtotal,3 C,4 D,9 Subtotal,13 Total,16".replace(" ", "\n").replace("_", " ")
     assert values(read(f"order,amount\n{rows}")) == [1, 2, 4, 9]
 
 
@@ -216,7 +216,7 @@ def test_subtotals_are_left_out_too_and_a_firm_named_like_a_total_stays(read):
 def test_a_row_that_may_be_a_total_is_refused_until_the_user_says(read, last, said):
     content = f"order,amount\nA,10.25\nB,20\nC,31\n{last}"
     assert (said in (case := read(content).cases[-1]).problem, case.is_unclear) == (True, True)
-    assert values(read(content, keeps_totals=True))[-1] == float(last.partition(",")[2])
+    assert values(read(content, as_is=True))[-1] == float(last.partition(",")[2])
 
 
 @pytest.mark.parametrize(
@@ -269,7 +269,13 @@ def test_with_no_declared_column_the_header_is_the_first_row_that_is_no_title_or
 
 
 @pytest.mark.parametrize(
-    "content", ["A,12\nB,13", "Where is my order?\nHello", "1,I have lost my card today.\n2,Hi"]
+    "content",
+    [
+        "A,12\nB,13",
+        "1001,Acme,19.99\n1002,Bolt,5.25",
+        "Where is my order?\nHello",
+        "1,I have lost my card today.\n2,Hi",
+    ],
 )
 def test_a_file_with_no_header_is_refused(read, content):
     with pytest.raises(RetinueError, match="looks like data"):
@@ -377,3 +383,95 @@ def test_ten_times_the_rows_take_about_ten_times_the_memory(read, row):
 
     read("order;amount\nA;1")
     assert peak(1000) < 11 * peak(100)
+
+
+def lines(text):
+    return text.replace(" / ", "\n")
+
+
+@pytest.mark.parametrize(
+    ("rows", "amounts"),
+    [
+        ("A,100 / B,250 / C,150 / Total due,500", [100, 250, 150]),
+        ("A,19.99 / Total EUR,19.99", [19.99]),
+        ("A,100 / A,200 / A Total,300 / B,49.99 / B Total,49.99", [100, 200, 49.99]),
+        ("A,19.99 / B,5.25 / 本页合计,25.24", [19.99, 5.25]),
+        ("A,19.99 / B,5.25 / Rechnungssumme,25.24", [19.99, 5.25]),
+        ("A,10 / Som,7 / C,10 / D,20", [10, 7, 10, 20]),
+        ("A,10 / B,20 / C,30", [10, 20, 30]),
+        ("A,1 / Order,Amount / B,5", [1, 5]),
+    ],
+)
+def test_totals_are_told_from_data(read, rows, amounts):
+    assert values(read(lines(f"order,amount / {rows}"))) == amounts
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "order,amount / A,19.99 / B,5.25 / Total amount,40.34",
+        "order,amount / A,19.99 / B,5.25 * / Total (EUR),25.24",
+        "order,amount / A,19.99 / B,5.25 / Net,25.24 / VAT,4.80 / Gross,30.04",
+        "order,amount / A,1000 / B,2500 / C,1500 / Everything,5000",
+        "order,amount / A,10 / B,20 / To pay,30",
+        "order,amount / A,10 / Total,",
+        "order,amount / Shell,45.50 / Total,980.00 / BP,12",
+        "order,amount,note,ref / A,1,250.00,, / B,20,hi, / C,30,,",
+        "order,amount,note / A,19,99, / B,20,50,",
+        'order;amount;note / A;1;"big / B;2; hello / C;3; tv 27" / D;4;x',
+        'order,amount,note,ref / A,1,"big / B,2,x,r / C,3,tv 27",r / D,4,x,r',
+        "order,amount / A,10 / B,20 /  / order,refund / A,5",
+        'order,amount / A,"2,500" / B,"12,00" / C,"1,000"',
+    ],
+)
+def test_a_file_that_may_be_misread_is_unclear(read, content):
+    assert any(case.is_unclear for case in read(lines(content)).cases)
+
+
+def test_only_the_declared_amounts_make_a_total(read):
+    content = lines("order,note,amount / 11,x,5.5 / 12,x,7.25 / 23,total loss claim,900 / 24,x,1")
+    assert values(read(content)) == [5.5, 7.25, 900, 1]
+
+
+def test_a_cell_that_may_have_swallowed_rows_is_refused_until_the_user_says(read):
+    content = lines('text / "hello / my tv is 27" / third')
+    assert read(content, "string").cases[0].is_unclear
+    assert [it.input for it in read(content, "string", as_is=True).cases] == ["hello\nmy tv is 27", "third"]
+    letter = "Please refund\n1,200 EUR and\n2,300 EUR"
+    assert values(read(f'id,text\n1,"{letter}"', "{text: string}"), "text") == [letter]
+
+
+@pytest.mark.parametrize(
+    ("content", "schema", "first"),
+    [
+        ("id,kind / A,invoice / B,note", "{'note?': string}", {"id": "A", "kind": "invoice"}),
+        ("Question:,Answer: / How,By card", "null", {"Question:": "How", "Answer:": "By card"}),
+        ("region,2024 / North,good", "null", {"region": "North", "2024": "good"}),
+        ("Account,DE1,EUR / a,b,c,d / 1,2,3,4", "null", {"a": "1", "b": "2", "c": "3", "d": "4"}),
+        (",name / 1001,a / 1007,b", "null", {"index": "1001", "name": "a"}),
+        (
+            "id,phone / 007,4.91512E+12",
+            "{id: {json_schema: {type: [integer, string]}}}",
+            {"id": "007", "phone": "4.91512E+12"},
+        ),
+        (
+            "at / 2026-01-02T10:00:00.123456789Z",
+            "{at: {json_schema: {format: date-time}}}",
+            {"at": "2026-01-02T10:00:00.123456789Z"},
+        ),
+    ],
+)
+def test_an_ordinary_file_keeps_its_first_row(read, content, schema, first):
+    assert read(lines(content), schema).cases[0].input == first
+
+
+def test_a_workbooks_merged_cells_and_formats_are_kept_and_a_bad_cell_spoils_only_its_row(read):
+    book = workbook(["order", "amount", "currency"], [42, 1, "JPY"], [1234567, 2], ["=A3", "=B3"])
+    book.active.merge_cells("C2:C3")
+    book.active["A2"].number_format, book.active["A3"].number_format = '"INV-"0000', r"00000\-0000"
+    first, second, formulas = read(book).cases
+    assert [(it.input["order"], it.input["currency"]) for it in (first, second)] == [
+        ("INV-0042", "JPY"),
+        ("00123-4567", "JPY"),
+    ]
+    assert ("has not been calculated" in formulas.problem, formulas.is_unclear) == (True, False)

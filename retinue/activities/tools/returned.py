@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -26,11 +27,15 @@ def _prepared(data: Any) -> Any:
     """Without what pydantic fails on: half a character in a key, and pandas' missing time, which is a `datetime`."""
     if type(data) is list or type(data) is tuple:
         return list(map(_prepared, data))
+    if is_dataclass(data) and any(
+        type(it).__name__ == "NaTType" for it in getattr(data, "__dict__", {}).values()
+    ):
+        return _prepared({field.name: getattr(data, field.name) for field in fields(data)})
     if type(data) is not dict:
         return None if type(data).__name__ == "NaTType" else data
     prepared = {_whole(key) if isinstance(key, str) else key: _prepared(it) for key, it in data.items()}
-    if len(prepared) < len(data):
-        raise ValueError("two of its keys differ only in characters that are not text")
+    if len({str(key) if type(key) is int else key for key in prepared}) < len(data):
+        raise ValueError("two of its keys would be the same in JSON")
     return prepared
 
 
@@ -39,6 +44,8 @@ def _plain(unknown: Any) -> Any:
     numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
     if isinstance(unknown, Image | Document):
         return unknown.inline()
+    if numpy and type(unknown).__name__ == "MaskedConstant":
+        return None
     if numpy and isinstance(unknown, numpy.ndarray):
         return list(unknown) if unknown.ndim else unknown[()]
     if numpy and isinstance(unknown, numpy.generic):
@@ -81,7 +88,10 @@ def _of_pandas(data: Any, pandas: Any) -> Any:
             return cells(data)
         if data.index.is_unique and data.index.nlevels == 1:
             return dict(zip(data.index, cells(data), strict=True))
-    table = data if is_numbered else data.reset_index()
+    is_a_column = isinstance(data, pandas.DataFrame) and any(
+        name == data.index.name and cells(column) == cells(data.index) for name, column in data.items()
+    )
+    table = data if is_numbered or is_a_column else data.reset_index()
     if not table.columns.is_unique:
         raise ValueError("it holds a DataFrame with two columns of one name; rename one")
     columns = [cells(column) for _, column in table.items()]

@@ -30,7 +30,7 @@ from retinue.cli.output import (
     protect_stdout,
     say,
 )
-from retinue.cli.trials.files import DateOrder, DecimalMark, KeepTotals, Sheet, options_of, say_what_was_read
+from retinue.cli.trials.files import AsIs, DateOrder, DecimalMark, Sheet, options_of, say_what_was_read
 
 if TYPE_CHECKING:
     from retinue.trials.cases import Case
@@ -54,7 +54,7 @@ async def batch(
     sheet: Sheet = None,
     decimal: DecimalMark = None,
     dates: DateOrder = None,
-    keep_totals: KeepTotals = False,
+    as_is: AsIs = False,
     preview: Annotated[
         bool, typer.Option("--preview", help="Show how each row is read, and run nothing.")
     ] = False,
@@ -76,7 +76,7 @@ async def batch(
     target = resolve_team(team, model)
     async with connected() as client:
         definition = await client.definition(target)
-        options = options_of(encoding, sheet, decimal, dates, keep_totals)
+        options = options_of(encoding, sheet, decimal, dates, as_is)
         read = read_cases(file, definition.team, options, column=column)
         cases = read.cases
         say_what_was_read(read.table)

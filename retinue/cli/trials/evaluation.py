@@ -26,7 +26,7 @@ from retinue.cli.output import (
     protect_stdout,
     say,
 )
-from retinue.cli.trials.files import DateOrder, DecimalMark, KeepTotals, Sheet, options_of, say_what_was_read
+from retinue.cli.trials.files import AsIs, DateOrder, DecimalMark, Sheet, options_of, say_what_was_read
 from retinue.cli.trials.reports import Html, check_report, show
 
 
@@ -67,7 +67,7 @@ async def eval(
     sheet: Sheet = None,
     decimal: DecimalMark = None,
     dates: DateOrder = None,
-    keep_totals: KeepTotals = False,
+    as_is: AsIs = False,
     model: Model = None,
     json: Json = False,
 ) -> None:
@@ -93,7 +93,7 @@ async def eval(
             cases,
             expected=expected,
             column=column,
-            options=options_of(encoding, sheet, decimal, dates, keep_totals),
+            options=options_of(encoding, sheet, decimal, dates, as_is),
             on_read=say_what_was_read,
             field_name=field,
             score=score,

@@ -18,17 +18,18 @@ DateOrder = Annotated[
     Literal["dmy", "mdy", "ymd"] | None,
     typer.Option(help="The order of a date, for a column in which 01/02/2026 could mean two things."),
 ]
-KeepTotals = Annotated[bool, typer.Option("--keep-totals", help="Take rows that look like totals as data.")]
+AsIs = Annotated[
+    bool,
+    typer.Option("--as-is", help="Take every row as data, also one that looks like a total or like several."),
+]
 
 
 def options_of(
-    encoding: str | None, sheet: Sheet, decimal: DecimalMark, dates: DateOrder, keep_totals: bool
+    encoding: str | None, sheet: Sheet, decimal: DecimalMark, dates: DateOrder, as_is: bool
 ) -> "Options":
     from retinue.tables import Options
 
-    return Options(
-        encoding, sheet, None if not decimal else "." if decimal == "point" else ",", dates, keep_totals
-    )
+    return Options(encoding, sheet, None if not decimal else "." if decimal == "point" else ",", dates, as_is)
 
 
 def say_what_was_read(table: "Table") -> None:

@@ -11,7 +11,7 @@ from retinue.cli.output import (
     progress_bar,
     protect_stdout,
 )
-from retinue.cli.trials.files import DateOrder, DecimalMark, KeepTotals, Sheet, options_of, say_what_was_read
+from retinue.cli.trials.files import AsIs, DateOrder, DecimalMark, Sheet, options_of, say_what_was_read
 from retinue.cli.trials.reports import Html, check_report, show
 
 
@@ -35,7 +35,7 @@ async def stress(
     sheet: Sheet = None,
     decimal: DecimalMark = None,
     dates: DateOrder = None,
-    keep_totals: KeepTotals = False,
+    as_is: AsIs = False,
     model: Model = None,
     json: Json = False,
 ) -> None:
@@ -55,7 +55,7 @@ async def stress(
         with protect_stdout():
             async with client.serving(target):
                 if messages is not None:
-                    options = options_of(encoding, sheet, decimal, dates, keep_totals)
+                    options = options_of(encoding, sheet, decimal, dates, as_is)
                     read = read_cases(
                         messages, (await client.definition(target)).team, options, column=column
                     )
