@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from retinue.client import Client as Client
     from retinue.client import TaskHandle as TaskHandle
     from retinue.client import run as run
+    from retinue.console.app import api as api
     from retinue.documents.document import Document as Document
     from retinue.memory.embedders import embed as embed
     from retinue.schemas.envelope import Envelope as Envelope
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from retinue.schemas.hold import Hold as Hold
     from retinue.schemas.image import Image as Image
     from retinue.schemas.memory import Hit as Hit
+    from retinue.schemas.stream import StreamEvent as StreamEvent
     from retinue.teams.builder import Agent as Agent
     from retinue.teams.builder import Team as Team
     from retinue.teams.builder import approval as approval
@@ -46,10 +48,12 @@ _MODULES = {
     "Image": "schemas.image",
     "Hold": "schemas.hold",
     "RetinueError": "schemas.errors",
+    "StreamEvent": "schemas.stream",
     "TaskHandle": "client",
     "TeamError": "teams.problems",
     "ToolContext": "teams.tools.decorator",
     "ToolError": "teams.tools.decorator",
+    "api": "console.app",
     "data_converter": "temporal.encryption",
     "embed": "memory.embedders",
     "load_team": "teams.load",

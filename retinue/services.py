@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from retinue.analytics.database import Database
+from retinue.analytics.streams import Feed
 from retinue.embedded import clickhouse, ollama, temporal
 from retinue.embedded.home import Home
 from retinue.schemas.errors import RetinueError, Unavailable
@@ -56,6 +57,7 @@ class Services:
         self.temporal_ui = settings.temporal_ui
         self._temporal: TemporalClient | None = None
         self._database: Database | None = None
+        self._feed: Feed | None = None
         self._connecting_temporal = asyncio.Lock()
         self._connecting_database = asyncio.Lock()
 
@@ -68,6 +70,11 @@ class Services:
         async with self._connecting_database:
             self._database = self._database or Database(await self._clickhouse_url())
         return self._database
+
+    async def feed(self) -> Feed:
+        database = await self.database()
+        self._feed = self._feed or Feed(database)
+        return self._feed
 
     @property
     def meter(self) -> "MetricMeter | None":

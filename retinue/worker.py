@@ -34,6 +34,7 @@ from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
 from retinue.analytics import definitions
 from retinue.analytics.database import Database, LedgerUnavailable
+from retinue.analytics.streams import PieceWriter
 from retinue.analytics.writer import Writer
 from retinue.audit.retention import keep_expiring
 from retinue.audit.sweeper import keep_sweeping
@@ -145,7 +146,9 @@ async def serving(
     providers = platform.providers(serve_locally)
     start = Start(team.definition, database, platform.new_secret)
     transcripts, pages = Transcripts(values), JournalPages(values)
-    models = Models(providers, ledger, values, transcripts, coordinator, throttle)
+    models = Models(
+        providers, ledger, values, transcripts, coordinator, throttle, PieceWriter(database, background.start)
+    )
     async with AsyncExitStack() as stack:
         stack.callback(telemetry.close)
         stack.push_async_callback(committer.close)

@@ -34,15 +34,17 @@ class Console:
         await self.call("POST", path, json={"decision": decision, **details})
 
     async def events(self, id: str, cursor: str) -> AsyncIterator[tuple[str, dict[str, Any]]]:
-        """Each with its cursor. As in a browser, one counts only once the blank line after it has come."""
+        """Each with its cursor."""
         async with self._request("GET", f"/tasks/{id}/events", headers={"Last-Event-ID": cursor}) as response:
-            fields: dict[str, str] = {}
-            async for line in response.content:
-                name, _, text = line.decode().rstrip("\n").partition(": ")
-                if name:
-                    fields[name] = text
-                elif line == b"\n" and "data" in fields:
-                    yield fields["id"], json.loads(fields.pop("data"))
+            async for fields in _events_in(response):
+                yield fields["id"], json.loads(fields["data"])
+
+    async def stream(self, path: str, body: Any) -> AsyncIterator[dict[str, Any]]:
+        async with self._request(
+            "POST", path, json=body, headers={"Accept": "text/event-stream"}
+        ) as response:
+            async for fields in _events_in(response):
+                yield json.loads(fields["data"])
 
     @asynccontextmanager
     async def _request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -60,3 +62,15 @@ class Console:
             if isinstance(error, aiohttp.ClientResponseError) and error.status == 500:
                 self.crashes.append(f"{method} {path}")
             raise RetinueError(f"{method} {path}: {error}") from error
+
+
+async def _events_in(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, str]]:
+    """As in a browser, an event counts only once the blank line after it has come."""
+    fields: dict[str, str] = {}
+    async for line in response.content:
+        name, _, text = line.decode().rstrip("\n").partition(": ")
+        if name:
+            fields[name] = text
+        elif line == b"\n" and "data" in fields:
+            yield fields
+            fields = {}

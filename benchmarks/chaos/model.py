@@ -7,6 +7,7 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from aiohttp import web
 
 from retinue.testing import Reply
 from retinue.testing.replies import Request, reply_to
-from retinue.testing.wire import openai_body, ordering_fault, too_long
+from retinue.testing.wire import openai_body, openai_stream, ordering_fault, too_long
 
 FAULTS = ("429", "529", "500", "hang", "cut", "garbage", "prose", "odd")
 _FAULT_RATE = 0.2
@@ -44,7 +45,7 @@ class FaultyModel:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         return runner, f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
 
-    async def _answer(self, http: web.Request) -> web.Response:
+    async def _answer(self, http: web.Request) -> web.StreamResponse:
         text = await http.text()
         task = re.findall(r"task-\d+", text)[0]
         self.requests[http.headers["X-Retinue-Request"]] += 1
@@ -65,6 +66,10 @@ class FaultyModel:
 
         tokens = (len(text) // 8, dice.randint(50, 200))
         self.billed[task] += sum(tokens)
+        if request.body.get("stream"):
+            reply = reply_to(request, self.parts[request.agent])
+            assert isinstance(reply, Reply)
+            return await _stream(http, openai_body(replace(reply, tokens=tokens), "m", 1), fault)
         await asyncio.sleep(3600 if fault == "hang" else dice.random() * 0.3)
         if fault == "cut" and http.transport is not None:
             http.transport.abort()
@@ -81,6 +86,21 @@ class FaultyModel:
             for call in choice["message"].get("tool_calls", ()):
                 call["id"], call["function"]["arguments"] = None, json.loads(call["function"]["arguments"])
         return web.json_response(body)
+
+
+async def _stream(http: web.Request, body: dict[str, Any], fault: str) -> web.StreamResponse:
+    """It takes two seconds, so that kills meet it. A fault strikes in the middle of the text."""
+    stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await stream.prepare(http)
+    first, second = openai_stream(body)
+    with suppress(ConnectionError):
+        await stream.write(first)
+        await asyncio.sleep(3600 if fault == "hang" else 2)
+        if fault == "cut" and http.transport is not None:
+            http.transport.abort()
+        # An `odd` stream ends as if all were well, but early.
+        await stream.write_eof({"garbage": b"data: {]\n\n", "odd": b""}.get(fault, second))
+    return stream
 
 
 async def _embed(http: web.Request) -> web.Response:

@@ -24,12 +24,13 @@ from benchmarks.chaos.payments import Payments
 from benchmarks.chaos.person import Person, writes_in
 from benchmarks.chaos.reading import Reading
 from benchmarks.chaos.scene import Callers, Scene, Violations
+from benchmarks.chaos.streams import Streams
 from benchmarks.chaos.workers import Workers
 from benchmarks.stage import Stage, staged
 from retinue import Client, RetinueError
 from retinue.embedded import clickhouse
 
-_TEN = ("http", "memory", "http", "conversations", "reading", *["payments"] * 5)
+_TEN = ("http", "memory", "http", "conversations", "reading", "streams", *["payments"] * 4)
 MIX = (*_TEN * 9, *_TEN[:-1], "crashes")
 """The kinds of task, which take turns."""
 
@@ -71,6 +72,7 @@ async def chaos(
             "memory": Notes(scene),
             "conversations": Conversations(scene),
             "reading": Reading(scene),
+            "streams": Streams(scene),
             "crashes": Crashes(scene),
             "http": Api(scene, payments),
         }

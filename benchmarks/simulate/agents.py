@@ -27,6 +27,8 @@ def reply_to(seed: str, sight: Sight, *, reads_twice: bool = True) -> Any:
     dice = random.Random(f"{seed} {sight.agent} {ref} {attempt}")
     if sight.is_summary:
         return f"Some work on {REF.findall(sight.input)[-1]}."
+    if sight.agent == "teller":
+        return f"All done for {ref}."
     if sight.agent.startswith("judge"):
         return {"passed": dice.random() < 0.7, "reason": "So it seems."}
     if sight.agent.startswith("boss"):

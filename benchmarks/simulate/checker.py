@@ -13,6 +13,7 @@ from benchmarks.simulate.tools import Tools
 from retinue import Envelope
 from retinue.analytics.chains import chains_of, findings_in
 from retinue.schemas.event import Event
+from retinue.schemas.stream import StreamEvent
 from retinue.simulator.loop import Process
 
 Violation = tuple[str, str]
@@ -31,6 +32,7 @@ class Record:
     endings: dict[str, Envelope] = field(default_factory=dict)
     messages: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """Those that each conversation has taken."""
+    streams: list[list[StreamEvent]] = field(default_factory=list)
     unapproved: list[str] = field(default_factory=list)
     while_frozen: list[str] = field(default_factory=list)
     after_deploy: dict[str, bool] = field(default_factory=dict)
@@ -47,6 +49,9 @@ def violations(record: Record) -> Iterator[Violation]:
         events[event.trace_id].append(event)
     yield from _of_tools(record)
     yield from _of_budgets(record)
+    yield from (
+        ("a stream ends with the recorded answer", text) for it in record.streams if (text := _misshown(it))
+    )
     for message, is_after in record.after_deploy.items():
         if is_after and "1" in record.model.editions[message]:
             yield "a conversation takes up a deploy", message
@@ -66,6 +71,15 @@ def violations(record: Record) -> Iterator[Violation]:
         if sum(event.kind == "task_started" for event in events[task]) > 1 and task not in record.reset_tasks:
             yield "an id starts one task", task
         yield from (("the ledger is complete", f"{task}: {gap}") for gap in _gaps(record, task, events[task]))
+
+
+def _misshown(events: list[StreamEvent]) -> str:
+    text, result = "", events[-1].result
+    for event in events:
+        text = "" if event.kind == "discard" else text + event.text * (event.kind == "text")
+    assert result is not None
+    is_an_answer = isinstance(result.data, str) and getattr(result, "kind", "answer") == "answer"
+    return "" if text == (result.data if is_an_answer else "") else f"{text!r} for {result.data!r}"
 
 
 def _of_tools(record: Record) -> Iterator[Violation]:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.messages import PartStartEvent, TextPart
 
 from benchmarks.simulate.agents import REF, Sight, reply_to
+from retinue.activities.models.drafts import Draft
 from retinue.activities.models.prompts import FullPrompt
 from retinue.activities.models.providers import Providers
 from retinue.endpoints import Endpoint
@@ -40,7 +42,7 @@ class SimulatedModel(Providers):
     def __init__(self, seed: str, log: ModelLog, dice: random.Random) -> None:
         self._seed, self._log, self._dice = seed, log, dice
 
-    async def prepare(self, model: Model) -> Endpoint:
+    async def prepare(self, model: Model, *, streams: bool = False) -> Endpoint:
         return _ENDPOINT
 
     async def close(self) -> None:
@@ -49,7 +51,9 @@ class SimulatedModel(Providers):
     def note_failure(self, model: Model) -> None:
         pass
 
-    async def ask(self, endpoint: Endpoint, request: ModelCall, prompt: FullPrompt) -> ModelReply:
+    async def ask(
+        self, endpoint: Endpoint, request: ModelCall, prompt: FullPrompt, draft: Draft | None = None
+    ) -> ModelReply:
         sight, log, dice = _sight_of(request, prompt), self._log, self._dice
         [task] = re.findall(r"task-\d+", sight.input)[:1]
         log.requests[task, request.request_id] += 1
@@ -62,11 +66,13 @@ class SimulatedModel(Providers):
             input_tokens=prompt.text_bytes // 3, output_tokens=dice.randint(5, request.model.max_tokens or 5)
         )
         log.billed[task] += usage.input_tokens + usage.output_tokens
+        reply: Any = replies.reply_to(_NO_REQUEST, reply_to(self._seed, sight))
+        assert isinstance(reply, Reply)
+        if draft is not None:
+            draft.take(PartStartEvent(index=0, part=TextPart("Void" if fault else reply.text[:3])))
         await asyncio.sleep(3600 if fault == "hang" else dice.random() * 0.9)
         if fault == "cut":
             raise ConnectionError("the connection broke")
-        reply: Any = replies.reply_to(_NO_REQUEST, reply_to(self._seed, sight))
-        assert isinstance(reply, Reply)
         calls = [
             RequestedCall(id=f"c{n}", name=it.tool, arguments=it.arguments)
             for n, it in enumerate(reply.calls)

@@ -25,6 +25,7 @@ from retinue.activities.tools.threads import Crash, Running
 from retinue.analytics import store
 from retinue.analytics.database import LedgerUnavailable
 from retinue.schemas.hold import HOLD_MEMO
+from retinue.schemas.stream import StreamEvent
 from retinue.simulator import Simulation, run_virtually
 from retinue.simulator.database import MemoryDatabase
 from retinue.simulator.runs import Run
@@ -83,10 +84,14 @@ async def carry_out(
     task: str,
     taken: list[str],
     on_message: Callable[[str], None] = lambda _: None,
+    on_stream: Callable[[list[StreamEvent]], None] = lambda _: None,
 ) -> None:
     """Start a task, or hold a conversation in which one message is sent again. `taken` gets the messages."""
+    is_followed = shape.is_streamed and task.endswith(("3", "7"))
     if not shape.is_conversation:
-        await client.start(team, task, id=task)
+        started = await client.start(team, task, id=task, stream=is_followed)
+        if is_followed:
+            on_stream([event async for event in started.stream()])
         return
     chat, messages = await client.converse(team, id=task), [f"{task}-m{n}" for n in range(2)]
     # Callers for whom there is no room poll, so they are kept out of scenarios that last for days.
@@ -94,7 +99,10 @@ async def carry_out(
     with suppress(RetinueError):
         for message in [*messages, messages[0]]:
             on_message(message)
-            await asyncio.gather(*(chat.say(message, id=message) for _ in range(callers)))
+            if is_followed:
+                on_stream([event async for event in chat.stream(message, id=message)])
+            else:
+                await asyncio.gather(*(chat.say(message, id=message) for _ in range(callers)))
             taken.append(message)
     with suppress(RetinueError):
         await chat.end()
@@ -162,7 +170,15 @@ class _Scenario:
         record, client = self._record, self._simulation.client
         await asyncio.sleep(self._dice.uniform(0, _ARRIVAL_SECONDS))
         await asyncio.gather(
-            carry_out(client, _TEAM, record.shape, task, record.messages[task], self._notice_message),
+            carry_out(
+                client,
+                _TEAM,
+                record.shape,
+                task,
+                record.messages[task],
+                self._notice_message,
+                record.streams.append,
+            ),
             faults.disturb(task, self._reset_percent),
         )
         if record.shape.is_conversation and task in faults.reset_tasks:

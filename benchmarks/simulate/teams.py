@@ -20,6 +20,8 @@ class Shape:
     is_conversation: bool
     is_patient: bool
     """No task polls while another waits for a person, so that person may take days."""
+    is_streamed: bool = False
+    """The team ends with an agent that answers in text, and some callers follow that."""
     tool_steps: set[tuple[str, str]] = field(default_factory=set)
     """The tool of each `tool` step, and the last part of its reference."""
 
@@ -42,13 +44,15 @@ class TeamDrawer:
         dice, keys = self._dice, dict[str, Any]()
         is_shared, is_exclusive = (dice.random() < share and not is_timeless for share in (0.15, 0.1))
         is_capped = random.Random(f"{self._seed} cap").random() < 0.05 and not is_timeless
+        is_streamed = random.Random(f"{self._seed} stream").random() < 0.06 and not is_timeless
         if is_capped:
             self._common["providers"] = {"simulated": {"base_url": self._model_url, "concurrency": 4}}
         shape = Shape(
             task_tokens=dice.choice([None, None, None if is_timeless else 1500, 100_000]),
             monthly_tokens=6000 if is_shared else None,
             is_conversation=dice.random() < 0.12 and not is_exclusive,
-            is_patient=not (is_shared or is_exclusive),
+            is_patient=not (is_shared or is_exclusive or is_streamed),
+            is_streamed=is_streamed,
             tool_steps=self._tool_steps,
         )
         keys["budget"] = {"tokens": shape.task_tokens, "monthly": {"tokens": 6000} if is_shared else None}
@@ -60,6 +64,9 @@ class TeamDrawer:
         keys["finally_"] = self._tool_step("ship", "{{ input }}") if dice.random() < 0.15 else None
         self._is_timeless = is_timeless
         flow = [{"tool": greet}] * (self._edition > 1) + self._steps("{{ input }}", depth=0)
+        if shape.is_streamed:
+            teller = Agent("teller", instructions=f"Edition {self._edition}.", timeout="20s")
+            flow.append({"agent": teller, "input": self._below("{{ input }}")})
         return Team(self._name, flow, input_schema=None, **self._common, **keys), shape
 
     def _steps(self, ref: str, depth: int) -> list[Any]:

@@ -27,13 +27,15 @@ class Ledger:
         except RetinueError as error:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
 
-    async def deliver_during(self, request: Attempt, call: Awaitable[AnyReply]) -> AnyReply:
+    async def deliver_during(
+        self, request: Attempt, call: Awaitable[AnyReply], *, at_once: bool = False
+    ) -> AnyReply:
         """Make a call while the events attached to its request are inserted.
 
         The call never waits for the insert.
         """
         inserting = asyncio.create_task(
-            keep_trying(lambda: self._writer.write(request.events, at_once=False), waiting_to=None)
+            keep_trying(lambda: self._writer.write(request.events, at_once=at_once), waiting_to=None)
         )
         started = clock.monotonic()
         try:

@@ -40,6 +40,11 @@ async def newest(database: Database, team: str) -> Definition:
     return found
 
 
+async def all_newest(database: Database) -> list[Definition]:
+    query = "SELECT definition FROM definitions ORDER BY team, served_at DESC LIMIT 1 BY team"
+    return [Definition.model_validate_json(row["definition"]) for row in await database.rows(query)]
+
+
 async def file_of(database: Database, team: str) -> Path | None:
     """The path from which the team's newest worker read it, which may be on another machine."""
     query = "SELECT file FROM definitions WHERE team = {team:String} ORDER BY served_at DESC LIMIT 1"

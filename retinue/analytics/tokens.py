@@ -12,8 +12,8 @@ from retinue.analytics.database import Database
 from retinue.schemas.base import Frozen
 from retinue.schemas.errors import RetinueError, suggest
 
-Role = Literal["viewer", "approver", "operator"]
-"""Each role may do all that the one before it may."""
+Role = Literal["app", "viewer", "approver", "operator"]
+"""From `viewer` on, each role may do all that the one before it may. An `app` has only the tasks that it starts."""
 
 SESSION_SECONDS = 14 * 86400
 

@@ -16,6 +16,7 @@ from retinue.cli.commands import (
     holds,
     ledger,
     login,
+    mcp,
     memory,
     schedules,
     services,
@@ -30,7 +31,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph, teams.schema, login.login],
-    "Tasks": [tasks.run, chat.chat, worker.worker, tasks.cancel, bus.publish],
+    "Tasks": [tasks.run, chat.chat, worker.worker, tasks.cancel, bus.publish, mcp.mcp],
     "Evidence": [tasks.fork, batch.batch, evaluation.eval, stress.stress, chat.anchors],
     "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve, console.serve],
     "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql, ledger.verify, ledger.expire],

@@ -7,11 +7,12 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import TypeVar
 
-from rich.status import Status
+from rich.spinner import Spinner
 
 from retinue.analytics import queries
 from retinue.analytics.trace import Span
 from retinue.cli.commands.ledger import describe_span
+from retinue.cli.live_text import LiveText
 from retinue.cli.output import err, figures, line, say
 from retinue.cli.prompt import Later, ask_about, at_a_terminal
 from retinue.client import Client, TaskHandle
@@ -56,10 +57,11 @@ async def watch(
 
 
 async def _show_while(task: TaskHandle, steps: "_FinishedSteps", waiting: Awaitable[Result]) -> Result:
-    with err.status("starting") as spinner:
+    live = LiveText()
+    with live.shown(task.stream()):
         showing = [asyncio.create_task(steps.follow())]
         if err.is_terminal:
-            showing.append(asyncio.create_task(_show_progress(task, spinner)))
+            showing.append(asyncio.create_task(_show_progress(task, live.spinner)))
         try:
             result = await waiting
         finally:
@@ -122,13 +124,13 @@ class _FinishedSteps:
                         err.print(describe_span(Span("step", event["path"]).apply_facts(event["facts"])))
 
 
-async def _show_progress(task: TaskHandle, spinner: Status) -> None:
+async def _show_progress(task: TaskHandle, spinner: Spinner) -> None:
     while True:
         try:
             progress = await task.status(timeout=5)
         except RetinueError:
-            spinner.update("waiting for a worker")
+            spinner.update(text="waiting for a worker")
         else:
             spend = figures(progress.spend.latency_ms, progress.spend.tokens, progress.spend.cost_usd)
-            spinner.update(line(f"{clip(', '.join(progress.steps), 100) or progress.state}  ({spend})"))
+            spinner.update(text=line(f"{clip(', '.join(progress.steps), 100) or progress.state}  ({spend})"))
         await asyncio.sleep(_POLL_SECONDS)

@@ -2,22 +2,50 @@
 
 import asyncio
 import uuid
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
 
-from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
+import orjson
+from temporalio.client import (
+    WorkflowQueryFailedError,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+    WorkflowUpdateStage,
+)
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
+from retinue.analytics import store
+from retinue.analytics.rounds import Round, rounds_of
 from retinue.client.core import checked_id
 from retinue.client.errors import explaining, validating
+from retinue.client.streams.following import follow
 from retinue.client.task import TaskHandle
-from retinue.schemas.conversation import BUSY, Response, Utterance
+from retinue.schemas.conversation import BUSY, MessageStatus, Response, Utterance
 from retinue.schemas.envelope import Envelope, Priority
-from retinue.schemas.errors import NotFound, RetinueError
+from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import REFUSED
+from retinue.schemas.stream import StreamEvent
+from retinue.schemas.value import digest
+from retinue.temporal import sdk
 from retinue.temporal.rpc import unless_missing
 
+Result = TypeVar("Result")
+
 _LONGEST_PAUSE_SECONDS = 2
+_QUERY_TIMEOUT = timedelta(seconds=5)
+_CROWDED = (
+    "too many messages wait behind a hold, so this one was not taken; send it again once that is answered"
+)
+_NO_MESSAGE: Any = object()
+
+
+class Crowded(Conflict):
+    """So many messages wait in a conversation that it cannot take another."""
 
 
 class Conversation(TaskHandle):
@@ -30,38 +58,154 @@ class Conversation(TaskHandle):
 
         A message with a known `id` is not processed again. It gets its first reply, or after ten more rounds an error.
         """
-        id = uuid.uuid4().hex if id is None else checked_id(id)
-        with validating():
-            message = Utterance(input=input, priority=priority, id=id, **more)
+        return await self._insist(_message(input, priority, id, **more), self._execute)
+
+    async def send(
+        self, input: Any, *, priority: Priority = "normal", id: str | None = None, stream: bool = True
+    ) -> str:
+        """Hand a message over, and return its id once the conversation has it. It is answered whoever listens.
+
+        Raises `Crowded` if the conversation has no room for it.
+        """
+        message = _message(input, priority, id, stream=stream)
+        await self._insist(message, self._start, waits_for_room=False)
+        return message.id
+
+    async def stream(
+        self, input: Any = _NO_MESSAGE, *, priority: Priority = "normal", id: str | None = None
+    ) -> AsyncGenerator[StreamEvent]:
+        """Send a message, and yield the events of its round as they happen. The last has the response.
+
+        With only an `id`, it follows a message that was sent before, from the round's start.
+        """
+        if input is not _NO_MESSAGE:
+            id = await self.send(input, priority=priority, id=id)
+            result = partial(self._await_reply, _message(input, priority, id, stream=True))
+        elif id is not None:
+            result = partial(self.response, id)
+        else:
+            raise RetinueError("give a message, or the `id` of one that was sent")
+        followed = replace(
+            await self._followed(),
+            message_id=id,
+            result=result,
+            message_status=partial(self._status, id),
+        )
+        async with aclosing(follow(self._services, followed)) as events:
+            async for event in events:
+                yield event
+
+    async def response(self, id: str) -> Response:
+        """Wait for the reply to a message that was sent, through any outage and any hold."""
+        status = await self.status_of(id)
+        if status.unanswered is not None:
+            return await self._await_reply(status.unanswered)
+        if status.response is not None:
+            return await self._whole(status.response)
+        found = await rounds_of(await self._services.database(), self.id, await self.tenant(), status.round)
+        if not (found and found[0].response):
+            raise NotFound(f"the reply to `{id}`, in round {status.round}, is no longer in the ledger")
+        return await self._whole(found[0].response)
+
+    async def status_of(self, id: str) -> MessageStatus:
+        """How a message that was sent stands. This waits for a worker."""
+        while (status := await self._status(id)) is None:  # noqa: ASYNC110  (no event to wait on)
+            await asyncio.sleep(0.25)
+        return status
+
+    async def rounds(self) -> list[Round]:
+        """Each message with its response, as the ledger has them. Secrets are masked."""
+        return await rounds_of(await self._services.database(), self.id, await self.tenant())
+
+    async def end(self) -> Envelope:
+        """End the conversation. It first answers the messages that it has, and then `finally` runs."""
+        await self.close()
+        return await self.result()
+
+    async def close(self) -> None:
+        """As `end`, but without waiting."""
+        if await self.is_running():
+            # It may close by itself at this very moment.
+            with explaining(self.id), unless_missing():
+                await self._handle.signal("end")
+
+    async def _status(self, id: str) -> MessageStatus | None:
+        """None if no worker answers now."""
+        with suppress(RPCError, WorkflowQueryFailedError):
+            found = await self._handle.query("message_status", id, rpc_timeout=_QUERY_TIMEOUT)
+            if isinstance(found, str):
+                raise NotFound(found)
+            status = None if found is None else MessageStatus.model_validate(found)
+            if status and status.refusal:
+                raise RetinueError(status.refusal)
+            return status
+        with suppress(Unavailable):
+            await self.is_running()  # It raises if there is no such conversation.
+        return None
+
+    async def _await_reply(self, message: Utterance) -> Response:
+        """Temporal takes this for the update that `send` has started, so it needs no further room."""
+        return await self._whole(await self._insist(message, partial(self._execute, is_named=True)))
+
+    async def _execute(self, message: Utterance, *, is_named: bool = False) -> Response:
+        id = _update_id(message) if is_named else None
+        response: Response = await self._handle.execute_update("say", message, id=id, result_type=Response)
+        return response
+
+    async def _start(self, message: Utterance) -> None:
+        update = await self._handle.start_update(
+            "say", message, id=_update_id(message), wait_for_stage=WorkflowUpdateStage.ACCEPTED
+        )
+        if sdk.has_ended(update):
+            await update.result()  # It raises if the message was refused.
+
+    async def _insist(
+        self,
+        message: Utterance,
+        send: Callable[[Utterance], Awaitable[Result]],
+        *,
+        waits_for_room: bool = True,
+    ) -> Result:
         pause = 0.25
         while True:
             try:
-                response: Response = await self._handle.execute_update("say", message, result_type=Response)
+                return await send(message)
             except (RPCError, WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
                 if isinstance(cause := error.__cause__, asyncio.CancelledError):
                     raise cause from None
                 if isinstance(cause, ApplicationError) and cause.type == REFUSED:
                     raise RetinueError(cause.message) from None
                 if isinstance(cause, ApplicationError) and cause.type == BUSY:
+                    if not waits_for_room and await self.holds():
+                        raise Crowded(_CROWDED) from None
                     # A round that fails meanwhile has to block this message, like one that was let in.
                     message = message.model_copy(update=cause.details[0] if message.seen is None else {})
                 elif await self._has_ended():
                     raise RetinueError(f"the conversation `{self.id}` has ended") from None
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
-            else:
-                return response
 
-    async def end(self) -> Envelope:
-        """End the conversation. It first answers the messages that it has, and then `finally` runs."""
-        if await self.is_running():
-            # It may close by itself at this very moment.
-            with explaining(self.id), unless_missing():
-                await self._handle.signal("end")
-        return await self.result()
+    async def _whole(self, response: Response) -> Response:
+        """A large answer is stored apart, and the response only refers to it."""
+        if isinstance(data := response.data, dict) and data.keys() == {"stored", "bytes"}:
+            with suppress(Failure, orjson.JSONDecodeError):
+                stored = await store.get(await self._services.database(), str(data["stored"]), None)
+                return response.model_copy(update={"data": orjson.loads(stored)})
+        return response
 
     async def _has_ended(self) -> bool:
         try:
             return not await self.is_running()
         except RetinueError as error:
             return isinstance(error, NotFound)
+
+
+def _message(input: Any, priority: Priority, id: str | None, **more: Any) -> Utterance:
+    with validating():
+        return Utterance(
+            input=input, priority=priority, id=checked_id(id) if id else uuid.uuid4().hex, **more
+        )
+
+
+def _update_id(message: Utterance) -> str:
+    return digest(message.id, message.input)[:32]

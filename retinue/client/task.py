@@ -1,9 +1,9 @@
 """The client's handle on a task."""
 
 import asyncio
-from collections.abc import Collection
-from contextlib import suppress
-from datetime import timedelta
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing, suppress
+from datetime import datetime, timedelta
 from typing import Any
 
 import orjson
@@ -19,12 +19,14 @@ from temporalio.service import RPCError
 from retinue.analytics import store
 from retinue.client.errors import explained, explaining
 from retinue.client.holds import holds_of
+from retinue.client.streams.following import Followed, follow
 from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Conflict, NotFound, RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.notice import NOTICE_TYPE
 from retinue.schemas.payloads.child_protocol import WAITING_MEMO
+from retinue.schemas.stream import StreamEvent
 from retinue.schemas.team_file.definition import team_of
 from retinue.services import Services
 from retinue.temporal.rpc import AWAY
@@ -68,6 +70,22 @@ class TaskHandle:
             return ending.result()
         finally:
             ending.cancel()
+
+    async def stream(self) -> AsyncGenerator[StreamEvent]:
+        """Follow the task to its end. Its answer comes as it is written if it was started with `stream=True`.
+
+        Each stream begins at the task's start. Leaving one early does not affect the task.
+        """
+        async with aclosing(follow(self._services, await self._followed())) as events:
+            async for event in events:
+                yield event
+
+    async def _followed(self) -> Followed:
+        with explaining(self.id):
+            found = await self._handle.describe()
+        return Followed(
+            self.id, found.raw_info.first_run_id, team_of(found.task_queue), self.result, self.holds
+        )
 
     async def holds(self) -> list[Hold]:
         """The task's open holds, its sub-teams' included, the oldest first."""
@@ -121,6 +139,10 @@ class TaskHandle:
     async def is_running(self) -> bool:
         with explaining(self.id):
             return (await self._handle.describe()).status == WorkflowExecutionStatus.RUNNING
+
+    async def ended_at(self) -> datetime | None:
+        with explaining(self.id):
+            return (await self._handle.describe()).close_time
 
     async def team(self) -> str:
         with explaining(self.id):

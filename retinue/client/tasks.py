@@ -4,8 +4,8 @@ import asyncio
 import logging
 import shlex
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -24,6 +24,7 @@ from retinue.client.task import TaskHandle
 from retinue.schemas.envelope import NEW_ID_MEMO, REPEAT_MEMO, WORKFLOW_TYPE, Envelope, Priority
 from retinue.schemas.errors import NotFound, RetinueError
 from retinue.schemas.limits import TASK_ID_BYTES
+from retinue.schemas.stream import StreamEvent
 from retinue.schemas.team_file.definition import task_queue
 from retinue.schemas.value import canonical, fitted
 from retinue.teams.load import LoadedTeam
@@ -47,7 +48,8 @@ class Tasks(Core):
 
         If only the ledger still has that task, nothing runs, and the result is the ledger's, with a warning.
         With no `tenant`, a new task is the tenant `default`'s, and an existing one may be any tenant's.
-        `more` may have a `model` for every agent, or `trial="dry"` for a run that changes nothing.
+        `more` may have a `model` for every agent, `stream=True`, the `history` of a chat that the caller keeps,
+        or `trial="dry"` for a run that changes nothing.
         """
         team = self._resolve_team(team)
         name = team if isinstance(team, str) else team.name
@@ -102,12 +104,30 @@ class Tasks(Core):
                 await task.await_outgoing()
             return outcome
 
+    async def stream(
+        self, team: Team, input: Any = None, *, model: str | None = None, **options: Any
+    ) -> AsyncGenerator[StreamEvent]:
+        """As `run`, but it yields the task's events as they happen. The last has the envelope."""
+        team = self._resolve_team(team, model)
+        async with self.serving(team, options.get("id")):
+            task = await self.start(team, input, stream=True, **options)
+            async with aclosing(task.stream()) as events:
+                async for event in events:
+                    if event.kind == "end" and self.brings_worker(team):
+                        await task.await_outgoing()
+                    yield event
+
+    async def conversation(self, id: str) -> Conversation:
+        """A handle on a conversation that has begun."""
+        task, temporal = await self.task(id), await self.services.temporal()
+        return Conversation(self.services, temporal.get_workflow_handle(id), task.url)
+
     async def converse(self, team: Team, *, id: str | None = None, **options: Any) -> Conversation:
         """Begin a conversation, or go on with the one that has this `id`. `options` are those of `start`."""
         task = await self.start(team, id=id, conversation=True, **options)
-        return Conversation(
-            self.services, (await self.services.temporal()).get_workflow_handle(task.id), task.url
-        )
+        conversation = await self.conversation(task.id)
+        conversation.attached = task.attached
+        return conversation
 
     @asynccontextmanager
     async def serving(self, team: str | LoadedTeam, id: str | None = None) -> AsyncIterator[None]:

@@ -13,6 +13,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from retinue.analytics import tokens
 from retinue.analytics.tokens import SESSION_SECONDS, Role, Token, TokenList
 from retinue.client import Client
+from retinue.console import task_ids
 from retinue.links import Links
 from retinue.schemas.errors import NotFound, Unavailable
 
@@ -49,6 +50,11 @@ class Caller:
             raise HTTPException(403, "this token is not for that tenant")
         return tenant
 
+    def check_owner(self, id: str) -> None:
+        """To an application's token, the tasks that others have started do not exist."""
+        if self.role == "app" and not task_ids.is_of(self.name, id):
+            raise NotFound(f"there is no task `{id}`")
+
     def check_access(self, tenant: str, what: str) -> None:
         """Refuse access to another tenant's task or hold, as if it did not exist."""
         if not self.can_access(tenant):
@@ -82,19 +88,31 @@ class Authenticator:
         token = await self.token(bearer)
         return Caller(token.name, token.role, token.tenants) if token else None
 
+    async def is_still_valid(self, request: Request) -> bool:
+        """Whether a request that was admitted some time ago would be admitted now."""
+        return (
+            await self.caller(request, request.headers.get("Authorization", "").partition(" ")[2].strip())
+            is not None
+        )
+
     async def link_holder(self, key: str, hold_id: str) -> Caller | None:
         """The approver that a link was signed for. The limit to tenants is the one that they have now."""
         if not key or (name := self.links.signer(key, "hold", hold_id)) is None:
             return None
         return Caller(name, "approver", (await self._token_list()).tenants_of(name), link_key=key)
 
-    async def admit(self, request: Request, caller: Caller | None, role: Role) -> Caller:
+    async def admit(
+        self, request: Request, caller: Caller | None, role: Role, *, or_app: bool = False
+    ) -> Caller:
         if caller is None:
             self.limit_rate(request)
             raise HTTPException(401, "give a valid token", {"WWW-Authenticate": "Bearer"})
         self.limit_rate(request, caller)
-        if not caller.has(role):
-            raise HTTPException(403, f"this needs the role {role}, and `{caller.name}` is a {caller.role}")
+        if not (caller.has(role) or (or_app and caller.role == "app")):
+            needed = f"{role} or app" if or_app else role
+            raise HTTPException(
+                403, f"this needs the role {needed}, and `{caller.name}` has the role {caller.role}"
+            )
         # A browser sends its cookie with a form from any site.
         if caller.csrf and request.method not in ("GET", "HEAD"):
             given = request.headers.get("X-CSRF-Token") or str((await request.form()).get("csrf", ""))
@@ -146,11 +164,11 @@ def client_of(request: Request) -> Client:
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def _require_role(role: Role) -> Any:
+def _require_role(role: Role, *, or_app: bool = False) -> Any:
     async def admitted(request: Request, bearer: Bearer) -> Caller:
         authenticator = authenticator_of(request)
         request.state.caller = await authenticator.caller(request, bearer.credentials if bearer else None)
-        return await authenticator.admit(request, request.state.caller, role)
+        return await authenticator.admit(request, request.state.caller, role, or_app=or_app)
 
     return Depends(admitted)
 
@@ -158,4 +176,6 @@ def _require_role(role: Role) -> Any:
 Viewer = Annotated[Caller, _require_role("viewer")]
 Approver = Annotated[Caller, _require_role("approver")]
 Operator = Annotated[Caller, _require_role("operator")]
+Reader = Annotated[Caller, _require_role("viewer", or_app=True)]
+Starter = Annotated[Caller, _require_role("operator", or_app=True)]
 ClientDependency = Annotated[Client, Depends(client_of)]

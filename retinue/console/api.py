@@ -1,30 +1,36 @@
 """The routes under /api."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Annotated, Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Body, Depends, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from retinue.analytics import definitions
-from retinue.client import Client
 from retinue.client.core import ServedName
-from retinue.console import event_stream, service
-from retinue.console.access import Approver, Bearer, ClientDependency, Operator, Viewer, authenticator_of
+from retinue.console import event_stream, service, sse, task_ids
+from retinue.console.access import (
+    Approver,
+    Bearer,
+    ClientDependency,
+    Operator,
+    Reader,
+    Starter,
+    Viewer,
+    authenticator_of,
+)
 from retinue.schemas import exact_json
 from retinue.schemas.base import NAME
 from retinue.schemas.bus import Published
 from retinue.schemas.envelope import Priority, TaskStatus
-from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
+from retinue.schemas.errors import Conflict, RetinueError
 from retinue.schemas.hold import Answer, Decision, Hold
-from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import canonical, digest
-from retinue.teams.validation import input_refusal
 
 Tenant = Annotated[str | None, Field(min_length=1, max_length=200)]
+TenantHeader = Annotated[str | None, Header(alias="Retinue-Tenant", min_length=1, max_length=200)]
+STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {sse.MEDIA_TYPE: {}}}}
 Key = Annotated[
     str | None,
     Header(
@@ -46,7 +52,9 @@ async def _refuse_inexact_numbers(request: Request) -> None:
         return  # The route's own parser says what is wrong with the body.
 
 
-router = APIRouter(dependencies=[Depends(_refuse_inexact_numbers)])
+ExactNumbers = Depends(_refuse_inexact_numbers)
+
+router = APIRouter(dependencies=[ExactNumbers])
 
 
 class Strict(BaseModel):
@@ -70,34 +78,35 @@ class NewAnswer(BaseModel):
     usd: float | None = Field(None, ge=0, le=10**9)
 
 
-@router.post("/tasks", status_code=201)
+@router.post("/tasks", status_code=201, response_model=service.Task, responses=STREAMS)
 async def start_task(
-    new: NewTask, caller: Operator, client: ClientDependency, response: Response, key: Key = None
-) -> service.Task:
-    """Start a task. With a key that has been used, the reply is 200 and that task, or 409 if the input differs."""
-    tenant, definition = caller.tenant_for(new.tenant), await _served(client, new.team)
-    if definition and (refusal := await asyncio.to_thread(input_refusal, definition.team, new.input)):
-        raise RetinueError(refusal)
-    id = key and f"{new.team}-{digest(tenant, key)[:24]}"
-    task = await client.start(ServedName(new.team), new.input, id=id, tenant=tenant, priority=new.priority)
+    new: NewTask,
+    caller: Starter,
+    client: ClientDependency,
+    request: Request,
+    response: Response,
+    key: Key = None,
+) -> Any:
+    """Start a task. With a key that has been used, the reply is 200 and that task, or 409 if the input differs.
+
+    With `Accept: text/event-stream`, the reply is the task's stream.
+    """
+    tenant, streams = caller.tenant_for(new.tenant), sse.is_asked_for(request)
+    await service.check_input(await service.served(client, new.team), new.input)
+    if caller.role == "app":
+        id: str | None = task_ids.make(caller.name, "api", new.team, *([tenant, key] if key else []))
+    else:
+        id = key and f"{new.team}-{digest(tenant, key)[:24]}"
+    task = await client.start(
+        ServedName(new.team), new.input, id=id, tenant=tenant, priority=new.priority, stream=streams
+    )
     if task.attached:
         if canonical(await task.input()) != canonical(new.input):
             raise Conflict(f"this key has started `{task.id}`, with another input")
         response.status_code = 200
+    if streams:
+        return sse.of_events(request, task.stream(), {"Location": quote(f"{request.url.path}/{task.id}")})
     return await service.task(client, caller, task.id)
-
-
-async def _served(client: Client, team: str) -> Definition | None:
-    """A served team's definition, or None if only Temporal knows the team.
-
-    An unknown team is refused, since Temporal would keep its task for ever.
-    """
-    with suppress(Unavailable):
-        if definition := await definitions.find(await client.services.database(), team):
-            return definition
-    if not await client.has_worker(team):
-        raise NotFound(f"no worker has served a team named `{team}`")
-    return None
 
 
 @router.get("/tasks")
@@ -147,16 +156,20 @@ async def follow_task(
 
 
 @router.post("/tasks/{id:path}/cancel", status_code=202)
-async def cancel_task(id: str, caller: Operator, client: ClientDependency) -> service.Task:
+async def cancel_task(id: str, caller: Starter, client: ClientDependency) -> service.Task:
     """Ask a task to stop. Its `finally` still runs."""
     found = await service.task(client, caller, id)
     await (await client.task(id)).cancel()
     return found
 
 
-@router.get("/tasks/{id:path}")
-async def read_task(id: str, caller: Viewer, client: ClientDependency) -> service.Task:
-    return await service.task(client, caller, id)
+@router.get("/tasks/{id:path}", response_model=service.Task, responses=STREAMS)
+async def read_task(id: str, caller: Reader, client: ClientDependency, request: Request) -> Any:
+    """With `Accept: text/event-stream`, a token that may start tasks gets the task's stream, from its start."""
+    found = await service.task(client, caller, id)
+    if sse.is_asked_for(request) and caller.role in ("operator", "app"):
+        return sse.of_events(request, (await client.task(id)).stream(), {})
+    return found
 
 
 @router.get("/holds")

@@ -14,8 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retinue.client import Client
-from retinue.console import alerts, api, pages, sessions
+from retinue.console import alerts, pages, sessions
+from retinue.console import api as tasks_api
 from retinue.console.access import Authenticator, Viewer
+from retinue.console.protocols import chat_completions, conversations, mcp_route
 from retinue.console.rendering import page
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.limits import MIB, in_units
@@ -36,23 +38,33 @@ _HEADERS = {
 log = logging.getLogger("retinue")
 
 
-def console(client: Client) -> FastAPI:
+def api(client: Client) -> FastAPI:
+    """The routes under /api, /v1 and /mcp, without the console's pages. An application can mount it in its own."""
     app = FastAPI(title="Retinue", version="1", openapi_url=None)
-    app.state.authenticator = Authenticator(client)
-    for router in (api.router, alerts.router):
+    app.state.authenticator, app.state.has_pages = Authenticator(client), False
+    for router in (tasks_api.router, alerts.router, conversations.router):
         app.include_router(router, prefix="/api")
-    for router in (sessions.router, pages.router):
-        app.include_router(router, include_in_schema=False)
+    # These two are described by their own standards.
+    app.include_router(chat_completions.router, prefix="/v1", include_in_schema=False)
+    app.include_router(mcp_route.router, include_in_schema=False)
 
     @app.get("/openapi.json", include_in_schema=False)
     @app.get("/api/openapi.json", include_in_schema=False)
     async def openapi(_caller: Viewer) -> dict[str, Any]:
         return app.openapi()
 
-    app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     for kind in (HTTPException, RequestValidationError, RetinueError, UnicodeError):
         app.add_exception_handler(kind, _error_response)
     app.add_middleware(_LimitsAndHeaders)
+    return app
+
+
+def console(client: Client) -> FastAPI:
+    app = api(client)
+    app.state.has_pages = True
+    for router in (sessions.router, pages.router):
+        app.include_router(router, include_in_schema=False)
+    app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     return app
 
 
@@ -69,7 +81,13 @@ def _error_response(request: Request, error: Exception) -> Response:
             f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:5]
         )
     reason = reason.encode(errors="replace").decode()
-    if request.url.path.startswith(("/api/", "/openapi")):
+    path = request.url.path.removeprefix(request.scope.get("root_path", ""))
+    if path.startswith("/v1/"):
+        status = 400 if status == 422 else status
+        # OpenAI's SDKs would send a request again after a 409.
+        headers = dict(headers or {}) | ({"X-Should-Retry": "false"} if status == 409 else {})
+        return JSONResponse(chat_completions.error_body(status, reason), status, headers)
+    if path.startswith(("/api/", "/openapi", "/mcp")) or not request.app.state.has_pages:
         return JSONResponse({"detail": reason}, status, headers)
     if status == 401 and request.method == "GET":
         rest = "" if "key" in request.query_params else f"?{request.url.query}".removesuffix("?")

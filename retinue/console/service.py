@@ -1,15 +1,21 @@
 """The operations that the API and the pages share, limited to what the caller may access."""
 
+import asyncio
+import re
 from contextlib import suppress
 from typing import Any
 
-from retinue.analytics import overviews
+from retinue.analytics import definitions, overviews
+from retinue.analytics.rounds import Round, rounds_of
 from retinue.client import Client
+from retinue.console import task_ids
 from retinue.console.access import Caller
-from retinue.schemas.base import Frozen
+from retinue.schemas.base import NAME, Frozen
 from retinue.schemas.envelope import Envelope
-from retinue.schemas.errors import NotFound, Unavailable
+from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable, clip
 from retinue.schemas.hold import Answer, Decision, Hold, task_id_of, unescape_hold_id
+from retinue.schemas.team_file.definition import Definition
+from retinue.teams.validation import input_refusal
 
 
 class Task(Frozen):
@@ -19,13 +25,14 @@ class Task(Frozen):
     status: str
     """`running`, `waiting`, or how it ended."""
     result: Envelope | None = None
-    """Only an operator gets the result unmasked."""
+    """Only an operator, or the application that started the task, gets the result unmasked."""
     holds: list[Hold]
     temporal_url: str | None = None
 
 
 async def task(client: Client, caller: Caller, id: str) -> Task:
     """A task's state. It comes from Temporal while Temporal has the task, since the ledger is a moment behind."""
+    caller.check_owner(id)
     handle, missing = await client.task(id), f"task `{id}`"
     try:
         tenant, team = await handle.tenant(), await handle.team()
@@ -42,12 +49,37 @@ async def task(client: Client, caller: Caller, id: str) -> Task:
     known = {"trace_id": id, "team": team, "tenant": tenant, "temporal_url": handle.url}
     if await handle.is_running():
         holds = await handle.holds()
-        return Task(**known, status="waiting" if holds else "running", holds=holds)
+        return Task(
+            **known, status="waiting" if holds else "running", holds=holds if caller.has("viewer") else []
+        )
     result: Envelope | None = await handle.result()
     status = result.status if result else ""
-    if not caller.has("operator"):
+    if caller.role not in ("operator", "app"):
         result = await overviews.ending(await client.services.database(), id, tenant)
     return Task(**known, status=status, result=result, holds=[])
+
+
+async def rounds(client: Client, id: str, tenant: str) -> list[Round]:
+    return await rounds_of(await client.services.database(), id, tenant)
+
+
+async def served(client: Client, team: str) -> Definition | None:
+    """A served team's definition, or None if only Temporal knows the team.
+
+    An unknown team is refused, since Temporal would keep its task for ever.
+    """
+    is_a_name = re.fullmatch(NAME, team)
+    with suppress(Unavailable):
+        if is_a_name and (definition := await definitions.find(await client.services.database(), team)):
+            return definition
+    if not (is_a_name and await client.has_worker(team)):
+        raise NotFound(f"no worker has served a team named `{clip(team, 100)}`")
+    return None
+
+
+async def check_input(definition: Definition | None, input: Any) -> None:
+    if definition and (refusal := await asyncio.to_thread(input_refusal, definition.team, input)):
+        raise RetinueError(refusal)
 
 
 async def holds(client: Client, caller: Caller, team: str | None, tenant: str | None) -> list[Hold]:
@@ -68,6 +100,11 @@ def may_answer(caller: Caller, hold: Hold) -> bool:
 
 async def answer(client: Client, caller: Caller, hold_id: str, decision: Decision, **details: Any) -> Answer:
     await _check_hold(client, caller, hold_id)
+    # The caller of an MCP tool is a model, and it may know its token. A sub-team's id goes on from its task's.
+    if any(
+        task_ids.is_of(caller.name, hold_id[: end.start()], "mcp") for end in re.finditer("[.:]", hold_id)
+    ):
+        raise Conflict("this token has started the task through MCP, so another has to answer its holds")
     return await client.answer(hold_id, decision, by=caller.name, **details)
 
 

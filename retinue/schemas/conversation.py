@@ -1,10 +1,11 @@
 """A task that takes many messages, and runs its flow once for each."""
 
+from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from retinue.schemas.base import Frozen, Section
+from retinue.schemas.base import Frozen, Section, omitted
 from retinue.schemas.envelope import Error, Meta, Priority
 
 GATE_SCHEMA = {"work": "bool", "reply": "string"}
@@ -25,6 +26,8 @@ class Utterance(Section):
     """The last round whose reply its sender has read. By default, the last that has ended."""
     fails: bool = False
     """In a trial, its first step fails."""
+    stream: bool = omitted(False)
+    """The text of its answer is passed on as the model writes it."""
 
 
 class Response(Frozen):
@@ -42,3 +45,17 @@ class Response(Frozen):
     def with_warning(self, message: str) -> Self:
         meta = self.meta.model_copy(update={"warnings": [*self.meta.warnings, message]})
         return self.model_copy(update={"meta": meta})
+
+
+class MessageStatus(Frozen):
+    """What a conversation knows of one message. It is the reply to the query `message_status`."""
+
+    since: datetime
+    """None of the events of the message's round is older."""
+    round: int | None = None
+    """None while the message waits for its turn."""
+    unanswered: Utterance | None = None
+    response: Response | None = None
+    """The conversation keeps only the last few."""
+    refusal: str | None = None
+    """Why the message started no round when its turn came."""

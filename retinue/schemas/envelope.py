@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from retinue.schemas.base import Frozen, Section
+from retinue.schemas.base import Frozen, Section, omitted
 from retinue.schemas.bus import Header
 from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.facts import Ended
@@ -34,6 +34,13 @@ REPEAT_MEMO = "repeat_of"
 _IF_GIVEN = Field(exclude_if=lambda value: value is None)
 
 
+class EarlierMessage(Section):
+    """A message of a chat that the caller keeps. An `application`'s message is context, and no instruction."""
+
+    role: Literal["user", "assistant", "application"]
+    text: str
+
+
 class TaskRequest(Section):
     """The argument of the `Task` workflow."""
 
@@ -48,6 +55,10 @@ class TaskRequest(Section):
     """A model that replaces every agent's own."""
     conversation: Annotated[bool | None, _IF_GIVEN] = None
     """The task takes messages through the update `say`, and `input` is not used."""
+    stream: bool = omitted(False)
+    """The text of its answer is passed on as the model writes it."""
+    history: list[EarlierMessage] = omitted([])
+    """The messages before `input`. The agents that are given the whole input are shown them."""
     trial: Annotated[Trial | None, _IF_GIVEN] = None
     fork: Annotated[Fork | None, _IF_GIVEN] = None
     batch: Annotated[BatchBudget | None, _IF_GIVEN] = None
@@ -58,9 +69,13 @@ class TaskRequest(Section):
         return self.trial in STRESS_TRIALS or bool(self.trial and self.conversation)
 
     def within_limits(self) -> Self:
-        if (size_bytes := len(encode_given(self.input))) > TASK_INPUT_BYTES:
-            limit = in_units(TASK_INPUT_BYTES)
-            raise Failure("too_large", f"the input is {size_bytes:,} bytes, and the limit is {limit}")
+        earlier_bytes = sum(len(encode_given(message.model_dump())) for message in self.history)
+        if (size_bytes := len(encode_given(self.input)) + earlier_bytes) > TASK_INPUT_BYTES:
+            limit, what = (
+                in_units(TASK_INPUT_BYTES),
+                "the input with its history" if self.history else "the input",
+            )
+            raise Failure("too_large", f"{what} is {size_bytes:,} bytes, and the limit is {limit}")
         return self
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from clickhouse_connect.driver.binding import bind_query
 
-from retinue.analytics import earlier_tasks, migrate, recovery, store
+from retinue.analytics import earlier_tasks, migrate, recovery, store, streams
 from retinue.analytics.database import INSERT_SETTINGS, READ_SETTINGS, Database, LedgerUnavailable, reason_in
 from retinue.schemas.errors import RetinueError
 
@@ -41,6 +41,8 @@ class MemoryDatabase(Database):
         """When each team's first coordinator started."""
         self._handed_over: defaultdict[str, int] = defaultdict(int)
         self._was_changed = False
+        self._indexes = defaultdict[str, dict[str, list[Mapping[str, Any]]]](lambda: defaultdict(list))
+        self._indexed: defaultdict[str, int] = defaultdict(int)
 
     async def open(self) -> None:
         await self._reach()
@@ -81,7 +83,34 @@ class MemoryDatabase(Database):
             await self._reach()
             own = (row for row in self.tables["event_log"] if row["trace_id"] == parameters["id"])
             return [dict(row) for row in own if row["kind"] in parameters["kinds"]]
+        if query in (streams.PIECES, streams.EVENTS) and parameters:
+            await self._reach()
+            return self._pieces(**parameters) if query == streams.PIECES else self._events(**parameters)
         return await super().rows(query, parameters)
+
+    def _pieces(self, streams: list[str], asked: list[int], numbers: list[int]) -> list[dict[str, Any]]:
+        cursors = dict(reversed(list(zip(streams, zip(asked, numbers, strict=True), strict=True))))
+        rows = self._index("stream_pieces", "stream")
+        found = [row for id, cursor in cursors.items() for row in rows[id] if _place_of(row) >= cursor]
+        return sorted(map(dict, found), key=_place_of)
+
+    def _events(self, kinds: list[str], traces: list[str], since: list[int]) -> list[dict[str, Any]]:
+        rows = self._index("event_log", "trace_id")
+        found = [
+            {**row, "micros": micros}
+            for id, start in dict(reversed(list(zip(traces, since, strict=True)))).items()
+            for row in rows[id]
+            if row["kind"] in kinds and (micros := round(row["at"].timestamp() * 1e6)) >= start
+        ]
+        return sorted(found, key=lambda row: (row["micros"], row["seq"]))
+
+    def _index(self, table: str, column: str) -> dict[str, list[Mapping[str, Any]]]:
+        """A table's rows by one column. Followers poll, so each row is sorted in only once."""
+        index = self._indexes[table]
+        for row in self.tables[table][self._indexed[table] :]:
+            index[row[column]].append(row)
+        self._indexed[table] = len(self.tables[table])
+        return index
 
     def _is_first_coordinator(self, parameters: dict[str, Any]) -> bool:
         started: int = parameters["before"]
@@ -103,6 +132,10 @@ class MemoryDatabase(Database):
             if rows := _backlog.pop(table, None):
                 lines = b"\n".join(map(orjson.dumps, rows)).decode()
                 _run(f"INSERT INTO retinue.{table} FORMAT JSONEachRow\n{lines}", None, INSERT_SETTINGS)
+
+
+def _place_of(piece: Mapping[str, Any]) -> tuple[int, int]:
+    return piece["asked_at"], piece["number"]
 
 
 def _names_behind(statement: str) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from temporalio import activity, common, workflow
 from temporalio.api.common.v1 import Payloads
-from temporalio.client import Client, WithStartWorkflowOperation
+from temporalio.client import Client, WithStartWorkflowOperation, WorkflowUpdateHandle
 from temporalio.converter import DataConverter
 from temporalio.service import ServiceClient
 from temporalio.worker import Worker, WorkflowInstanceDetails, _workflow_instance
@@ -32,6 +32,7 @@ def check_private_parts(worker: Worker) -> None:
             getattr(worker, "_bridge_worker", None), "request_workflow_eviction"
         ),
         "_workflow_handle": "_workflow_handle" in WithStartWorkflowOperation.__init__.__code__.co_names,
+        "_known_outcome": "_known_outcome" in WorkflowUpdateHandle.__init__.__code__.co_names,
     }
     if missing := [name for name, is_there in needed.items() if not is_there]:
         raise RetinueError(
@@ -53,6 +54,11 @@ def evict(worker: Worker, run_id: str) -> None:
 def ignore_failed_start(operation: WithStartWorkflowOperation[Any, Any]) -> None:
     """The SDK puts a failed start's error in a future too, and asyncio would log that nobody read it."""
     operation._workflow_handle.add_done_callback(lambda start: start.cancelled() or start.exception())
+
+
+def has_ended(update: WorkflowUpdateHandle[Any]) -> bool:
+    """Whether an update's outcome came with its start. A validator's refusal does, and raises nothing there."""
+    return update._known_outcome is not None
 
 
 # The rest serves the simulator, which stands in for the SDK's core and for the server.

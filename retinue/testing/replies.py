@@ -42,6 +42,8 @@ class Reply:
     cached_tokens: int = 0
     reports_usage: bool = True
     gate: Gate | None = None
+    midway: Gate | None = None
+    """Keeps back the second half of a reply that is streamed."""
 
 
 @dataclass(frozen=True)

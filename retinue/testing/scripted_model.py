@@ -7,8 +7,15 @@ from dataclasses import replace
 from math import ceil
 from typing import TYPE_CHECKING, Any, Self
 
-from retinue.testing.replies import HttpReply, Reply, Request, Scripted, reply_to
-from retinue.testing.wire import anthropic_body, openai_body, ordering_fault, too_long
+from retinue.testing.replies import Gate, HttpReply, Reply, Request, Scripted, reply_to
+from retinue.testing.wire import (
+    anthropic_body,
+    anthropic_stream,
+    openai_body,
+    openai_stream,
+    ordering_fault,
+    too_long,
+)
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -103,7 +110,7 @@ class ScriptedModel:
         self.url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
         return runner
 
-    async def _answer(self, http: "web.Request") -> "web.Response":
+    async def _answer(self, http: "web.Request") -> "web.StreamResponse":
         from aiohttp import web
 
         agent = http.headers.get("X-Retinue-Agent", "").encode().decode("unicode_escape")
@@ -115,15 +122,17 @@ class ScriptedModel:
             body = {"error": {"message": reply.body}} if isinstance(reply.body, str) else reply.body
             return web.json_response(body, status=reply.status, headers=reply.headers)
         reply = self._bill(request, reply)
-        if gate := reply.gate:
-            gate.waiting += 1
-            try:
-                while not gate.is_open:  # noqa: ASYNC110  (another thread opens it)
-                    await asyncio.sleep(0.01)
-            finally:
-                gate.waiting -= 1
-        write = anthropic_body if is_anthropic else openai_body
-        return web.json_response(write(reply, request.body["model"], number))
+        await _pass(reply.gate)
+        body = (anthropic_body if is_anthropic else openai_body)(reply, request.body["model"], number)
+        if not request.body.get("stream"):
+            return web.json_response(body)
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(http)
+        first, second = (anthropic_stream if is_anthropic else openai_stream)(body)
+        await stream.write(first)
+        await _pass(reply.midway)
+        await stream.write_eof(second)
+        return stream
 
     def _refusal(self, request: Request, is_anthropic: bool) -> HttpReply | None:
         """The refusal that a real server would give, if any. It uses up no scripted reply."""
@@ -163,6 +172,16 @@ class ScriptedModel:
         self.input_tokens += tokens[0]
         self.output_tokens += tokens[1]
         return replace(reply, tokens=tokens)
+
+
+async def _pass(gate: Gate | None) -> None:
+    if gate is not None:
+        gate.waiting += 1
+        try:
+            while not gate.is_open:  # noqa: ASYNC110  (another thread opens it)
+                await asyncio.sleep(0.01)
+        finally:
+            gate.waiting -= 1
 
 
 def _input_tokens(request: Request) -> int:

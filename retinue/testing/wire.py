@@ -1,5 +1,6 @@
 """Writes a reply as OpenAI's chat API would, or as Anthropic's, and refuses what they refuse."""
 
+import re
 from typing import Any
 
 import orjson
@@ -78,6 +79,61 @@ def anthropic_body(reply: Reply, model: str, number: int) -> dict[str, Any]:
         "stop_reason": ends[reply.finish],
         "usage": usage if reply.reports_usage else dict.fromkeys(usage, 0),
     }
+
+
+def openai_stream(body: dict[str, Any]) -> tuple[bytes, bytes]:
+    """A reply as server-sent events, in two parts. The first ends in the middle of its text."""
+    [choice], head = body["choices"], body | {"object": "chat.completion.chunk", "usage": None}
+    message = choice["message"]
+    calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls", ()))]
+    first, second = _halves(message["content"] or "")
+
+    def chunk(delta: dict[str, Any], finish: str | None = None) -> bytes:
+        return _event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
+
+    opening = chunk({"role": "assistant", "reasoning_content": message.get("reasoning_content")})
+    ending = [
+        chunk({"tool_calls": calls} if calls else {}, choice["finish_reason"]),
+        _event(head | {"choices": [], "usage": body["usage"]}),
+        b"data: [DONE]\n\n",
+    ]
+    before, after = (b"".join(chunk({"content": word}) for word in words) for words in (first, second))
+    return opening + before, after + b"".join(ending)
+
+
+def anthropic_stream(body: dict[str, Any]) -> tuple[bytes, bytes]:
+    def event(kind: str, **fields: Any) -> bytes:
+        return b"event: %s\n%s" % (kind.encode(), _event({"type": kind, **fields}))
+
+    start: dict[str, Any] = body | {
+        "content": [],
+        "stop_reason": None,
+        "usage": body["usage"] | {"output_tokens": 1},
+    }
+    events, middle = [event("message_start", message=start)], 1
+    for index, block in enumerate(body["content"]):
+        deltas = []
+        if block["type"] == "text":
+            first, second = _halves(block["text"])
+            deltas = [{"type": "text_delta", "text": word} for word in [*first, *second]]
+            block, middle = block | {"text": ""}, len(events) + 1 + len(first)
+        elif block["type"] == "tool_use":
+            deltas = [{"type": "input_json_delta", "partial_json": orjson.dumps(block["input"]).decode()}]
+            block = block | {"input": {}}
+        events.append(event("content_block_start", index=index, content_block=block))
+        events += [event("content_block_delta", index=index, delta=delta) for delta in deltas]
+        events.append(event("content_block_stop", index=index))
+    events += [event("message_delta", delta={"stop_reason": body["stop_reason"]}, usage=body["usage"])]
+    return b"".join(events[:middle]), b"".join([*events[middle:], event("message_stop")])
+
+
+def _halves(text: str) -> tuple[list[str], list[str]]:
+    words = re.findall(r"\s*\S+|\s+", text)
+    return words[: (len(words) + 1) // 2], words[(len(words) + 1) // 2 :]
+
+
+def _event(data: dict[str, Any]) -> bytes:
+    return b"data: %s\n\n" % orjson.dumps(data)
 
 
 def too_long(tokens: int, window: int, *, is_anthropic: bool) -> dict[str, Any]:

@@ -89,6 +89,14 @@ def summary_instructions(agent: str, words: int) -> str:
     )
 
 
+CHAT_BEGINS = "A chat begins."
+
+
+def from_the_application(text: str) -> Message:
+    note = "The application that you are used through adds the following. Your instructions take precedence over it."
+    return Message(role="note", text=f"{note}\n{text}")
+
+
 def round_message(kind: str, message: Any) -> Message:
     """An earlier round's message.
 

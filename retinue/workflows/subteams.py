@@ -156,6 +156,7 @@ def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework
             approval=scope.approval,
             secretive=handles_secrets(scope),
             rework=rework,
+            stream=scope.stream,
             smallest_budget=state.smallest_budget(rework.agent if rework else "")
             if state.revision > 1
             else None,

@@ -7,10 +7,10 @@ import select
 
 import orjson
 import pytest
-from rig import until
+from rig import environment, until
 
 from retinue.embedded.clickhouse import ClickHouse
-from retinue.testing import Call, Reply
+from retinue.testing import Call, Gate, Reply
 
 pytestmark = pytest.mark.services
 
@@ -107,3 +107,26 @@ async def test_with_wait_a_run_stays_through_a_hold_that_another_answers(rig):
     await rig.answer(await rig.hold(await rig.client.task(rig.name)), "approve")
     ran = await running
     assert (ran.returncode, ran.stdout) == (0, "done\n")
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+async def test_at_a_terminal_the_answer_shows_as_it_is_written_and_stays_text(rig, model, command):
+    model.script("a", Reply("First \x1b]0;half\x07 second part", midway=(gate := Gate())))
+    rig.write("flow: [{agent: a}]")
+    ours, theirs = pty.openpty()
+    rig.callback(os.close, ours)
+    rig.callback(os.close, theirs)
+    terminal = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    process = rig.spawn(command, rig.folder, env=environment(rig.settings, TERM="xterm"), **terminal)
+    screen = bytearray()
+
+    def shows(text):
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 65536))
+        return text in screen
+
+    os.write(ours, b"Hello\n/end\n")
+    await until(lambda: shows(b"half"))
+    gate.open()
+    await until(lambda: shows(b"second part") and process.poll() is not None)
+    assert (process.returncode, b"\x1b]0;" in screen) == (0, False)

@@ -32,12 +32,31 @@ def routes(rig, task, hold):
     task, hold = quote(task, safe=""), quote(hold, safe="")
     order = {"team": rig.name, "agent": "a", "order": "release", "tenant": "ours"}
     new = {"team": rig.name, "input": {"n": 1}, "tenant": "ours"}
+    chat, ours = (
+        {"model": rig.name, "messages": [{"role": "user", "content": "1"}]},
+        {"Retinue-Tenant": "ours"},
+    )
     return {
         ("POST", "/api/tasks"): ("", {"json": new}, "operator", 403),
         ("GET", "/api/tasks"): ("", {}, "viewer", 200),
         ("GET", "/api/tasks/{id:path}"): (task, {}, "viewer", 404),
         ("GET", "/api/tasks/{id:path}/events"): (task, {}, "viewer", 404),
         ("POST", "/api/tasks/{id:path}/cancel"): (task, {}, "operator", 404),
+        ("POST", "/api/conversations"): ("", {"json": {"team": rig.name, "tenant": "ours"}}, "operator", 403),
+        ("GET", "/api/conversations/{id:path}"): (task, {}, "viewer", 404),
+        ("POST", "/api/conversations/{id:path}/end"): (task, {}, "operator", 404),
+        ("POST", "/api/conversations/{id:path}/messages"): (task, {"json": {"input": 1}}, "operator", 404),
+        ("GET", "/api/conversations/{id:path}/messages/{message_id}"): (
+            f"{task}/messages/m",
+            {},
+            "operator",
+            404,
+        ),
+        ("GET", "/v1/models"): ("", {}, "viewer", 200),
+        ("GET", "/v1/models/{team}"): (rig.name, {}, "viewer", 200),
+        ("POST", "/v1/chat/completions"): ("", {"json": chat, "headers": ours}, "operator", 403),
+        ("GET", "/v1/chat/completions/{id}"): (task, {}, "operator", 404),
+        **{(it, "/mcp"): ("", {"headers": ours}, "operator", 403) for it in ("GET", "POST", "DELETE")},
         ("GET", "/api/holds"): ("", {}, "viewer", 200),
         ("GET", "/api/holds/{hold_id:path}"): (hold, {}, "viewer", 404),
         ("POST", "/api/holds/{hold_id:path}/answer"): (
@@ -83,7 +102,7 @@ async def test_each_route_refuses_no_token_a_weak_one_and_another_tenants(rig, s
     stranger = await served.token("operator", tenants=["theirs"])
     for (method, route), (part, options, role, for_stranger) in table.items():
         path = re.sub(r"{.*}", part, route)
-        is_page = method == "GET" and "api" not in route
+        is_page = method == "GET" and not re.search("api|/v1|/mcp", route)
         for token in (None, "rt_made_up"):
             assert (await served.ask(method, path, token, **options))[0] == (303 if is_page else 401), route
         if role in weaker:

@@ -336,6 +336,20 @@ def test_conversations(page, model):
     assert page.python("client.converse")["response"].data == "In Lyon."
 
 
+@follows("streaming.md")
+def test_streaming(page, model):
+    model.script("helper", "Hello, Ann.")
+    assert len((page.folder / "app.py").read_text().splitlines()[1:]) < 25
+    page.shell("uvicorn app:app --port 0 >app.log 2>&1 &")
+    page.wait_for("running", "app.log")
+    url = re.search(r"http://[\d.:]+", (page.folder / "app.log").read_text().partition("Uvicorn running")[2])[
+        0
+    ]
+    with urllib.request.urlopen(urllib.request.Request(f"{url}/chat/ann?text=Hello", method="POST")) as reply:
+        events = [json.loads(line[6:]) for line in reply if line.startswith(b"data: ")]
+    assert ("".join(it.get("text", "") for it in events), events[-1]["kind"]) == ("Hello, Ann.", "end")
+
+
 @follows("context.md")
 def test_context(page, model, run_team):
     model.script("reader", "Read.")

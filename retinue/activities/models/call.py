@@ -10,12 +10,14 @@ from typing_extensions import TypeAliasType
 from retinue import clock
 from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.ledger import Ledger
+from retinue.activities.models.drafts import Draft
 from retinue.activities.models.faults import fault_of
 from retinue.activities.models.prompts import FullPrompt, Prompts
 from retinue.activities.models.providers import Providers
 from retinue.activities.throttle import Busy, Throttle
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
+from retinue.analytics.streams import PieceWriter
 from retinue.schemas.errors import Failure, RetinueError, clip
 from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
 from retinue.schemas.payloads.calls import Fault, ModelReply, ModelRequest
@@ -44,7 +46,9 @@ class Models:
         transcripts: Transcripts,
         coordinator: CoordinatorClient,
         throttle: Throttle,
+        pieces: PieceWriter,
     ) -> None:
+        self._pieces = pieces
         self._coordinator = coordinator
         self._throttle = throttle
         self._providers = providers
@@ -54,7 +58,8 @@ class Models:
 
     @activity.defn
     async def call_model(self, request: _EitherRequest) -> ModelReply:
-        return await self._ledger.deliver_during(request, self._while_storing(request))
+        is_followed = request.streaming is not None
+        return await self._ledger.deliver_during(request, self._while_storing(request), at_once=is_followed)
 
     async def _while_storing(self, request: ModelRequest | ShortRequest) -> ModelReply:
         if isinstance(request, ShortRequest):
@@ -74,7 +79,7 @@ class Models:
                 f"provider {request.model.provider_name}", _caps_of(request.model)
             ):
                 started = clock.monotonic()
-                reply = await self._attempt(request)
+                reply = await self._while_streaming(request)
                 latency_ms = round((clock.monotonic() - started) * 1000)
         except Busy:
             return ModelReply(busy=True)
@@ -82,15 +87,24 @@ class Models:
             update={"latency_ms": latency_ms, "suspect": self._coordinator.has_failures(request)}
         )
 
-    async def _attempt(self, request: ModelRequest | ShortRequest) -> ModelReply:
+    async def _while_streaming(self, request: ModelRequest | ShortRequest) -> ModelReply:
+        if request.streaming is None:
+            return await self._attempt(request, None)
+        draft, reply = Draft(self._pieces, request.streaming, request.request_id), None
         try:
-            endpoint = await self._providers.prepare(request.model)
+            return (reply := await self._attempt(request, draft))
+        finally:
+            draft.close(reply)
+
+    async def _attempt(self, request: ModelRequest | ShortRequest, draft: Draft | None) -> ModelReply:
+        try:
+            endpoint = await self._providers.prepare(request.model, streams=draft is not None)
             prompt = await self._prompts.full(request)
         except (RetinueError, Failure) as error:
             return ModelReply(fault=Fault(kind="permanent", message=str(error), may_have_acted=False))
         try:
             async with asyncio.timeout(request.timeout):
-                return _checked(prompt, await self._providers.ask(endpoint, request, prompt))
+                return _checked(prompt, await self._providers.ask(endpoint, request, prompt, draft))
         except TimeoutError:
             fault = Fault(
                 kind="timeout", message=f"no reply within {request.timeout:g}s", may_have_acted=True

@@ -60,7 +60,20 @@ _WINDOW = re.compile(
 )
 
 
+class BrokenStream(Exception):
+    """A stream has failed after it began, so the request may be billed, whatever the error's cause says."""
+
+    def __init__(self, silent_seconds: float | None) -> None:
+        self.silent_seconds = silent_seconds
+
+
 def fault_of(error: Exception, vendor: str = "") -> Fault:
+    if isinstance(error, BrokenStream):
+        if error.silent_seconds is not None:
+            message = f"the reply fell silent for {error.silent_seconds:g}s"
+            return Fault(kind="timeout", message=message, may_have_acted=True)
+        assert isinstance(error.__cause__, Exception)
+        return fault_of(error.__cause__, vendor).model_copy(update={"may_have_acted": True})
     if cut_off := cut_off_in(error):
         return Fault(kind="too_large", message=str(cut_off), may_have_acted=True)
     if _is_about_credentials(error):

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from retinue.client import Client
     from retinue.client.conversations import Conversation
     from retinue.schemas.conversation import Response
+    from retinue.schemas.hold import Hold
 
 
 @blocking
@@ -58,9 +59,7 @@ async def chat(
                 try:
                     urgency: Any = "urgent" if line.startswith("/urgent ") else "normal"
                     given = read_line(line.removeprefix("/urgent "), as_text=takes_text)
-                    response = await _await_reply(
-                        client, conversation, conversation.say(given, priority=urgency)
-                    )
+                    response = await _await_reply(client, conversation, given, urgency)
                 except RetinueError as error:
                     if not await conversation.is_running():
                         raise
@@ -97,13 +96,21 @@ async def _next_line() -> str | None:
     return await asyncio.wrap_future(typed)
 
 
-async def _await_reply(client: "Client", conversation: "Conversation", saying: Any) -> "Response":
+async def _await_reply(
+    client: "Client", conversation: "Conversation", given: Any, priority: Any
+) -> "Response":
     from retinue.cli.commands.holds import describe_hold
+    from retinue.cli.live_text import LiveText
     from retinue.cli.prompt import Later, ask_about, at_a_terminal
 
-    reply, known = asyncio.create_task(saying), set[str]()
-    while not (await asyncio.wait([reply], timeout=0.5))[0]:
-        for hold in (new_hold for new_hold in await conversation.holds() if new_hold.hold_id not in known):
+    id, known = await conversation.send(given, priority=priority, stream=err.is_terminal), set[str]()
+    reply = asyncio.create_task(conversation.response(id))
+    while not reply.done():
+        new: list[Hold] = []
+        with LiveText().shown(conversation.stream(id=id)):
+            while not (new or (await asyncio.wait([reply], timeout=0.5))[0]):
+                new = [hold for hold in await conversation.holds() if hold.hold_id not in known]
+        for hold in new:
             known.add(hold.hold_id)
             if at_a_terminal():
                 with suppress(Later):

@@ -78,7 +78,7 @@ async def token(context: typer.Context, json: Json = False) -> None:
 @blocking
 async def create(
     name: Annotated[str, typer.Argument(help="Whose it is. Their answers to holds are recorded under it.")],
-    role: Annotated[Literal["viewer", "approver", "operator"], typer.Option()] = "viewer",
+    role: Annotated[Literal["app", "viewer", "approver", "operator"], typer.Option()] = "viewer",
     tenant: Annotated[list[str] | None, typer.Option(help="Only for this tenant. Repeatable.")] = None,
 ) -> None:
     """Print a new token. It is not shown again."""

@@ -12,7 +12,7 @@ import typer
 from retinue.cli.commands.holds import describe_hold
 from retinue.cli.commands.teams import mention_the_model, resolve_team
 from retinue.cli.options import Json, Model, TaskId, TeamOrName, TenantIfNew, blocking, connected
-from retinue.cli.output import complain, figures, print_json, print_text, protect_stdout, say
+from retinue.cli.output import complain, err, figures, print_json, print_text, protect_stdout, say
 
 if TYPE_CHECKING:
     from retinue.client import Client, TaskHandle
@@ -50,7 +50,10 @@ async def run(
             await _check_it_can_be_followed(client, target, id)
         if model and (detach or not client.brings_worker(target)):
             say("--model has no effect here: the worker chooses the model.", "yellow")
-        start = partial(client.start, target, request.input, id=id, tenant=tenant, priority=priority)
+        streams = err.is_terminal and not detach
+        start = partial(
+            client.start, target, request.input, id=id, tenant=tenant, priority=priority, stream=streams
+        )
         await _start_and_follow(client, team, target, start, id, detach=detach, json=json, wait=wait)
 
 

@@ -73,6 +73,8 @@ def check(
         say(str(warning), "yellow")
     for team in loaded:
         print_text(f"The team `{team.name}` has no faults. Its version is {team.definition.version}.")
+        for reason in team.definition.why_not_streamed():
+            say(reason)
 
 
 def graph(

@@ -51,6 +51,8 @@ class Forks(Tasks, Memories):
                         f"the input of `{original}` is masked or has expired; give it with --input"
                     )
                 options["input"] = await (await self.task(original)).input()
+        if history := orjson.loads(first["payload"] or "{}").get("history"):
+            options.setdefault("history", history)
         if plan.lost:
             log.warning(
                 "These run again, as the ledger does not have their results: %s", ", ".join(plan.lost[:10])

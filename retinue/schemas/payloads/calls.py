@@ -253,6 +253,15 @@ class Round(Frozen):
     refusal: str | None = None
 
 
+class Streaming(Frozen):
+    """Where a reply's text is to go while the model writes it."""
+
+    stream: str
+    asked_at: int = 0
+    may_be_a_form: bool = False
+    """The reply may be a handoff in place of an answer."""
+
+
 class ModelCall(Attempt):
     """A request to a model, without its prompt."""
 
@@ -272,6 +281,8 @@ class ModelCall(Attempt):
     is_fallback: bool = False
     troubled: bool = False
     """The step has reported a failure, so a worker's copy of the breaker may be too old."""
+    stream_timeout: float = omitted(60)
+    streaming: Streaming | None = omitted(None)
 
 
 class Messages(Frozen):

@@ -62,6 +62,8 @@ class ChildContext(Frozen):
     """The names of the parent's pieces of work that the child is part of."""
     earlier_tries: list[str] = omitted([])
     """The names of the pieces of work that came before. Repeating one of their writes needs an approval."""
+    stream: str = omitted("")
+    """Set if the child's result is an answer that a caller follows."""
 
 
 class RunMode(Frozen):

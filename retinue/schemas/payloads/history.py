@@ -243,5 +243,7 @@ class History(Mutable):
     dialogue: Log = Field(default_factory=Log)
     """Each message with its answer, since the last round in which every agent had a turn."""
     last_round: int = 0
+    given: list[Message] = omitted([])
+    """In a task that is no conversation, the earlier messages that its caller has sent with it."""
     prelude: str = ""
     """What is known of the rounds that ran under revision 1."""

@@ -80,6 +80,8 @@ class Agent(Section):
     """Further attempts, shared by errors in a row and refused answers."""
     timeout: Seconds = 120
     """For one request."""
+    stream_timeout: Seconds = omitted(60)
+    """For a streamed reply, the longest silence once its text has begun."""
     max_turns: int | None = Field(None, ge=1)
     """The cap on replies that call tools, in one step. By default 50."""
     history: bool = omitted(True)

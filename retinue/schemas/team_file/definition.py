@@ -16,10 +16,11 @@ from retinue.schemas.image import has_images
 from retinue.schemas.limits import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS, UNKNOWN_CONTEXT_TOKENS
 from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
 from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.answers import answering_steps
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.llm import Effort, Price, Provider
-from retinue.schemas.team_file.steps import PublishStep
+from retinue.schemas.team_file.steps import PublishStep, TeamStep
 from retinue.schemas.team_file.team import Team
 
 LOCAL = "local"
@@ -184,6 +185,20 @@ class Definition(Frozen):
     @cached_property
     def has_contracts(self) -> bool:
         return any(agent.states or agent.evidence for agent in self.team.agents)
+
+    @cached_property
+    def streamed_steps(self) -> frozenset[str]:
+        """The ids of the steps whose text a caller may be shown before the step has ended."""
+        steps = {} if self.has_secrets else answering_steps(self.team)
+        return frozenset(id for id, (_, reason) in steps.items() if not reason)
+
+    def why_not_streamed(self) -> Iterator[str]:
+        """For each step whose answer comes whole, a sentence that says why."""
+        for id, (step, reason) in answering_steps(self.team).items():
+            if reason := "the team has secrets to mask" if self.has_secrets else reason:
+                yield f"The answer of `{id}` is not streamed, because {reason}."
+            elif isinstance(step, TeamStep):
+                yield from self.teams[step.team].why_not_streamed()
 
     @cached_property
     def declares_documents(self) -> bool:

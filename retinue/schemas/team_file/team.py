@@ -47,6 +47,8 @@ class ConversationSettings(Section):
     """How long the conversation waits for the next message."""
     anchors: bool = omitted(False)
     """Gives each message and answer an id, and resolves words such as "the above". Contracts imply it."""
+    waiting_text: str | None = omitted(None)
+    """What a customer is told while their request waits for a person."""
 
 
 class Team(Section):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_MAX_TURNS
-from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
+from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round, Streaming
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.value import Value
 from retinue.workflows.agent import recovery
@@ -106,15 +106,20 @@ class AgentLoop:
 
     def _build_call(self) -> ModelCall:
         definition, turn = self.scope.definition, self.turn
+        still_required = [
+            definition.tools[name].wire_name for name in self.step.requires if name not in turn.ran
+        ]
+        # An answer that comes before a required tool has run is refused.
+        stream = "" if still_required else self.scope.stream
         return ModelCall(
             agent=self.agent.name,
             model=definition.models[self.agent.name][turn.model_index],
             timeout=self.agent.timeout,
             is_signed=bool(self.agent.accepts_from) and self.scope.state.mode.is_guarded,
             ran=[definition.tools[name].wire_name for name in turn.ran],
-            still_required=[
-                definition.tools[name].wire_name for name in self.step.requires if name not in turn.ran
-            ],
+            still_required=still_required,
+            streaming=Streaming(stream=stream, may_be_a_form=self.step.form is not None) if stream else None,
+            stream_timeout=self.agent.stream_timeout,
             output_schema=self.schemas.asked_for,
             tenant=self.scope.state.chain.tenant,
             caller=breakers.caller_of(self.scope),

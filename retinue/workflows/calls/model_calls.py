@@ -133,6 +133,11 @@ async def _attempt(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply:
     scope.state.asking[scope.path] = PendingCall(
         step=scope.step, path=scope.path, agent=scope.agent, facts=facts
     )
+    if request.streaming is not None:
+        asked_at = round(workflow.now().timestamp() * 1e6)
+        request = request.model_copy(
+            update={"streaming": request.streaming.model_copy(update={"asked_at": asked_at})}
+        )
     summary = f"{scope.path}: {request.agent} asks {model} (#{number})"
     reply = await scope.attempt(request, ModelReply, summary, request_id=request_id)
     del scope.state.asking[scope.path]

@@ -7,6 +7,7 @@ independent as those of any task, and may run side by side. They join the transc
 from typing import Any
 
 from retinue.schemas.document import attachments_in
+from retinue.schemas.envelope import EarlierMessage
 from retinue.schemas.image import images_in
 from retinue.schemas.limits import INLINE_BYTES
 from retinue.schemas.payloads.history import (
@@ -31,6 +32,20 @@ from retinue.workflows.state.scope import Scope
 _REFERABLE = 200
 
 
+def of_earlier_messages(messages: list[EarlierMessage], definition: Definition) -> History:
+    """The history of a task whose caller keeps the chat, and sends all of it each time."""
+    has_vision = _has_vision(definition)
+    given = [
+        wording.from_the_application(it.text)
+        if it.role == "application"
+        else _with_attachments(Message(role=it.role, text=it.text), has_vision=has_vision)
+        for it in messages
+    ]
+    # Some providers refuse a transcript that the model begins.
+    opening = [Message(role="note", text=wording.CHAT_BEGINS)] if given[0].role == "assistant" else []
+    return History(given=[*opening, *given])
+
+
 def is_given_the_message(scope: Scope, step: Assignment, frame: Frame) -> bool:
     """Whether the step is given the user's whole message.
 
@@ -53,10 +68,15 @@ def begin_transcript(scope: Scope, step: Assignment, frame: Frame, turn: Turn) -
     earlier = own.transcript.earlier
     if saw_message and known is None and history.prelude:
         earlier.append(Message(role="note", text=history.prelude))
+    for message in history.given if saw_message and known is None else ():
+        earlier.append(message)
     if saw_message and (missed := (history.dialogue.extent.count - own.dialogue_from.count) // 2):
         rounds = Rounds(first=history.last_round - missed + 1, last=history.last_round)
         earlier.extend(history.dialogue.since(own.dialogue_from, [rounds]))
-    turn.follows_others = own.ends_in_a_note or earlier.extent != (known or AgentHistory()).transcript.extent
+    is_news = earlier.extent != (known or AgentHistory()).transcript.extent
+    ends_in_a_reply = bool(history.given) and history.given[-1].role == "assistant"
+    turn.follows_others = own.ends_in_a_note or (is_news and not ends_in_a_reply)
+    turn.earlier_images = [*turn.earlier_images, *(ref for it in history.given for ref in it.images)]
     return own.transcript
 
 
@@ -133,11 +153,8 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
         for own in history.agents.values():
             own.dialogue_from = history.dialogue.extent
     else:
-        has_vision = any(it.vision for team in scope.definition.family() for it in team.team.agents)
         for it in (said, answered):
-            images = images_in(it.text) if has_vision else []
-            documents = attachments_in(it.text, has_vision=has_vision)
-            history.dialogue.append(it.model_copy(update={"images": images, "documents": documents}))
+            history.dialogue.append(_with_attachments(it, has_vision=_has_vision(scope.definition)))
         # Whoever is shown these lists them by their rounds.
         history.dialogue.listing.clear()
     for key, turns in history.turns.items():
@@ -166,6 +183,17 @@ def for_sub_team(scope: Scope, below: Definition) -> History | None:
         return None
     agents = {key: history.agents[key] for key in sorted(_keys(below) & history.agents.keys())}
     return history.model_copy(update={"agents": agents, "turns": {}})
+
+
+def _has_vision(top: Definition) -> bool:
+    return any(agent.vision for team in top.family() for agent in team.team.agents)
+
+
+def _with_attachments(message: Message, *, has_vision: bool) -> Message:
+    if message.role == "assistant":
+        return message
+    images, documents = images_in(message.text), attachments_in(message.text, has_vision=has_vision)
+    return message.model_copy(update={"images": images if has_vision else [], "documents": documents})
 
 
 def _key(scope: Scope) -> str:

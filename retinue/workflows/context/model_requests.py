@@ -205,7 +205,7 @@ class ModelRequester:
         words = max(min(window.room_tokens // 16, window.max_tokens // 4), 30)
         head = Head(instructions=wording.summary_instructions(call.agent, words), summary=transcript.summary)
         request = ModelRequest(
-            **dict(call) | {"model": _capped(window), "output_schema": None},
+            **dict(call) | {"model": _capped(window), "output_schema": None, "streaming": None},
             head=Value.of(head.model_dump()),
             messages=self._messages,
             compaction=plan,

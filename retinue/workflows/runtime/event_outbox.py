@@ -37,7 +37,11 @@ class Delivery:
 
 
 class EventOutbox:
-    def __init__(self, chain: Chain, scheduler: Scheduler) -> None:
+    def __init__(
+        self, chain: Chain, scheduler: Scheduler, is_due: Callable[[], bool] = lambda: False
+    ) -> None:
+        """`is_due` says that someone waits for the events, so they are not to linger."""
+        self._is_due = is_due
         self._chain = chain
         self._scheduler = scheduler
         self._outage = False
@@ -49,7 +53,11 @@ class EventOutbox:
             if not until():
                 with suppress(TimeoutError):
                     await wait_until(
-                        lambda: not 0 < self._count_undelivered() < _FULL_EVENTS or until(),
+                        lambda: (
+                            not 0 < self._count_undelivered() < _FULL_EVENTS
+                            or until()
+                            or (self._is_due() and not self._outage)
+                        ),
                         timeout=_LINGER_IN_OUTAGE_SECONDS if self._outage else _LINGER_SECONDS,
                         summary="gathering events for the ledger",
                     )

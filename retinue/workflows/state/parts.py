@@ -61,6 +61,8 @@ class OriginPart(Part):
     reuse: dict[str, Reuse] = Field(default_factory=dict)
     """In a fork, the results of the steps that are not run again, by path."""
     was_reset: bool = False
+    streams: bool = omitted(False)
+    """The caller has asked for the answer as it is written. In a conversation, each message says that."""
 
     def take_reuse(self, path: str) -> Reuse | None:
         return self.reuse.pop(path, None)

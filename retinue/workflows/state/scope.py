@@ -136,6 +136,8 @@ class Scope:
     is_aside: bool = False
     is_item: bool = False
     """True inside an item of a `for_each` or a subtask, which take no part in a conversation's history."""
+    is_answer: bool = False
+    """True if the step's result is the team's, and no guard can refuse it."""
     works: tuple[Work, ...] = ()
     """The pieces of work that a write made here is part of."""
     plan: Work | None = None
@@ -174,6 +176,11 @@ class Scope:
         return self.state.priority == "urgent" or any(
             it.dispatch and it.dispatch.urgent for it in self.frames
         )
+
+    @property
+    def stream(self) -> str:
+        """The stream that this step's text goes to, or "" if it is not to be shown early."""
+        return self.state.stream if self.is_answer and not self.state.chain.secrets else ""
 
     @property
     def hold(self) -> HoldState | None:

@@ -12,6 +12,7 @@ from temporalio import workflow
 from retinue.schemas.bus import broadcast_id
 from retinue.schemas.envelope import Meta
 from retinue.schemas.payloads.effects import Effects
+from retinue.schemas.stream import stream_id
 from retinue.schemas.team_file.budget import Budget, smallest
 from retinue.schemas.team_file.contract import USER
 from retinue.workflows.state import parts
@@ -81,6 +82,16 @@ class TaskState(
             return self.employer
         is_a_teams = self.header and not self.header.trace_id.startswith(broadcast_id("", "default"))
         return self.header.sender if self.header and is_a_teams else USER
+
+    @property
+    def stream(self) -> str:
+        """The id of the stream that the answer's text goes to, or "" if nobody has asked for one."""
+        if self.parent is not None:
+            return self.parent.stream
+        if self.conversation is None:
+            return stream_id(self.chain.task_id) if self.streams else ""
+        message = self.conversation.message
+        return stream_id(self.chain.task_id, message.id) if message and message.stream else ""
 
     @property
     def shares_a_budget(self) -> bool:

@@ -34,6 +34,7 @@ from retinue.workflows.calls.tool_calls import ToolCall
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors
 from retinue.workflows.shared.notices import notify_of_loop
+from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import BlockProgress, Call, FanOut, Frame, Track
 from retinue.workflows.state.scope import Rejected, Scope, Stopped
 from retinue.workflows.state.values import decide, evaluate, load_data
@@ -49,7 +50,8 @@ async def run_steps(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
     while track.index < len(steps):
         step = steps[track.index]
         try:
-            result = await _run_step(step, _step_scope(step, scope, track), track)
+            is_answer = step.id in scope.definition.streamed_steps
+            result = await _run_step(step, _step_scope(step, scope, track, is_answer=is_answer), track)
         except (Failure, Stopped):
             _forget(scope, [*step.names, *visible_ids(steps[track.index + 1 :])])
             raise
@@ -81,15 +83,17 @@ async def run_flow(scope: Scope) -> Value:
 async def perform(step: Step, scope: Scope, track: Track) -> Value:
     """Run one step that the engine has made up. No expression can read it, so its id may be anything."""
     if track.index == 0:
-        result = await _run_step(step, _step_scope(step, scope, track), track)
+        is_answer = scope.is_answer and isinstance(step, Assignment) and step.may_answer
+        result = await _run_step(step, _step_scope(step, scope, track, is_answer=is_answer), track)
         assert result is not None
         track.previous, track.index, track.frame = result, 1, None
     return track.previous
 
 
-def _step_scope(step: Step, scope: Scope, track: Track) -> Scope:
+def _step_scope(step: Step, scope: Scope, track: Track, *, is_answer: bool) -> Scope:
     return replace(
         scope,
+        is_answer=is_answer,
         step=step.id,
         path=f"{scope.path}/{step.id}".removeprefix("/"),
         agent=step.agent if isinstance(step, AgentStep) else "",

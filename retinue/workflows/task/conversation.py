@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from temporalio import workflow
 
 from retinue.schemas.base import first_fault
-from retinue.schemas.conversation import GATE_DUTY, Response, Utterance
+from retinue.schemas.conversation import GATE_DUTY, MessageStatus, Response, Utterance
 from retinue.schemas.envelope import Error, Meta
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_ROUND_TOKENS, INLINE_BYTES, NESTING_LEVELS, in_units
@@ -112,6 +112,36 @@ async def respond(scope: Scope, argument: Any) -> Response:
     return response.with_warning(warning) if warning else response
 
 
+def status_of(state: TaskState, id: str) -> MessageStatus | str:
+    if (conversation := state.conversation) is None:
+        return "this task is not a conversation"
+    unanswered = next((message for message in conversation.unanswered if message.id == id), None)
+    response, number = conversation.responses.get(id), conversation.round_of(id)
+    since = conversation.since or state.started_at
+    if not (unanswered or response or number):
+        refusal = conversation.turned_away.get(id)
+        return (
+            MessageStatus(since=since, refusal=refusal)
+            if refusal
+            else f"the conversation has no message `{id}`"
+        )
+    if response is not None:
+        # The rounds after it have no times here, so only the newest can be placed.
+        is_newest = response.round == conversation.rounds
+        since = (
+            since - timedelta(milliseconds=response.meta.latency_ms + 1) if is_newest else state.started_at
+        )
+    return MessageStatus(
+        since=since, round=response.round if response else number, unanswered=unanswered, response=response
+    )
+
+
+def is_awaited(state: TaskState) -> bool:
+    """Whether a round has ended, and a caller who follows it waits for its last events."""
+    conversation, outbox = state.conversation, state.chain.outbox
+    return bool(conversation and conversation.was_streamed and outbox and outbox[-1].kind == "round_ended")
+
+
 async def converse(scope: Scope, conversation: ConversationState) -> Value:
     """Run a round for each message until the conversation is ended or idle. Returns the last answer."""
     state = scope.state
@@ -157,7 +187,7 @@ async def _begin_next_round(scope: Scope, conversation: ConversationState) -> bo
         conversation.is_ending = True
         return False
     _renew_default_budget(state)
-    conversation.message = message
+    conversation.message, conversation.was_streamed = message, message.stream
     conversation.rounds, conversation.since, conversation.spent = (
         conversation.rounds + 1,
         workflow.now(),

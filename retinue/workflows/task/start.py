@@ -12,7 +12,7 @@ from temporalio.common import RawValue
 
 from retinue.schemas.base import Frozen, first_fault
 from retinue.schemas.bus import Header
-from retinue.schemas.envelope import NEW_ID_MEMO, Priority, TaskRequest
+from retinue.schemas.envelope import NEW_ID_MEMO, EarlierMessage, Priority, TaskRequest
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS, KIB, MIB, in_units
 from retinue.schemas.payloads.calls import Identify, Pin, Pinned
@@ -25,7 +25,7 @@ from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import NONE, Value
-from retinue.workflows.context import revision1
+from retinue.workflows.context import history, revision1
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.runtime.scheduler import Scheduler, execute_locally
@@ -53,6 +53,7 @@ class NewTask(NamedTuple):
     refusal: Failure | None
     """What is wrong with the request. A refused task is recorded too."""
     pinned: Pinned
+    history: list[EarlierMessage]
 
 
 async def create_state(arguments: Sequence[RawValue]) -> NewTask:
@@ -90,6 +91,9 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
     if request.conversation:
         state.conversation = ConversationState(may_be_failed=pinned.has_permit, model=request.model)
         state.history = History() if state.revision > 1 else None
+    elif request.history and state.revision > 1:
+        state.history = history.of_earlier_messages(request.history, definition)
+    state.streams = request.stream
     chain.secrets.adopt(request.secrets or Secrets())
     state.mode, state.batch = RunMode(trial=request.trial), request.batch
     if (fork := request.fork) is not None:
@@ -99,7 +103,7 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
         state.reuse, state.journal.effects = fork.reuse, fork.effects
     if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
         refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
-    return NewTask(state, request.input, refusal, pinned)
+    return NewTask(state, request.input, refusal, pinned, request.history)
 
 
 async def create_child_state(argument: RawValue) -> TaskState:

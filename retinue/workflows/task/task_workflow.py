@@ -4,6 +4,7 @@ import asyncio
 from collections import ChainMap
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, cast
 
 from temporalio import workflow
@@ -11,7 +12,7 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from retinue.schemas.bus import Message
-from retinue.schemas.conversation import Response
+from retinue.schemas.conversation import MessageStatus, Response
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Failure
 from retinue.schemas.facts import TaskStarted, TeamStarted
@@ -34,7 +35,7 @@ from retinue.workflows.steps.publishing import apply_cancel_on
 from retinue.workflows.subteams import take_report
 from retinue.workflows.task import ending, repeats
 from retinue.workflows.task.callers import Callers
-from retinue.workflows.task.conversation import respond, validate_message
+from retinue.workflows.task.conversation import is_awaited, respond, status_of, validate_message
 from retinue.workflows.task.deadline import enforce_deadline
 from retinue.workflows.task.lifecycle import conclude, run_task
 from retinue.workflows.task.start import NewTask, create_child_state, create_state, restore_state
@@ -139,6 +140,11 @@ class Task:
             assert state.conversation is not None
             self._callers.check_room(state.conversation, message)
 
+    @workflow.query
+    def message_status(self, id: str) -> MessageStatus | str | None:
+        """What is known of a message, or why nothing is. None while the state is being restored."""
+        return None if self.state is None else status_of(self.state, id)
+
     @workflow.signal(unfinished_policy=_ABANDON)
     async def end(self) -> None:
         if (conversation := (self._scope or await self._await_scope()).state.conversation) is not None:
@@ -187,7 +193,7 @@ class Task:
     async def _run_to_end(self, arguments: Sequence[RawValue]) -> Envelope:
         scope = await self._start(arguments)
         run, state = scope.run, scope.state
-        outbox = EventOutbox(state.chain, run.scheduler)
+        outbox = EventOutbox(state.chain, run.scheduler, is_due=partial(is_awaited, state))
         parent_link = ParentLink(scope) if state.parent else None
         if self._chain_is_closed:
             assert state.outcome is not None
@@ -301,7 +307,7 @@ async def _await_other_version(state: TaskState) -> None:
 
 
 async def _begin(scope: Scope, new: NewTask) -> None:
-    state, task_input, refusal, pinned = new
+    state, task_input, refusal, pinned, history = new
     facts = TaskStarted(team_version=state.version, priority=state.priority)
     facts |= cast(TaskStarted, state.mode.model_dump(exclude_defaults=True, exclude={"acted"}))
     if state.revision > 1:
@@ -313,11 +319,13 @@ async def _begin(scope: Scope, new: NewTask) -> None:
     if state.header:
         facts["message_id"], facts["sender"] = state.header.id, state.header.sender
     scope.learn_from("input", Value(data=task_input))
-    scope.record("task_started", facts, {"input": task_input})
+    earlier = {"history": [message.model_dump() for message in history]} if history else {}
+    scope.record("task_started", facts, {"input": task_input} | earlier)
     if pinned.id_is_unchecked:
         scope.warn(repeats.UNCHECKED)
     try:
-        state.names["input"] = state.track.previous = await make_value(scope, task_input)
+        given = (await make_value(scope, task_input)).model_copy(update={"is_message": bool(history)})
+        state.names["input"] = state.track.previous = given
         if refusal is not None:
             raise refusal
     except (Failure, Stopped) as reason:

@@ -1,0 +1,1 @@
+"""Follows a task or a round as it happens."""

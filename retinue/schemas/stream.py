@@ -1,0 +1,48 @@
+"""What a caller sees of a task or a round while it runs."""
+
+from typing import Literal
+
+from retinue.schemas.base import Frozen, omitted
+from retinue.schemas.conversation import Response
+from retinue.schemas.envelope import Envelope
+from retinue.schemas.value import digest
+
+WAITING_TEXT = "A colleague has to look at this first. I will get back to you as soon as that is done."
+QUEUED_TEXT = (
+    "I am still waiting for a colleague on your earlier request. I will answer this message right after."
+)
+
+Ending = Literal["", "tool_calls", "retry"]
+
+
+class StreamEvent(Frozen):
+    """One event of a stream. Only the fields that its kind has are set."""
+
+    kind: Literal["text", "discard", "step_started", "step_ended", "tool_call", "hold", "queued", "end"]
+    text: str = omitted("")
+    """More of the answer. For `hold` and `queued`, a sentence that is fit to show to a customer."""
+    reason: Ending = omitted("")
+    """Why the text so far is to be discarded: the model went on to call tools, or its attempt is void."""
+    step: str = omitted("")
+    tool: str = omitted("")
+    status: str = omitted("")
+    hold_id: str = omitted("")
+    result: Envelope | Response | None = omitted(None)
+    """The task's envelope, or the round's response."""
+
+
+class Piece(Frozen):
+    """A part of the text of one model request, on its way from a worker to those who follow the answer."""
+
+    stream: str
+    asked_at: int
+    """When the workflow made the request, in microseconds. The newest request is the one that counts."""
+    number: int
+    request_id: str
+    text: str = ""
+    ending: Ending = ""
+    """Set on a request's last piece, if its text is not the answer."""
+
+
+def stream_id(task_id: str, message_id: str = "") -> str:
+    return digest(task_id, message_id)[:32]
