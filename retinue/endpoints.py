@@ -105,7 +105,7 @@ class Endpoint:
             ),
             obeys_schema=provider.response_format and vendor in _OBEY_SCHEMAS,
             # Some of DashScope's models only stream, and all of them can.
-            streams=provider.stream or vendor == "alibaba",
+            streams=vendor == "alibaba" if provider.stream is None else provider.stream,
         )
         if (extra := endpoint._missing_extra) is not None:
             raise RetinueError(f"{owner} needs an SDK; install it with: pip install 'retinue[{extra}]'")

@@ -30,7 +30,7 @@ from retinue.schemas.envelope import Envelope, Priority
 from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import REFUSED
 from retinue.schemas.stream import StreamEvent
-from retinue.schemas.value import digest
+from retinue.schemas.value import digest, encode_given
 from retinue.temporal import sdk
 from retinue.temporal.rpc import unless_missing
 
@@ -68,25 +68,34 @@ class Conversation(TaskHandle):
         Raises `Crowded` if the conversation has no room for it.
         """
         message = _message(input, priority, id, stream=stream)
+        with validating():
+            encode_given(input)
         await self._insist(message, self._start, waits_for_room=False)
         return message.id
 
     async def stream(
-        self, input: Any = _NO_MESSAGE, *, priority: Priority = "normal", id: str | None = None
+        self,
+        input: Any = _NO_MESSAGE,
+        *,
+        priority: Priority = "normal",
+        id: str | None = None,
+        live: bool = True,
     ) -> AsyncGenerator[StreamEvent]:
         """Send a message, and yield the events of its round as they happen. The last has the response.
 
-        With only an `id`, it follows a message that was sent before, from the round's start.
+        With only an `id`, it follows a message that was sent before, from the round's start. Without `live`, the
+        answer comes whole, and steps may be missing.
         """
         if input is not _NO_MESSAGE:
-            id = await self.send(input, priority=priority, id=id)
-            result = partial(self._await_reply, _message(input, priority, id, stream=True))
+            id = await self.send(input, priority=priority, id=id, stream=live)
+            result = partial(self._await_reply, _message(input, priority, id, stream=live))
         elif id is not None:
             result = partial(self.response, id)
         else:
             raise RetinueError("give a message, or the `id` of one that was sent")
         followed = replace(
             await self._followed(),
+            is_live=live,
             message_id=id,
             result=result,
             message_status=partial(self._status, id),

@@ -117,10 +117,17 @@ class TaskHandle:
 
     async def input(self) -> Any:
         """The task's input as it was given, with no masking."""
+        return (await self._first_request()).get("input")
+
+    async def history(self) -> list[dict[str, str]]:
+        """The earlier messages that the task was given, with no masking."""
+        return list((await self._first_request()).get("history", ()))
+
+    async def _first_request(self) -> dict[str, Any]:
         temporal = await self._services.temporal()
         with explaining(self.id):
             first = (await self._handle.describe()).raw_description.workflow_execution_info.first_run_id
-        return (await self._request(temporal.get_workflow_handle(self.id, run_id=first))).get("input")
+        return await self._request(temporal.get_workflow_handle(self.id, run_id=first))
 
     async def tenant(self) -> str:
         return str((await self._request(self._handle)).get("tenant", "default"))

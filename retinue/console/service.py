@@ -2,12 +2,14 @@
 
 import asyncio
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from retinue.analytics import definitions, overviews
 from retinue.analytics.rounds import Round, rounds_of
 from retinue.client import Client
+from retinue.client.core import WORKER_WAIT_SECONDS
 from retinue.console import task_ids
 from retinue.console.access import Caller
 from retinue.schemas.base import NAME, Frozen
@@ -16,6 +18,9 @@ from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import Answer, Decision, Hold, task_id_of, unescape_hold_id
 from retinue.schemas.team_file.definition import Definition
 from retinue.teams.validation import input_refusal
+
+# Temporal lists a worker a moment after it has started.
+_WORKER_POLLS = 6
 
 
 class Task(Frozen):
@@ -75,6 +80,38 @@ async def served(client: Client, team: str) -> Definition | None:
     if not (is_a_name and await client.has_worker(team)):
         raise NotFound(f"no worker has served a team named `{clip(team, 100)}`")
     return None
+
+
+async def working(client: Client, team: str) -> Definition | None:
+    """As `served`, for a caller who waits for the answer. A sub-team has no worker under its own name."""
+    definition = await served(client, team)
+    for _ in range(_WORKER_POLLS):
+        if await client.has_worker(team):
+            return definition
+        await asyncio.sleep(0.5)
+    raise Unavailable(f"no worker serves the team `{team}` now; start one with `retinue worker PATH`")
+
+
+async def working_teams(client: Client) -> list[Definition]:
+    known = await definitions.all_newest(await client.services.database())
+    have_workers = await asyncio.gather(*(client.has_worker(it.team.name) for it in known))
+    return [definition for definition, has_one in zip(known, have_workers, strict=True) if has_one]
+
+
+@asynccontextmanager
+async def needing_a_worker(remedy: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(WORKER_WAIT_SECONDS):
+            yield
+    except TimeoutError:
+        raise Unavailable(f"no worker has answered within {WORKER_WAIT_SECONDS} s; {remedy}") from None
+
+
+async def own_task(client: Client, caller: Caller, id: str, route: task_ids.Route, tenant: str) -> Task:
+    """A task that this token has started by a route, for this tenant. A model may have chosen the id."""
+    if task_ids.is_of(caller.name, id, route) and (found := await task(client, caller, id)).tenant == tenant:
+        return found
+    raise NotFound(f"there is no task `{clip(id, 200)}`")
 
 
 async def check_input(definition: Definition | None, input: Any) -> None:

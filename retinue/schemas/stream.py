@@ -12,6 +12,12 @@ QUEUED_TEXT = (
     "I am still waiting for a colleague on your earlier request. I will answer this message right after."
 )
 
+_REJECTED_TEXT = "A colleague did not approve this, so I have not gone on with it."
+_BLOCKED_TEXT = (
+    "Your earlier request did not go through, so I have not acted on this one. What would you like to do?"
+)
+_FAILED_TEXT = "I am sorry, I could not finish this."
+
 Ending = Literal["", "tool_calls", "retry"]
 
 
@@ -20,7 +26,7 @@ class StreamEvent(Frozen):
 
     kind: Literal["text", "discard", "step_started", "step_ended", "tool_call", "hold", "queued", "end"]
     text: str = omitted("")
-    """More of the answer. For `hold` and `queued`, a sentence that is fit to show to a customer."""
+    """More of the answer. For `hold`, `queued`, and an `end` with no answer, a sentence that is fit for a customer."""
     reason: Ending = omitted("")
     """Why the text so far is to be discarded: the model went on to call tools, or its attempt is void."""
     step: str = omitted("")
@@ -42,6 +48,14 @@ class Piece(Frozen):
     text: str = ""
     ending: Ending = ""
     """Set on a request's last piece, if its text is not the answer."""
+
+
+def in_place_of_an_answer(result: Envelope | Response) -> str:
+    """What to tell a customer who gets no answer, or "" if the result is one."""
+    ending = result.status if isinstance(result, Envelope) else result.kind
+    if ending in ("success", "answer", "chat", "question"):
+        return ""
+    return {"rejected": _REJECTED_TEXT, "blocked": _BLOCKED_TEXT}.get(ending, _FAILED_TEXT)
 
 
 def stream_id(task_id: str, message_id: str = "") -> str:

@@ -89,6 +89,7 @@ async def test_a_task_that_nobody_asked_to_stream_gives_its_answer_whole(rig, mo
         ("flow: [{agent: a}, {fail: Bad, when: a == 'x'}]", "may refuse it"),
         ("flow: [{repeat: [{agent: a}], until: a != 'x', max: 2}]", "the `until`"),
         ("flow: [{agent: a}]\noutput: '{{ a | trim }}'", "`output` is a template"),
+        ("agents: [{name: a}, {name: v}]\nflow: [{handoff: [a, v]}]", "meant for the next peer"),
         ("sensitive: [input]\nflow: [{agent: a}]", "secrets to mask"),
     ],
 )
@@ -110,7 +111,6 @@ async def test_an_answer_that_may_be_refused_or_masked_comes_whole_and_check_say
     "flow",
     [
         "[{agent: b}, {switch: [{when: args == 'x', then: [{agent: b, id: c}]}, {else: [{agent: a}]}]}]",
-        "[{handoff: [b, a]}]",
         "[{agent: b}, {team: below}]",
     ],
 )
@@ -134,10 +134,35 @@ async def test_a_reply_that_falls_silent_is_discarded_and_charged_at_its_reserva
     assert envelope.meta.tokens > model.tokens
 
 
+async def test_a_server_that_refuses_to_stream_is_asked_plainly_from_then_on(rig, model):
+    model.script(
+        "a", HttpReply(400, "Your organization must be verified to stream this model."), ANSWER, ANSWER
+    )
+    follower = await follow(rig, "flow: [{agent: a}]")
+    assert (await follower.result()).data == (await (await rig.start(stream=True)).result()).data == ANSWER
+    assert [it.body["stream"] for it in model.requests] == [True, False, False]
+
+
+async def test_a_history_is_masked_in_the_ledger_of_a_team_with_secrets(rig, model):
+    model.script("a", "It was 4111 1111 1111 1111.")
+    history = [
+        {"role": "user", "text": "4111 1111 1111 1111"},
+        {"role": "assistant", "text": "Your PIN is 98765."},
+    ]
+    await rig.run("sensitive: [input]\nflow: [{agent: a}]", "What was it?", history=history)
+    recorded = str(await rig.column("events", "payload"))
+    assert ("98765" in model.requests[0].text, "98765" in recorded, "4111" in recorded) == (
+        True,
+        False,
+        False,
+    )
+
+
 async def test_a_failed_task_leaves_no_text(rig, model):
     model.script("a", Reply("Wrong start, wrong end.", midway=Gate()), HttpReply(400, "No."))
     follower = await follow(rig, "agents: [{name: a, stream_timeout: 1s}]\nflow: [{agent: a}]")
     assert ((await follower.result()).status, shown(follower.events)) == ("failed", "")
+    assert follower.events[-1].text == "I am sorry, I could not finish this."
 
 
 async def test_a_hold_is_told_at_once_a_further_message_is_queued_and_both_are_answered_after_reconnecting(
@@ -224,7 +249,6 @@ async def test_a_stream_has_its_hold_and_its_answer_while_clickhouse_is_down(rig
         ("<think>Hm.</think>\n\nYes <", {}, "Yes"),
         ("Hm, so", {"starts_in_thought": True}, ""),
         ("Hm.</think>Yes", {"starts_in_thought": True}, "Yes"),
-        ('Over to you: {"handoff"', {"may_be_a_form": True}, "Over to you:"),
         ("a < b", {}, "a < b"),
     ],
 )

@@ -168,6 +168,10 @@ async def test_openais_sdk_uses_the_shop_through_an_approval(rig, model, served,
     said = [(it["role"], it["content"]) for it in model.requests[-1].body["messages"][1:]]
     assert [role for role, _ in said] == ["user", "assistant", "user"]
     assert (said[1][1].endswith("It is refunded."), said[2][1]) == (True, "How long does it take?")
+    messages += [meanwhile.choices[0].message.to_dict(), user("Is all of it done?")]
+    model.script("assistant", "Only the refund.")
+    await client.chat.completions.create(model=rig.name, messages=messages)
+    assert "not acted on your new message" in model.requests[-1].body["messages"][-2]["content"]
     assert "My teapot came cracked." in str(await rig.client.prompts(chunks[0].id))
 
 
@@ -187,12 +191,36 @@ async def test_an_sdks_retry_or_a_repeated_request_repeats_no_write(rig, model, 
     asking = asyncio.create_task(ask("Pay."))
     await until(lambda: "1" in retries and gate.waiting)
     gate.open()
-    first, again = await asking, await ask("Pay.")
-    assert (again.id, again.retinue["repeated"], rig.effects) == (first.id, True, ["pay"])
-    assert [(await ask("Hello.")).choices[0].message.content for _ in range(2)] == [
+    assert ((await asking).retinue["repeated"], rig.effects) == (True, ["pay"])
+    assert [(await ask("Pay.")).choices[0].message.content for _ in range(2)] == [
         "Nothing to do.",
         "Still nothing.",
     ]
+
+    model.script("a", Call("pay"), "Paid.", "Another customer.")
+    request, token = {"model": rig.name, "messages": [user("Pay again.")]}, client.api_key
+    bodies = [request, request, request | {"safety_identifier": "bo"}]
+    replies = [(await served.ask("POST", "/v1/chat/completions", token, json=it))[1] for it in bodies]
+    assert ([it["retinue"]["repeated"] for it in replies], rig.effects) == ([False, True, False], ["pay"] * 2)
+
+
+async def test_bad_text_a_sub_team_and_an_inexact_number_are_refused(rig, served):
+    below = rig.write_other("below", "flow: [{tool: echo}]")
+    await rig.serve("flow: [{team: below}]")
+    token = await served.token("app")
+    chat = (await served.ask("POST", "/api/conversations", token, json={"team": rig.name}))[1]["id"]
+    rig.tasks.append(await rig.client.task(chat))
+    listed = [it["id"] for it in (await served.ask("GET", "/v1/models", token))[1]["data"]]
+    assert (rig.name in listed, below in listed) == (True, False)
+    for path, body, status in [
+        ("/v1/chat/completions", {"model": below, "messages": [user("Hi.")]}, 503),
+        ("/v1/chat/completions", {"model": rig.name, "messages": [user("\ud83d")]}, 400),
+        ("/v1/chat/completions", {"model": rig.name, "messages": [user(None)]}, 400),
+        (f"/api/conversations/{chat}/messages", {"input": "\ud83d"}, 422),
+        (f"/api/conversations/{chat}/messages", {"input": float("nan")}, 422),
+        ("/mcp", {"params": {"n": 10**30}}, 422),
+    ]:
+        assert (await served.ask("POST", path, token, json=body))[0] == status, body
 
 
 async def test_a_system_message_is_context_and_errors_have_openais_form(rig, model, served):
@@ -254,7 +282,13 @@ async def test_the_mcp_client_uses_the_shop_and_cannot_approve_its_own_task(rig,
             "POST", f"/api/holds/{hold.hold_id}/answer", token, json={"decision": "approve"}
         )
         assert (status, "another has to answer" in refusal["detail"]) == (409, True)
+        assert (await client.call_tool(rig.name, {"input": "It came cracked."})).structured_content[
+            "task_id"
+        ] == id
         await (await approve(rig, id)).result()
+        http.headers["Retinue-Tenant"] = "grace"
+        assert (await client.call_tool("retinue_task_status", {"task_id": id})).is_error
+        http.headers["Retinue-Tenant"] = "ada"
         done = await client.call_tool("retinue_task_status", {"task_id": id})
         assert (done.structured_content["result"], shop()) == ("It is refunded.", 1)
 

@@ -345,7 +345,7 @@ def test_streaming(page, model):
     url = re.search(r"http://[\d.:]+", (page.folder / "app.log").read_text().partition("Uvicorn running")[2])[
         0
     ]
-    with urllib.request.urlopen(urllib.request.Request(f"{url}/chat/ann?text=Hello", method="POST")) as reply:
+    with urllib.request.urlopen(urllib.request.Request(f"{url}/chats/7?text=Hello", method="POST")) as reply:
         events = [json.loads(line[6:]) for line in reply if line.startswith(b"data: ")]
     assert ("".join(it.get("text", "") for it in events), events[-1]["kind"]) == ("Hello, Ann.", "end")
 

@@ -49,6 +49,7 @@ class Models:
         pieces: PieceWriter,
     ) -> None:
         self._pieces = pieces
+        self._cannot_stream: set[str] = set()
         self._coordinator = coordinator
         self._throttle = throttle
         self._providers = providers
@@ -88,13 +89,29 @@ class Models:
         )
 
     async def _while_streaming(self, request: ModelRequest | ShortRequest) -> ModelReply:
-        if request.streaming is None:
+        provider, name = request.model.provider, str(request.model)
+        if (
+            request.streaming is None
+            or name in self._cannot_stream
+            or (provider and provider.stream is False)
+        ):
             return await self._attempt(request, None)
         draft, reply = Draft(self._pieces, request.streaming, request.request_id), None
         try:
-            return (reply := await self._attempt(request, draft))
+            reply = await self._attempt(request, draft)
         finally:
             draft.close(reply)
+        fault = reply.fault
+        if (
+            fault
+            and fault.kind == "permanent"
+            and not fault.may_have_acted
+            and "stream" in fault.message.lower()
+        ):
+            # The server has refused to stream, and has billed nothing. Following a task must not make it fail.
+            self._cannot_stream.add(name)
+            return await self._attempt(request, None)
+        return reply
 
     async def _attempt(self, request: ModelRequest | ShortRequest, draft: Draft | None) -> ModelReply:
         try:

@@ -10,21 +10,18 @@ from retinue.schemas.stream import Ending, Piece
 
 _TAG = re.compile(r"</?think(?:ing)?>", re.IGNORECASE)
 _START_OF_A_TAG = re.compile(r"</?(?:t|th|thi|thin|think|thinki|thinkin|thinking)?$", re.IGNORECASE)
-_FORM = re.compile(r"[{`]")
 
 OPENS_NO_TAG = re.compile("deepseek-r1|qwq|thinking|nemotron|minimax-m")
 """The chat templates of these models put `<think>` into the prompt, so a reply begins in mid-thought."""
 
 
-def showable(text: str, *, starts_in_thought: bool = False, may_be_a_form: bool = False) -> str:
+def showable(text: str, *, starts_in_thought: bool = False) -> str:
     """The start of a reply that is neither reasoning, nor white space that the answer will be stripped of."""
     if tags := list(_TAG.finditer(text)):
         last = tags[-1]
         text = text[last.end() :] if last[0].startswith("</") else text[: tags[0].start()]
     elif starts_in_thought:
         return ""
-    if may_be_a_form:
-        text = _FORM.split(text, maxsplit=1)[0]
     return _START_OF_A_TAG.sub("", text).strip()
 
 
@@ -65,7 +62,6 @@ class Draft:
         shown = showable(
             "".join(self._parts),
             starts_in_thought=self.starts_in_thought,
-            may_be_a_form=self._streaming.may_be_a_form,
         )
         # A tag has shown that what was sent was reasoning.
         ending = self._ending if shown.startswith(self._sent) else "retry"

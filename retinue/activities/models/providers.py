@@ -75,6 +75,8 @@ class Providers:
         response = await _send(connection, messages, options, request.stream_timeout, draft)
         if draft is not None and draft.lacked_an_opening_tag:
             self._open_no_tag.add(connection.family)
+        elif draft is not None and not response.tool_calls:
+            self._open_no_tag.discard(connection.family)
         reply = reply_of(response, tools, endpoint)
         return prompted_tools.unwrap_reply(reply) if prompted else reply
 

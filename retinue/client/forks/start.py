@@ -52,7 +52,10 @@ class Forks(Tasks, Memories):
                     )
                 options["input"] = await (await self.task(original)).input()
         if history := orjson.loads(first["payload"] or "{}").get("history"):
-            options.setdefault("history", history)
+            is_masked = "history" not in options and any(it["text"] == MASKED for it in history)
+            options.setdefault(
+                "history", await (await self.task(original)).history() if is_masked else history
+            )
         if plan.lost:
             log.warning(
                 "These run again, as the ledger does not have their results: %s", ", ".join(plan.lost[:10])

@@ -18,7 +18,7 @@ from retinue.schemas.conversation import MessageStatus, Response
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.hold import Hold
-from retinue.schemas.stream import QUEUED_TEXT, WAITING_TEXT, StreamEvent, stream_id
+from retinue.schemas.stream import QUEUED_TEXT, WAITING_TEXT, StreamEvent, in_place_of_an_answer, stream_id
 from retinue.services import Services
 
 _POLL_SECONDS = 0.3
@@ -36,6 +36,8 @@ class Followed:
     team: str
     result: Callable[[], Awaitable[Envelope | Response]]
     holds: Callable[[], Awaitable[list[Hold]]]
+    is_live: bool = True
+    """If not, the caller wants only the holds and the result, so the result waits for no step."""
     message_id: str = ""
     message_status: Callable[[], Awaitable[MessageStatus | None]] | None = None
 
@@ -59,10 +61,11 @@ async def follow(services: Services, followed: Followed) -> AsyncGenerator[Strea
             watching.cancel()
             for event in follower.finish_text(result):
                 yield event
-            await follower.await_last_events(result)
+            if followed.is_live:
+                await follower.await_last_events(result)
             for event in follower.take_news():
                 yield event
-            yield StreamEvent(kind="end", result=result)
+            yield StreamEvent(kind="end", text=in_place_of_an_answer(result), result=result)
         finally:
             ending.cancel()
             watching.cancel()
@@ -96,8 +99,7 @@ class _Follower:
 
     def finish_text(self, result: Envelope | Response) -> list[StreamEvent]:
         assert self._text is not None
-        is_an_answer = isinstance(result, Envelope) or result.kind in ("answer", "chat", "question")
-        news = [*self.take_news(), *self._text.finish(result.data if is_an_answer else None)]
+        news = [*self.take_news(), *self._text.finish(None if in_place_of_an_answer(result) else result.data)]
         self._text, self.subscription.is_idle = None, True
         return news
 

@@ -11,12 +11,17 @@ from openai.types import CompletionUsage, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from retinue import clock
-from retinue.analytics import definitions
 from retinue.client import TaskHandle
 from retinue.console import service, sse
 from retinue.console.access import ClientDependency, Reader, Starter
 from retinue.console.api import STREAMS, Key, TenantHeader
-from retinue.console.protocols.chat_requests import ChatRequest, ChatTasks, outcome_text, waiting_reply
+from retinue.console.protocols.chat_requests import (
+    NOT_ACTED_ON,
+    ChatRequest,
+    ChatTasks,
+    outcome_text,
+    waiting_reply,
+)
 from retinue.schemas.envelope import Envelope, Meta
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.stream import StreamEvent
@@ -25,10 +30,9 @@ router = APIRouter()
 
 # This API cannot take text back.
 _BREAKS = {"tool_calls": "\n\n", "retry": "\n\n[That answer broke off, and does not count.]\n\n"}
-_NOT_ACTED_ON = "I have not acted on your new message yet, so please send it again later."
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
-RetryCount = Annotated[str, Header(alias="X-Stainless-Retry-Count", include_in_schema=False)]
+RetryCount = Annotated[str | None, Header(alias="X-Stainless-Retry-Count", include_in_schema=False)]
 
 
 def error_body(status: int, message: str, code: str | None = None) -> dict[str, Any]:
@@ -38,16 +42,13 @@ def error_body(status: int, message: str, code: str | None = None) -> dict[str, 
 
 @router.get("/models")
 async def list_models(_caller: Reader, client: ClientDependency) -> dict[str, Any]:
-    """The teams that workers have served."""
-    return {
-        "object": "list",
-        "data": list(map(_model, await definitions.teams(await client.services.database()))),
-    }
+    """The teams that have a worker."""
+    return {"object": "list", "data": [_model(it.team.name) for it in await service.working_teams(client)]}
 
 
 @router.get("/models/{team}")
 async def read_model(team: str, _caller: Reader, client: ClientDependency) -> dict[str, Any]:
-    await service.served(client, team)
+    await service.working(client, team)
     return _model(team)
 
 
@@ -59,12 +60,12 @@ async def complete(
     request: Request,
     tenant: TenantHeader = None,
     key: Key = None,
-    retries: RetryCount = "0",
+    retries: RetryCount = None,
 ) -> Response:
     """Run a task for the last message. The messages before it are its history."""
     chat.refuse_what_a_team_cannot_do()
     tasks = ChatTasks(client, caller, caller.tenant_for(tenant), chat)
-    task = await tasks.start(key, is_a_retry=retries != "0")
+    task = await tasks.start(key, retries)
     reply = _Reply(task, chat.model, is_for_an_earlier_message=tasks.still_waiting is not None)
     if not chat.stream:
         return await reply.whole()
@@ -72,9 +73,11 @@ async def complete(
 
 
 @router.get("/chat/completions/{id}")
-async def read_completion(id: str, caller: Starter, client: ClientDependency) -> Response:
-    """A completion as it stands now, such as after its hold has been answered."""
-    found = await service.task(client, caller, id)
+async def read_completion(
+    id: str, caller: Starter, client: ClientDependency, tenant: TenantHeader = None
+) -> Response:
+    """A completion, such as after its hold has been answered. This waits while the task is at work."""
+    found = await service.own_task(client, caller, id, "openai", caller.tenant_for(tenant))
     return await _Reply(await client.task(id), found.team).whole(found.result)
 
 
@@ -131,7 +134,7 @@ class _Reply:
         yield b"data: [DONE]\n\n"
 
     def _last_words(self, last: StreamEvent, *, with_answer: bool) -> str:
-        note = _NOT_ACTED_ON if self.is_for_an_earlier_message else ""
+        note = NOT_ACTED_ON if self.is_for_an_earlier_message else ""
         if not isinstance(last.result, Envelope):
             return waiting_reply(f"{last.text} {note}".strip(), self.task.id)
         return "\n\n".join(filter(None, [outcome_text(last.result) if with_answer else "", note]))

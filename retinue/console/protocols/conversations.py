@@ -50,7 +50,7 @@ class MessageView(Frozen):
     id: str
     status: Literal["answered", "waiting", "queued"]
     text: str | None = None
-    """What to tell the customer, while the message is not answered."""
+    """What to tell the customer, while the message waits, or if its round gave no answer."""
     response: conversation.Response | None = None
 
 
@@ -60,7 +60,7 @@ async def start_conversation(
 ) -> ConversationView:
     """Begin a conversation. With a key that this token has used, the reply is 200 and that conversation."""
     tenant = caller.tenant_for(new.tenant)
-    await service.served(client, new.team)
+    await service.working(client, new.team)
     id = task_ids.make(caller.name, "chat", new.team, *([tenant, key] if key else []))
     if (await client.converse(ServedName(new.team), id=id, tenant=tenant)).attached:
         response.status_code = 200
@@ -74,8 +74,12 @@ async def say(
     """Send a message. The reply comes when it is answered, or at once when it has to wait for a person."""
     chat = await _conversation(client, caller, id)
     message_id = new.id or (uuid.uuid5(uuid.NAMESPACE_OID, key) if key else uuid.uuid4()).hex
-    await chat.send(new.input, priority=new.priority, id=message_id, stream=sse.is_asked_for(request))
-    events = chat.stream(new.input, priority=new.priority, id=message_id)
+    is_live = sse.is_asked_for(request)
+    async with service.needing_a_worker(
+        f"the message may yet be taken, so send it again with the id `{message_id}`"
+    ):
+        await chat.send(new.input, priority=new.priority, id=message_id, stream=is_live)
+    events = chat.stream(new.input, priority=new.priority, id=message_id, live=is_live)
     return await _reply(request, events, message_id, f"{quote(request.url.path)}/{message_id}")
 
 
@@ -85,8 +89,14 @@ async def read_message(
 ) -> Response:
     """The reply to a message that was sent before. A stream begins again at the round's start."""
     chat = await _conversation(client, caller, id)
-    await chat.status_of(message_id)
-    return await _reply(request, chat.stream(id=message_id), message_id, quote(request.url.path))
+    async with service.needing_a_worker("the conversation's `rounds` have what is recorded"):
+        await chat.status_of(message_id)
+    return await _reply(
+        request,
+        chat.stream(id=message_id, live=sse.is_asked_for(request)),
+        message_id,
+        quote(request.url.path),
+    )
 
 
 @router.post("/{id:path}/end", status_code=202)
@@ -123,7 +133,7 @@ async def _reply(request: Request, events: AsyncGenerator[StreamEvent], id: str,
     async with aclosing(events):
         last = await anext(event async for event in events if event.kind in ("hold", "queued", "end"))
     if isinstance(last.result, conversation.Response):
-        view = MessageView(id=id, status="answered", response=last.result)
+        view = MessageView(id=id, status="answered", text=last.text or None, response=last.result)
     else:
         view = MessageView(id=id, status="waiting" if last.kind == "hold" else "queued", text=last.text)
     return Response(view.model_dump_json(), 200 if view.response else 202, headers, "application/json")

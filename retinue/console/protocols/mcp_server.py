@@ -1,8 +1,9 @@
 """An MCP server at which each team is a tool. It has no tool that answers a hold."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -11,9 +12,10 @@ from mcp import types
 from mcp.server import Server, ServerRequestContext
 
 from retinue.client import Client, TaskHandle
-from retinue.client.core import ServedName
-from retinue.console import service, task_ids
+from retinue.client.errors import validating
+from retinue.console import service
 from retinue.console.access import Caller
+from retinue.console.protocols.repeats import EqualRequests
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import NotFound, RetinueError, suggest
 from retinue.schemas.stream import StreamEvent
@@ -21,12 +23,17 @@ from retinue.schemas.team_file.answers import answering_steps
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.team_file.fields import JsonSchema, json_schema
 from retinue.schemas.team_file.steps import AgentStep
-from retinue.schemas.value import as_text, digest
+from retinue.schemas.value import as_text, digest, encode_given
 
 STATUS_TOOL = "retinue_task_status"
 
 _STATUS_INPUT = {"type": "object", "properties": {"task_id": {"type": "string"}}, "required": ["task_id"]}
-_WAITS = "The task waits for a person, and you cannot approve it. Do not start it again: ask `{}` later."
+_UNFINISHED = {
+    "waiting": "It waits for a person, and you cannot approve it.",
+    "running": "It is still at work.",
+}
+# Many hosts give a call up after a minute.
+_LONGEST_CALL_SECONDS = 50
 
 
 @dataclass
@@ -44,7 +51,7 @@ class TeamTools:
     async def _list(self, _context: ServerRequestContext[Any], _params: Any) -> types.ListToolsResult:
         status = types.Tool(
             name=STATUS_TOOL,
-            description="Says how a task that had to wait for a person stands now, with its result if it has one.",
+            description="Says how a task that was running or waiting stands now, with its result if it has one.",
             input_schema=_STATUS_INPUT,
             output_schema=_output_schema({}),
             annotations=types.ToolAnnotations(read_only_hint=True),
@@ -57,7 +64,8 @@ class TeamTools:
         arguments = params.arguments or {}
         try:
             if params.name == STATUS_TOOL:
-                found = await service.task(self.client, self.caller, as_text(arguments.get("task_id", "?")))
+                id = as_text(arguments.get("task_id", "?"))
+                found = await service.own_task(self.client, self.caller, id, "mcp", self.tenant)
                 return _result(found.trace_id, found.status, found.result)
             return await _follow(context, await self._start(params.name, arguments))
         except RetinueError as error:
@@ -70,22 +78,27 @@ class TeamTools:
         if not _takes_fields(definition) and arguments.keys() != {"input"}:
             raise RetinueError(f"`{name}` takes one argument, `input`")
         team, input = definition.team.name, arguments if _takes_fields(definition) else arguments["input"]
+        with validating():
+            encode_given(input)
         await service.check_input(definition, input)
-        id = task_ids.make(self.caller.name, "mcp", team)
-        return await self.client.start(ServedName(team), input, id=id, tenant=self.tenant)
+        # A host that gives a call up often makes it again, while the first task goes on.
+        equal = EqualRequests(self.client, self.caller.name, "mcp", team, digest(self.tenant, input))
+        return await equal.start("running" if definition.can_write else "never", input, tenant=self.tenant)
 
 
 async def _follow(context: ServerRequestContext[Any], task: TaskHandle) -> types.CallToolResult:
     """The first report has the task's id, so that a caller whose connection breaks can ask after it."""
     await context.session.report_progress(count := 0, message=f"Started the task {task.id}")
-    async with aclosing(task.stream()) as events:
-        async for event in events:
-            if event.kind in ("hold", "end"):
-                break
-            if message := _progress_of(event):
-                await context.session.report_progress(count := count + 1, message=message)
-    envelope = event.result if isinstance(event.result, Envelope) else None
-    return _result(task.id, envelope.status if envelope else "waiting", envelope)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LONGEST_CALL_SECONDS), aclosing(task.stream()) as events:
+            async for event in events:
+                if event.kind == "hold":
+                    return _result(task.id, "waiting", None)
+                if isinstance(event.result, Envelope):
+                    return _result(task.id, event.result.status, event.result)
+                if message := _progress_of(event):
+                    await context.session.report_progress(count := count + 1, message=message)
+    return _result(task.id, "running", None)
 
 
 def _progress_of(event: StreamEvent) -> str:
@@ -97,7 +110,9 @@ def _progress_of(event: StreamEvent) -> str:
 def _result(id: str, status: str, envelope: Envelope | None) -> types.CallToolResult:
     said: dict[str, Any] = {"task_id": id, "status": status}
     if envelope is None:
-        said["message"] = _WAITS.format(STATUS_TOOL) if status == "waiting" else f"The task is {status}."
+        said["message"] = (
+            f"{_UNFINISHED.get(status, '')} Do not start it again: ask `{STATUS_TOOL}` later.".strip()
+        )
     elif status == "success":
         said["result"] = envelope.data
     else:

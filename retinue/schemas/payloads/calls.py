@@ -258,8 +258,6 @@ class Streaming(Frozen):
 
     stream: str
     asked_at: int = 0
-    may_be_a_form: bool = False
-    """The reply may be a handoff in place of an answer."""
 
 
 class ModelCall(Attempt):

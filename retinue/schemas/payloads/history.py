@@ -245,5 +245,7 @@ class History(Mutable):
     last_round: int = 0
     given: list[Message] = omitted([])
     """In a task that is no conversation, the earlier messages that its caller has sent with it."""
+    is_secret: bool = omitted(False)
+    """The ledger is not to have the texts of `given`."""
     prelude: str = ""
     """What is known of the rounds that ran under revision 1."""

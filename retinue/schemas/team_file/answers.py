@@ -45,6 +45,8 @@ def _last_of(steps: Sequence[Step], reason: str) -> Iterator[tuple[Step, str]]:
             yield from _last_of(step.repeat, reason or f"the `until` of `{step.id}` may refuse it")
         elif isinstance(step, AgentStep | HandoffStep | SupervisorStep | TeamStep):
             yield step, reason
+        elif step.when is None:
+            yield step, f"it is the result of a `{step.kind}` step"
         if step.when is None and not (isinstance(step, SwitchStep) and step.switch[-1].when is not None):
             return
         reason = reason or f"the step `{step.id}` may replace it"
@@ -53,6 +55,8 @@ def _last_of(steps: Sequence[Step], reason: str) -> Iterator[tuple[Step, str]]:
 def _guard_of(team: Team, step: Step) -> str:
     if isinstance(step, SupervisorStep):
         return "a supervisor may plan again in place of answering"
+    if isinstance(step, HandoffStep):
+        return "what a peer writes may be meant for the next peer"
     if isinstance(step, AgentStep) and step.validator:
         return f"its validator `{step.validator}` may refuse it"
     names = {name for _, name in step.agents()}

@@ -195,6 +195,8 @@ class Definition(Frozen):
     def why_not_streamed(self) -> Iterator[str]:
         """For each step whose answer comes whole, a sentence that says why."""
         for id, (step, reason) in answering_steps(self.team).items():
+            if not self.team.agents and not self.teams:
+                return
             if reason := "the team has secrets to mask" if self.has_secrets else reason:
                 yield f"The answer of `{id}` is not streamed, because {reason}."
             elif isinstance(step, TeamStep):

@@ -79,8 +79,8 @@ class Provider(Section):
     """The name of the environment variable that holds the key."""
     headers: Annotated[dict[str, str], AfterValidator(_headers)] = omitted({})
     """Sent with each request. A value may hold ${VARIABLES}."""
-    stream: bool = omitted(False)
-    """True for a server that only streams its replies, or that drops a silent connection."""
+    stream: bool | None = omitted(None)
+    """True for a server that only streams, or that drops a silent connection. False for one that must not stream."""
     response_format: bool = True
     """False for a server that refuses JSON schemas."""
     requests_per_minute: int | None = Field(None, ge=1)

@@ -118,7 +118,7 @@ class AgentLoop:
             is_signed=bool(self.agent.accepts_from) and self.scope.state.mode.is_guarded,
             ran=[definition.tools[name].wire_name for name in turn.ran],
             still_required=still_required,
-            streaming=Streaming(stream=stream, may_be_a_form=self.step.form is not None) if stream else None,
+            streaming=Streaming(stream=stream) if stream else None,
             stream_timeout=self.agent.stream_timeout,
             output_schema=self.schemas.asked_for,
             tenant=self.scope.state.chain.tenant,

@@ -20,6 +20,7 @@ from retinue.schemas.payloads.history import (
     Transcript,
 )
 from retinue.schemas.payloads.transcript import Message
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import Value, digest
 from retinue.teams.expressions.syntax import quotes_whole
@@ -43,7 +44,7 @@ def of_earlier_messages(messages: list[EarlierMessage], definition: Definition) 
     ]
     # Some providers refuse a transcript that the model begins.
     opening = [Message(role="note", text=wording.CHAT_BEGINS)] if given[0].role == "assistant" else []
-    return History(given=[*opening, *given])
+    return History(given=[*opening, *given], is_secret=definition.has_secrets)
 
 
 def is_given_the_message(scope: Scope, step: Assignment, frame: Frame) -> bool:
@@ -69,7 +70,7 @@ def begin_transcript(scope: Scope, step: Assignment, frame: Frame, turn: Turn) -
     if saw_message and known is None and history.prelude:
         earlier.append(Message(role="note", text=history.prelude))
     for message in history.given if saw_message and known is None else ():
-        earlier.append(message)
+        earlier.append(message, Entry(role=message.role, text=MASKED) if history.is_secret else None)
     if saw_message and (missed := (history.dialogue.extent.count - own.dialogue_from.count) // 2):
         rounds = Rounds(first=history.last_round - missed + 1, last=history.last_round)
         earlier.extend(history.dialogue.since(own.dialogue_from, [rounds]))

@@ -27,8 +27,6 @@ class Assignment(AgentStep):
     takes_over: list[InstanceOf[Work]] = Field(default_factory=list)
     """Earlier tries at this work. If the agent asks for one of their writes again, it gets that result."""
     receiver: str = ""
-    may_answer: bool = False
-    """Its answer would be that of the step that it is part of."""
     is_consultation: bool = False
     """The agent sees only its input: no anchors, and no history."""
     is_internal: bool = False

@@ -34,7 +34,6 @@ from retinue.workflows.calls.tool_calls import ToolCall
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors
 from retinue.workflows.shared.notices import notify_of_loop
-from retinue.workflows.state.assignments import Assignment
 from retinue.workflows.state.frames import BlockProgress, Call, FanOut, Frame, Track
 from retinue.workflows.state.scope import Rejected, Scope, Stopped
 from retinue.workflows.state.values import decide, evaluate, load_data
@@ -83,8 +82,7 @@ async def run_flow(scope: Scope) -> Value:
 async def perform(step: Step, scope: Scope, track: Track) -> Value:
     """Run one step that the engine has made up. No expression can read it, so its id may be anything."""
     if track.index == 0:
-        is_answer = scope.is_answer and isinstance(step, Assignment) and step.may_answer
-        result = await _run_step(step, _step_scope(step, scope, track, is_answer=is_answer), track)
+        result = await _run_step(step, _step_scope(step, scope, track, is_answer=False), track)
         assert result is not None
         track.previous, track.index, track.frame = result, 1, None
     return track.previous

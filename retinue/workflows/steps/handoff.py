@@ -49,7 +49,6 @@ async def hand_off(step: HandoffStep, scope: Scope, frame: Frame, previous: Valu
             form=form,
             visible={"args": frame.args, "previous": previous},
             takes_over=earlier,
-            may_answer=True,
         ).sent_by(sender)
         result = await scope.run.perform(turn, scope.within(own), exchange.track)
         if not form.used:

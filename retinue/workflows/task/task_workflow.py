@@ -19,11 +19,13 @@ from retinue.schemas.facts import TaskStarted, TeamStarted
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.payloads.calls import CancelSelf, Errand, LateOutcome
 from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_loan_reply
 from retinue.workflows.calls.late_outcomes import errands_for, take_late_outcome
 from retinue.workflows.holds import hold_validation, holds
+from retinue.workflows.policy.output_parsing import json_within
 from retinue.workflows.runtime.event_outbox import EventOutbox
 from retinue.workflows.runtime.scheduler import Scheduler
 from retinue.workflows.runtime.waiting import wait_until
@@ -319,7 +321,11 @@ async def _begin(scope: Scope, new: NewTask) -> None:
     if state.header:
         facts["message_id"], facts["sender"] = state.header.id, state.header.sender
     scope.learn_from("input", Value(data=task_input))
-    earlier = {"history": [message.model_dump() for message in history]} if history else {}
+    for message in (message for message in history if message.role == "user"):
+        scope.learn_from("input", Value(data=next(json_within(message.text), message.text)))
+    # Nothing says which parts of an earlier message were a tool's or a step's secrets.
+    hidden = {"text": MASKED} if state.definition.has_secrets else {}
+    earlier = {"history": [message.model_dump() | hidden for message in history]} if history else {}
     scope.record("task_started", facts, {"input": task_input} | earlier)
     if pinned.id_is_unchecked:
         scope.warn(repeats.UNCHECKED)
