@@ -8,7 +8,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-memory bench-evidence bench-recordings bench-replay bench-rounds bench-streaming install install-bench pins schema release
+.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-memory bench-evidence bench-recordings bench-replay bench-rounds bench-streaming bench-waiting install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -51,6 +51,9 @@ bench: install-bench
 
 bench-rounds: install
 	$(BIN)/python -m benchmarks.rounds $(ARGS)
+
+bench-waiting: install
+	$(BIN)/python -m benchmarks.waiting $(ARGS)
 
 bench-streaming: install
 	$(BIN)/python -m benchmarks.streaming $(ARGS)

@@ -29,9 +29,11 @@ if TYPE_CHECKING:
     from retinue.teams.builder import parallel as parallel
     from retinue.teams.builder import publish as publish
     from retinue.teams.builder import repeat as repeat
+    from retinue.teams.builder import sleep as sleep
     from retinue.teams.builder import subteam as subteam
     from retinue.teams.builder import supervisor as supervisor
     from retinue.teams.builder import switch as switch
+    from retinue.teams.builder import wait_for as wait_for
     from retinue.teams.load import load_team as load_team
     from retinue.teams.problems import TeamError as TeamError
     from retinue.teams.tools.decorator import ToolContext as ToolContext
@@ -62,7 +64,7 @@ _MODULES = {
     **dict.fromkeys(
         ["Agent", "Team", "grant", "ask", "call", "chain", "parallel", "switch"], "teams.builder"
     ),
-    **dict.fromkeys(["for_each", "repeat", "approval", "fail"], "teams.builder"),
+    **dict.fromkeys(["for_each", "repeat", "approval", "fail", "wait_for", "sleep"], "teams.builder"),
     **dict.fromkeys(["supervisor", "handoff", "subteam", "publish"], "teams.builder"),
 }
 __all__ = list(_MODULES)

@@ -14,7 +14,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from retinue.activities.background import Background
-from retinue.activities.bus import address, announce, signal_running
+from retinue.activities.bus import address, announce, change_mailbox, signal_running
 from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.heartbeats import keep_trying
 from retinue.activities.journal import JournalPages
@@ -51,13 +51,14 @@ from retinue.temporal.build import BUILD_ID
 from retinue.temporal.runner import Runner
 from retinue.workflows.runtime.event_outbox import Delivery
 from retinue.workflows.shared.bus import Broadcast, Routes
+from retinue.workflows.shared.mailbox import Mailbox
 from retinue.workflows.shared.memory_committer import MemoryCommitter
 from retinue.workflows.shared.notices import NoticeSender
 from retinue.workflows.shared.team_coordinator import TeamCoordinator
 from retinue.workflows.task import Task
 
 _TEAM_WORKFLOWS = [Task, Delivery, NoticeSender, TeamCoordinator]
-_BUS_WORKFLOWS = [Broadcast, Routes, Delivery, MemoryCommitter]
+_BUS_WORKFLOWS = [Broadcast, Routes, Mailbox, Delivery, MemoryCommitter]
 WORKFLOWS = list(dict.fromkeys([*_TEAM_WORKFLOWS, *_BUS_WORKFLOWS]))
 
 # The model SDKs' pools hold 1,000 connections. The rest is room for tools and deliveries.
@@ -176,7 +177,7 @@ async def serving(
                 *(values.match, forward, cancel_self),
                 *(coordinator.find_freeze, recovery.read_previous_run, recovery.read_ledger),
                 *(transcripts.store_messages, transcripts.plan_compaction, transcripts.read_result),
-                *(pages.store_writes, pages.find_writes),
+                *(pages.store_writes, pages.find_writes, pages.newest_writes, change_mailbox),
                 *(memory.bookmark, memory.recall_answer, memory.keep_answer),
                 *(memory.store_anchors, memory.read_anchors),
             ],
@@ -217,6 +218,7 @@ async def serving_bus(services: Services, platform: Platform) -> AsyncIterator[N
         activities=[
             address,
             signal_running,
+            change_mailbox,
             breathe,
             Ledger(writer).deliver,
             memory_log.survey_drafts,

@@ -20,6 +20,7 @@ from benchmarks.chaos.crashes import Crashes
 from benchmarks.chaos.havoc import Havoc
 from benchmarks.chaos.memory import Notes
 from benchmarks.chaos.model import FaultyModel
+from benchmarks.chaos.orders import Orders
 from benchmarks.chaos.payments import Payments
 from benchmarks.chaos.person import Person, writes_in
 from benchmarks.chaos.reading import Reading
@@ -30,7 +31,7 @@ from benchmarks.stage import Stage, staged
 from retinue import Client, RetinueError
 from retinue.embedded import clickhouse
 
-_TEN = ("http", "memory", "http", "conversations", "reading", "streams", *["payments"] * 4)
+_TEN = ("http", "memory", "http", "conversations", "reading", "streams", "orders", *["payments"] * 3)
 MIX = (*_TEN * 9, *_TEN[:-1], "crashes")
 """The kinds of task, which take turns."""
 
@@ -73,6 +74,7 @@ async def chaos(
             "conversations": Conversations(scene),
             "reading": Reading(scene),
             "streams": Streams(scene),
+            "orders": Orders(scene),
             "crashes": Crashes(scene),
             "http": Api(scene, payments),
         }

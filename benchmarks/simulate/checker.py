@@ -10,6 +10,7 @@ from benchmarks.simulate.model import ModelLog
 from benchmarks.simulate.person import TOP_UP_TOKENS, Person
 from benchmarks.simulate.teams import Shape
 from benchmarks.simulate.tools import Tools
+from benchmarks.simulate.undos import signal_violations, undo_violations
 from retinue import Envelope
 from retinue.analytics.chains import chains_of, findings_in
 from retinue.schemas.event import Event
@@ -19,7 +20,7 @@ from retinue.simulator.loop import Process
 Violation = tuple[str, str]
 """A promise, and what breaks it."""
 
-_WRITES = ("pay", "refund")
+_WRITES = ("pay", "refund", "unpay")
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Record:
     messages: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """Those that each conversation has taken."""
     streams: list[list[StreamEvent]] = field(default_factory=list)
+    signalled: set[str] = field(default_factory=set)
+    """The tasks that have said that they have their signal."""
     unapproved: list[str] = field(default_factory=list)
     while_frozen: list[str] = field(default_factory=list)
     after_deploy: dict[str, bool] = field(default_factory=dict)
@@ -71,6 +74,8 @@ def violations(record: Record) -> Iterator[Violation]:
         if sum(event.kind == "task_started" for event in events[task]) > 1 and task not in record.reset_tasks:
             yield "an id starts one task", task
         yield from (("the ledger is complete", f"{task}: {gap}") for gap in _gaps(record, task, events[task]))
+        yield from undo_violations(record, task, events[task])
+        yield from signal_violations(record, task, events[task])
 
 
 def _misshown(events: list[StreamEvent]) -> str:
@@ -88,6 +93,11 @@ def _of_tools(record: Record) -> Iterator[Violation]:
     asked_anew = _writes_for_earlier_messages(record.events)
     for subject, starts in tools.started.items():
         allowed = 1 + tools.refused[subject] + person.repeats_allowed[subject] + asked_anew[subject]
+        # A payment that was undone may be made again, and then undone again.
+        if subject[0] == "pay":
+            allowed += tools.acted["unpay", subject[1]]
+        elif subject[0] == "unpay":
+            allowed += tools.acted["pay", subject[1]] - 1
         if subject[0] in _WRITES and starts > allowed:
             yield "no write is repeated silently", f"{subject} began {starts} times"
         # A fallback is told of the flow's writes, and may ask for one that a `tool` step has rightly made.

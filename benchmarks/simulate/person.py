@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ class Person:
     repeats_allowed: Counter[tuple[str, str]] = field(default_factory=Counter)
     currencies: defaultdict[tuple[str, str], set[str]] = field(default_factory=lambda: defaultdict(set))
     """Those that the approved holds showed."""
+    misled: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The calls that were still running when the person found that they had not acted."""
     task_top_ups: Counter[str] = field(default_factory=Counter)
     team_top_ups: int = 0
     _seen: Counter[tuple[str, str, str]] = field(default_factory=Counter)
@@ -61,6 +64,9 @@ class Person:
         if is_tired or (hold.kind in ("approval", "budget") and dice.random() < 0.15):
             return "reject", {}
         subjects = _subjects_of(hold)
+        if hold.step.endswith("(reset)"):
+            undone = [ref for tool, ref in self.tools.started if tool == "unpay"]
+            return "reject" if any(re.match(rf"{hold.trace_id}\b", ref) for ref in undone) else "approve", {}
         if hold.kind == "approval":
             self.approved |= subjects
             for subject in subjects:
@@ -71,12 +77,17 @@ class Person:
             self.team_top_ups += "monthly" in hold.summary
             self.task_top_ups[hold.trace_id] += "monthly" not in hold.summary
             return "approve", {"tokens": TOP_UP_TOKENS}
-        if hold.kind == "question" or (
-            hold.kind == "in_doubt" and any(self.tools.acted[subject] for subject in subjects)
-        ):
+        if hold.kind == "question" or (hold.kind == "in_doubt" and any(map(self._has_acted, subjects))):
             return "resolve", {"data": "done"}
         self.repeats_allowed.update(filter(self._has_begun, subjects) if hold.kind == "in_doubt" else ())
+        self.misled.update(it for it in subjects if hold.kind == "in_doubt" and self.tools.running[it])
         return "retry", {}
+
+    def _has_acted(self, subject: tuple[str, str]) -> bool:
+        """A payment may have been made and undone before."""
+        (tool, ref), acted = subject, self.tools.acted
+        is_paid = acted["pay", ref] > acted["unpay", ref]
+        return {"pay": is_paid, "unpay": not is_paid}.get(tool, acted[subject] > 0)
 
     def _has_begun(self, subject: tuple[str, str]) -> bool:
         """Whether the attempt in doubt has reached the tool. If not, it never may, and a retry is no repeat."""
@@ -86,7 +97,7 @@ class Person:
 def _subjects_of(hold: Hold) -> set[tuple[str, str]]:
     """The calls that a hold is about, as its summary shows them."""
     lines = [line for line in hold.summary.splitlines() if "ref = " in line or "refund(ref=" in line]
-    names = [name for name in ("pay", "refund", "ship") if f"Arguments of {name}" in hold.summary] or [
-        "refund"
-    ]
+    names = [
+        name for name in ("pay", "refund", "ship", "unpay") if f"Arguments of {name}" in hold.summary
+    ] or ["refund"]
     return {(names[0], ref) for line in lines for ref in REF.findall(line)}

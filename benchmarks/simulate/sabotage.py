@@ -25,7 +25,8 @@ from retinue.workflows.policy.team_budgets import PeriodAccount
 from retinue.workflows.policy.writes import Situation, Verdict, decide_call
 from retinue.workflows.shared.team_coordinator import TeamCoordinator
 from retinue.workflows.state.journal import Journal
-from retinue.workflows.task import conversation, definitions
+from retinue.workflows.task import conversation, definitions, lifecycle
+from retinue.workflows.waits import signals
 
 Patch = AbstractContextManager[Any]
 
@@ -120,6 +121,20 @@ def keep_the_first_definition() -> Patch:
     return patch.object(definitions, "take_up_current", AsyncMock(return_value=None))
 
 
+def undo_nothing() -> Patch:
+    return patch.object(lifecycle, "undo_all", AsyncMock())
+
+
+def take_each_signal_for_new() -> Patch:
+    accept = signals.accept_signal
+
+    def forgetful(scope: Any, argument: Any) -> Any:
+        scope.state.signals_seen.clear()
+        return accept(scope, argument)
+
+    return patch.object(signals, "accept_signal", forgetful)
+
+
 SABOTAGE: dict[str, Callable[[], Patch]] = {
     "in_doubt": retry_doubtful_writes,
     "reuse": forget_earlier_writes,
@@ -138,4 +153,6 @@ SABOTAGE: dict[str, Callable[[], Patch]] = {
     "freezes": ignore_freezes,
     "task_ids": take_each_id_for_new,
     "definitions": keep_the_first_definition,
+    "undo": undo_nothing,
+    "signal_ids": take_each_signal_for_new,
 }

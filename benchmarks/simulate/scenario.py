@@ -180,10 +180,24 @@ class _Scenario:
                 record.streams.append,
             ),
             faults.disturb(task, self._reset_percent),
+            *([self._signal(task)] if record.shape.has_signal else []),
         )
         if record.shape.is_conversation and task in faults.reset_tasks:
             await (await client.converse(_TEAM, id=task)).end()
         record.endings[task] = await (await client.task(task)).result()
+
+    async def _signal(self, task: str) -> None:
+        """Early, in time or too late, and twice: to the task itself, or over the bus."""
+        client, dice = self._simulation.client, random.Random(f"{self._seed} {task} signal")
+        by_key = dice.random() < 0.4
+        for _ in range(2):
+            await asyncio.sleep(dice.uniform(0, 25))
+            with suppress(RetinueError):
+                if by_key:
+                    await client.publish("go", task, key=task, wait=False)
+                else:
+                    await (await client.task(task)).signal("go", task)
+                    self._record.signalled.add(task)
 
     async def _start_again(self, task: str) -> None:
         """Start an id again, once Temporal has forgotten it."""
@@ -196,7 +210,9 @@ class _Scenario:
         """Deliveries and abandoned children may outlast their tasks, and a write its workflow."""
         runs = self._simulation.server.runs
         while running := [
-            run for run in runs.values() if run.is_running and run.start.workflow_type != "Steward"
+            run
+            for run in runs.values()
+            if run.is_running and run.start.workflow_type not in ("Steward", "Mailbox")
         ]:
             await running[0].has_closed.wait()
         await asyncio.sleep(60)
@@ -229,6 +245,11 @@ class _Scenario:
                 **{f"holds: {kind}": count for kind, count in record.person.holds.items()},
                 "model requests": self._log.requests.total(),
                 "writes begun": sum(writes),
+                "undos begun": sum(
+                    starts for (tool, _), starts in self._tools.started.items() if tool == "unpay"
+                ),
+                "writes named as standing": sum(len(it.meta.standing) for it in record.endings.values()),
+                "waits": kinds["wait_ended"],
                 "children": kinds["team_started"],
                 "compactions": kinds["compaction"],
                 "continued runs": sum(bool(run.start.continued_from_execution_run_id) for run in runs),

@@ -1,7 +1,7 @@
 """Draws a team. Each step is given a reference of its own, such as `task-3/s2/1`, which its writes are about."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -9,6 +9,8 @@ from benchmarks.simulate.tools import Tools, greet
 from retinue import Agent, Team
 
 _LLM = {"provider": "simulated", "model": "m", "max_tokens": 100, "price": {"input": 1, "output": 2}}
+# The share of teams in which `pay` has an undo, and steps wait for signals and sleep.
+_PROCESS_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Shape:
     """No task polls while another waits for a person, so that person may take days."""
     is_streamed: bool = False
     """The team ends with an agent that answers in text, and some callers follow that."""
+    has_signal: bool = False
+    """Some step waits for the signal `go`."""
     tool_steps: set[tuple[str, str]] = field(default_factory=set)
     """The tool of each `tool` step, and the last part of its reference."""
 
@@ -29,11 +33,8 @@ class Shape:
 class TeamDrawer:
     def __init__(self, seed: str, tools: Tools, name: str, model_url: str, edition: int = 1) -> None:
         """Editions of one seed differ in their instructions, in a default of their tools, and in a first step."""
-        self._dice, self._functions, self._name = (
-            random.Random(f"{seed} team"),
-            tools.functions(edition),
-            name,
-        )
+        self._dice, self._tools, self._name = random.Random(f"{seed} team"), tools, name
+        self._wait_dice = random.Random(f"{seed} waits")
         self._numbers, self._edition = count(1), edition
         self._seed, self._model_url = seed, model_url
         self._tool_steps: set[tuple[str, str]] = set()
@@ -45,6 +46,8 @@ class TeamDrawer:
         is_shared, is_exclusive = (dice.random() < share and not is_timeless for share in (0.15, 0.1))
         is_capped = random.Random(f"{self._seed} cap").random() < 0.05 and not is_timeless
         is_streamed = random.Random(f"{self._seed} stream").random() < 0.06 and not is_timeless
+        is_process = random.Random(f"{self._seed} process").random() < _PROCESS_SHARE and not is_timeless
+        self._functions = self._tools.functions(self._edition, has_undo=is_process)
         if is_capped:
             self._common["providers"] = {"simulated": {"base_url": self._model_url, "concurrency": 4}}
         shape = Shape(
@@ -55,6 +58,7 @@ class TeamDrawer:
             is_streamed=is_streamed,
             tool_steps=self._tool_steps,
         )
+        self._may_wait = is_process and not shape.is_conversation
         keys["budget"] = {"tokens": shape.task_tokens, "monthly": {"tokens": 6000} if is_shared else None}
         keys["holds"] = {"timeout": "2d" if shape.is_patient else "3m"}
         keys["on_failure"] = dice.choice(["hold", "hold", "fail"])
@@ -64,6 +68,12 @@ class TeamDrawer:
         keys["finally_"] = self._tool_step("ship", "{{ input }}") if dice.random() < 0.15 else None
         self._is_timeless = is_timeless
         flow = [{"tool": greet}] * (self._edition > 1) + self._steps("{{ input }}", depth=0)
+        if is_process:
+            flow.insert(int(self._edition > 1), self._tool_step("pay", "{{ input }}"))
+            flow.append({"fail": "Too late.", "when": "input[-1] in '0126'"})
+        if self._may_wait:
+            flow.insert(-1, self._wait() | {"key": "input"})
+            shape = replace(shape, has_signal=True)
         if shape.is_streamed:
             teller = Agent("teller", instructions=f"Edition {self._edition}.", timeout="20s")
             flow.append({"agent": teller, "input": self._below("{{ input }}")})
@@ -71,7 +81,17 @@ class TeamDrawer:
 
     def _steps(self, ref: str, depth: int) -> list[Any]:
         sizes = [1, 1, 2] if depth == 0 else [1]
-        return [step for _ in range(self._dice.choice(sizes)) for step in self._step(ref, depth)]
+        steps = [step for _ in range(self._dice.choice(sizes)) for step in self._step(ref, depth)]
+        if self._may_wait and self._wait_dice.random() < 0.3:
+            steps.append(self._wait_dice.choice([{"sleep": "5s"}, self._wait()]))
+        return steps
+
+    def _wait(self) -> dict[str, Any]:
+        return {
+            "wait_for": "go",
+            "timeout": "30s",
+            "on_timeout": self._wait_dice.choice(["fail", "continue", "continue"]),
+        }
 
     def _step(self, ref: str, depth: int) -> list[Any]:
         dice = self._dice

@@ -14,7 +14,7 @@ from retinue.teams.tools.decorator import AsksAPerson
 CURRENCIES = {1: "JPY", 2: "GBP"}
 """Every tool's default, by edition."""
 
-_EFFECTS = {"look": "read", "ship": "idempotent", "pay": "write", "refund": "write"}
+_EFFECTS = {"look": "read", "ship": "idempotent", "pay": "write", "refund": "write", "unpay": "write"}
 _TIMEOUT_SECONDS = 15
 _QUESTION = Question(key="sure", text="Are you sure?", answer_schema={"type": "string"})
 
@@ -33,20 +33,27 @@ class Tools:
         self.refused: Counter[tuple[str, str]] = Counter()
         self.keys: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         self.currencies: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        self.running: Counter[tuple[str, str]] = Counter()
+        """The calls that have begun, and may yet act."""
         self.returned: list[tuple[tuple[str, str], Process | None]] = []
         """Each call that ended well, and the worker that made it."""
         self.on_start: Callable[[str, str], None] = lambda _tool, _ref: None
 
-    def functions(self, edition: int) -> dict[str, Callable[..., Any]]:
+    def functions(self, edition: int, *, has_undo: bool = False) -> dict[str, Callable[..., Any]]:
         """The editions differ in a default."""
-        return {name: self._declared(name, effect, CURRENCIES[edition]) for name, effect in _EFFECTS.items()}
+        functions = {
+            name: self._declared(name, effect, CURRENCIES[edition]) for name, effect in _EFFECTS.items()
+        }
+        if has_undo:
+            functions["pay"] = self._declared("pay", "write", CURRENCIES[edition], functions["unpay"])
+        return functions
 
-    def _declared(self, name: str, effect: Any, default: str) -> Callable[..., Any]:
+    def _declared(self, name: str, effect: Any, default: str, undo: Any = None) -> Callable[..., Any]:
         async def call(ref: str, context: ToolContext, currency: str = default) -> str:
             self.currencies[name, ref].add(currency)
             return await self._call(name, ref, context.idempotency_key)
 
-        return tool(name, effect=effect, timeout=_TIMEOUT_SECONDS)(call)
+        return tool(name, effect=effect, timeout=_TIMEOUT_SECONDS, undo=undo)(call)
 
     async def _call(self, name: str, ref: str, key: str) -> str:
         subject = name, ref
@@ -57,7 +64,9 @@ class Tools:
         fate = dice.choices(["works", "refuses", "crashes before", "crashes after"], [84, 6, 4, 6])[0]
         # Some outlast a heartbeat's timeout, and some their own, so that their outcomes come late.
         seconds = dice.choices([0.2, 10, _TIMEOUT_SECONDS + 10], [92, 4, 4])[0] * self._take_time
+        self.running[subject] += 1
         await asyncio.sleep(seconds * (share := dice.random()))
+        self.running[subject] -= 1
         if fate == "refuses":
             self.refused[subject] += 1
             # As an MCP server may, some stop at a question for a person.

@@ -26,6 +26,7 @@ from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.payloads.calls import Address, SignalRunning
+from retinue.schemas.payloads.mailbox import MAILBOX_TYPE, ChangeMailbox, Mail
 from retinue.schemas.team_file.definition import task_queue
 from retinue.schemas.team_file.team import Team
 from retinue.schemas.value import fitted
@@ -79,6 +80,15 @@ async def signal_running(request: SignalRunning) -> None:
                 signalled.add(workflow_id)
                 with unless_missing():
                     await client.get_workflow_handle(workflow_id).signal("message", request.message)
+
+
+@activity.defn
+async def change_mailbox(change: ChangeMailbox) -> Mail:
+    place = {"id": change.mailbox, "task_queue": BUS_QUEUE}
+    mail: Mail = await update_with_start(
+        activity.client(), "change", change, Mail, (MAILBOX_TYPE, Mail()), **place
+    )
+    return mail
 
 
 def receipts_for(message: Message, table: RouteTable, now: datetime) -> list[Receipt]:

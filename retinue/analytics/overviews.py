@@ -80,12 +80,13 @@ async def hold(database: Database, hold_id: str) -> list[dict[str, Any]]:
 async def lists_of(
     database: Database, trace_id: str, task_id: str, limit: int
 ) -> dict[str, list[dict[str, Any]]]:
-    """A task's first messages, tool calls and decisions, with long texts cut."""
+    """A task's first messages, tool calls, decisions and undos, with long texts cut."""
     columns = {
         "messages": f"sender, receiver, leftUTF8(payload, {_SHOWN}) AS body",
         "tool_calls": f"tool, effect, outcome, error, leftUTF8(arguments, {_SHOWN}) AS arguments, "
         f"leftUTF8(result, {_SHOWN}) AS result",
         "decisions": "path, condition, held, because",
+        "undos": f"path, tool, outcome, stands, reason, leftUTF8(arguments, {_SHOWN}) AS arguments",
     }
     own = "trace_id = {id:String} AND task_id = {task:String} ORDER BY at, seq LIMIT {limit:UInt32}"
     parameters = {"id": trace_id, "task": task_id, "limit": limit}

@@ -225,3 +225,12 @@ async def progress(database: Database, trace_id: str, seen: dict[str, int]) -> l
 
 def _with_facts(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row | {"facts": orjson.loads(row["facts"])} for row in rows]
+
+
+async def undone_in_family(database: Database, root: str) -> list[dict[str, Any]]:
+    """The writes of a task and its forks that were undone, or may have been."""
+    query = f"""
+        SELECT path, idempotency_key, outcome FROM undos
+        WHERE outcome IN ('undone', 'undo_in_doubt') AND {_OF_FAMILY}
+    """
+    return await database.rows(query, {"root": root})

@@ -7,6 +7,7 @@ from typing import Any
 
 from retinue.schemas.errors import clip
 from retinue.schemas.secrets import SECRETS_SENT
+from retinue.schemas.undo import GONE
 from retinue.schemas.value import as_text
 
 
@@ -73,6 +74,18 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
                 span.at, span.status, span_at("round").status = event["at"], "running", ""
             case "step_ended" | "task_ended" | "round_ended":
                 span.apply_facts(facts)
+            case "task_started" if facts.get("undo_of"):
+                span.children.append(
+                    Span("undo", "undo", "", at=event["at"], detail=f"of {facts['undo_of']}")
+                )
+            case "undo":
+                span.kind, span.name, span.at = (
+                    "undo",
+                    f"undo {_describe_call(facts)}",
+                    span.at or event["at"],
+                )
+                span.status = "standing" if facts["outcome"] not in GONE else facts["outcome"]
+                span.detail = f"at {facts['write_path']}: {facts['reason']}"
             case "hold_closed":
                 for hold in (child for child in span.children if child.name == f"hold {facts['hold_id']}"):
                     waited = datetime.fromisoformat(event["at"]) - datetime.fromisoformat(hold.at)
@@ -111,7 +124,13 @@ def _leaf(event: dict[str, Any]) -> Span | None:
         case "compaction":
             return Span("compaction", "compaction", "", detail=_describe_compaction(facts))
         case "tool_call":
-            return Span("tool_call", _describe_call(facts)).apply_facts(facts)
+            span = Span("tool_call", _describe_call(facts)).apply_facts(facts)
+            if "asked" in facts:
+                asked = (
+                    f"an approver corrected it from {_describe_call(facts | {'arguments': facts['asked']})}"
+                )
+                span.detail = "; ".join(filter(None, [span.detail, asked]))
+            return span
         case "tool_reused":
             return Span("tool_call", _describe_call(facts), "reused", detail="answered from the earlier call")
         case "action":
@@ -140,6 +159,10 @@ def _leaf(event: dict[str, Any]) -> Span | None:
             return Span("delivery", f"message on {facts['topic']}", facts["outcome"], detail=detail)
         case "waiting":
             return Span("waiting", "waited", "", detail=facts["why"])
+        case "signal":
+            return Span(
+                "signal", f"signal {facts['name']}", "", detail=facts["key"] and f"key {facts['key']}"
+            )
         case "hold_opened":
             return Span("hold", f"hold {facts['hold_id']}", "waiting", detail=facts["kind"])
         case "breaker_tripped":

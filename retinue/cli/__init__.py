@@ -18,6 +18,7 @@ from retinue.cli.commands import (
     login,
     mcp,
     memory,
+    processes,
     schedules,
     services,
     tasks,
@@ -31,7 +32,16 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _PANELS: dict[str, list[Any]] = {
     "Teams": [teams.new, teams.check, teams.graph, teams.schema, login.login],
-    "Tasks": [tasks.run, chat.chat, worker.worker, tasks.cancel, bus.publish, mcp.mcp],
+    "Tasks": [
+        tasks.run,
+        chat.chat,
+        worker.worker,
+        processes.signal,
+        tasks.cancel,
+        processes.undo,
+        bus.publish,
+        mcp.mcp,
+    ],
     "Evidence": [tasks.fork, batch.batch, evaluation.eval, stress.stress, chat.anchors],
     "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve, console.serve],
     "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql, ledger.verify, ledger.expire],

@@ -74,7 +74,7 @@ async def _decision(hold: Hold) -> Decision:
 
 
 async def _details(hold: Hold, decision: Decision) -> dict[str, Any]:
-    if decision == "resolve":
+    if decision == "resolve" and hold.needs_data:
         typed = await _line("Your answer: " if hold.kind == "question" else "The result, as JSON or text: ")
         if typed in ("", "-"):
             raise RetinueError("`resolve` needs data")

@@ -119,8 +119,11 @@ class _FinishedSteps:
                 if event["seq"] > self._seen.get(event["chain_id"], 0):
                     self._seen[event["chain_id"]] = event["seq"]
                     if event["kind"] == "waiting":
-                        say(f"Waiting: {event['facts']['why']}.", "yellow")
-                    elif event["facts"]["kind"] in ("agent", "tool", "team", "publish"):
+                        say(
+                            f"Waiting{'' if 'wait_id' in event['facts'] else ':'} {event['facts']['why']}.",
+                            "yellow",
+                        )
+                    elif event["facts"]["kind"] in ("agent", "tool", "team", "publish", "wait_for"):
                         err.print(describe_span(Span("step", event["path"]).apply_facts(event["facts"])))
 
 

@@ -15,12 +15,13 @@ from retinue.client.memory import Memories
 from retinue.client.schedules import Schedules
 from retinue.client.task import TaskHandle
 from retinue.client.tasks import Tasks
+from retinue.client.undo import Undos
 from retinue.schemas.envelope import Envelope
 
 __all__ = ["Client", "TaskHandle", "run"]
 
 
-class Client(Forks, Tasks, Holds, Agents, Bus, Schedules, Ledger, Memories, Files, Tokens):
+class Client(Forks, Undos, Tasks, Holds, Agents, Bus, Schedules, Ledger, Memories, Files, Tokens):
     """Starts tasks, answers holds and reads the ledger. Use it as `async with Client() as client`."""
 
 

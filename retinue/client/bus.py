@@ -29,6 +29,8 @@ from retinue.schemas.bus import (
     broadcast_id,
 )
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.signal import Signal
+from retinue.schemas.value import digest
 from retinue.services import Services
 from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING
@@ -48,15 +50,22 @@ class Bus(Core):
         kind: str = "event",
         context: Sequence[str] = (),
         deadline: str | None = None,
+        key: str | int | None = None,
         wait: bool = True,
     ) -> Published:
         """Start a task of each team that subscribes. If a message has had this `id`, nothing is sent.
 
+        With a `key`, the message is also a signal for the tasks that wait for its topic and that key. Its id
+        then derives from its content, unless one is given.
+
         Without `wait`, it returns as soon as Temporal has the message, and with no receipts.
         """
-        id = uuid.uuid4().hex[:16] if id is None else id
         request = task_request(message, tenant, "normal")
         with validating():
+            if key is not None:
+                key = Signal.model_validate({"name": topic, "data": message, "key": key}).within_limits().key
+            if id is None:
+                id = uuid.uuid4().hex[:16] if key is None else digest(topic, key, message)[:24]
             due = None if deadline is None else clock.now() + timedelta(seconds=seconds(deadline))
             header = Header(
                 id=id,
@@ -69,7 +78,9 @@ class Bus(Core):
             )
         async with self._bus():
             return await _publish(
-                self.services, Message(header=header, tenant=tenant, payload=request.input), wait=wait
+                self.services,
+                Message(header=header, tenant=tenant, payload=request.input, key=key),
+                wait=wait,
             )
 
     async def routes(self) -> list[dict[str, Any]]:

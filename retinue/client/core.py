@@ -29,7 +29,16 @@ WORKER_WAIT_SECONDS = 15
 
 _ENGINE_IDS = tuple(
     f"retinue-{prefix}"
-    for prefix in ("steward-", "routes", "message-", "memory-", "retention", "delivery-", "notice-")
+    for prefix in (
+        "steward-",
+        "routes",
+        "message-",
+        "mailbox-",
+        "memory-",
+        "retention",
+        "delivery-",
+        "notice-",
+    )
 )
 
 

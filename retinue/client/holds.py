@@ -62,7 +62,7 @@ class Holds(Core):
     async def answer(self, hold_id: str, decision: Decision, *, by: str, **details: Any) -> Answer:
         """Answer a hold.
 
-        `details` are `note`, `data`, `tokens` and `usd`. A refusal raises an error with its reason.
+        `details` are `note`, `data`, `arguments`, `tokens` and `usd`. A refusal raises an error with its reason.
         """
         with validating():
             answer = Answer(hold_id=hold_id, decision=decision, by=by, **details).within_limits()

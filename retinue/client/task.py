@@ -17,8 +17,9 @@ from temporalio.client import (
 from temporalio.service import RPCError
 
 from retinue.analytics import store
-from retinue.client.errors import explained, explaining
+from retinue.client.errors import explained, explaining, validating
 from retinue.client.holds import holds_of
+from retinue.client.signals import send_signal
 from retinue.client.streams.following import Followed, follow
 from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
@@ -26,6 +27,7 @@ from retinue.schemas.errors import Conflict, NotFound, RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.notice import NOTICE_TYPE
 from retinue.schemas.payloads.child_protocol import WAITING_MEMO
+from retinue.schemas.signal import WAITS_MEMO, Signal, SignalReceipt, Wait
 from retinue.schemas.stream import StreamEvent
 from retinue.schemas.team_file.definition import team_of
 from retinue.services import Services
@@ -94,6 +96,25 @@ class TaskHandle:
         below = [hold for child in await self._waiting_children(description) for hold in await child.holds()]
         return sorted([*await holds_of(description), *below], key=lambda hold: hold.opened_at)
 
+    async def waits(self) -> list[Wait]:
+        """The first 20 signals and times that the task and its sub-teams wait for. This needs no worker."""
+        with explaining(self.id):
+            description = await self._handle.describe()
+        is_running = description.status == WorkflowExecutionStatus.RUNNING
+        listed = await description.memo_value(WAITS_MEMO, None) if is_running else None
+        return [Wait.model_validate(wait) for wait in listed or ()]
+
+    async def signal(
+        self, name: str, data: Any = None, *, id: str | None = None, key: str | int | None = None
+    ) -> SignalReceipt:
+        """Send the data that a step waits for, or will wait for. A refusal raises an error with its reason.
+
+        Signals with one `id` are taken once. With no id, so are those with the same data.
+        """
+        with validating():
+            signal = Signal.model_validate({"name": name, "data": data, "id": id, "key": key}).within_limits()
+        return await send_signal(self._handle, signal)
+
     async def is_busy(self) -> bool:
         """Whether a worker is doing something for the task, or for a sub-team that also has a hold open."""
         if (await self.status()).busy:
@@ -156,7 +177,7 @@ class TaskHandle:
             return team_of((await self._handle.describe()).task_queue)
 
     async def cancel(self) -> None:
-        """Ask the task to stop. Calls in flight are cancelled and recorded, and `finally` runs."""
+        """Ask the task to stop. Calls in flight are cancelled and recorded, writes are undone, and `finally` runs."""
         with explaining(self.id):
             description = await self._handle.describe()
         if description.workflow_type != WORKFLOW_TYPE:

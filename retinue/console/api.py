@@ -26,10 +26,12 @@ from retinue.schemas.bus import Published
 from retinue.schemas.envelope import Priority, TaskStatus
 from retinue.schemas.errors import Conflict, RetinueError
 from retinue.schemas.hold import Answer, Decision, Hold
+from retinue.schemas.signal import SignalReceipt
 from retinue.schemas.value import canonical, digest
 
 Tenant = Annotated[str | None, Field(min_length=1, max_length=200)]
 TenantHeader = Annotated[str | None, Header(alias="Retinue-Tenant", min_length=1, max_length=200)]
+StepKey = Annotated[str | None, Query(alias="key", min_length=1, max_length=200)]
 STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {sse.MEDIA_TYPE: {}}}}
 Key = Annotated[
     str | None,
@@ -76,6 +78,7 @@ class NewAnswer(BaseModel):
     data: Any = None
     tokens: int | None = Field(None, ge=0, le=10**15)
     usd: float | None = Field(None, ge=0, le=10**9)
+    arguments: dict[str, Any] | None = None
 
 
 @router.post("/tasks", status_code=201, response_model=service.Task, responses=STREAMS)
@@ -157,10 +160,25 @@ async def follow_task(
 
 @router.post("/tasks/{id:path}/cancel", status_code=202)
 async def cancel_task(id: str, caller: Starter, client: ClientDependency) -> service.Task:
-    """Ask a task to stop. Its `finally` still runs."""
+    """Ask a task to stop. It still undoes its writes, and runs its `finally`."""
     found = await service.task(client, caller, id)
     await (await client.task(id)).cancel()
     return found
+
+
+@router.post("/tasks/{id:path}/signals/{name}")
+async def signal_task(
+    id: str,
+    name: str,
+    caller: Starter,
+    client: ClientDependency,
+    data: Annotated[Any, Body()] = None,
+    step_key: StepKey = None,
+    key: Key = None,
+) -> SignalReceipt:
+    """Send the body to the task as a signal. Without an Idempotency-Key, a repeat counts once."""
+    await service.task(client, caller, id)
+    return await (await client.task(id)).signal(name, _as_json(data), id=key, key=step_key)
 
 
 @router.get("/tasks/{id:path}", response_model=service.Task, responses=STREAMS)
@@ -198,9 +216,19 @@ async def publish(
     caller: Operator,
     client: ClientDependency,
     tenant: Annotated[Tenant, Query()] = None,
+    step_key: StepKey = None,
     key: Key = None,
 ) -> Published:
-    """Send the body to every team that subscribes to the topic."""
-    if isinstance(message, bytes):
+    """Send the body to every team that subscribes to the topic. With `key`, also to the tasks that wait for it."""
+    sent = await client.publish(
+        topic, _as_json(message), id=key, tenant=caller.tenant_for(tenant), sender=caller.name, key=step_key
+    )
+    if sent.refusal:
+        raise RetinueError(sent.refusal)
+    return sent
+
+
+def _as_json(body: Any) -> Any:
+    if isinstance(body, bytes):
         raise RetinueError("send JSON, with the header Content-Type: application/json")
-    return await client.publish(topic, message, id=key, tenant=caller.tenant_for(tenant), sender=caller.name)
+    return body

@@ -65,6 +65,7 @@ async def answer_hold(
     data: Text = "",
     tokens: Text = "",
     usd: Text = "",
+    arguments: Text = "",
 ) -> Response:
     own_page = f"/holds/{quote(hold_id, safe='')}" + (caller.link_key and f"?key={caller.link_key}")
     hold = await service.hold(client, caller, hold_id)
@@ -72,11 +73,13 @@ async def answer_hold(
     if decision == "approve":
         details |= {"tokens": tokens or None, "usd": usd or None}
     try:
-        if decision == "resolve":
+        if decision == "approve" and arguments.strip():
+            details["arguments"] = _json_in(arguments, "the correction")
+        if decision == "resolve" and hold.needs_data:
             details["data"] = _data_in(data.replace("\r\n", "\n").strip(), hold)
         await service.answer(client, caller, hold_id, decision, **details)
     except RetinueError as refusal:
-        typed = {"note": note, "data": data, "tokens": tokens, "usd": usd}
+        typed = {"note": note, "data": data, "tokens": tokens, "usd": usd, "arguments": arguments}
         return _form(request, caller, hold, str(refusal), typed)
     return RedirectResponse(own_page, 303)
 
@@ -98,12 +101,16 @@ def _data_in(text: str, hold: Hold) -> Any:
         raise RetinueError("write the answer first")
     if hold.kind == "question" or (hold.data_schema or {}).get("type") == "string":
         return text
+    return _json_in(text, "the result")
+
+
+def _json_in(text: str, described: str) -> Any:
     try:
         return exact_json.loads_strictly(text)
     except exact_json.Inexact as error:
         raise RetinueError(str(error)) from None
     except orjson.JSONDecodeError as error:
-        raise RetinueError(f"the result has to be JSON, with quotes around text ({error})") from None
+        raise RetinueError(f"{described} has to be JSON, with quotes around text ({error})") from None
 
 
 @router.get("/tasks")

@@ -14,9 +14,32 @@ from retinue.schemas.errors import clip
 from retinue.schemas.value import as_text
 
 _TONES = {
-    "good": ["success", "ok", "approve", "resolve", "retry", "answer", "passed", "sent", "started", "true"],
+    "good": [
+        "success",
+        "ok",
+        "approve",
+        "resolve",
+        "retry",
+        "answer",
+        "passed",
+        "sent",
+        "started",
+        "true",
+        "undone",
+    ],
     "busy": ["running", "approval", "question", "chat"],
-    "warn": ["waiting", "budget", "paused", "rejected", "reject", "refused", "denied", "timeout", "blocked"],
+    "warn": [
+        "waiting",
+        "budget",
+        "paused",
+        "rejected",
+        "reject",
+        "refused",
+        "denied",
+        "timeout",
+        "blocked",
+        "standing",
+    ],
     "bad": ["failed", "failure", "error", "in_doubt", "frozen", "lost"],
 }
 

@@ -12,10 +12,11 @@ from retinue.client import Client
 from retinue.client.core import WORKER_WAIT_SECONDS
 from retinue.console import task_ids
 from retinue.console.access import Caller
-from retinue.schemas.base import NAME, Frozen
+from retinue.schemas.base import NAME, Frozen, omitted
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable, clip
 from retinue.schemas.hold import Answer, Decision, Hold, task_id_of, unescape_hold_id
+from retinue.schemas.signal import Wait
 from retinue.schemas.team_file.definition import Definition
 from retinue.teams.validation import input_refusal
 
@@ -32,6 +33,7 @@ class Task(Frozen):
     result: Envelope | None = None
     """Only an operator, or the application that started the task, gets the result unmasked."""
     holds: list[Hold]
+    waits: list[Wait] = omitted([])
     temporal_url: str | None = None
 
 
@@ -53,10 +55,9 @@ async def task(client: Client, caller: Caller, id: str) -> Task:
     caller.check_access(tenant, missing)
     known = {"trace_id": id, "team": team, "tenant": tenant, "temporal_url": handle.url}
     if await handle.is_running():
-        holds = await handle.holds()
-        return Task(
-            **known, status="waiting" if holds else "running", holds=holds if caller.has("viewer") else []
-        )
+        holds, waits = await handle.holds(), await handle.waits()
+        status = "waiting" if holds or waits else "running"
+        return Task(**known, status=status, holds=holds if caller.has("viewer") else [], waits=waits)
     result: Envelope | None = await handle.result()
     status = result.status if result else ""
     if caller.role not in ("operator", "app"):

@@ -15,7 +15,19 @@ from retinue.teams.graph import label_of, titled_bodies
 MOST_ROWS = 300
 
 _TIMED = ("model_call", "tool_call")
-_NOTED = ("hold", "refusal", "verdict", "cache", "warning", "waiting", "breaker", "delivery", "compaction")
+_NOTED = (
+    "hold",
+    "refusal",
+    "verdict",
+    "cache",
+    "warning",
+    "waiting",
+    "breaker",
+    "delivery",
+    "compaction",
+    "undo",
+    "signal",
+)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Annotated, Any, Literal
 
@@ -129,6 +130,20 @@ def seconds(duration: Any) -> float:
     if not 0.001 <= value <= 366 * _SECONDS_PER["d"]:
         raise Mistake(f"the duration `{duration}` is out of range", "keep it between 1ms and 366d")
     return value
+
+
+def moment(time: Any) -> datetime:
+    """Read a time. Without its offset from UTC, it could mean any of many."""
+    try:
+        parsed = datetime.fromisoformat(time.strip()) if isinstance(time, str) else None
+        if parsed is not None and parsed.tzinfo is not None:
+            return parsed.astimezone(UTC)
+    except (ValueError, OverflowError):
+        parsed = None
+    problem = "is not a time" if parsed is None else "has no time zone"
+    raise Mistake(
+        f"`{str(time)[:100]}` {problem}", "write it like 2030-01-31T09:00:00+01:00, or with Z for UTC"
+    )
 
 
 def retention(text: str) -> float:

@@ -5,9 +5,19 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from retinue.schemas.base import Expression, Frozen, Mistake, Mutable, Name, OrOne, Section, Shorthand
+from retinue.schemas.base import (
+    Expression,
+    Frozen,
+    Mistake,
+    Mutable,
+    Name,
+    OrOne,
+    Section,
+    Shorthand,
+    omitted,
+)
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.team_file.verdict import draw
 from retinue.schemas.value import digest, fitted
@@ -23,7 +33,7 @@ ROUTES_MEMO = "routes"
 _WORD = r"[\w-]+"
 
 
-def _topic(topic: str) -> str:
+def check_topic(topic: str) -> str:
     if len(topic) > 200 or not re.fullmatch(rf"{_WORD}(\.{_WORD})*", topic):
         raise Mistake(
             f"`{topic[:200]}` is not a topic", "write words joined by dots, such as alert.disk.full"
@@ -38,7 +48,17 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
-Topic = Annotated[str, AfterValidator(_topic)]
+def key_of(value: Any) -> str:
+    """A key as text, so that the order 1001 is also the order "1001"."""
+    if type(value) not in (str, int) or not 0 < len(str(value)) <= 200:
+        raise Mistake(
+            f"`{str(value)[:60]}` cannot be a key", "give a whole number, or text of 1 to 200 characters"
+        )
+    return str(value)
+
+
+Key = Annotated[str, BeforeValidator(key_of)]
+Topic = Annotated[str, AfterValidator(check_topic)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 
 
@@ -93,13 +113,26 @@ class Message(Frozen):
     payload: Any = None
     sent_at: datetime | None = None
     """The time by Temporal's clock."""
+    key: Key | None = omitted(None)
+    """With a key, the message is also a signal for the tasks that wait for its topic and that key."""
 
 
 class Receipt(Frozen):
     """The outcome of a message for one team."""
 
     receiver: str = ""
-    outcome: Literal["started", "filtered", "muted", "signalled", "cancelled", "unmatched", "expired"]
+    outcome: Literal[
+        "started",
+        "filtered",
+        "muted",
+        "signalled",
+        "cancelled",
+        "unmatched",
+        "expired",
+        "delivered",
+        "kept",
+        "refused",
+    ]
     receiver_trace_id: str = ""
     detail: str = ""
     has_secrets: bool = Field(False, exclude_if=lambda has: not has)
@@ -111,6 +144,11 @@ class Published(Frozen):
     """An earlier message had this id, so nothing was sent. The receipts are the earlier message's."""
     receipts: list[Receipt] | None
     """None while the message is waiting for a worker."""
+
+    @property
+    def refusal(self) -> str:
+        """Why a task that waits for the message's key has not taken it, or ""."""
+        return next((receipt.detail for receipt in self.receipts or () if receipt.outcome == "refused"), "")
 
 
 def message_key(message_id: str, tenant: str) -> str:

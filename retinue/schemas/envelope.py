@@ -11,8 +11,11 @@ from retinue.schemas.facts import Ended
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
 from retinue.schemas.payloads.fork import STRESS_TRIALS, BatchBudget, Fork, Trial
+from retinue.schemas.payloads.journal import Leftovers
 from retinue.schemas.secrets import Secrets
+from retinue.schemas.signal import Wait
 from retinue.schemas.team_file.verdict import Repair
+from retinue.schemas.undo import WriteReport
 from retinue.schemas.value import encode_given
 
 Status = Literal["success", "rejected", "failed", "cancelled"]
@@ -62,6 +65,8 @@ class TaskRequest(Section):
     trial: Annotated[Trial | None, _IF_GIVEN] = None
     fork: Annotated[Fork | None, _IF_GIVEN] = None
     batch: Annotated[BatchBudget | None, _IF_GIVEN] = None
+    undo: Annotated[Leftovers | None, _IF_GIVEN] = None
+    """The task runs no flow, and only undoes these writes of another."""
 
     @property
     def is_a_test(self) -> bool:
@@ -125,6 +130,9 @@ class Meta(Frozen):
     warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
     rejection: Answer | None = Field(None, exclude_if=lambda rejection: rejection is None)
     repairs: list[Repair] = Field(default_factory=list, exclude_if=lambda repairs: not repairs)
+    undone: list[WriteReport] = omitted([])
+    standing: list[WriteReport] = omitted([])
+    """The writes of failed work that were not undone."""
     stored: bool = Field(False, exclude_if=lambda stored: not stored)
     """`data` is `{"stored": hash, "bytes": n}`, in place of a result too large to carry."""
 
@@ -168,5 +176,6 @@ class Progress(Frozen):
     steps: list[str] = Field(default_factory=list)
     spend: Meta = Field(default_factory=Meta)
     holds: list[Hold] = Field(default_factory=list)
+    waits: list[Wait] = omitted([])
     busy: bool = False
     """A worker is doing something for the task, such as a call in a branch beside a hold."""

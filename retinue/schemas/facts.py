@@ -11,6 +11,7 @@ from retinue.schemas.base import Effect
 from retinue.schemas.errors import ErrorCode
 from retinue.schemas.event import EventKind
 from retinue.schemas.team_file.triage import Cause, Remedy
+from retinue.schemas.undo import UndoOutcome
 
 
 class Ended(TypedDict):
@@ -36,6 +37,7 @@ class TaskStarted(TypedDict):
     trial: NotRequired[str]
     batch: NotRequired[str]
     fork_of: NotRequired[str]
+    undo_of: NotRequired[str]
     root: NotRequired[str]
     case: NotRequired[str]
     message_id: NotRequired[str]
@@ -89,6 +91,20 @@ class ActionChosen(TypedDict):
 class Waiting(TypedDict):
     why: str
     behind: NotRequired[str]
+    wait_id: NotRequired[str]
+    """Set if a step waits for a signal, or sleeps."""
+
+
+class WaitEnded(TypedDict):
+    wait_id: str
+    ending: str
+    """`signal`, `time` or `stopped`."""
+
+
+class Signalled(TypedDict):
+    name: str
+    id: str
+    key: str
 
 
 class StepStarted(TypedDict):
@@ -185,6 +201,24 @@ class ToolCalled(TypedDict):
     result_bytes: NotRequired[int]
     saw: NotRequired[list[dict[str, Any]]]
     late: NotRequired[bool]
+    undo: NotRequired[str]
+    """The tool that would undo this call."""
+    undoes: NotRequired[str]
+    """The path of the write that this call undoes."""
+    asked: NotRequired[Any]
+    """The arguments as they were before an approver corrected them."""
+
+
+class Undone(TypedDict):
+    """What became of one write of work that failed."""
+
+    tool: str
+    write_path: str
+    arguments: Any
+    idempotency_key: str
+    undo: str
+    outcome: UndoOutcome
+    reason: str
 
 
 class CacheHit(TypedDict):
@@ -335,6 +369,9 @@ Facts = (
     | TeamStarted
     | ToolCalled
     | ToppedUp
+    | Signalled
+    | Undone
+    | WaitEnded
     | Waiting
     | Warned
 )
@@ -353,6 +390,8 @@ FACTS_OF: dict[EventKind, type[Facts]] = {
     "anchor": AnchorAdded,
     "action": ActionChosen,
     "waiting": Waiting,
+    "wait_ended": WaitEnded,
+    "signal": Signalled,
     "step_started": StepStarted,
     "step_skipped": StepSkipped,
     "step_ended": StepEnded,
@@ -366,6 +405,7 @@ FACTS_OF: dict[EventKind, type[Facts]] = {
     "tool_call": ToolCalled,
     "tool_reused": ToolCalled,
     "tool_skipped": ToolCalled,
+    "undo": Undone,
     "cache_hit": CacheHit,
     "hold_opened": HoldShown,
     "hold_escalated": HoldShown,

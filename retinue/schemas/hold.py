@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StringConstraints
 
-from retinue.schemas.base import Frozen, Section
+from retinue.schemas.base import Frozen, Section, omitted
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, in_units
 from retinue.schemas.team_file.fields import JsonSchema
@@ -58,6 +58,15 @@ class Hold(Frozen):
     """The full arguments of the tool call in question. Only the query `hold` returns this and `data_schema`."""
     data_schema: JsonSchema | None = None
     """The schema that the `data` of a `resolve` has to match."""
+    correctable: JsonSchema | None = omitted(None)
+    """The schema of the `arguments` that an approver may correct. Only the query `hold` returns it."""
+    undo: Literal["", "acted", "result", "call"] = omitted("")
+    """In an undo, what the hold is about: whether a write has acted, also with what result, or the undo's call."""
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether `resolve` has to come with a result. Nothing reads that of an undo."""
+        return self.undo in ("", "result")
 
     def asks(self, name: str) -> bool:
         """Whether this person may answer the hold now."""
@@ -66,7 +75,8 @@ class Hold(Frozen):
     @property
     def how_to_answer(self) -> str:
         top_up = "".join(f" --{unit} {amount}" for unit, amount in self.top_up.items())
-        options = {"approve": top_up, "resolve": " --data " + ("TEXT" if self.kind == "question" else "JSON")}
+        data = " --data " + ("TEXT" if self.kind == "question" else "JSON")
+        options = {"approve": top_up, "resolve": data if self.needs_data else ""}
         commands = [
             f"retinue {name} {shlex.quote(self.hold_id)}{options.get(name, '')}" for name in self.decisions
         ]
@@ -84,10 +94,13 @@ class Answer(Section):
     data: Any = None
     tokens: int | None = Field(None, ge=0, le=10**15)
     usd: float | None = Field(None, ge=0, le=10**9)
+    arguments: dict[str, Any] | None = omitted(None)
+    """With `approve`, the arguments that are to replace those of the call. The others stay."""
 
     def within_limits(self) -> Self:
-        if len(encode_given(self.data)) > INLINE_BYTES:
-            raise Failure("too_large", f"`data` is over {in_units(INLINE_BYTES)}, which is the limit")
+        for name, given in (("data", self.data), ("arguments", self.arguments)):
+            if len(encode_given(given)) > INLINE_BYTES:
+                raise Failure("too_large", f"`{name}` is over {in_units(INLINE_BYTES)}, which is the limit")
         return self
 
 

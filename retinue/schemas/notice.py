@@ -52,7 +52,7 @@ ChannelOrUrl = Annotated[
 class Notice(Frozen):
     notice_id: str
     """The same for each attempt to send it, so that a receiver can drop a duplicate."""
-    topic: Literal["hold", "deadline", "breaker", "loop_limit", "late_write"]
+    topic: Literal["hold", "deadline", "breaker", "loop_limit", "late_write", "standing"]
     trace_id: str
     team: str
     tenant: str

@@ -85,7 +85,8 @@ class _Commands:
             self._deliver(resolve_activity=jobs.ResolveActivity(seq=command.seq, result=result))
 
         run = self._run
-        run.activities[command.seq] = Activity(self._server, command, (run.queue, run.id, run.run_id), end)
+        place = command.task_queue or run.queue, run.id, run.run_id
+        run.activities[command.seq] = Activity(self._server, command, place, end)
         run.activities[command.seq].schedule()
 
     def request_cancel_activity(self, command: kinds.RequestCancelActivity) -> None:

@@ -134,8 +134,19 @@ def publish(topic: str, **keys: Any) -> Part:
     return Part({"publish": topic, **keys})
 
 
+def wait_for(signal: str, **keys: Any) -> Part:
+    return Part({"wait_for": signal, **keys})
+
+
+def sleep(duration: str | float | None = None, *, until: str | None = None, **keys: Any) -> Part:
+    """The step `sleep`, for a duration or `until` a time."""
+    if (duration is None) == (until is None):
+        raise TypeError("give `sleep` either a duration or `until`")
+    return Part({"sleep": duration if until is None else {"until": until}, **keys})
+
+
 def grant(tool: Callable[..., Any] | str, **keys: Any) -> Part:
-    """An item of an agent's `tools` that has `bind` or `approval`."""
+    """An item of an agent's `tools` that has `bind`, `approval`, `undo` or `max`."""
     return Part({"tool": tool, **keys})
 
 

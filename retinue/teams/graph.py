@@ -14,11 +14,14 @@ from retinue.schemas.team_file.steps import (
     ParallelStep,
     PublishStep,
     RepeatStep,
+    SleepStep,
     Step,
     SupervisorStep,
     SwitchStep,
     TeamStep,
     ToolStep,
+    Until,
+    WaitStep,
 )
 from retinue.schemas.value import as_text
 from retinue.teams.expressions.syntax import bare
@@ -110,6 +113,13 @@ def label_of(step: Step, definition: Definition) -> str:
             text = f"agent {subject}" + (granted and f", granted {granted}")
         case ToolStep():
             text = f"tool {subject} ({definition.tools[subject].effect})"
+            text += f", undone by {undo}" if (undo := step.undo or definition.tools[subject].undo) else ""
+        case WaitStep():
+            text = f"wait for {subject}" + (f", at most {_duration(step.timeout)}" if step.timeout else "")
+        case SleepStep(sleep=Until(until=until)):
+            text = f"sleep until {_short(until)}"
+        case SleepStep(sleep=float(seconds)):
+            text = f"sleep {_duration(seconds)}"
         case SupervisorStep():
             workers = [
                 worker if isinstance(worker, str) else f"team {definition.teams[worker.team].team.name}"
@@ -138,6 +148,13 @@ def label_of(step: Step, definition: Definition) -> str:
     if step.id.partition("#")[0] != subject:
         text = f"{step.id}: {text}"
     return f"{text}, when {_short(step.when)}" if step.when else text
+
+
+def _duration(seconds: float) -> str:
+    units = {"d": 86400, "h": 3600, "m": 60}
+    return next(
+        (f"{seconds / size:g}{unit}" for unit, size in units.items() if not seconds % size), f"{seconds:g}s"
+    )
 
 
 def _short(template: object) -> str:

@@ -82,6 +82,15 @@ def input_refusal(team: Team, data: Any) -> str | None:
     return f"the input does not match `input_schema`: {reason}" if reason else None
 
 
+def signal_refusal(name: str, data: Any, schemas: list[JsonSchema], *, quotes: bool) -> str | None:
+    """Why a signal's data does not fit the steps that wait for it. The details may quote the data."""
+    if (
+        reason := next(filter(None, (mismatch(data, it, checks_formats=True) for it in schemas)), None)
+    ) is None:
+        return None
+    return f"the data of `{name}` does not match its `schema`" + (f": {reason}" if quotes else "")
+
+
 def check_schema(schema: JsonSchema) -> None:
     """Raise a `Mistake` unless `mismatch` can use this schema."""
     try:

@@ -1,8 +1,9 @@
 """Pytest finds these by itself once Retinue is installed. Nothing starts until a test asks for one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,9 +44,11 @@ def run_team(retinue_settings: "Settings", scripted_model: ScriptedModel) -> Cal
     """`run_team(path, input, on_hold=..., **options)` runs one task. The options are those of `Client.start`.
 
     `on_hold` is given each `Hold`. It returns a decision, the arguments of `Client.answer` as a dict, or None to
-    leave the hold unanswered. With `in_memory=True`, no service starts, and waits take no time.
+    leave the hold unanswered. `signals` has the data of each signal to send, by name.
+    With `in_memory=True`, no service starts, and waits take no time.
     """
     from retinue.client import Client
+    from retinue.schemas.errors import Conflict
     from retinue.simulator import Simulation, run_virtually
 
     async def attended(
@@ -56,12 +59,17 @@ def run_team(retinue_settings: "Settings", scripted_model: ScriptedModel) -> Cal
         *,
         model: str | None = None,
         on_hold: "Callable[[Hold], str | dict[str, Any] | None]" = _unexpected,
+        signals: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> "Envelope":
         team = scripted_model.serving(client.load(path, model=model))
         async with client.worker(team):
             task, unanswered = await client.start(team, input, **options), set[str]()
             try:
+                for name, data in (signals or {}).items():
+                    # The task may have failed already, and its envelope then says why.
+                    with suppress(Conflict):
+                        await task.signal(name, data)
                 while isinstance(outcome := await wait(task, unanswered), list):
                     hold = await client.hold(outcome[0].hold_id)
                     if (given := on_hold(hold)) is None:

@@ -1,9 +1,11 @@
 """The texts that the engine shows a model about its transcript. Most of them are part of events' hashes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from retinue.schemas.limits import in_units
 from retinue.schemas.payloads.transcript import Message, ToolOffer
+from retinue.schemas.undo import WriteReport
 from retinue.schemas.value import as_text
 
 READ_RESULT = ToolOffer(
@@ -107,7 +109,13 @@ def round_message(kind: str, message: Any) -> Message:
     return Message(role="user", text=f"Earlier, the user said: {as_text(message)}")
 
 
-def round_answer(kind: str, data: Any) -> Message:
+def undone(writes: Sequence[WriteReport]) -> str:
+    heading = "These calls have been undone, so their results no longer hold:"
+    return "\n".join([heading, *(f"- {write.call}" for write in writes)]) if writes else ""
+
+
+def round_answer(kind: str, data: Any, undone_writes: Sequence[WriteReport] = ()) -> Message:
     if kind in _UNANSWERED:
-        return Message(role="note", text=f"The user got no answer to that: the round ended as {kind}.")
+        text = f"The user got no answer to that: the round ended as {kind}.\n{undone(undone_writes)}"
+        return Message(role="note", text=text.strip())
     return Message(role="note", text=f"The team answered the user: {as_text(data)}")

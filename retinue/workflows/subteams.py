@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import Field, InstanceOf
@@ -30,11 +31,13 @@ from retinue.schemas.payloads.child_protocol import (
 )
 from retinue.schemas.payloads.computations import Match
 from retinue.schemas.payloads.coordination import Amount
+from retinue.schemas.signal import Pending
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition, served_name, task_queue
 from retinue.schemas.team_file.steps import TeamStep
 from retinue.schemas.team_file.team import Team
+from retinue.schemas.undo import UndoOutcome
 from retinue.schemas.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
 from retinue.workflows.budget import leases
@@ -49,6 +52,8 @@ from retinue.workflows.state.children import Child
 from retinue.workflows.state.frames import Frame
 from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope, Stopped, load_of
+from retinue.workflows.waits.relay import relay_signals
+from retinue.workflows.waits.waits import update_memo
 
 _CALLS_PER_LOAN = (256, 64, 16, 4)
 # A loan is at most this part of what is left, so that siblings seldom wait for what a child does not need.
@@ -110,7 +115,12 @@ async def _run_child(step: TeamStep, scope: Scope, frame: Frame) -> Value | None
                 f"{scope.path}: {'a repair by' if rework else 'the sub-team'} {team.name}", 190
             ),
         )
-        await asyncio.gather(_lend(scope, child, handle), _relay_stop(scope, child, handle, is_cut_off))
+        attending = [_lend(scope, child, handle), _relay_stop(scope, child, handle, is_cut_off)]
+        if child_input.definition.signal_schemas or child_input.definition.lets_agents_wait:
+            attending.append(
+                relay_signals(scope, child, partial(_signal_child, handle, "relay"), handle.done)
+            )
+        await asyncio.gather(*attending)
     except WorkflowAlreadyStartedError:
         if not is_cut_off():
             raise
@@ -175,7 +185,14 @@ def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework
         revision=state.revision,
         history=history.for_sub_team(scope, definition),
         earlier_writes=earlier_writes.select_writes(scope, works) if works else None,
+        undone=_undone_for(scope, definition, works),
     )
+
+
+def _undone_for(scope: Scope, below: Definition, works: list[Work]) -> dict[str, UndoOutcome]:
+    """A child needs these only to read the entries that it is given, or to choose keys that come from arguments."""
+    undone = scope.state.journal.undone
+    return undone if undone and (works or any(spec.key for spec in below.acting_tools())) else {}
 
 
 def _earlier_tries(scope: Scope, step: TeamStep) -> list[Work]:
@@ -287,7 +304,8 @@ async def _relay_stop(
     run = scope.run
 
     def is_over() -> bool:
-        is_halted_at_a_hold = run.halt is not None and bool(child.last.holds)
+        has_no_end = bool(child.last.holds) or any(wait.until is None for wait in child.last.waits)
+        is_halted_at_a_hold = run.halt is not None and has_no_end
         return handle.done() or run.interrupted or is_halted_at_a_hold or is_cut_off()
 
     await wait_until(lambda: is_over() or scope.stopped)
@@ -309,7 +327,7 @@ async def _cancel_by_id(child: Child) -> None:
 
 
 async def _signal_child(
-    handle: workflow.ChildWorkflowHandle[None, None], signal: str, news: LoanReply | None
+    handle: workflow.ChildWorkflowHandle[None, None], signal: str, news: LoanReply | Pending | None
 ) -> None:
     with suppress(FailureError):
         if not handle.done():
@@ -317,6 +335,7 @@ async def _signal_child(
 
 
 def _update_waiting_memo(scope: Scope) -> None:
+    update_memo(scope)
     waiting = [child.id for child in scope.run.children.values() if child.last.holds]
     if waiting != workflow.memo_value(WAITING_MEMO, []):
         workflow.upsert_memo({WAITING_MEMO: waiting or None})
@@ -365,7 +384,8 @@ def _merge_ending(scope: Scope, child: Child, ending: ChildResult) -> None:
     scope.record("team_returned", facts)
     for write in ending.writes:
         revision1.add_to_lists(scope, write)
-    scope.state.journal.adopt(ending.journal, ending.effects, workflow.now())
+    scope.state.journal.adopt(ending.journal, ending.effects, ending.undone, workflow.now())
+    scope.state.list_writes_of(ending)
     for warning in ending.envelope.meta.warnings:
         scope.state.list_warning(warning)
     for repair in ending.envelope.meta.repairs:

@@ -42,6 +42,7 @@ def routes(rig, task, hold):
         ("GET", "/api/tasks/{id:path}"): (task, {}, "viewer", 404),
         ("GET", "/api/tasks/{id:path}/events"): (task, {}, "viewer", 404),
         ("POST", "/api/tasks/{id:path}/cancel"): (task, {}, "operator", 404),
+        ("POST", "/api/tasks/{id:path}/signals/{name}"): (task, {"json": 1}, "operator", 404),
         ("POST", "/api/conversations"): ("", {"json": {"team": rig.name, "tenant": "ours"}}, "operator", 403),
         ("GET", "/api/conversations/{id:path}"): (task, {}, "viewer", 404),
         ("POST", "/api/conversations/{id:path}/end"): (task, {}, "operator", 404),
@@ -101,7 +102,7 @@ async def test_each_route_refuses_no_token_a_weak_one_and_another_tenants(rig, s
     weaker = {"approver": await served.token("viewer"), "operator": await served.token("approver")}
     stranger = await served.token("operator", tenants=["theirs"])
     for (method, route), (part, options, role, for_stranger) in table.items():
-        path = re.sub(r"{.*}", part, route)
+        path = re.sub(r"{.*}", part, route.replace("{name}", "go"))
         is_page = method == "GET" and not re.search("api|/v1|/mcp", route)
         for token in (None, "rt_made_up"):
             assert (await served.ask(method, path, token, **options))[0] == (303 if is_page else 401), route
@@ -302,7 +303,7 @@ async def test_schemathesis_finds_no_server_error(rig, served):
     ran = await asyncio.to_thread(
         subprocess.run, [*command, *options], cwd=rig.folder, capture_output=True, text=True
     )
-    assert (ran.returncode, "Tested: 10" in ran.stdout) == (0, True), (
+    assert (ran.returncode, "Tested: 16" in ran.stdout) == (0, True), (
         ran.stdout[-5000:] + ran.stderr + served.log.read_text()[-3000:]
     )
 

@@ -181,7 +181,7 @@ def test_the_embedder_is_fetched_by_its_files_names_with_no_progress_bar(mirror)
 
 def test_a_refused_embedder_names_the_way_on(mirror):
     _, err = mirror.start(EMBED).communicate()
-    assert "the hub refuses it (HTTP 404); name another model, or a folder, in `memory.embedder`" in err
+    assert "the hub refuses it (HTTP 404); name another model or a folder in `memory.embedder`" in err
 
 
 def test_a_command_shows_no_progress_bar_for_a_download_that_a_tool_makes(mirror, tmp_path):

@@ -22,6 +22,7 @@ NOT_RUN = {
     ("README.md", "make demo"): "it installs the checkout and runs these tests",
     ("architecture.md", "team file -> definition"): "it is a diagram",
     ("console.md", "webhook_configs"): "it configures Alertmanager, which tests/console/test_alerts.py runs",
+    ("processes.md", "undo: release"): "it is an extract of the example that the page's commands run",
     ("deployment.md", "docker compose up"): "it needs Docker",
     (
         "models.md",
@@ -289,6 +290,17 @@ def test_the_bus(page, model):
     assert "morning" in page.sh("retinue schedule")
     for id in ("responders", "morning"):
         page.ask(lambda client, id=id: client.change_schedule(id, "remove"))
+
+
+@follows("processes.md")
+def test_processes(page):
+    page.shell("retinue new orders --example orders")
+    page.serve("orders")
+    assert "JD0002" in page.sh("retinue signal")
+    query = "SELECT tool, outcome FROM undos WHERE team = 'orders' ORDER BY at, seq"
+    undone = [(row["tool"], row["outcome"]) for row in page.sql(query)]
+    assert undone == [(tool, "undone") for tool in ("charge", "reserve", "book", "charge", "reserve")]
+    assert "3 passed" in page.shell(f"{sys.executable} -m pytest -q orders")
 
 
 @follows("console.md")

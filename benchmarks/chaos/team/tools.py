@@ -1,4 +1,4 @@
-"""Three writes, which keep a log of their own, and some reads."""
+"""Writes, which keep a log of their own, and some reads."""
 
 import os
 import time
@@ -45,6 +45,30 @@ def book(task: str) -> str:
 def stamp(message: str) -> str:
     """Stamp."""
     return act("stamp", message)
+
+
+@tool
+def reserve(task: str) -> str:
+    """Reserve."""
+    return act("reserve", task)
+
+
+@tool
+def release(task: str) -> str:
+    """Undo a reservation."""
+    return act("release", task)
+
+
+@tool
+def charge(task: str) -> str:
+    """Charge."""
+    return act("charge", task)
+
+
+@tool
+def void(task: str) -> str:
+    """Undo a charge."""
+    return act("void", task)
 
 
 @tool(effect="read")

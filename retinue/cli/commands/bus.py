@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from retinue.cli.options import By, Json, blocking, connected, who
-from retinue.cli.output import print_json, print_rows, say
+from retinue.cli.output import complain, print_json, print_rows, say
 
 routes_app = typer.Typer()
 
@@ -27,6 +27,9 @@ async def publish(
     deadline: Annotated[
         str | None, typer.Option(metavar="DURATION", help="For the tasks that it starts.")
     ] = None,
+    key: Annotated[
+        str | None, typer.Option(help="Signal the tasks that wait for this topic and key.")
+    ] = None,
     by: Annotated[
         str | None, typer.Option(metavar="NAME", help="The sender. Default: the login name.")
     ] = None,
@@ -46,11 +49,15 @@ async def publish(
             kind=kind,
             context=context or (),
             deadline=deadline,
+            key=key,
         )
     if json:
         print_json(sent.model_dump())
     elif sent.receipts:
         print_rows([receipt.model_dump() for receipt in sent.receipts], empty="")
+    if sent.refusal:
+        complain(sent.refusal)
+        raise typer.Exit(2)
     if sent.duplicate:
         say(f"A message has had the id `{sent.id}`, so nothing was sent again.", "yellow")
     elif sent.receipts is None:

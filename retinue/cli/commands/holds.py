@@ -48,6 +48,8 @@ def describe_hold(hold: "Hold") -> str:
         parts.append(f"The arguments, whole: {as_text(hold.arguments)}")
     if hold.data_schema and hold.kind != "question":
         parts.append(f"`resolve` takes data of this schema: {as_text(hold.data_schema)}")
+    if hold.correctable and (names := ", ".join(hold.correctable["properties"])):
+        parts.append(f"`approve --arguments JSON` can correct: {names}")
     return "\n\n".join(parts)
 
 
@@ -56,12 +58,20 @@ async def approve(
     hold_id: HoldId,
     tokens: Annotated[int | None, typer.Option(min=1, help="Tokens to add to a spent budget.")] = None,
     usd: Annotated[float | None, typer.Option(help="USD to add to a spent budget.")] = None,
+    arguments: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help='Corrects the call, as in {"amount": 5}. JSON or @file.'),
+    ] = None,
     by: By = None,
     note: Note = None,
     json: Json = False,
 ) -> None:
     """Approve an action, or top a budget up."""
-    await _answer(hold_id, "approve", by, json, note=note, tokens=tokens, usd=usd)
+    from retinue.cli.inputs import read_input
+
+    await _answer(
+        hold_id, "approve", by, json, note=note, tokens=tokens, usd=usd, arguments=read_input(arguments)
+    )
 
 
 @blocking
@@ -79,17 +89,22 @@ async def retry(hold_id: HoldId, by: By = None, note: Note = None, json: Json = 
 @blocking
 async def resolve(
     hold_id: HoldId,
-    data: Annotated[str, typer.Option(help="JSON, text, @file, or - for standard input.")],
+    data: Annotated[str | None, typer.Option(help="JSON, text, @file, or - for standard input.")] = None,
     by: By = None,
     note: Note = None,
     json: Json = False,
 ) -> None:
     """Answer a question, or give the result of a step that failed or is in doubt."""
     from retinue.cli.inputs import read_data
+    from retinue.schemas.errors import RetinueError
 
     async with connected() as client:
         hold = await client.hold(hold_id)
-    await _answer(hold_id, "resolve", by, json, note=note, data=read_data(data, hold))
+    if data is None and hold.needs_data:
+        raise RetinueError("give the result with --data")
+    await _answer(
+        hold_id, "resolve", by, json, note=note, data=None if data is None else read_data(data, hold)
+    )
 
 
 async def _answer(hold_id: str, decision: "Decision", by: str | None, json: bool, **more: Any) -> None:

@@ -29,11 +29,27 @@ _STYLES = (
             "passed",
             "started",
             "signalled",
+            "delivered",
+            "undone",
         ],
         "green",
     )
     | dict.fromkeys(["running", "waiting", "question"], "cyan")
-    | dict.fromkeys(["skipped", "reused", "edited", "true", "false", "lapsed", "filtered", "muted"], "dim")
+    | dict.fromkeys(
+        [
+            "skipped",
+            "reused",
+            "edited",
+            "true",
+            "false",
+            "lapsed",
+            "filtered",
+            "muted",
+            "did_nothing",
+            "kept",
+        ],
+        "dim",
+    )
 )
 
 
@@ -60,6 +76,7 @@ async def tasks(
     if json:
         print_json(rows)
         return
+    any_waits = any(row["waits_for"] for row in rows)
     shown = [
         {key: row[key] for key in ("trace_id", "team", "tenant")}
         | {
@@ -68,6 +85,7 @@ async def tasks(
             "tokens": row["input_tokens"] + row["output_tokens"],
             "cost_usd": row["cost_usd"],
         }
+        | ({"waits_for": "; ".join(row["waits_for"])} if any_waits else {})
         for row in rows
     ]
     print_rows(shown, empty="No tasks.")

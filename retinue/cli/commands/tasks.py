@@ -54,7 +54,7 @@ async def run(
         start = partial(
             client.start, target, request.input, id=id, tenant=tenant, priority=priority, stream=streams
         )
-        await _start_and_follow(client, team, target, start, id, detach=detach, json=json, wait=wait)
+        await start_and_follow(client, team, target, start, id, detach=detach, json=json, wait=wait)
 
 
 async def _check_it_can_be_followed(client: "Client", target: "str | LoadedTeam", id: str) -> None:
@@ -99,7 +99,6 @@ async def fork(
     json: Json = False,
 ) -> None:
     """Run a task again from one step on, with the results before it reused. It asks before repeating a write."""
-    from retinue.analytics import definitions, queries
     from retinue.cli.inputs import read_input
     from retinue.schemas.errors import RetinueError
 
@@ -111,17 +110,23 @@ async def fork(
     }
     options |= {} if input is None else {"input": read_input(input)}
     async with connected() as client:
-        database = await client.services.database()
-        if team is None:
-            team = str((await queries.start_of(database, original))["team"])
-            file = None if client.services.settings.deployed else await definitions.file_of(database, team)
-            team = str(file) if file and file.suffix != ".py" and file.is_file() else team
+        team = team or await team_of_task(client, original)
         target = resolve_team(team, model)
         begin = partial(client.fork, original, start, team=target, **options)
-        await _start_and_follow(client, team, target, begin, id, detach=detach, json=json, wait=wait)
+        await start_and_follow(client, team, target, begin, id, detach=detach, json=json, wait=wait)
 
 
-async def _start_and_follow(
+async def team_of_task(client: "Client", id: str) -> str:
+    """The file of a task's team, if this process may serve it, and otherwise its name."""
+    from retinue.analytics import definitions, queries
+
+    database = await client.services.database()
+    team = str((await queries.start_of(database, id))["team"])
+    file = None if client.services.settings.deployed else await definitions.file_of(database, team)
+    return str(file) if file and file.suffix != ".py" and file.is_file() else team
+
+
+async def start_and_follow(
     client: "Client",
     team: str,
     target: "str | LoadedTeam",
@@ -183,8 +188,9 @@ def _report(task: "TaskHandle", envelope: "Envelope", *, json: bool) -> None:
     meta, error = envelope.meta, envelope.error
     if json:
         print_json(envelope.model_dump(mode="json"))
-    elif envelope.status == "success":
+    elif envelope.status == "success" and not (meta.undone and envelope.data is None):
         (print_text if isinstance(envelope.data, str) else print_json)(envelope.data)
+    _report_writes(envelope)
     for warning in meta.warnings:
         say(f"warning: {warning}", "yellow")
     if error:
@@ -201,15 +207,27 @@ def _report(task: "TaskHandle", envelope: "Envelope", *, json: bool) -> None:
         raise typer.Exit(2 if error and error.code == "invalid_input" else 1)
 
 
+def _report_writes(envelope: "Envelope") -> None:
+    for write in envelope.meta.undone:
+        say(f"undone: {write.call}")
+    for write in envelope.meta.standing:
+        say(f"still stands: {write}", "yellow")
+
+
 @blocking
 async def cancel(id: TaskId) -> None:
-    """Stop a task. Calls in flight are cancelled and recorded, and `finally` runs."""
+    """Stop a task. Calls in flight are cancelled and recorded, its writes are undone, and `finally` runs."""
     async with connected() as client:
         task = await client.task(id)
         await task.cancel()
         try:
             envelope = await asyncio.wait_for(task.result(), 10)
         except TimeoutError:
-            say(f"`{id}` is asked to stop. It ends once a worker of its team has run its `finally`.")
+            say(
+                f"`{id}` is asked to stop. It ends once a worker of its team has undone its writes and run `finally`."
+            )
+            for hold in await task.holds():
+                say(f"It waits for a person: retinue holds {shlex.quote(hold.hold_id)}", "yellow")
         else:
+            _report_writes(envelope)
             say(f"`{id}` has ended: {envelope.status}.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from retinue.teams.load import LoadedTeam
 
 _EXAMPLES = Path(__file__).parents[2] / "examples"
-_GENERATED = ("__pycache__", ".demo", "shop.db")
+_GENERATED = ("__pycache__", ".demo", "shop.db", "orders.db", ".pytest_cache")
 
 
 def new(

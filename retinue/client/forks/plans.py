@@ -44,6 +44,8 @@ class Plan:
     """What the reused steps wrote to case memory."""
     lost: list[str] = field(default_factory=list)
     """The steps that have to run again, because their results are masked or have expired."""
+    undone: list[str] = field(default_factory=list)
+    """The steps that have to run again, with those after them, because a write of theirs was undone."""
 
 
 async def plan_fork(
@@ -57,14 +59,28 @@ async def plan_fork(
         )
     if events[0]["facts"].get("conversation"):
         raise RetinueError(f"`{id}` is a conversation, which cannot be forked")
+    if events[0]["facts"].get("undo_of"):
+        raise RetinueError(f"`{id}` only undid another task; fork that one")
     flow = _Flow(definition)
     fork_points = [flow.place_of(path) for path in [*([start] if start else []), *edits]]
     first = await queries.start_of(database, id)
     root = first["facts"].get("root") or first["task_id"]
     earlier = earlier_acts(await queries.acts_of_family(database, root))
     acted = sorted(earlier.subjects.union(_possible_acts(definition) if earlier.unended else ()))
-    fork = Fork(of=id, root=root, case=uuid.uuid4().hex, reuse={}, acted=acted, effects=earlier.effects)
-    plan = Plan(fork, earlier.unended)
+    undone = await queries.undone_in_family(database, root)
+    fork = Fork(
+        of=id,
+        root=root,
+        case=uuid.uuid4().hex,
+        reuse={},
+        acted=acted,
+        effects=earlier.effects,
+        undone_keys=sorted({write["idempotency_key"] for write in undone if write["outcome"] == "undone"}),
+    )
+    plan = Plan(
+        fork, earlier.unended, undone=sorted({flow.step_around(write["path"]) for write in undone} - {""})
+    )
+    fork_points += map(flow.place_of, plan.undone)
     reuse = plan.fork.reuse
     for path, step, recorded in _results(events, flow):
         if all(_is_unaffected_by(flow.place_of(path), fork_point) for fork_point in fork_points):
@@ -110,6 +126,12 @@ class _Flow:
         ids = [re.sub(r"\[\d+]$", "", part) for part in path.split("/")]
         is_known = ids[-1] in self.steps and ids == [ancestor.id for ancestor in self._ancestry(ids[-1])]
         return self.steps[ids[-1]][1] if is_known else None
+
+    def step_around(self, path: str) -> str:
+        """The path of the innermost of the flow's own steps that a path lies in, or ""."""
+        while path and self.step_at(path) is None:
+            path = path.rpartition("/")[0]
+        return path
 
     def place_of(self, path: str) -> Place:
         """The place of a step. `path` may be just an id, which means every item and round."""

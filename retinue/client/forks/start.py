@@ -16,6 +16,7 @@ from retinue.client.tasks import Tasks
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.memory import Access, Shelf
 from retinue.schemas.secrets import MASKED
+from retinue.schemas.undo import undo_id
 from retinue.schemas.value import as_text
 
 log = logging.getLogger("retinue")
@@ -37,8 +38,10 @@ class Forks(Tasks, Memories):
         With neither, it reuses every step that succeeded. `options` are those of `start`, and `input`.
         """
         database = await self.services.database()
-        if await self.has_task(original) and await (await self.task(original)).is_running():
+        if await self._is_running(original):
             raise RetinueError(f"`{original}` is still running, and may yet write; wait for it, or cancel it")
+        if await self._is_running(undo_id(original)):
+            raise RetinueError(f"`{original}` is being undone; wait for `{undo_id(original)}`")
         first = await queries.start_of(database, original)
         team = self._resolve_team(team or first["team"])
         definition = await self.definition(team, model=options.get("model"))
@@ -60,6 +63,8 @@ class Forks(Tasks, Memories):
             log.warning(
                 "These run again, as the ledger does not have their results: %s", ", ".join(plan.lost[:10])
             )
+        if plan.undone:
+            log.warning("These run again, as their writes were undone: %s", ", ".join(plan.undone[:10]))
         if plan.unended:
             log.warning(
                 "This fork asks before it changes anything, as these have not ended and may do the same: %s",
@@ -81,3 +86,6 @@ class Forks(Tasks, Memories):
             fork=plan.fork,
             **{"tenant": first["tenant"], "trial": first["facts"].get("trial")} | options,
         )
+
+    async def _is_running(self, id: str) -> bool:
+        return await self.has_task(id) and await (await self.task(id)).is_running()

@@ -17,8 +17,10 @@ from retinue.schemas.payloads.fork import Trial
 from retinue.schemas.payloads.history import History, RoundTurns
 from retinue.schemas.payloads.journal import Writes, WriteSummary
 from retinue.schemas.secrets import Secrets
+from retinue.schemas.signal import Wait
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import SharedDefinition, ToolSpec
+from retinue.schemas.undo import UndoOutcome
 from retinue.schemas.value import NONE, Value
 
 CHILD_MEMO = "works for"
@@ -67,10 +69,11 @@ class ChildContext(Frozen):
 
 
 class RunMode(Frozen):
-    """Whether a task is a fork or a trial. It passes that on to its children."""
+    """Whether a task is a fork, a trial or an undo. It passes that on to its children."""
 
     trial: Trial | None = None
     fork_of: str = ""
+    undo_of: str = omitted("")
     root: str = ""
     case: str = ""
     acted: list[str] = Field(default_factory=list)
@@ -114,6 +117,7 @@ class ChildInput(Frozen):
     history: History | None = omitted(None)
     """In a conversation, what the child's agents remember."""
     earlier_writes: Writes | None = omitted(None)
+    undone: dict[str, UndoOutcome] = omitted({})
     parent_run_id: str = omitted("")
     """The run that made this input. After a reset, Temporal may start a child with it again, for another run."""
 
@@ -134,6 +138,10 @@ class ChildResult(Frozen):
     head: str
     turns: dict[str, RoundTurns] = omitted({})
     """What the child's agents are to remember of this round."""
+    undone: dict[str, UndoOutcome] = omitted({})
+    more_standing: int = omitted(0)
+    signals_taken: list[str] = omitted([])
+    """The identities of those that the parent passed down, and that a step has used."""
 
 
 class ChildReport(Frozen):
@@ -146,7 +154,12 @@ class ChildReport(Frozen):
     need: Spend | None = None
     """What the child's request number `asked` is for, until that is answered."""
     holds: list[Hold] = Field(default_factory=list)
+    waits: list[Wait] = omitted([])
     ending: ChildResult | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.holds or self.waits)
 
 
 class LoanReply(Frozen):

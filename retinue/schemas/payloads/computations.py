@@ -1,6 +1,7 @@
 """Asks for pure work on values that are stored, or that are too much for a workflow task."""
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from pydantic import Field
@@ -120,6 +121,16 @@ class FindWrites(Request):
     pages: list[Value]
     works: list[str]
     signature: str | None
+
+
+class NewestWrites(Request):
+    """Asks for the next `Batch` of the writes to undo, from some stored pages of the journal."""
+
+    activity = "newest_writes"
+
+    pages: list[Value]
+    paths: list[str] | None
+    before: datetime | None
 
 
 class PlanCompaction(Request):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from retinue.schemas.base import Frozen
+from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.value import Value
@@ -40,6 +40,8 @@ class Fork(Frozen):
     """The tools and topics with which the first original, or any fork of it, has or may have acted."""
     effects: Effects = Field(default_factory=Effects)
     """How their calls ended."""
+    undone_keys: list[str] = omitted([])
+    """The idempotency keys of their writes that were undone, under which no new call may be made."""
 
 
 class BatchBudget(Budget):

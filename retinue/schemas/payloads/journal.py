@@ -8,7 +8,8 @@ from pydantic import Field
 
 from retinue.schemas.base import Frozen, Mutable, omitted
 from retinue.schemas.errors import clip
-from retinue.schemas.secrets import MASKED
+from retinue.schemas.secrets import MASKED, Secrets
+from retinue.schemas.undo import UndoOutcome
 from retinue.schemas.value import Value, as_text
 
 Outcome = Literal["pending", "done", "in_doubt", "skipped"]
@@ -33,6 +34,9 @@ class WriteSummary(Frozen):
     outcome: Outcome = omitted("done")
     result: Value | None = omitted(None)
     event: str = omitted("")
+    identity: str = omitted("")
+    """Set if the write has an undo."""
+    correction: str = omitted("")
 
     @property
     def was_made(self) -> bool:
@@ -55,6 +59,8 @@ class Write(Mutable):
     arguments: Value
     began_at: datetime
     is_sensitive: bool = omitted(False)
+    is_private: bool = omitted(False)
+    """It has changed only memory that nobody else relies on."""
     outcome: Outcome = "pending"
     result: Value | None = None
     """None until the call is done, or if its result could not be kept."""
@@ -62,6 +68,19 @@ class Write(Mutable):
     """The start of a stored result."""
     event: str = omitted("")
     """The name of the `tool_call` event that holds the result."""
+    correction: str = omitted("")
+    """What an approver has changed in the arguments, as the agent is told it."""
+    undo: str = omitted("")
+    team: str = omitted("")
+    """The team that has the tool and its undo."""
+    is_undo: bool = omitted(False)
+    own_id: str = omitted("")
+    """Set for a `write` whose key comes from an argument, since two of those may have one key and both act."""
+
+    @property
+    def identity(self) -> str:
+        """The same for entries that stand for one effect, which is undone once."""
+        return self.own_id or self.key
 
     @property
     def carried_bytes(self) -> int:
@@ -85,6 +104,8 @@ class Write(Mutable):
             outcome=self.outcome,
             result=self.result,
             event=self.event,
+            identity=self.identity if self.undo else "",
+            correction=self.correction,
         )
 
 
@@ -101,6 +122,25 @@ class Writes(Mutable):
 
     pages: list[JournalPage] = Field(default_factory=list)
     entries: list[Write] = Field(default_factory=list)
+
+
+class Batch(Frozen):
+    """The newest of some stored writes. Those that began at one moment come together."""
+
+    writes: list[Write]
+    has_more: bool
+
+
+class Leftovers(Frozen):
+    """All that it takes to undo a task that has ended."""
+
+    of: str
+    root: str
+    """The `task_id` of the first original, if the task is a fork, and otherwise its own."""
+    writes: Writes
+    outcomes: dict[str, UndoOutcome]
+    secrets: Secrets
+    by: str = Field("user", min_length=1, max_length=200)
 
 
 class Found(Frozen):
@@ -126,3 +166,19 @@ def matching(entries: Iterable[Write], works: Iterable[str], signature: str | No
         for write in entries
         if signature in (None, write.signature) and not wanted.isdisjoint(write.works)
     ]
+
+
+def newest_first(
+    entries: Sequence[Write], paths: Sequence[str] | None, before: datetime | None
+) -> list[Write]:
+    """The entries that have changed the world, or may have, at or below any of `paths`."""
+    prefixes = tuple(path + separator for path in paths or () for separator in "/[")
+    chosen = [
+        write
+        for write in reversed(entries)
+        if write.outcome != "skipped"
+        and not write.is_private
+        and (paths is None or f"{write.path}/".startswith(prefixes))
+        and (before is None or write.began_at < before)
+    ]
+    return sorted(chosen, key=lambda write: write.began_at, reverse=True)

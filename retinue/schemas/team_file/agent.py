@@ -50,6 +50,10 @@ class Grant(Section):
     """Arguments that the engine computes, each from an expression."""
     approval: Expression | None = None
     """If true of a call, a person has to approve it."""
+    undo: str | None = omitted(None)
+    """The tool that undoes a call if the work fails. By default, the one that the tool itself names."""
+    max: Seconds | None = omitted(None)
+    """For `task.sleep` and `task.wait_for`, the longest that one call may wait."""
 
 
 def _granted(grant: Any) -> Any:

@@ -15,12 +15,13 @@ from retinue.schemas.document import has_documents
 from retinue.schemas.image import has_images
 from retinue.schemas.limits import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS, UNKNOWN_CONTEXT_TOKENS
 from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
+from retinue.schemas.signal import WAIT_TOOL
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.answers import answering_steps
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.llm import Effort, Price, Provider
-from retinue.schemas.team_file.steps import PublishStep, TeamStep
+from retinue.schemas.team_file.steps import PublishStep, TeamStep, WaitStep
 from retinue.schemas.team_file.team import Team
 
 LOCAL = "local"
@@ -50,6 +51,9 @@ class ToolSpec(Frozen):
     cache: float | None = None
     layer: Layer | None = None
     """Set for the tools of memory."""
+    undo: str | None = omitted(None)
+    waits: bool = omitted(False)
+    """It is one of the engine's tools with which an agent waits."""
 
     @property
     def acts(self) -> bool:
@@ -183,6 +187,25 @@ class Definition(Frozen):
         return {path[0]: path[:1] in paths for path in paths}
 
     @cached_property
+    def has_undo(self) -> bool:
+        return any(use.undo or it.tools[use.tool].undo for it in self.family() for use in it.team.tool_uses())
+
+    @cached_property
+    def signal_schemas(self) -> dict[str, list[JsonSchema]]:
+        """For each signal that a step waits for, here or in a sub-team, the schemas that its data has to match."""
+        found: dict[str, list[JsonSchema]] = {}
+        for step in (
+            step for it in self.family() for _, step in it.team.steps() if isinstance(step, WaitStep)
+        ):
+            found.setdefault(step.wait_for, []).append(step.data_json_schema)
+        return found
+
+    @cached_property
+    def lets_agents_wait(self) -> bool:
+        """Whether an agent may wait for a signal, which can then have any name."""
+        return any(WAIT_TOOL in it.tools and it.tools[WAIT_TOOL].waits for it in self.family())
+
+    @cached_property
     def has_contracts(self) -> bool:
         return any(agent.states or agent.evidence for agent in self.team.agents)
 
@@ -242,6 +265,9 @@ class Definition(Frozen):
         yield self
         for below in self.teams.values():
             yield from below.family()
+
+    def member(self, name: str) -> "Definition | None":
+        return next((it for it in self.family() if it.team.name == name), None)
 
     def acting_tools(self) -> list[ToolSpec]:
         """Its own, and those of every team below it."""

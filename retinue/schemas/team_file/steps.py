@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
@@ -19,10 +19,12 @@ from retinue.schemas.base import (
     Template,
     braced,
     listed,
+    omitted,
 )
 from retinue.schemas.bus import Topic
 from retinue.schemas.errors import suggest
 from retinue.schemas.notice import ChannelOrUrl
+from retinue.schemas.team_file.fields import JsonSchema, Schema, json_schema
 from retinue.schemas.team_file.verdict import Review
 
 
@@ -106,6 +108,8 @@ class ToolStep(Step):
 
     tool: str
     """The tool to call, with no model."""
+    undo: str | None = omitted(None)
+    """The tool that undoes the call if the work fails. By default, the one that the tool itself names."""
 
     @property
     def subject(self) -> str:
@@ -183,6 +187,8 @@ class RepeatStep(Step):
     """Ends the loop, if true after a round."""
     max: int = Field(ge=1)
     """Reaching this many rounds is `loop_limit`."""
+    on_max: Literal["fail", "continue"] = omitted("fail")
+    """With `continue`, reaching `max` gives the last round's result and a warning."""
 
     def bodies(self) -> Iterator[tuple[Location, Sequence[Step]]]:
         yield ("repeat",), self.repeat
@@ -323,10 +329,50 @@ class PublishStep(Step):
     """References, such as a ticket's id."""
     deadline: Seconds | None = None
     """How long the message stays deliverable."""
+    key: Expression | None = omitted(None)
+    """Makes the message a signal for the tasks that wait for its topic and this key."""
 
     @property
     def identity(self) -> str:
         return f"{self.kind} {self.publish}"
+
+
+class WaitStep(Step):
+    kind = "wait_for"
+
+    wait_for: Topic
+    """The name of a signal. Its data is the step's result."""
+    data_schema: Schema = Field(None, alias="schema")
+    """The shape of that data. Further fields are allowed."""
+    key: Expression | None = None
+    """Lets a message on the bus reach the step, if it has this key and the signal's name as its topic."""
+    timeout: Seconds | None = None
+    """How long to wait. By default, until the task's deadline."""
+    on_timeout: Literal["fail", "continue"] = "fail"
+    """With `continue`, a timeout gives the result `none`."""
+
+    @property
+    def subject(self) -> str:
+        return self.wait_for
+
+    @property
+    def data_json_schema(self) -> JsonSchema:
+        return {} if self.data_schema is None else json_schema(self.data_schema, closed=False)
+
+
+class Until(Section):
+    until: str
+    """A template for a time in ISO 8601, with its offset from UTC."""
+
+
+class SleepStep(Step):
+    kind = "sleep"
+
+    sleep: Annotated[
+        Annotated[Seconds, Tag("<duration>")] | Annotated[Until, Tag("<until>")],
+        Discriminator(lambda given: "<until>" if isinstance(given, dict | Until) else "<duration>"),
+    ]
+    """A duration, or `{until: TIME}`. The step passes its input on."""
 
 
 KINDS: dict[str, type[Step]] = {kind.kind: kind for kind in Step.__subclasses__()}
@@ -367,7 +413,9 @@ AnyStep = Annotated[
     | Annotated[SupervisorStep, Tag("<supervisor>")]
     | Annotated[HandoffStep, Tag("<handoff>")]
     | Annotated[TeamStep, Tag("<team>")]
-    | Annotated[PublishStep, Tag("<publish>")],
+    | Annotated[PublishStep, Tag("<publish>")]
+    | Annotated[WaitStep, Tag("<wait_for>")]
+    | Annotated[SleepStep, Tag("<sleep>")],
     Discriminator(lambda step: f"<{_kind_of(step)}>"),
     BeforeValidator(_check_one_kind),
 ]

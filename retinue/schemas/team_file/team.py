@@ -18,7 +18,7 @@ from retinue.schemas.base import (
 )
 from retinue.schemas.bus import Subscriptions
 from retinue.schemas.memory import MemorySettings
-from retinue.schemas.team_file.agent import Agent
+from retinue.schemas.team_file.agent import Agent, Grant
 from retinue.schemas.team_file.budget import TeamBudget
 from retinue.schemas.team_file.fields import JsonSchema, Schema, json_schema
 from retinue.schemas.team_file.llm import Llm, LlmOrName, Provider
@@ -117,9 +117,12 @@ class Team(Section):
         """
         return [re.sub(r"\[[\d*]*]", "", path).strip().split(".") for path in self.sensitive]
 
+    def tool_uses(self) -> list[Grant | ToolStep]:
+        grants = [grant for agent in self.agents for grant in agent.tools]
+        return [*grants, *(step for _, step in self.steps() if isinstance(step, ToolStep))]
+
     def tools_used(self) -> list[str]:
-        granted = [grant.tool for agent in self.agents for grant in agent.tools]
-        return granted + [step.tool for _, step in self.steps() if isinstance(step, ToolStep)]
+        return [name for use in self.tool_uses() for name in (use.tool, use.undo) if name]
 
     def hold_settings(self) -> Iterator[tuple[Location, HoldSettings]]:
         yield ("holds",), self.holds

@@ -12,6 +12,8 @@ from retinue.teams.check.oversight import check_oversight
 from retinue.teams.check.report import Report
 from retinue.teams.check.schemas import checked_schema, optional_fields
 from retinue.teams.check.teamwork import check_teamwork
+from retinue.teams.check.undo import check_undos
+from retinue.teams.check.waits import check_waits
 from retinue.teams.expressions.shapes import Shape
 from retinue.teams.tools.decorator import Tool
 
@@ -35,6 +37,8 @@ def check_team(
         for index, agent in enumerate(team.agents)
     }
     check_agents(team, tools, report)
+    check_undos(team, toolbox, report)
+    check_waits(team, tools, report)
     check_contracts(team, report)
     check_budgets(team, models, teams, report)
     check_oversight(team, tools, report)
@@ -43,7 +47,7 @@ def check_team(
     result = flow.check(input_schema)
 
     # A server may offer hundreds of tools, and change those that the team does not use.
-    used = set(team.tools_used())
+    used = {*team.tools_used(), *(spec.undo for spec in tools.values())}
     tools = {
         name: spec
         for name, spec in tools.items()

@@ -10,11 +10,16 @@ from retinue.schemas.team_file.team import Team
 from retinue.teams import patterns
 from retinue.teams.check.report import Report
 from retinue.teams.tools.memory_tools import MEMORY_TOOLS
+from retinue.teams.tools.wait_tools import wait_tools
 
 
 def suggest_tool(name: str, tools: dict[str, ToolSpec]) -> str:
     of_layer = [tool for tool in MEMORY_TOOLS if tool.partition(".")[0] == name.partition(".")[0].lower()]
-    return suggest(name, [*tools, *of_layer], "declare it with @tool in one of the `tool_files`")
+    return suggest(
+        name,
+        [*tools, *of_layer, *(wait_tools() if name.startswith("task.") else ())],
+        "declare it with @tool in one of the `tool_files`",
+    )
 
 
 def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:

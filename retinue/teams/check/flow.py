@@ -1,12 +1,13 @@
 """Follows the flow as a task would, with shapes in place of values."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce, singledispatchmethod
 from operator import or_
 from typing import get_args
 
-from retinue.schemas.base import Location
+from retinue.schemas.base import Location, Mistake, moment
 from retinue.schemas.bus import Header
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import ErrorCode, suggest
@@ -23,11 +24,14 @@ from retinue.schemas.team_file.steps import (
     ParallelStep,
     PublishStep,
     RepeatStep,
+    SleepStep,
     Step,
     SupervisorStep,
     SwitchStep,
     TeamStep,
     ToolStep,
+    Until,
+    WaitStep,
     visible_ids,
     walk,
 )
@@ -164,7 +168,7 @@ class FlowCheck(ExpressionCheck):
 
     def _check_secrets(self, task_input: Shape) -> None:
         team = self._team
-        steps = (step for _, step in team.steps() if isinstance(step, AgentStep | ToolStep))
+        steps = (step for _, step in team.steps() if isinstance(step, AgentStep | ToolStep | WaitStep))
         known = {"input": task_input} | {step.id: self._declared_result(step) for step in steps}
         check_sensitive_paths(team, known, self._report)
         for at, name in ((("fallback",), team.fallback), (("conversation", "gate"), team.conversation.gate)):
@@ -200,6 +204,11 @@ class FlowCheck(ExpressionCheck):
         if isinstance(step, ToolStep) and (spec := self._specs.get(step.tool)):
             result = marked(shape_of_schema(spec.returns, has_defaults=True), step.id, self._team)
             return with_secrets(result, Secret(f"the result of `{spec.name}`")) if spec.sensitive else result
+        if isinstance(step, WaitStep):
+            # A faulty schema has been reported already.
+            with suppress(Mistake):
+                data = marked(shape_of_schema(step.data_json_schema), step.id, self._team)
+                return data.maybe("it may time out") if step.on_timeout == "continue" else data
         return _APPROVAL if isinstance(step, ApprovalStep) else ANYTHING
 
     def _sequence(self, steps: Sequence[Step], context: Context, at: Location) -> Outcome:
@@ -294,7 +303,22 @@ class FlowCheck(ExpressionCheck):
     @_step.register
     def _publish(self, step: PublishStep, context: Context, at: Location) -> Outcome:
         self._infer(step.context, context, (*at, "context"))
+        self._infer(step.key, context, (*at, "key"))
         return mapping_of({"id": TEXT, "topic": TEXT}), {}
+
+    @_step.register
+    def _wait(self, step: WaitStep, context: Context, at: Location) -> Outcome:
+        self._infer(step.key, context, (*at, "key"))
+        return self._declared_result(step), {}
+
+    @_step.register
+    def _sleep(self, step: SleepStep, context: Context, at: Location) -> Outcome:
+        if isinstance(step.sleep, Until):
+            self._infer(step.sleep.until, context, (*at, "sleep", "until"))
+            with self._report.catching((*at, "sleep", "until")):
+                if "{{" not in step.sleep.until:
+                    moment(step.sleep.until)
+        return context.names["args"], {}
 
     @_step.register
     def _tool(self, step: ToolStep, context: Context, at: Location) -> Outcome:

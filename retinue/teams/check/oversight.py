@@ -32,11 +32,12 @@ def check_oversight(team: Team, tools: dict[str, ToolSpec], report: Report) -> N
     if team.fallback is not None:
         callers.append((("fallback",), AgentStep(agent=team.fallback)))
     for at, step in callers:
-        names = [step.tool] if isinstance(step, ToolStep) else []
+        # A write that can be undone needs no advice.
+        names = [step.tool] if isinstance(step, ToolStep) and not step.undo else []
         granted = [grant for _, name in step.agents() if name in agents for grant in agents[name].tools]
-        names += [grant.tool for grant in granted if grant.approval is None]
+        names += [grant.tool for grant in granted if grant.approval is None and not grant.undo]
         for spec in (tools[name] for name in names if name in tools):
-            if spec.effect == "write" and not spec.approval:
+            if spec.effect == "write" and not (spec.approval or spec.undo):
                 remedy = "put an `approval` step or a `validator` before it, give the grant `approval`"
                 report.warn(at, f"nobody approves the write `{spec.name}`", remedy, "unapproved_write")
 

@@ -71,6 +71,8 @@ class Tool(ABC):
     _: KW_ONLY
     is_isolated: bool = False
     file: ToolFile | None = None
+    undo: "Tool | None" = None
+    """Its undo, if that was given as a function."""
 
     @abstractmethod
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
@@ -155,6 +157,7 @@ def tool(
     approval: bool = False,
     cache: str | float | None = None,
     isolated: bool = False,
+    undo: str | Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]: ...
 def tool(
     name: Any = None,
@@ -167,6 +170,7 @@ def tool(
     approval: bool = False,
     cache: str | float | None = None,
     isolated: bool = False,
+    undo: str | Callable[..., Any] | None = None,
 ) -> Any:
     """Declare a function, sync or async, as a tool. Its signature is the schema; it stays callable.
 
@@ -180,6 +184,7 @@ def tool(
         approval: Each call waits for a person to approve its exact arguments.
         cache: How long a `read` may be answered with an earlier call's result, up to an hour.
         isolated: Each call runs in a process of its own, which a timeout kills.
+        undo: The tool that undoes a call if its task fails, as a function or by its name.
     """
     if callable(name):
         return tool()(name)
@@ -187,6 +192,11 @@ def tool(
         raise Mistake(f"unknown effect `{effect}`", suggest(effect, get_args(Effect)))
     if cache is not None and (effect != "read" or seconds(cache) > TOOL_CACHE_SECONDS):
         raise Mistake("only a `read` can be cached, and for at most 1h", "shorten `cache`, or remove it")
+
+    undo_tool = tool_in(undo)
+    if undo_tool is None and not isinstance(undo, str | None):
+        raise Mistake(f"the undo `{getattr(undo, '__name__', undo)}` is not a tool", "declare it with @tool")
+    undo_name = undo_tool.spec.name if undo_tool else cast(str | None, undo)
 
     def declare(function: Function) -> Function:
         tool_name = name or function.__name__
@@ -208,6 +218,7 @@ def tool(
             key=key,
             approval=approval,
             cache=None if cache is None else seconds(cache),
+            undo=undo_name,
         )
         if key is not None and key not in spec.required:
             raise Mistake(f"`key` names no required parameter of `{tool_name}`", suggest(key, spec.required))
@@ -216,7 +227,7 @@ def tool(
         setattr(
             holder,
             _ATTRIBUTE,
-            _FunctionTool(spec, holder, arguments, context_parameter, is_isolated=isolated),
+            _FunctionTool(spec, holder, arguments, context_parameter, is_isolated=isolated, undo=undo_tool),
         )
         return cast(Function, holder)
 

@@ -13,6 +13,7 @@ from retinue.teams.document import Source
 from retinue.teams.problems import TeamError
 from retinue.teams.tools.decorator import Tool, built_in, load_tools
 from retinue.teams.tools.memory_tools import MEMORY_TOOLS, memory_tool
+from retinue.teams.tools.wait_tools import wait_tools
 
 
 def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
@@ -48,7 +49,11 @@ def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
         if tool.is_isolated and tool.file is None:
             problem = f"`{tool.spec.name}` is isolated, and another process cannot load it"
             report.error(at, problem, "list its file in `tool_files`, and refer to the tool by name")
-    return {name: memory_tool(name) for name in team.tools_used() if name in MEMORY_TOOLS} | tools
+    for undo in [tool.undo for tool in tools.values() if tool.undo]:
+        tools.setdefault(undo.spec.name, undo)
+    names = team.tools_used()
+    waiting = {name: tool for name, tool in wait_tools().items() if name in names}
+    return {name: memory_tool(name) for name in names if name in MEMORY_TOOLS} | waiting | tools
 
 
 def _origin(tool: Tool) -> tuple[Any, ...]:

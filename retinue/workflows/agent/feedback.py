@@ -26,6 +26,7 @@ def of_earlier_write(scope: Scope, turn: Turn, spec: ToolSpec, write: WriteSumma
     else:
         reply = ToolReply(result=write.result, excerpt=write.told if write.result.ref else "")
         told = of_reply(scope, turn, spec, reply, write.event)
+    told = replace(told, label=write.correction + told.label)
     return told if write.path == scope.path else replace(told, label=wording.MADE_BY_ANOTHER + told.label)
 
 

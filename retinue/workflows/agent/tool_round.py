@@ -4,7 +4,7 @@ A call runs only if the agent is granted the tool, and the model cannot override
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from retinue.schemas.errors import Failure, clip
@@ -22,6 +22,7 @@ from retinue.workflows.agent import feedback
 from retinue.workflows.agent.grants import arguments_of, grant_for
 from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
+from retinue.workflows.calls.corrections import as_told
 from retinue.workflows.calls.earlier_writes import find_writes
 from retinue.workflows.calls.tool_attempts import call_facts
 from retinue.workflows.calls.tool_calls import Declined, NeedsAPerson, NothingDone, ToolCall
@@ -196,12 +197,20 @@ class ToolRound:
         is_required = spec.name in self.required and spec.name not in turn.ran
         try:
             reply = await ToolCall(
-                scope, call, spec, arguments, (signature, asked), needs_approval, is_required, self.taken_over
+                scope,
+                call,
+                spec,
+                arguments,
+                (signature, asked),
+                needs_approval,
+                is_required,
+                self.taken_over,
+                grant=grant,
             ).make()
         except NothingDone as nothing:
             if isinstance(nothing, Declined):
                 turn.declined[signature] = str(nothing)
-            return self._tell_of_failure(signature, str(nothing))
+            return self._tell_of_failure(signature, as_told(call.correction) + str(nothing))
         return self._tell_of_reply(spec, signature, reply, call)
 
     async def _bind(self, grant: Grant, chosen: dict[str, object]) -> Arguments:
@@ -220,6 +229,7 @@ class ToolRound:
 
     def _tell_of_reply(self, spec: ToolSpec, signature: str, reply: ToolReply, call: Call) -> ToolFeedback:
         told = feedback.of_reply(self.scope, self.turn, spec, reply, call.result_event)
+        told = replace(told, label=as_told(call.correction) + told.label)
         if self._is_kept_in_the_turn(spec):
             self.turn.record.setdefault(signature, []).append(told.label + told.text)
         return self._count(spec, signature, told)
@@ -240,7 +250,7 @@ class ToolRound:
 
     def _is_plain_read(self, grant: Grant) -> bool:
         spec = self.scope.definition.tools[grant.tool]
-        return spec.effect == "read" and not (grant.approval or spec.approval)
+        return spec.effect == "read" and not (grant.approval or spec.approval or spec.waits)
 
     def _is_kept_in_the_turn(self, spec: ToolSpec) -> bool:
         """A person's answer is no write, but nobody is asked the same question again for a new try."""

@@ -69,7 +69,7 @@ async def renew(scope: Scope, need: Amount, top_ups: dict[str, Amount], *, queue
 
 
 async def give_back_at_rest(scope: Scope, until: Callable[[], bool]) -> None:
-    """Return the spare lease whenever the task only waits for people, which may last days.
+    """Return the spare lease whenever the task only waits for people, signals or time, which may last days.
 
     This runs beside the flow.
     """

@@ -64,6 +64,7 @@ class ParentLink:
             asked=loan.asked,
             need=loan.need,
             holds=run.open_holds[:_HOLDS_SHOWN],
+            waits=run.open_waits,
             ending=ending,
         )
         assert info.parent is not None
@@ -89,4 +90,5 @@ class ParentLink:
         state, loan = self._scope.state, self._scope.state.loan
         holds = [(hold.hold_id, hold.deadline) for hold in self._scope.run.open_holds[:_HOLDS_SHOWN]]
         unsettled = self._keeps_nothing() and not loan.is_settled(state.account)
-        return loan.asked, loan.returned, loan.settled_tokens, holds, unsettled
+        waits = [wait.wait_id for wait in self._scope.run.open_waits]
+        return loan.asked, loan.returned, loan.settled_tokens, holds, waits, unsettled

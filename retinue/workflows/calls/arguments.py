@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from temporalio import workflow
 
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.calls import Fault, Pinning, ToolReply
-from retinue.schemas.payloads.computations import NormalizeArguments
+from retinue.schemas.payloads.computations import Adapt, Join, NormalizeArguments
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import Value, digest
 from retinue.workflows.budget.leases import give_back
@@ -15,6 +16,7 @@ from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.policy.writes import signature_of
 from retinue.workflows.state.scope import Scope
+from retinue.workflows.state.values import join_values
 
 _LONGEST_WAIT_IN_FINALLY = timedelta(minutes=10)
 
@@ -31,6 +33,8 @@ class Arguments:
     spec: ToolSpec
     given: Value
     signature: str = ""
+    asked: Value | None = None
+    """What was given before an approver corrected it."""
     _reply: ToolReply | None = None
 
     @property
@@ -44,7 +48,7 @@ class Arguments:
         is_revision_1 = scope.state.revision == 1
         if self._reply is None or is_revision_1:
             request = NormalizeArguments(tool=spec.name, arguments=self.given, pinning=self.pinning)
-            if is_revision_1 or self.given.ref or spec.takes_files:
+            if is_revision_1 or self.given.ref or spec.takes_files or scope.sub_team:
                 self._reply = await scope.compute(request, ToolReply, f"read the arguments of {spec.name}")
             else:
                 self._reply = await scope.compute_locally(request, ToolReply)
@@ -58,8 +62,8 @@ class Arguments:
         scope, name = self.scope, self.spec.name
         scope.record("waiting", {"why": f"`{name}` needs a worker that has it as pinned: {fault.message}"})
         await give_back(scope)
-        # Nothing stops `finally`, neither a cancel nor the deadline, so its wait needs an end of its own.
-        is_bounded, since = scope.state.outcome is not None, workflow.now()
+        # Nothing stops an undo or `finally`, neither a cancel nor the deadline, so its wait needs an end of its own.
+        is_bounded, since = scope.is_undo or scope.state.outcome is not None, workflow.now()
         request = NormalizeArguments(
             tool=name, arguments=self.given, pinning=self.pinning, waits=not is_bounded
         )
@@ -75,6 +79,12 @@ class Arguments:
             if workflow.now() - since >= _LONGEST_WAIT_IN_FINALLY:
                 raise Failure("tool_error", f"no worker has `{name}` as pinned: {reply.fault.message}")
 
+    async def correct(self, correction: dict[str, Any]) -> None:
+        """The signature stays, so whoever asks for the same call again gets the result of the corrected one."""
+        self.asked = self.given if self.asked is None else self.asked
+        self.given = await join_values(self.scope, Join(mappings=[self.asked, Value.of(correction)]))
+        self._reply = None
+
     async def normalized_or_given(self) -> Value:
         reply = await self.normalize()
         return self.given if reply.fault else reply.result
@@ -88,3 +98,11 @@ class Arguments:
             # Two agents who write the same entry to shelves of their own make two different writes.
             self.signature = digest(self.signature, access.shelf.owner)[:24]
         return self.signature
+
+
+async def arguments_for(scope: Scope, spec: ToolSpec, given: Value) -> Value:
+    """The part of a value that a tool takes."""
+    if given.ref is None:
+        return Value.of(spec.arguments_from(given.data))
+    adapted: Value = await scope.compute(Adapt(value=given, spec=spec), Value)
+    return adapted

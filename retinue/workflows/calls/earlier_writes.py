@@ -8,6 +8,7 @@ from retinue.schemas.errors import clip
 from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.computations import FindWrites, StoreWrites
 from retinue.schemas.payloads.journal import Found, JournalPage, Writes, matching
+from retinue.schemas.undo import GONE
 from retinue.schemas.value import Value
 from retinue.workflows.calls import revision1
 from retinue.workflows.state.journal import Work
@@ -48,7 +49,9 @@ async def search(scope: Scope, writes: Writes, works: Sequence[Work], signature:
             signature=signature,
         )
         found = await scope.compute(request, Found, "look up earlier writes")
-    return found.followed_by(writes.entries)
+    journal = scope.state.journal
+    standing = [write for write in writes.entries if journal.undone.get(write.identity) not in GONE]
+    return journal.as_it_stands(found.followed_by(standing))
 
 
 async def find_writes(scope: Scope, works: Sequence[Work], signature: str | None = None) -> Found:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from temporalio import workflow
 
 from retinue.schemas.payloads.calls import Fault, ToolReply
+from retinue.schemas.payloads.computations import Join
 from retinue.schemas.payloads.journal import Found, Write, matching
-from retinue.schemas.team_file.definition import HUMAN_ASK
+from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
+from retinue.schemas.value import Value, digest
 from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.earlier_writes import search, select_writes, spill_journal
@@ -16,6 +18,7 @@ from retinue.workflows.policy.writes import declaration_of, precedent_of
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
+from retinue.workflows.state.values import join_values
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,16 @@ class OpenEntry:
 
     scope: Scope
     call: Call
+    spec: ToolSpec
     write: Write | None = None
+
+    async def note_arguments(self, arguments: Value) -> None:
+        """An undo may take an argument that the call has left to its default."""
+        if self.write is not None:
+            defaults = Value.of(defaults_in(self.spec.parameters) if self.write.undo else {})
+            self.write.arguments = (
+                await join_values(self.scope, Join(mappings=[defaults, arguments])) if defaults else arguments
+            )
 
     def note_fault(self, fault: Fault) -> None:
         if self.write and self.write.outcome != "done" and fault.may_have_acted:
@@ -39,7 +51,7 @@ class OpenEntry:
         scope, write = self.scope, self.write
         if write is None:
             return
-        write.outcome = "skipped" if scope.state.mode.skips(scope.definition.tools[write.tool]) else "done"
+        write.outcome = "skipped" if scope.state.mode.skips(self.spec) else "done"
         if reply is not None:
             write.result, write.excerpt, write.event = reply.result, reply.excerpt, self.call.result_event
         if scope.state.revision == 1:
@@ -48,23 +60,25 @@ class OpenEntry:
 
 @asynccontextmanager
 async def open_entry(
-    scope: Scope, call: Call, arguments: Arguments, key: str, taken_over: Sequence[Work]
+    scope: Scope, call: Call, arguments: Arguments, key: str, taken_over: Sequence[Work], undo: str | None
 ) -> AsyncIterator[OpenEntry]:
     """Keep the call's entry open during the block, and note in `call` how it stands to earlier writes."""
     journal = scope.state.journal
     if arguments.spec.effect == "read" or arguments.spec.name == HUMAN_ASK:
-        yield OpenEntry(scope, call)
+        yield OpenEntry(scope, call, arguments.spec)
     elif scope.state.revision == 1:
         await revision1.look_up(scope, call, arguments)
-        yield OpenEntry(scope, call, _new_write(scope, arguments, call.signature, key))
+        yield OpenEntry(scope, call, arguments.spec, _new_write(scope, arguments, call.signature, key, None))
     else:
         if is_new := scope.path not in journal.open:
             await spill_journal(scope)
-            journal.begin(_new_write(scope, arguments, await arguments.sign(), key))
+            journal.begin(_new_write(scope, arguments, await arguments.sign(), key, undo))
         try:
-            if is_new:
+            entry = OpenEntry(scope, call, arguments.spec, journal.open[scope.path])
+            if is_new and not scope.is_undo:
                 await _compare(scope, call, journal.open[scope.path], _others(scope, arguments, taken_over))
-            yield OpenEntry(scope, call, journal.open[scope.path])
+                await entry.note_arguments(arguments.given)
+            yield entry
         finally:
             journal.close(scope.path)
 
@@ -107,7 +121,8 @@ async def _find_same_call(scope: Scope, write: Write, works: list[Work]) -> Foun
     return await search(scope, selected, works, write.signature)
 
 
-def _new_write(scope: Scope, arguments: Arguments, signature: str, key: str) -> Write:
+def _new_write(scope: Scope, arguments: Arguments, signature: str, key: str, undo: str | None) -> Write:
+    spec, chain = arguments.spec, scope.state.chain
     return Write(
         path=scope.path,
         tool=arguments.spec.name,
@@ -117,5 +132,12 @@ def _new_write(scope: Scope, arguments: Arguments, signature: str, key: str) -> 
         works=[work.name for work in scope.works],
         arguments=arguments.given,
         began_at=workflow.now(),
-        is_sensitive=arguments.spec.sensitive,
+        is_sensitive=spec.sensitive,
+        is_private=not spec.acts,
+        undo=undo or "",
+        team=chain.team if undo else "",
+        is_undo=scope.is_undo,
+        own_id=digest(key, chain.task_id, scope.path, chain.seq)[:32]
+        if spec.key and spec.effect == "write"
+        else "",
     )

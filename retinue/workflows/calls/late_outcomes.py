@@ -26,8 +26,13 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
         return
     del journal.unconfirmed[late.attempt_id]
     scope = _scope_of(task, attempt)
-    spec, fault, waiting = task.definition.tools[attempt.tool], late.reply.fault, scope.hold
+    spec, fault, waiting = _spec_of(task, attempt), late.reply.fault, scope.hold
     record(scope, spec, attempt.facts | {"late": True}, late.reply)
+    if (key := attempt.facts["idempotency_key"]) and "undo" in attempt.facts and not attempt.is_awaited:
+        journal.late_replies[key] = late.reply
+        # Its undo is waiting for this very outcome.
+        if any(undoing.key == key for undoing in task.state.undoing.values()) and not attempt.retried:
+            return
     said = "it succeeded" if fault is None else fault_message(spec, fault)
     if waiting is None or waiting.answer is not None or not _settles(waiting, late, attempt, spec):
         answer = waiting.answer if waiting else None
@@ -77,7 +82,7 @@ def errands_for(task: Scope, late: LateOutcome) -> list[Errand]:
         return []
     chain = task.state.chain.model_copy(update={"secrets": task.state.chain.secrets.model_copy(deep=True)})
     copy = replace(task.run, state=task.state.model_copy(update={"chain": chain}))
-    scope, spec = _scope_of(replace(task, run=copy), attempt), task.definition.tools[attempt.tool]
+    scope, spec = _scope_of(replace(task, run=copy), attempt), _spec_of(task, attempt)
     facts, payload = outcome_of(scope, spec, attempt.facts | {"late": True}, late.reply)
     surprise, errands = _surprise(spec, attempt, late.reply), []
     if attempt.outcome is None and late.ended_at is not None:
@@ -114,3 +119,7 @@ def _surprise(spec: ToolSpec, attempt: UnconfirmedWrite, reply: ToolReply) -> st
 
 def _scope_of(task: Scope, attempt: UnconfirmedWrite) -> Scope:
     return replace(task, step=attempt.step, path=attempt.path, agent=attempt.agent)
+
+
+def _spec_of(task: Scope, attempt: UnconfirmedWrite) -> ToolSpec:
+    return (task.definition.member(attempt.sub_team) or task.definition).tools[attempt.tool]

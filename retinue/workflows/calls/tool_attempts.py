@@ -1,6 +1,6 @@
 """Makes one attempt at a tool call and records its outcome."""
 
-from typing import Any
+from typing import Any, cast
 
 from temporalio import workflow
 
@@ -26,10 +26,11 @@ def call_facts(spec: ToolSpec, arguments: Value) -> ToolCalled:
 
 
 async def attempt(
-    scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest, *, is_in_doubt: bool
+    scope: Scope, call: Call, spec: ToolSpec, request: ToolRequest, more: dict[str, Any], *, is_in_doubt: bool
 ) -> tuple[ToolReply, str]:
     """Make one attempt, or only record one if the call is in doubt already. Call `checkpoint` first.
 
+    `more` has further facts for the ledger.
     Returns the reply, and the id under which a write's late outcome would arrive.
     """
     state = scope.state
@@ -39,6 +40,7 @@ async def attempt(
         "idempotency_key": request.idempotency_key,
         "hold_id": call.hold_id or ("" if spec.effect == "read" else scope.approval),
     }
+    facts |= cast(ToolCalled, more)
     if request.access is not None:
         facts["shelf"] = request.access.shelf.model_dump()
     call.attempted_in = state.chain.chain_id
@@ -54,6 +56,7 @@ async def attempt(
             path=scope.path,
             agent=scope.agent,
             tool=spec.name,
+            sub_team=scope.sub_team,
             facts=facts,
             is_awaited=state.revision > 1,
         )

@@ -8,13 +8,17 @@ from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.facts import ToolCalled
 from retinue.schemas.hold import Answer, HoldKind
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
+from retinue.schemas.payloads.journal import Write
+from retinue.schemas.secrets import MASKED
+from retinue.schemas.team_file.agent import Grant
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, as_text, digest
 from retinue.teams.tools.samples import sample_of
-from retinue.workflows.calls import breakers, questions, revision1, suspects
+from retinue.workflows.calls import breakers, corrections, questions, resets, revision1, suspects
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.journal_entries import OpenEntry, open_entry
 from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, fault_message, record
+from retinue.workflows.calls.wait_tools import wait_as_asked
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_call, describe_input
 from retinue.workflows.memory import anchors
@@ -55,21 +59,33 @@ class ToolCall:
     """True if the step `requires` the tool. A refused approval then ends the task, as for a `tool` step."""
     taken_over: Sequence[Work] = ()
     is_beside_others: bool = False
+    grant: Grant | None = None
+    undoes: Write | None = None
 
     async def make(self) -> ToolReply:
         scope, spec = self.scope, self.spec
+        if self.call.correction:
+            await self.arguments.correct(self.call.correction)
         request = await self._build_request()
         scope.state.note_use("memory" if spec.layer else "write" if spec.acts else "live")
         async with open_entry(
-            scope, self.call, self.arguments, request.idempotency_key, self.taken_over
+            scope, self.call, self.arguments, request.idempotency_key, self.taken_over, self._undo
         ) as entry:
-            if entry.write is not None:
-                request = request.model_copy(update={"idempotency_key": entry.write.key})
-            reply = None
+            reply, given = None, self.arguments.given
             while reply is None:
+                if self.arguments.given is not given:
+                    request, given = await self._build_request(), self.arguments.given
+                if entry.write is not None:
+                    request = request.model_copy(update={"idempotency_key": entry.write.key})
                 reply = await self._advance(request, entry)
             entry.note_result(reply)
         return reply
+
+    @property
+    def _undo(self) -> str | None:
+        """Nothing undoes an undo, or what `finally` does."""
+        is_last = self.scope.is_undo or self.scope.state.outcome is not None
+        return None if is_last else (self.grant and self.grant.undo) or self.spec.undo
 
     async def _advance(self, request: ToolRequest, entry: OpenEntry) -> ToolReply | None:
         """Take the call one step on. Returns its result, or None if a hold or a retry comes next."""
@@ -80,6 +96,8 @@ class ToolCall:
             await self._ask()
         elif (verdict := self._decide()) == "ask":
             await self._seek_approval()
+        elif spec.waits:
+            return await self._wait()
         elif verdict == "skip":
             scope.record("tool_skipped", call_facts(spec, self.arguments.given))
             return ToolReply(result=Value.of(sample_of(spec.returns)))
@@ -98,8 +116,13 @@ class ToolCall:
         if self._late_result is not None:
             return self._late_result
         # The workflow may have been reset during those waits.
+        if spec.acts and resets.must_confirm(scope):
+            await resets.confirm(scope)
+            return None
         is_in_doubt = self._decide() == "in_doubt"
-        reply, attempt_id = await attempt(scope, call, spec, request, is_in_doubt=is_in_doubt)
+        reply, attempt_id = await attempt(
+            scope, call, spec, request, self._more_facts, is_in_doubt=is_in_doubt
+        )
         if reply.fault and reply.fault.kind == "unserved":
             await self.arguments.await_worker(reply.fault)
         elif reply.fault and reply.fault.kind == "changed":
@@ -107,6 +130,30 @@ class ToolCall:
         elif not await breakers.wait_for_release(scope, reply):
             return self._handle_reply(reply, attempt_id, entry)
         return None
+
+    async def _wait(self) -> ToolReply:
+        scope, spec = self.scope, self.spec
+        assert self.grant is not None and self.grant.max is not None
+        arguments = await load_data(scope, self.arguments.given, "the arguments")
+        reply = await wait_as_asked(scope, spec, arguments, self.grant.max)
+        self.call.result_event = record(
+            scope, spec, call_facts(spec, self.arguments.given) | {"attempt": 1}, reply
+        )
+        if reply.fault is not None:
+            raise NothingDone(f"Error: {reply.fault.message}")
+        return reply
+
+    @property
+    def _more_facts(self) -> dict[str, Any]:
+        asked = (
+            None
+            if (given := self.arguments.asked) is None
+            else MASKED
+            if self.spec.sensitive
+            else given.shown
+        )
+        facts = {"undo": self._undo, "undoes": self.undoes and self.undoes.path, "asked": asked}
+        return {name: fact for name, fact in facts.items() if fact is not None}
 
     @property
     def _late_result(self) -> ToolReply | None:
@@ -153,7 +200,7 @@ class ToolCall:
     @property
     def _fork_warning(self) -> str:
         """Why a fork needs an approval for this call, or "" if it needs none."""
-        if (mode := self.scope.state.mode).skips(self.spec):
+        if (mode := self.scope.state.mode).skips(self.spec) or self.undoes:
             return ""
         if self.spec.acts and self.spec.name in mode.acted:
             return f"`{mode.fork_of}`, or another fork, has called this tool, so this may do the same AGAIN."
@@ -211,19 +258,28 @@ class ToolCall:
 
     def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
         arguments = self.call.approved or self.arguments.given
-        sections = (
-            sections | describe_call(self.scope, self.spec, arguments) | {"Attempts": self.call.attempts.log}
-        )
+        sections = sections | self._describe(arguments) | {"Attempts": self.call.attempts.log}
         details |= {
             "arguments": arguments.shown,
-            "data_schema": self.spec.returns,
+            "data_schema": None if self.undoes else self.spec.returns,
             "is_secret": self.spec.sensitive,
+            "undo": "call" if self.undoes else "",
         }
         holds.open_hold(self.scope, kind, headline, sections, **details)
 
-    async def _seek_approval(self) -> None:
+    def _describe(self, arguments: Value) -> dict[str, list[str]]:
+        sections = describe_call(self.scope, self.spec, arguments, self._undo)
+        if (write := self.undoes) is None:
+            return sections
+        undone = [f"{write.summarize().call} at `{write.path}`", "`reject` leaves that standing."]
+        return {"This call is the undo of": undone} | sections
+
+    async def _seek_approval(self, why_again: str = "") -> None:
         scope, call = self.scope, self.call
-        sections = {"This is a fork": [*filter(None, [self._fork_warning])]}
+        sections = {
+            "This is a fork": [*filter(None, [self._fork_warning])],
+            "Why again": [why_again] * bool(why_again),
+        }
         if call.approved is not None:
             meant, sections["Why again"] = call.approved, ["The tool has changed since the last approval."]
         else:
@@ -231,7 +287,7 @@ class ToolCall:
             # The secrets in an entry of memory are masked after its approval.
             if scope.state.revision > 1 and not self.spec.layer:
                 call.approved = meant
-        sections |= describe_call(scope, self.spec, meant)
+        sections |= self._describe(meant)
         if scope.agent:
             ends = "The task ends, as the step requires this tool."
             sections["If rejected"] = [ends if self.is_required else "The agent is told, and goes on."]
@@ -239,8 +295,33 @@ class ToolCall:
         again = " AGAIN, with the same arguments as an earlier call" if self.call.is_repeat else ""
         who = f"`{scope.agent}`" if scope.agent else "the flow"
         holds.open_hold(
-            scope, "approval", f"May {who} call `{self.spec.name}`{again}?", sections, arguments=meant.shown
+            scope,
+            "approval",
+            f"May {who} call `{self.spec.name}`{again}?",
+            sections,
+            arguments=meant.shown,
+            correctable=corrections.schema_for(scope, call, self.spec, self.grant),
+            is_secret=self.spec.sensitive and scope.state.revision > 1,
+            undo="call" if self.undoes else "",
         )
+
+    async def _take_correction(self, correction: dict[str, Any], entry: OpenEntry) -> bool:
+        """Says whether the tool takes the corrected arguments. If it does not, the person is asked again."""
+        call, arguments = self.call, self.arguments
+        await arguments.correct(call.correction | correction)
+        if fault := (normalized := await arguments.normalize()).fault:
+            await arguments.correct(call.correction)
+            call.approved = None
+            await self._seek_approval(
+                f"The tool did not take the correction: {fault_message(self.spec, fault)}"
+            )
+            return False
+        call.correction, call.approved = call.correction | correction, normalized.result
+        await entry.note_arguments(arguments.given)
+        if entry.write is not None:
+            entry.write.key = await self._idempotency_key()
+            entry.write.correction = corrections.as_told(call.correction)
+        return True
 
     async def _ask(self) -> None:
         scope = self.scope
@@ -288,6 +369,8 @@ class ToolCall:
             if kind == "question":
                 record(scope, self.spec, self._facts(answer), reply)
             return reply
+        if answer.arguments and not await self._take_correction(answer.arguments, entry):
+            return None
         call.hold_id = answer.hold_id
         if answer.decision == "retry":
             call.attempts = call.attempts.renewed()
@@ -313,9 +396,13 @@ class ToolCall:
 
     async def _idempotency_key(self) -> str:
         scope, spec = self.scope, self.spec
+        if self.undoes is not None:
+            return digest("undo", self.undoes.identity)[:32]
         if spec.key is None:
             return digest(scope.state.chain.task_id, scope.path, self.position)[:32]
         meant = await self.arguments.normalized_or_given()
         value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
         # A model may write an id as a number one time and as text the next.
-        return digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
+        return scope.state.journal.fresh_key(
+            digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
+        )

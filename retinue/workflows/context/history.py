@@ -147,7 +147,10 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
     """Merge the round's turns into the agents' histories. `kind` and `data` come from its response."""
     if (history := scope.state.history) is None:
         return
-    said, answered = wording.round_message(kind, message), wording.round_answer(kind, data)
+    said, answered = (
+        wording.round_message(kind, message),
+        wording.round_answer(kind, data, scope.state.undone),
+    )
     if history.turns.keys() >= _keys(scope.definition):
         history.dialogue = Log()
         # An agent that a deploy has removed may come back.

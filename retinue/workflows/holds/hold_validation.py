@@ -7,7 +7,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, ApplicationErrorCategory
 
 from retinue.schemas.base import Mistake, first_fault
-from retinue.schemas.errors import Failure
+from retinue.schemas.errors import Failure, clip, suggest
 from retinue.schemas.hold import REFUSED, Answer, Hold, why_closed
 from retinue.schemas.payloads.calls import Forward
 from retinue.teams.validation import mismatch
@@ -62,9 +62,24 @@ def _objection(hold: Hold, answer: Answer) -> str | None:
         return f"give a top-up in `{missing[0]}`; the next call needs at least {hold.top_up[missing[0]]}"
     if (answer.tokens or answer.usd) and not tops_up:
         return "only the approval of a budget takes a top-up"
+    if answer.arguments and (reason := _objection_to_correction(hold, answer.decision, answer.arguments)):
+        return reason
     if answer.decision == "resolve":
         return _schema_objection(hold, answer.data)
     return None if answer.data is None else "only `resolve` takes `data`"
+
+
+def _objection_to_correction(hold: Hold, decision: str, arguments: dict[str, Any]) -> str | None:
+    if decision != "approve" or hold.correctable is None:
+        return "only the approval of one call, before its first attempt, takes `arguments`"
+    for name in (name for name in arguments if name not in hold.correctable["properties"]):
+        if name in hold.arguments:
+            return f"`{name}` is bound by the team, so it cannot be corrected"
+        return (
+            f"the tool has no parameter `{clip(name, 100)}`; {suggest(name, hold.correctable['properties'])}"
+        )
+    reason = mismatch(arguments, hold.correctable)
+    return reason and f"`arguments` do not match the tool's parameters: {reason}"
 
 
 def _schema_objection(hold: Hold, data: Any) -> str | None:

@@ -18,6 +18,7 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.facts import HoldClosed, HoldShown
 from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
 from retinue.schemas.limits import SUMMARY_BYTES
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.steps import HoldSettings
 from retinue.schemas.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line, summary_of
@@ -86,9 +87,13 @@ async def await_decision(scope: Scope) -> Answer:
 def raise_if_rejected(scope: Scope, given: Answer) -> Answer:
     if given.decision not in ("reject", "timeout"):
         return given
-    if scope.state.outcome is None:
+    _note_rejection(scope, given)
+    raise Rejected(given)
+
+
+def _note_rejection(scope: Scope, given: Answer) -> None:
+    if scope.state.outcome is None and not scope.is_undo:
         scope.state.rejection = scope.state.rejection or given
-    raise Rejected
 
 
 async def await_answer(scope: Scope) -> Answer:
@@ -110,7 +115,8 @@ async def await_answer_before(scope: Scope, moment: datetime | None) -> Answer |
 async def _wait(scope: Scope, waiting: HoldState, moment: datetime | None) -> None:
     def is_moot() -> bool:
         # Somebody has to look into a write in doubt, even if a sibling branch has doomed the task.
-        return scope.run.halt is not None or (scope.stopped and waiting.hold.kind != "in_doubt")
+        is_halted = scope.run.halt is not None and not scope.is_undo
+        return is_halted or (scope.stopped and waiting.hold.kind != "in_doubt")
 
     while waiting.answer is None:
         if is_moot():
@@ -121,7 +127,7 @@ async def _wait(scope: Scope, waiting: HoldState, moment: datetime | None) -> No
                 hold_id=waiting.hold.hold_id, decision="timeout", by=ENGINE, note="A trial asks nobody."
             )
             close(scope, waiting, nobody)
-            scope.state.rejection = scope.state.rejection or (None if scope.state.outcome else nobody)
+            _note_rejection(scope, nobody)
         elif waiting.tier is None or workflow.now() >= waiting.hold.deadline:
             await _ask_next_tier(scope, waiting)
         elif moment is not None and workflow.now() >= moment:
@@ -141,14 +147,17 @@ def close(scope: Scope, waiting: HoldState, given: Answer) -> None:
         _record_opening(scope, waiting)
     waiting.answer = given
     scope.learn_from(waiting.step, Value(data=given.data), is_secret=waiting.is_secret)
-    facts = cast(HoldClosed, given.model_dump(exclude={"data"}, exclude_none=True))
+    if given.arguments:
+        scope.learn_from("", Value(data=given.arguments), is_secret=waiting.is_secret)
+    facts = cast(HoldClosed, given.model_dump(exclude={"data", "arguments"}, exclude_none=True))
     facts["kind"] = waiting.hold.kind
-    _scope_of(scope, waiting).record(
-        "hold_closed", facts, None if given.data is None else {"data": given.data}
-    )
+    payload = {} if given.data is None else {"data": given.data}
+    if given.arguments:
+        payload["arguments"] = MASKED if waiting.is_secret else given.arguments
+    _scope_of(scope, waiting).record("hold_closed", facts, payload or None)
     workflow.upsert_memo({_memo_key(waiting.hold): None})
     closed = scope.state.closed_holds
-    closed[given.hold_id] = given.model_copy(update={"data": None, "note": None})
+    closed[given.hold_id] = given.model_copy(update={"data": None, "note": None, "arguments": None})
     if len(closed) > _CLOSED_REMEMBERED:
         del closed[next(iter(closed))]
 
@@ -181,7 +190,8 @@ async def _run_summarizer(scope: Scope, waiting: HoldState) -> AsyncIterator[Non
         yield
         return
     brake = FanOut(tolerate=0)
-    writing = asyncio.create_task(_add_prose(replace(scope, fan_outs=(*scope.fan_outs, brake)), waiting))
+    braked = replace(scope, fan_outs=(*scope.fan_outs, brake), is_undo=False, sub_team="")
+    writing = asyncio.create_task(_add_prose(braked, waiting))
     try:
         if waiting.tier is None:
             await scope.wait(writing.done, until=workflow.now() + _PROSE_TIME, is_stoppable=False)
@@ -226,7 +236,8 @@ async def _ask_next_tier(scope: Scope, waiting: HoldState) -> None:
         _record_opening(scope, waiting)
     else:
         scope.record("hold_escalated", {"hold_id": hold.hold_id, "approvers": hold.approvers})
-    title = f"{hold.team} {'still ' * bool(tier)}{_TITLES[hold.kind]}"
+    matter = "cannot undo a write" if hold.undo and hold.kind == "failure" else _TITLES[hold.kind]
+    title = f"{hold.team} {'still ' * bool(tier)}{matter}"
     await notify(
         scope,
         waiting.settings.notify,

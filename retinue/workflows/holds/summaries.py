@@ -68,7 +68,9 @@ def describe_input(scope: Scope, args: Value) -> list[str]:
     return list(facts_in("", scope.state.chain.secrets.masked(args.shown)))
 
 
-def describe_call(scope: Scope, spec: ToolSpec, arguments: Value) -> dict[str, list[str]]:
+def describe_call(
+    scope: Scope, spec: ToolSpec, arguments: Value, undo: str | None = None
+) -> dict[str, list[str]]:
     """The sections of a summary that show a call's exact arguments and what the tool can affect."""
     if spec.sensitive:
         lines = [f"{MASKED}; `retinue holds HOLD` shows them"]
@@ -77,7 +79,14 @@ def describe_call(scope: Scope, spec: ToolSpec, arguments: Value) -> dict[str, l
         lines = [f"{name} = {encode(part).decode()}" for name, part in shown.items()]
         if len(lines) > _LINES_PER_SECTION or any(one_line(line) != line for line in lines):
             lines.insert(0, "(not shown exactly; `retinue holds HOLD` shows them whole)")
-    return {f"Arguments of {spec.name}": lines, "Reach": [reach_of(spec)]}
+    return {f"Arguments of {spec.name}": lines, "Reach": [reach_of(spec), *undo_of(scope, spec, undo)]}
+
+
+def undo_of(scope: Scope, spec: ToolSpec, undo: str | None) -> list[str]:
+    """A line that says whether a call can be undone, unless that does not apply."""
+    if scope.state.revision == 1 or scope.is_undo or not spec.acts:
+        return []
+    return [f"If the task fails, `{undo}` undoes it." if undo else "It cannot be undone."]
 
 
 def reach_of(spec: ToolSpec) -> str:

@@ -66,12 +66,14 @@ class Scheduler:
         retry: RetryPolicy = RETRY_FOREVER,
         cancel_when: Callable[[], bool] | None = None,
         urgent: bool = False,
+        queue: str | None = None,
     ) -> Result:
         """Run an activity. With `cancel_when` it must heartbeat, which also reveals a lost worker."""
         load = self._load
         handle: Any = workflow.start_activity(
             request.activity,
             request,
+            task_queue=queue,
             result_type=result_type,
             start_to_close_timeout=timedelta(seconds=seconds),
             heartbeat_timeout=HEARTBEAT_TIMEOUT if cancel_when else None,

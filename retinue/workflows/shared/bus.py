@@ -27,6 +27,7 @@ from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.runtime.event_outbox import EventOutbox
 from retinue.workflows.runtime.scheduler import Scheduler
 from retinue.workflows.runtime.waiting import wait_until
+from retinue.workflows.shared.mailbox import deliver_by_key
 
 _TABLE_BYTES = 512 * KIB
 # Each change writes the whole table into the history.
@@ -69,6 +70,9 @@ class Broadcast:
                 await scheduler.spawn(
                     WORKFLOW_TYPE, request, receipt.receiver_trace_id, task_queue(receipt.receiver)
                 )
+        if message.key is not None and receipts[0].outcome != "expired":
+            others = [receipt for receipt in receipts if receipt.outcome != "unmatched"]
+            receipts = [*await deliver_by_key(scheduler, message, chain.secrets), *others]
         outbox = EventOutbox(chain, scheduler)
         body = {"message": MASKED if any(it.has_secrets for it in receipts) else message.payload}
         for receipt in receipts:

@@ -50,6 +50,8 @@ class Call(Mutable):
     """The hold in which a person let the next attempt go ahead."""
     approved: Value | None = omitted(None)
     """The normalized arguments that the call's own approval shows."""
+    correction: dict[str, Any] = omitted({})
+    """The arguments that an approver has replaced."""
     attempted_in: str = omitted("")
     """The chain in which the last attempt was made."""
     cleared_in: str = ""
@@ -182,6 +184,8 @@ class Turn(Mutable):
 class Branch(Mutable):
     track: Track
     names: dict[str, Value] = Field(default_factory=dict)
+    has_failed: bool = omitted(False)
+    """Its failure is tolerated, and its writes are being undone."""
 
 
 class FanOut(Mutable):

@@ -9,7 +9,9 @@ from pydantic import Field
 from retinue.schemas.base import Mutable, omitted
 from retinue.schemas.payloads.calls import ToolReply
 from retinue.schemas.payloads.effects import Effects
-from retinue.schemas.payloads.journal import JournalPage, Write, Writes, WriteSummary
+from retinue.schemas.payloads.journal import MAY_HAVE_ACTED, Found, JournalPage, Write, Writes, WriteSummary
+from retinue.schemas.undo import GONE, UndoOutcome
+from retinue.schemas.value import digest
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class UnconfirmedWrite(PendingCall):
     """An attempt at a `write` or an `idempotent` call whose outcome is not known yet."""
 
     tool: str
+    sub_team: str = omitted("")
+    """Set if the call undoes a write of this sub-team, which has the tool."""
     recorded: bool = False
     """True once the attempt has returned and is recorded in the ledger as `in_doubt`."""
     retried: bool = False
@@ -67,12 +71,16 @@ class Journal(Mutable):
     """By path, the result of an attempt that was given up, which its call takes in place of trying again."""
     effects: Effects = Field(default_factory=Effects)
     """The tools that have acted, or may have, over the whole task."""
+    undone: dict[str, UndoOutcome] = omitted({})
+    """By a write's identity, what became of it after its work had failed."""
+    late_replies: dict[str, ToolReply] = omitted({})
+    """By idempotency key, what the worker of a write that has an undo has reported since it was left in doubt."""
 
     def begin(self, write: Write) -> None:
         self.open[write.path] = write
 
     def close(self, path: str) -> None:
-        if (write := self.open.pop(path)).outcome != "pending":
+        if (write := self.open.pop(path)).outcome != "pending" and not write.is_undo:
             self._append([write])
         self.late_results.pop(path, None)
         for id, attempt in list(self.unconfirmed.items()):
@@ -82,11 +90,40 @@ class Journal(Mutable):
                 if write.outcome == "done" and attempt.facts["effect"] == "idempotent":
                     del self.unconfirmed[id]
 
-    def adopt(self, child: Writes, effects: Effects, now: datetime) -> None:
+    def adopt(self, child: Writes, effects: Effects, undone: dict[str, UndoOutcome], now: datetime) -> None:
         """Add the writes of a child that has ended."""
         self.ended.pages += [page.model_copy(update={"stored_at": now}) for page in child.pages]
         self._append(child.entries)
         self.effects.add(effects)
+        self.undone |= undone
+
+    def take_over(self, writes: Writes, undone: dict[str, UndoOutcome]) -> None:
+        """Begin with the entries of a task that has ended."""
+        self.ended.pages, self.undone = writes.pages, undone
+        self._append(writes.entries)
+
+    def note_undo(self, write: Write, outcome: UndoOutcome) -> None:
+        self.undone[write.identity] = outcome
+        self.late_replies.pop(write.key, None)
+        if outcome == "undone":
+            self.undone[write.key] = outcome
+
+    def as_it_stands(self, found: Found) -> Found:
+        """Leave out the writes that were undone. One whose undo is in doubt is in doubt itself."""
+        writes = [
+            write.model_copy(update={"outcome": "in_doubt", "result": None, "told": MAY_HAVE_ACTED})
+            if outcome == "undo_in_doubt"
+            else write
+            for write in found.writes
+            if (outcome := self.undone.get(write.identity)) not in GONE
+        ]
+        return found.model_copy(update={"writes": writes})
+
+    def fresh_key(self, key: str) -> str:
+        """A service would answer the key of a write that was undone with that write's result, and do nothing."""
+        while self.undone.get(key) == "undone":
+            key = digest(key, "again")[:32]
+        return key
 
     def oldest(self, limit_bytes: int) -> list[Write]:
         """The first entries of `ended` that are not stored, up to the one that reaches `limit_bytes`."""

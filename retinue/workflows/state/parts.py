@@ -15,25 +15,28 @@ from retinue.schemas.envelope import Envelope, Error, Priority, Spend
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.memory import Draft
 from retinue.schemas.payloads.calls import ToolReply
-from retinue.schemas.payloads.child_protocol import ChildContext, RunMode, ToolUse
+from retinue.schemas.payloads.child_protocol import ChildContext, ChildResult, RunMode, ToolUse
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.payloads.fork import BatchBudget, Reuse
 from retinue.schemas.payloads.history import History
 from retinue.schemas.payloads.journal import WriteSummary
+from retinue.schemas.signal import Pending, Wait
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.contract import Anchor
 from retinue.schemas.team_file.definition import SharedDefinition
 from retinue.schemas.team_file.steps import HoldSettings
 from retinue.schemas.team_file.team import Team
 from retinue.schemas.team_file.verdict import Repair
+from retinue.schemas.undo import WriteReport
 from retinue.schemas.value import NONE, Value
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.state.conversation import ConversationState
-from retinue.workflows.state.frames import Track, new_track
+from retinue.workflows.state.frames import Call, Track, new_track
 from retinue.workflows.state.journal import Journal, PendingCall
 
 _WARNINGS = _REPAIRS = 20
+_LISTED_WRITES = 100
 
 
 class Part(Mutable):
@@ -96,8 +99,11 @@ class ProgressPart(Part):
     """True in a child whose parent no longer needs its result."""
     failure: Error | None = None
     flow_has_ended: bool = False
+    has_undone: bool = omitted(False)
+    was_halted: bool = omitted(False)
+    """A run that was cancelled, or passed the deadline, has continued as new while it undid its writes."""
     outcome: Envelope | None = None
-    """Set when only `finally` is left. Its data is in `result`."""
+    """Set when only the undo and `finally` are left. Its data is in `result`."""
     result: Value = NONE
 
 
@@ -216,7 +222,7 @@ class HoldState(Mutable):
     @property
     def listed(self) -> Hold:
         """The hold as it is listed, without the fields that may be large or sensitive."""
-        return self.hold.model_copy(update={"arguments": None, "data_schema": None})
+        return self.hold.model_copy(update={"arguments": None, "data_schema": None, "correctable": None})
 
 
 class HoldsPart(Part):
@@ -246,9 +252,65 @@ class CallsPart(Part):
     """The names of the parts of prompts that the ledger has, the least recently used first."""
     harmful_tools: list[str] = omitted([])
     """The tools that have lost their worker twice and then failed in a process of their own."""
+    reset_confirmed_in: str = omitted("")
+    """The chain in which a person has said that the run before a reset undid nothing."""
 
     def note_use(self, *uses: ToolUse) -> None:
         self.tool_use = sorted({*self.tool_use, *uses})
+
+
+class Undoing(Mutable):
+    """The progress of one write's undo."""
+
+    call: Call = Field(default_factory=Call)
+    key: str = ""
+    """While it is in doubt whether the write has acted, its idempotency key."""
+    result: Value | None = None
+    """For a write that was in doubt, its result once it is known to have acted."""
+
+
+class UndoPart(Part):
+    owner = "undo"
+
+    undoing: dict[str, Undoing] = omitted({})
+    """By the write's identity."""
+    undone: list[WriteReport] = omitted([])
+    standing: list[WriteReport] = omitted([])
+    more_standing: int = omitted(0)
+    """How many stand beyond those that are listed."""
+
+    @property
+    def can_list_standing(self) -> bool:
+        return len(self.standing) < _LISTED_WRITES
+
+    def list_write(self, report: WriteReport) -> None:
+        if report.outcome == "undone":
+            self.undone = [*self.undone, report][:_LISTED_WRITES]
+        elif self.can_list_standing:
+            self.standing.append(report)
+        else:
+            self.more_standing += 1
+
+    def list_writes_of(self, child: ChildResult) -> None:
+        for report in [*child.envelope.meta.undone, *child.envelope.meta.standing]:
+            self.list_write(report)
+        self.more_standing += child.more_standing
+
+    def forget_listed_writes(self) -> None:
+        self.undone, self.standing, self.more_standing = [], [], 0
+
+
+class WaitsPart(Part):
+    owner = "waits"
+
+    waits: dict[str, Wait] = omitted({})
+    """By the path of the step that waits."""
+    waits_begun: int = omitted(0)
+    signals: list[Pending] = omitted([])
+    signals_seen: dict[str, str] = omitted({})
+    """For each signal's identity, a digest of its data."""
+    signals_taken: list[str] = omitted([])
+    """In a child, the identities of the parent's signals that a step has used."""
 
 
 class AnchorBook(Mutable):

@@ -16,11 +16,12 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.event import Event, EventKind
 from retinue.schemas.facts import Facts
-from retinue.schemas.hold import Hold
+from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.limits import MIB, PAYLOAD_BYTES, in_units
 from retinue.schemas.payloads.calls import AskCoordinator, Attempt, Fault, Reply, Request
 from retinue.schemas.payloads.coordination import CoordinatorReply, CoordinatorRequest
-from retinue.schemas.team_file.definition import Definition
+from retinue.schemas.signal import Wait
+from retinue.schemas.team_file.definition import Definition, served_name, task_queue
 from retinue.schemas.team_file.steps import Step
 from retinue.schemas.team_file.triage import Cause, Remedy
 from retinue.schemas.value import Value
@@ -50,6 +51,9 @@ class Stopped(Exception):
 class Rejected(Stopped):
     """A person has rejected a hold, or nobody answered it in time, so the task may not go on."""
 
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
 
 @dataclass
 class Run:
@@ -66,6 +70,11 @@ class Run:
     branches: int = 0
     leasing: bool = False
     borrowing: bool = False
+    confirming: bool = False
+    is_too_large: bool = False
+    """The state could not be stored for the next run."""
+    has_ended: bool = False
+    """The task's last event is recorded."""
     nudges: int = 0
     children: dict[str, Child] = field(default_factory=dict)
     background: set[asyncio.Task[None]] = field(default_factory=set)
@@ -83,16 +92,19 @@ class Run:
     def draining(self) -> bool:
         """Whether it is time to continue as new.
 
-        A halt would not pass to the next run, so a halted task ends in this one.
+        A halt would not pass to the next run, so a halted task ends in this one, unless it has writes to undo.
         """
         info = workflow.info()
         return (
             info.is_continue_as_new_suggested()
             and info.get_current_history_size() > 1.5 * self.restored_bytes
-            and self.halt is None
+            and (
+                self.halt is None
+                or (bool(self.state.outcome and self.state.undoing) and not self.is_too_large)
+            )
             # That would keep other branches waiting for the person too, or cut a caller off, so it is put off.
             and not (
-                (any(child.last.holds for child in self.children.values()) or self._owes_a_reply)
+                (any(child.last.is_waiting for child in self.children.values()) or self._owes_a_reply)
                 and info.get_current_history_length() < _LONG_HISTORY_EVENTS
                 and info.get_current_history_size() < _LONG_HISTORY_BYTES
             )
@@ -111,15 +123,22 @@ class Run:
         return own + [hold for child in self.children.values() for hold in child.last.holds]
 
     @property
+    def open_waits(self) -> list[Wait]:
+        return [
+            *self.state.waits.values(),
+            *(wait for child in self.children.values() for wait in child.last.waits),
+        ]
+
+    @property
     def is_busy(self) -> bool:
-        """Whether any work is in flight. A child that waits for a person, or for a top-up here, is idle."""
+        """Whether any work is in flight. A child that has a hold or a wait, or needs a top-up here, is idle."""
         topping_up = any(it.is_open and it.hold.kind == "budget" for it in self.state.holds.values())
-        idle = [it for it in self.children.values() if it.last.holds or (topping_up and it.last.need)]
+        idle = [it for it in self.children.values() if it.last.is_waiting or (topping_up and it.last.need)]
         return self.scheduler.in_flight > len(idle)
 
     @property
     def is_at_rest(self) -> bool:
-        return not self.is_busy and bool(self.open_holds)
+        return not self.is_busy and bool(self.open_holds or self.open_waits)
 
 
 @dataclass(frozen=True)
@@ -138,6 +157,10 @@ class Scope:
     """True inside an item of a `for_each` or a subtask, which take no part in a conversation's history."""
     is_answer: bool = False
     """True if the step's result is the team's, and no guard can refuse it."""
+    is_undo: bool = False
+    """True while writes are being undone. Nothing stops that, and a failure always asks a person."""
+    sub_team: str = ""
+    """While a sub-team's write is being undone, its name. Only its own workers have its tools."""
     works: tuple[Work, ...] = ()
     """The pieces of work that a write made here is part of."""
     plan: Work | None = None
@@ -163,7 +186,15 @@ class Scope:
 
     @property
     def stopped(self) -> bool:
-        return self.is_moot() if self.is_moot else self._is_ending
+        return not self.is_undo and (self.is_moot() if self.is_moot else self._is_ending)
+
+    @property
+    def _is_interrupted(self) -> bool:
+        return self.run.interrupted and not self.is_undo
+
+    @property
+    def _queue(self) -> str | None:
+        return task_queue(served_name(self.state.top_team, self.sub_team)) if self.sub_team else None
 
     @property
     def _is_ending(self) -> bool:
@@ -190,14 +221,14 @@ class Scope:
     def may_hold(self) -> bool:
         """Whether a failure or a spent budget may open a hold. Not in `finally`, where the outcome is fixed."""
         unattended = self.is_aside or self.state.outcome is not None or (self.is_moot and self._is_ending)
-        return self.definition.team.on_failure == "hold" and not unattended
+        return self.definition.team.on_failure == "hold" and not (unattended or self.is_undo)
 
     @property
     def holds_failures(self) -> bool:
         tolerated = any(len(it.failures) < it.tolerate for it in self.fan_outs)
         falls_back = self.definition.team.fallback is not None and self.state.failure is None
         # In a conversation, the person to ask is the one who waits for the reply.
-        return self.may_hold and not (tolerated or falls_back or self.state.conversation)
+        return self.is_undo or (self.may_hold and not (tolerated or falls_back or self.state.conversation))
 
     def within(self, work: Work) -> "Scope":
         return replace(self, works=(*self.works, work))
@@ -301,7 +332,8 @@ class Scope:
                 summary=summary,
                 retry=ONCE,
                 urgent=self.is_urgent,
-                cancel_when=lambda: self.run.interrupted,
+                cancel_when=lambda: self._is_interrupted,
+                queue=self._queue,
             )
         except ActivityError as error:
             latency_ms = round((workflow.now() - started_at).total_seconds() * 1000)
@@ -335,10 +367,11 @@ class Scope:
                 result_type,
                 seconds=_OUTAGE_SECONDS,
                 summary=f"{self.path or 'task'}: {summary or f'{request.activity} a large value'}",
-                cancel_when=lambda: self.run.interrupted or (is_stoppable and self.stopped),
+                cancel_when=lambda: self._is_interrupted or (is_stoppable and self.stopped),
+                queue=self._queue,
             )
         except ActivityError as error:
-            if isinstance(error.cause, CancelledError) or self.run.interrupted:
+            if isinstance(error.cause, CancelledError) or self._is_interrupted:
                 raise Stopped from None
             raise Failure.of(error.cause) from None
 

@@ -29,6 +29,8 @@ class TaskState(
     parts.BudgetPart,
     parts.HoldsPart,
     parts.CallsPart,
+    parts.UndoPart,
+    parts.WaitsPart,
     parts.MemoryPart,
     parts.ContextPart,
     parts.AgentsPart,
@@ -61,6 +63,8 @@ class TaskState(
     @property
     def seconds_allowed(self) -> float | None:
         """The task's time limit: the team's deadline or that of the message that started it, if sooner."""
+        if self.mode.undo_of:
+            return None
         due = self.header.deadline if self.header and not self.parent else None
         limits = [self.definition.team.deadline, (due - self.started_at).total_seconds() if due else None]
         return min((limit for limit in limits if limit is not None), default=None)
@@ -123,4 +127,5 @@ class TaskState(
         return effects
 
     def meta(self, **others: Any) -> Meta:
-        return Meta.of(self.account.spent, (workflow.now() - self.started_at).total_seconds(), **others)
+        seconds = (workflow.now() - self.started_at).total_seconds()
+        return Meta.of(self.account.spent, seconds, undone=self.undone, standing=self.standing, **others)

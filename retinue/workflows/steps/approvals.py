@@ -14,7 +14,7 @@ from retinue.schemas.team_file.steps import AgentStep, ApprovalStep, PublishStep
 from retinue.schemas.value import Value, as_text, encode
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.holds import holds
-from retinue.workflows.holds.summaries import facts_in, handles_secrets, one_line, reach_of
+from retinue.workflows.holds.summaries import facts_in, handles_secrets, one_line, reach_of, undo_of
 from retinue.workflows.state.frames import Frame
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import evaluate
@@ -77,6 +77,7 @@ async def _describe_consequences(
                     free,
                 )
                 lines.append(f"Reach: {reach_of(spec)}")
+                lines += undo_of(scope, spec, None if scope.state.outcome else grant.undo or spec.undo)
         lines += [f"A message goes out on `{other.publish}`"] if isinstance(other, PublishStep) else []
     return lines, calls
 
@@ -94,7 +95,7 @@ def _describe_call(call: str, fixed: dict[str, Any] | None, free: list[str]) -> 
 
 def _calls_of(step: Step, definition: Definition) -> Iterator[tuple[str, Grant, ToolSpec]]:
     if isinstance(step, ToolStep):
-        yield "the flow", Grant(tool=step.tool), definition.tools[step.tool]
+        yield "the flow", Grant(tool=step.tool, undo=step.undo), definition.tools[step.tool]
     for _, name in step.agents():
         yield from ((f"`{name}`", it, definition.tools[it.tool]) for it in definition.agents[name].tools)
     for _, path in step.teams():

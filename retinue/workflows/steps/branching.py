@@ -39,8 +39,11 @@ async def run_parallel(
     def failed_step(index: int, branch: Branch) -> str:
         return step.parallel[index][branch.track.index].id
 
+    def paths(index: int) -> list[str]:
+        return [f"{scope.path}/{inner.id}" for inner in step.parallel[index]]
+
     count = len(step.parallel)
-    await fan_out(scope, fan, Branches(count, count, open_branch, run_branch, failed_step))
+    await fan_out(scope, fan, Branches(count, count, open_branch, run_branch, failed_step, paths))
     fields = {member: scope.names.get(member, NONE) for member in step.members}
     if step.tolerate:
         fields["failures"] = await make_value(scope, fan.failures)
@@ -81,7 +84,10 @@ async def run_for_each(
     def failed_item(index: int, _branch: Branch) -> str:
         return f"{step.id}[{index}]"
 
-    await fan_out(scope, fan, Branches(count, step.concurrency, open_branch, run_branch, failed_item))
+    def paths(index: int) -> list[str]:
+        return [scope.at(index).path]
+
+    await fan_out(scope, fan, Branches(count, step.concurrency, open_branch, run_branch, failed_item, paths))
     return await join_values(scope, Join(mappings=fan.spilled, fields=fan.results, as_list=True))
 
 

@@ -10,6 +10,7 @@ from retinue.schemas.limits import BRANCHES_AT_ONCE
 from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.frames import Branch, FanOut
 from retinue.workflows.state.scope import Scope, Stopped
+from retinue.workflows.undo.undo import undo_part
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Branches:
     run: Callable[[Scope, int, Branch], Awaitable[None]]
     name: Callable[[int, Branch], str]
     """Gives the name under which a failed branch is reported."""
+    paths: Callable[[int], list[str]]
+    """Gives the paths at or below which a branch makes its writes."""
 
 
 async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
@@ -29,12 +32,17 @@ async def fan_out(scope: Scope, fan: FanOut, branches: Branches) -> None:
     running: set[asyncio.Task[None]] = set()
 
     async def follow(index: int) -> None:
+        branch = fan.open[index]
         try:
-            await branches.run(inner, index, fan.open[index])
+            if not branch.has_failed:
+                await branches.run(inner, index, branch)
         except Stopped:
             pass
         except Exception as error:
-            _note_failure(scope, fan, Failure.of(error), branches.name(index, fan.open[index]))
+            _note_failure(scope, fan, Failure.of(error), branches.name(index, branch))
+            branch.has_failed = fan.error is None and scope.definition.has_undo
+        if branch.has_failed:
+            await undo_part(scope, branches.paths(index))
         del fan.open[index]
         run.branches -= 1
 

@@ -6,7 +6,7 @@ from functools import partial, singledispatch
 
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.payloads.computations import Adapt
+from retinue.schemas.team_file.agent import Grant
 from retinue.schemas.team_file.steps import (
     AgentStep,
     ApprovalStep,
@@ -17,11 +17,13 @@ from retinue.schemas.team_file.steps import (
     ParallelStep,
     PublishStep,
     RepeatStep,
+    SleepStep,
     Step,
     SupervisorStep,
     SwitchStep,
     TeamStep,
     ToolStep,
+    WaitStep,
     visible_ids,
 )
 from retinue.schemas.value import Value, as_text
@@ -29,7 +31,8 @@ from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent import roles
 from retinue.workflows.agent.reviews import MOST_SAMPLES
 from retinue.workflows.agent.turns import take_turn
-from retinue.workflows.calls.arguments import Arguments
+from retinue.workflows.calls import resets
+from retinue.workflows.calls.arguments import Arguments, arguments_for
 from retinue.workflows.calls.tool_calls import ToolCall
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors
@@ -37,7 +40,7 @@ from retinue.workflows.shared.notices import notify_of_loop
 from retinue.workflows.state.frames import BlockProgress, Call, FanOut, Frame, Track
 from retinue.workflows.state.scope import Rejected, Scope, Stopped
 from retinue.workflows.state.values import decide, evaluate, load_data
-from retinue.workflows.steps import branching, step_events
+from retinue.workflows.steps import branching, step_events, waiting
 from retinue.workflows.steps.approvals import seek_approval
 from retinue.workflows.steps.handoff import hand_off
 from retinue.workflows.steps.publishing import publish
@@ -49,6 +52,8 @@ async def run_steps(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
     while track.index < len(steps):
         step = steps[track.index]
         try:
+            if track.frame is None:
+                await resets.confirm(scope)
             is_answer = step.id in scope.definition.streamed_steps
             result = await _run_step(step, _step_scope(step, scope, track, is_answer=is_answer), track)
         except (Failure, Stopped):
@@ -74,6 +79,7 @@ async def run_steps(steps: Sequence[Step], scope: Scope, track: Track) -> Value:
 async def run_flow(scope: Scope) -> Value:
     team = scope.definition.team
     result = await run_steps(team.flow, scope, scope.state.track)
+    await resets.confirm(scope)
     if team.output is None:
         return result
     return await evaluate(scope, team.output, previous=result, args=scope.names["input"])
@@ -132,7 +138,7 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
             track.frame = step_events.begin(step, scope, args, dispatch)
             if (reuse := scope.state.take_reuse(scope.path)) and reuse.subject == step.identity:
                 return step_events.reuse_result(step, scope, track.frame, reuse)
-        if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep):
+        if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep | WaitStep | SleepStep):
             scope.run.working[scope.path] = None
         result = await _handle(
             step, replace(scope, frames=(*scope.frames, track.frame)), track.frame, previous
@@ -161,6 +167,8 @@ _handle.register(SupervisorStep, supervise)
 _handle.register(HandoffStep, hand_off)
 _handle.register(TeamStep, delegate)
 _handle.register(PublishStep, publish)
+_handle.register(WaitStep, waiting.wait_for)
+_handle.register(SleepStep, waiting.sleep)
 _handle.register(ParallelStep, partial(branching.run_parallel, run_steps))
 _handle.register(ForEachStep, partial(branching.run_for_each, run_steps))
 
@@ -170,11 +178,9 @@ async def _run_tool(step: ToolStep, scope: Scope, frame: Frame, previous: Value)
     call = frame.progress = frame.progress or Call()
     assert isinstance(call, Call)
     spec = scope.definition.tools[step.tool]
-    if frame.args.ref is None:
-        arguments = Value.of(spec.arguments_from(frame.args.data))
-    else:
-        arguments = await scope.compute(Adapt(value=frame.args, spec=spec), Value)
-    return (await ToolCall(scope, call, spec, Arguments(scope, spec, arguments)).make()).result
+    arguments = Arguments(scope, spec, await arguments_for(scope, spec, frame.args))
+    grant = Grant(tool=step.tool, undo=step.undo) if step.undo else None
+    return (await ToolCall(scope, call, spec, arguments, grant=grant).make()).result
 
 
 @_handle.register
@@ -207,9 +213,11 @@ async def _run_repeat(step: RepeatStep, scope: Scope, frame: Frame, previous: Va
         if await decide(scope, "until", step.until, args=frame.args, previous=result):
             return result
         if number + 1 >= step.max:
-            raise Failure(
-                "loop_limit", f"`{bare(step.until)}` did not hold after {step.max} rounds of `{step.id}`"
-            )
+            message = f"`{bare(step.until)}` did not hold after {step.max} rounds of `{step.id}`"
+            if step.on_max == "fail":
+                raise Failure("loop_limit", message)
+            scope.warn(f"{message}, so its last result is kept")
+            return result
         frame.progress = BlockProgress(number=number + 1, track=Track(previous=result))
 
 

@@ -7,6 +7,7 @@ from temporalio import workflow
 from retinue.schemas.bus import BROADCAST_TYPE, BUS_QUEUE, Header, Message, Receipt, broadcast_id, matches
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import HOPS, NESTING_LEVELS, TASK_INPUT_BYTES, in_units
+from retinue.schemas.signal import Signal
 from retinue.schemas.team_file.steps import PublishStep
 from retinue.schemas.value import Value, as_text, digest, encode
 from retinue.workflows.holds import holds
@@ -16,6 +17,7 @@ from retinue.workflows.shared.bus import BroadcastInput, delivery_facts
 from retinue.workflows.state.frames import Call, Frame
 from retinue.workflows.state.scope import Scope, Stopped, load_of
 from retinue.workflows.state.values import evaluate, load_data
+from retinue.workflows.steps.waiting import evaluate_key
 
 
 async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value) -> Value:
@@ -39,6 +41,8 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
     payload = await load_data(scope, frame.args, "the message")
     encode(payload, NESTING_LEVELS)
     context = await evaluate(scope, step.context[:100], args=frame.args, previous=previous)
+    if (key := await evaluate_key(scope, step.key, frame, previous)) is not None:
+        Signal(name=step.publish, data=payload).within_limits()
     header = Header(
         # From the step's position, so that not even a reset sends it twice.
         id=digest(chain.task_id, scope.path)[:24],
@@ -52,7 +56,7 @@ async def publish(step: PublishStep, scope: Scope, frame: Frame, previous: Value
         attempt=trail.count(step.publish) + 1,
     )
     broadcast = BroadcastInput(
-        message=Message(header=header, tenant=chain.tenant, payload=payload),
+        message=Message(header=header, tenant=chain.tenant, payload=payload, key=key),
         chain=chain.beside(header.id),
         step=scope.step,
         path=scope.path,

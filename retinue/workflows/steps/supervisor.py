@@ -122,16 +122,19 @@ class _Supervisor:
             except Failure as failure:
                 if failure.is_final:
                     raise
-                job.error = Error.of(failure)
+                job.error, branch.has_failed = Error.of(failure), inner.definition.has_undo
                 fan.failures.append({"step": job.subtask.id})
                 inner.warn(
                     f"the subtask `{inner.path}/{job.subtask.id}` failed: {failure.code}: {failure.message}"
                 )
             job.has_ended = True
 
+        def paths(index: int) -> list[str]:
+            return [f"{self.scope.path}/{jobs[index].subtask.id}"]
+
         count = len(jobs)
         await fan_out(
-            self.scope, fan, Branches(count, count, open_branch, run_branch, lambda *_: self.step.id)
+            self.scope, fan, Branches(count, count, open_branch, run_branch, lambda *_: self.step.id, paths)
         )
 
     async def _run_subtask(self, scope: Scope, job: Job, track: Track) -> Value:

@@ -32,6 +32,8 @@ from retinue.workflows.state.scope import Scope, Stopped
 from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.steps.flow import run_flow
 from retinue.workflows.task import definitions
+from retinue.workflows.undo import reports
+from retinue.workflows.undo.undo import undo_all
 
 _EVENTS = 3
 _RESPONSES_KEPT = 10
@@ -150,10 +152,14 @@ async def converse(scope: Scope, conversation: ConversationState) -> Value:
         if conversation.response is None:
             conversation.response = await _run_round(inner, conversation)
         await reviews.await_all(scope)
+        if has_failed := conversation.response.kind in ("failed", "rejected"):
+            await undo_all(inner)
         await anchors.store(inner)
         await history.spill_turns(inner)
         await history.spill_dialogue(inner)
         await give_back(scope)
+        ending = f"has ended its round {conversation.rounds} as {conversation.response.kind}"
+        await reports.tell_what_stands(inner, ending, has_failed=has_failed)
         _end_round(inner, conversation, conversation.response)
     return state.result
 
@@ -333,6 +339,8 @@ def _end_round(scope: Scope, conversation: ConversationState, response: Response
         state.account.spent.since(conversation.spent),
         (now - conversation.since).total_seconds(),
         warnings=state.warnings,
+        undone=state.undone,
+        standing=state.standing,
     )
     states = {it.name: roles.state_of(scope, it) for it in scope.definition.team.agents if it.states}
     response = response.model_copy(
@@ -356,3 +364,4 @@ def _end_round(scope: Scope, conversation: ConversationState, response: Response
         now,
     )
     state.journal.forget_ended()
+    state.forget_listed_writes()

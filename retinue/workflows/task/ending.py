@@ -17,16 +17,20 @@ from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.state.values import load_data
 from retinue.workflows.task import exclusive
 from retinue.workflows.task.start import pack_state
+from retinue.workflows.waits import signals
 
 
 async def continue_as_new(scope: Scope) -> None:
     """Continue as new, or return if the task moved on or was halted while its state was being stored."""
     run = scope.run
+    scope.state.was_halted = (
+        run.halt is not None and scope.state.outcome is not None and scope.state.revision > 1
+    )
     snapshot = scope.state.model_dump_json().encode()
     try:
         resume = await pack_state(scope, snapshot)
     except (Failure, Stopped) as ending:
-        run.halt = run.halt or ending
+        run.halt, run.is_too_large = run.halt or ending, True
         return
     if run.draining and not run.scheduler.in_flight and scope.state.model_dump_json().encode() == snapshot:
         request = {"input": scope.names["input"].shown, "tenant": scope.state.chain.tenant}
@@ -55,6 +59,8 @@ async def end(scope: Scope) -> tuple[Envelope, Any]:
             scope.warn(
                 f"`{write.tool}` at `{write.path}` was retried, and its earlier attempt may have acted too"
             )
+    signals.warn_of_unused(scope)
+    scope.run.has_ended = True
     state.journal.finish(state.all_effects())
     meta = state.meta(
         rejection=state.rejection, warnings=state.warnings, repairs=state.repairs, stored=by_reference
@@ -79,6 +85,9 @@ def for_parent(state: TaskState, envelope: Envelope) -> ChildResult:
         writes=state.writes,
         journal=state.journal.ended,
         effects=state.journal.effects,
+        undone=state.journal.undone,
+        more_standing=state.more_standing,
+        signals_taken=state.signals_taken,
         loops_told=state.loops_told,
         tool_use=state.tool_use,
         secrets=state.chain.secrets,

@@ -1,4 +1,4 @@
-"""The stages of a task: the queue for `exclusive`, the flow, the fallback, the reviews, and `finally`."""
+"""The stages of a task: the queue for `exclusive`, the flow, the fallback, the reviews, the undo and `finally`."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ from retinue.schemas.envelope import Envelope, Error, Status
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.computations import Join
 from retinue.schemas.value import NONE, Value
+from retinue.transcripts import wording
 from retinue.workflows.agent import reviews, roles
 from retinue.workflows.calls.earlier_writes import describe_writes, spill_for_handover
 from retinue.workflows.context import history
@@ -20,6 +21,9 @@ from retinue.workflows.state.values import join_values
 from retinue.workflows.steps.flow import perform, run_flow, run_steps
 from retinue.workflows.task import exclusive
 from retinue.workflows.task.conversation import converse
+from retinue.workflows.undo import reports
+from retinue.workflows.undo.leftovers import undo_the_original
+from retinue.workflows.undo.undo import undo_all, undo_part
 
 # No other agent can mend bad input, and an author's `fail` is meant.
 _FINAL_CODES = ("invalid_input", "flow_failed")
@@ -43,13 +47,25 @@ async def run_task(scope: Scope) -> None:
         except Exception as ending:
             await reviews.await_all(scope)
             conclude(state, scope.run.halt or ending)
-    if scope.definition.team.finally_:
+    if not state.has_undone:
+        await _undo(scope)
+    if scope.definition.team.finally_ and not state.mode.undo_of:
         await _run_finally(scope)
         await reviews.await_all(scope)
     await anchors.store(scope)
     if state.parent is not None:
         await history.spill_turns(scope)
         await spill_for_handover(scope)
+
+
+async def _undo(scope: Scope) -> None:
+    state = scope.state
+    assert state.outcome is not None
+    if has_failed := state.outcome.status != "success":
+        await undo_all(scope)
+    await reports.tell_what_stands(scope, f"has ended as {state.outcome.status}", has_failed=has_failed)
+    meta = state.outcome.meta.model_copy(update={"undone": state.undone, "standing": state.standing})
+    state.outcome, state.has_undone = state.outcome.model_copy(update={"meta": meta}), state.revision > 1
 
 
 def conclude(state: TaskState, ending: Value | Exception) -> None:
@@ -69,6 +85,9 @@ def conclude(state: TaskState, ending: Value | Exception) -> None:
 async def _run_flow_or_fallback(scope: Scope) -> None:
     """Run the flow, and the fallback if the flow fails. Sets `state.result` or `state.failure`."""
     state, team = scope.state, scope.definition.team
+    if state.mode.undo_of:
+        state.result = await undo_the_original(scope)
+        return
     if state.failure is None:
         try:
             state.result = await _run_flow(scope)
@@ -79,6 +98,8 @@ async def _run_flow_or_fallback(scope: Scope) -> None:
     its_turn = team.exclusive is None or (state.place is not None and state.place.is_first)
     if state.failure and team.fallback and its_turn and state.failure.code not in _FINAL_CODES:
         await reviews.await_all(scope)
+        if state.track.frame is None and state.track.index == 0:
+            await undo_part(scope)
         await _fall_back(scope, team.fallback, state.failure)
     state.flow_has_ended = True
 
@@ -110,7 +131,7 @@ async def _fall_back(scope: Scope, agent: str, error: Error) -> None:
     flow = state.flow_work
     own = replace(scope, works=(*state.outer_works, Work("fallback", listed=flow.listed)))
     try:
-        made = await describe_writes(scope, [flow])
+        made = "\n\n".join(filter(None, [await describe_writes(scope, [flow]), wording.undone(state.undone)]))
         note = f"You take this task over from a team that has failed with {why}\n\n{made}"
         assignment = Assignment(
             id=f"({agent})", agent=agent, note=note.strip(), takes_over=[flow], is_internal=True

@@ -34,6 +34,7 @@ from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.state.values import store_value
+from retinue.workflows.undo import leftovers
 
 _PART_BYTES = 768 * KIB
 _STATE_BYTES = 32 * MIB
@@ -54,6 +55,8 @@ class NewTask(NamedTuple):
     """What is wrong with the request. A refused task is recorded too."""
     pinned: Pinned
     history: list[EarlierMessage]
+    operator: str
+    """Who has asked for it, if it is an undo."""
 
 
 async def create_state(arguments: Sequence[RawValue]) -> NewTask:
@@ -64,7 +67,7 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
     pin = Pin(
         input=request.input,
         model=request.model,
-        is_conversation=bool(request.conversation),
+        is_conversation=bool(request.conversation or request.undo),
         asks_for_a_permit=request.is_a_test,
         checks_id=_may_repeat_a_task(),
     )
@@ -101,9 +104,15 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
             trial=request.trial, fork_of=fork.of, root=fork.root, case=fork.case, acted=fork.acted
         )
         state.reuse, state.journal.effects = fork.reuse, fork.effects
+        state.journal.undone = dict.fromkeys(fork.undone_keys, "undone")
+    if request.undo is not None:
+        state.mode = RunMode(trial=request.trial, undo_of=request.undo.of, root=request.undo.root)
+        leftovers.take_over(state, request.undo)
     if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
         refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
-    return NewTask(state, request.input, refusal, pinned, request.history)
+    return NewTask(
+        state, request.input, refusal, pinned, request.history, request.undo.by if request.undo else ""
+    )
 
 
 async def create_child_state(argument: RawValue) -> TaskState:
@@ -117,6 +126,9 @@ async def create_child_state(argument: RawValue) -> TaskState:
     state.names |= rework.names if rework else {"input": given.input}
     state.revision, state.history = given.revision, given.history
     state.journal.inherited = given.earlier_writes or Writes()
+    state.journal.undone = given.undone
+    # The parent asks about a reset of its own.
+    state.reset_confirmed_in = chain.chain_id if definition.has_undo and not state.was_reset else ""
     parent = workflow.info().parent
     assert parent is not None
     state.was_reset |= given.was_reset or given.parent_run_id not in ("", parent.run_id)

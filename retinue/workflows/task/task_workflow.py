@@ -19,7 +19,9 @@ from retinue.schemas.facts import TaskStarted, TeamStarted
 from retinue.schemas.hold import Answer, Hold
 from retinue.schemas.payloads.calls import CancelSelf, Errand, LateOutcome
 from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
+from retinue.schemas.payloads.journal import Leftovers
 from retinue.schemas.secrets import MASKED
+from retinue.schemas.signal import Pending, SignalReceipt
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_loan_reply
@@ -41,6 +43,8 @@ from retinue.workflows.task.conversation import is_awaited, respond, status_of, 
 from retinue.workflows.task.deadline import enforce_deadline
 from retinue.workflows.task.lifecycle import conclude, run_task
 from retinue.workflows.task.start import NewTask, create_child_state, create_state, restore_state
+from retinue.workflows.undo.leftovers import leftovers_of
+from retinue.workflows.waits import relay, signals
 
 _ABANDON = workflow.HandlerUnfinishedPolicy.ABANDON
 
@@ -93,13 +97,13 @@ class Task:
         if self._scope is None:
             return Progress(busy=True)
         run, state = self._scope.run, self._scope.state
-        waits = run.open_holds
-        state_now: Any = "waiting" if waits else "running"
+        state_now: Any = "waiting" if run.open_holds or run.open_waits else "running"
         return Progress(
             state=state.outcome.status if self._ended and state.outcome else state_now,
             steps=list(run.working),
             spend=state.meta(),
-            holds=waits,
+            holds=run.open_holds,
+            waits=run.open_waits,
             busy=run.is_busy or bool(state.chain.outbox or state.chain.unconfirmed),
         )
 
@@ -146,6 +150,33 @@ class Task:
     def message_status(self, id: str) -> MessageStatus | str | None:
         """What is known of a message, or why nothing is. None while the state is being restored."""
         return None if self.state is None else status_of(self.state, id)
+
+    @workflow.update(name="signal", unfinished_policy=_ABANDON)
+    async def signal_with_receipt(self, argument: Any) -> SignalReceipt:
+        return signals.accept_signal(self._scope or await self._await_scope(), argument)
+
+    @signal_with_receipt.validator
+    def _refuse_a_signal_early(self, argument: Any) -> None:
+        if self._scope is not None:
+            signals.validate_signal(self._scope.state, argument)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def signal(self, argument: Any) -> None:
+        signals.accept_or_warn(self._scope or await self._await_scope(), argument)
+
+    @workflow.signal(dynamic=True, unfinished_policy=_ABANDON)
+    async def signal_by_name(self, name: str, arguments: Sequence[RawValue]) -> None:
+        """A plain client sends a signal under the name that the step waits for."""
+        signals.accept_by_name(self._scope or await self._await_scope(), name, arguments)
+
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def relay(self, pending: Pending) -> None:
+        """The parent passes down a signal that this child waits for."""
+        relay.take_relayed(self._scope or await self._await_scope(), pending)
+
+    @workflow.query
+    def leftovers(self) -> Leftovers | str:
+        return "the task never began" if self.state is None else leftovers_of(self.state)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def end(self) -> None:
@@ -232,7 +263,7 @@ class Task:
             await _begin(scope, new)
         else:
             repeats.stand_in(scope, new.pinned.earlier, new.input)
-            self._chain_is_closed = True
+            self._chain_is_closed = scope.run.has_ended = True
         return scope
 
     def _enter(self, state: TaskState) -> Scope:
@@ -241,7 +272,7 @@ class Task:
             Scheduler(urgent=state.priority == "urgent"),
             perform,
             restored_bytes=workflow.info().get_current_history_size(),
-            halt=self._halt,
+            halt=self._halt or (Stopped() if state.was_halted else None),
         )
 
         loop = asyncio.get_running_loop()
@@ -309,7 +340,7 @@ async def _await_other_version(state: TaskState) -> None:
 
 
 async def _begin(scope: Scope, new: NewTask) -> None:
-    state, task_input, refusal, pinned, history = new
+    state, task_input, refusal, pinned, history, operator = new
     facts = TaskStarted(team_version=state.version, priority=state.priority)
     facts |= cast(TaskStarted, state.mode.model_dump(exclude_defaults=True, exclude={"acted"}))
     if state.revision > 1:
@@ -318,6 +349,8 @@ async def _begin(scope: Scope, new: NewTask) -> None:
         facts["batch"] = state.batch.id
     if state.conversation:
         facts["conversation"] = True
+    if operator:
+        facts["sender"] = operator
     if state.header:
         facts["message_id"], facts["sender"] = state.header.id, state.header.sender
     scope.learn_from("input", Value(data=task_input))

@@ -58,6 +58,7 @@ async def test_the_summary_has_the_grounds_the_exact_action_its_reach_and_the_sp
         "If approved:",
         "  `cashier` may call pay(amount=7)",
         "  Reach: pay (write): Moves money out of the account.",
+        "  It cannot be undone.",
         "",
         "Why:",
         "  a.cause: a leak Spent so far: 0",

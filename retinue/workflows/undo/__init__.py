@@ -1,0 +1,1 @@
+"""Undoes the writes of work that has failed, and reports those that still stand."""

@@ -1,0 +1,1 @@
+"""Waits for signals and for time, which involve no person."""
