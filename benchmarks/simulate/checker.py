@@ -102,7 +102,11 @@ def _of_tools(record: Record) -> Iterator[Violation]:
             yield "no write is repeated silently", f"{subject} began {starts} times"
         # A fallback is told of the flow's writes, and may ask for one that a `tool` step has rightly made.
         is_a_steps = (subject[0], subject[1].rpartition("/")[2]) in record.shape.tool_steps
-        if subject[1] in by_agents and subject not in record.model.offered and not is_a_steps:
+        if (
+            subject[1] in by_agents
+            and subject not in record.model.offered
+            and not (is_a_steps or subject[0] == "unpay")
+        ):
             yield "no tool runs without a grant", str(subject)
     yield from (("no write runs unapproved", ref) for ref in record.unapproved)
     yield from (("no frozen tool starts", ref) for ref in record.while_frozen)

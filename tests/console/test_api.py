@@ -310,3 +310,25 @@ async def test_schemathesis_finds_no_server_error(rig, served):
 
 def test_no_message_id_spells_another_tenants_key():
     assert message_key(theirs := message_key("order-1", "theirs"), "default") != theirs
+
+
+@pytest.mark.services
+async def test_a_signal_over_http_reaches_its_task_by_id_or_by_key(rig):
+    await rig.serve("flow: [{wait_for: one, schema: int}, {wait_for: two, key: input, schema: int}]")
+    served, task = await Served.start(rig), await rig.start(rig.name)
+    token, path = await served.token("operator"), f"/api/tasks/{task.id}"
+    await until(task.waits)
+    shown = (await served.ask("GET", path, token))[1]
+    assert (shown["status"], shown["waits"][0]["signal"], shown["holds"]) == ("waiting", "one", [])
+    replies = [await served.ask("POST", f"{path}/signals/one", token, json=it) for it in ("x", 1, 1)]
+    assert [(status, body.get("duplicate")) for status, body in replies] == [
+        (422, None),
+        (200, False),
+        (200, True),
+    ]
+    await until(lambda: rig.rows("tasks", "waits_for", "position(waits_for[1], 'two')"))
+    by_key = [
+        (await served.ask("POST", f"/api/topics/two?key={rig.name}", token, json=it))[0] for it in ("x", 2)
+    ]
+    assert (by_key, (await task.result()).data) == ([422, 202], 2)
+    assert (await served.ask("POST", f"{path}/signals/one", token, json=3))[0] == 409

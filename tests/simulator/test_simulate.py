@@ -32,6 +32,8 @@ BROKEN = {
     "freezes": ("no frozen tool starts", [11, 34, 68, 83]),  # A `pay` step, and a freeze of that tool.
     "task_ids": ("an id starts one task", [11, 193, 22, 48]),
     "definitions": ("a conversation takes up a deploy", [210, 19, 70, 80]),  # A conversation with an agent.
+    "undo": ("a failed task's writes are undone once, or named", [22, 23, 3, 12]),
+    "signal_ids": ("a signal is taken once", [22, 23, 3, 12]),
 }
 
 
@@ -40,7 +42,7 @@ def test_every_promise_holds_under_every_kind_of_fault(tasks):
     """Runs 15 seeds, and more until all of these have happened. The longer run is too slow for `test-fast`."""
     faults = ["kill", "pause", "deploy", "outage", "lost replies", "cancel", "reset"]
     wanted = {f"faults: {fault}" for fault in faults}
-    wanted |= {"holds: in_doubt", "holds: budget", "children", "continued runs"}
+    wanted |= {"holds: in_doubt", "holds: budget", "children", "continued runs", "undos begun", "waits"}
     figures = Counter()
     for seed in range(1, 60):
         outcome = simulate(seed, tasks)

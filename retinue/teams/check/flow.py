@@ -136,9 +136,8 @@ class FlowCheck(ExpressionCheck):
             for index, rule in enumerate(getattr(team, key)):
                 self._infer(rule.when, Context(names | {"message": ANYTHING}), (key, index, "when"))
 
-        result, named = self._sequence(team.flow, start, ("flow",)) or (ANYTHING, {})
-        if team.output is not None:
-            result = self._infer(team.output, start.with_names(**named, previous=result), ("output",))
+        end, named = self._after(team.flow, start, ("flow",)) or (start.with_names(previous=ANYTHING), {})
+        result = end.names["previous"] if team.output is None else self._infer(team.output, end, ("output",))
         named = _maybe(self._declared(team.flow) | named, "the task may have failed before it")
         self._check_secrets(task_input)
         if team.fallback is not None:
@@ -212,6 +211,13 @@ class FlowCheck(ExpressionCheck):
         return _APPROVAL if isinstance(step, ApprovalStep) else ANYTHING
 
     def _sequence(self, steps: Sequence[Step], context: Context, at: Location) -> Outcome:
+        ending = self._after(steps, context, at)
+        return ending and (ending[0].names["previous"], ending[1])
+
+    def _after(
+        self, steps: Sequence[Step], context: Context, at: Location
+    ) -> tuple[Context, dict[str, Shape]] | None:
+        """What is known once some steps have run, and their results by id. None if one always fails."""
         named: dict[str, Shape] = {}
         for index, step in enumerate(steps):
             here = (*at, index)
@@ -243,7 +249,7 @@ class FlowCheck(ExpressionCheck):
             if private := [inner.id for _, inner in walk([step]) if inner.id not in inside]:
                 remedy = "it belongs to one item of a `for_each`, so read the list that the `for_each` gives"
                 context = _hiding(context, private, remedy)
-        return context.names["previous"], named
+        return context, named
 
     def _models_given_the_input(self, step: Step) -> list[str]:
         if isinstance(step, TeamStep):

@@ -12,6 +12,7 @@ from retinue.schemas.limits import PAYLOAD_BYTES
 from retinue.schemas.payloads.child_protocol import ChildResult
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.holds import holds
+from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope, Stopped
 from retinue.workflows.state.task_state import TaskState
 from retinue.workflows.state.values import load_data
@@ -32,6 +33,9 @@ async def continue_as_new(scope: Scope) -> None:
     except (Failure, Stopped) as ending:
         run.halt, run.is_too_large = run.halt or ending, True
         return
+    if scope.state.revision > 1:
+        # A cancellation that has come in this very workflow task has to be seen first, or it would be lost.
+        await wait_until(lambda: True)
     if run.draining and not run.scheduler.in_flight and scope.state.model_dump_json().encode() == snapshot:
         request = {"input": scope.names["input"].shown, "tenant": scope.state.chain.tenant}
         # Given no memos at all, Temporal would pass on those with which this run started.

@@ -136,3 +136,20 @@ async def test_too_many_items_are_refused_before_any_runs(rig):
     assert envelope.error.code == "too_large"
     assert "10,000" in envelope.error.message
     assert await rig.rows("tool_calls") == []
+
+
+async def test_a_cancel_that_comes_just_as_a_task_continues_as_new_is_not_lost(restless, monkeypatch):
+    server, deliver = restless.simulation.server, restless.simulation.server.deliver
+    await restless.serve(
+        "flow: [{for_each: 'range(8)', concurrency: 1, do: {tool: echo}}, {sleep: 1d}]\nfinally: {tool: echo, input: 1}"
+    )
+
+    def with_a_cancel(run, job):
+        deliver(run, job)
+        if job.HasField("resolve_activity") and run.start.workflow_type == "Task" and next(countdown, 1) == 0:
+            server.request_cancel(run)
+
+    monkeypatch.setattr(server, "deliver", with_a_cancel)
+    for results in range(8):
+        countdown = iter(range(results, -1, -1))
+        assert (await (await restless.start()).result()).status == "cancelled", results
