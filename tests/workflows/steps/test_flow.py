@@ -139,17 +139,16 @@ async def test_too_many_items_are_refused_before_any_runs(rig):
 
 
 async def test_a_cancel_that_comes_just_as_a_task_continues_as_new_is_not_lost(restless, monkeypatch):
+    """With the ledger down, the last thing that a run waits for is the start of a `Delivery`."""
     server, deliver = restless.simulation.server, restless.simulation.server.deliver
-    await restless.serve(
-        "flow: [{for_each: 'range(8)', concurrency: 1, do: {tool: echo}}, {sleep: 1d}]\nfinally: {tool: echo, input: 1}"
-    )
+    await restless.serve("flow: [{for_each: 'range(8)', concurrency: 1, do: {tool: echo}}]")
 
     def with_a_cancel(run, job):
         deliver(run, job)
-        if job.HasField("resolve_activity") and run.start.workflow_type == "Task" and next(countdown, 1) == 0:
+        if job.HasField("resolve_child_workflow_execution_start"):
             server.request_cancel(run)
+            monkeypatch.undo()
 
     monkeypatch.setattr(server, "deliver", with_a_cancel)
-    for results in range(8):
-        countdown = iter(range(results, -1, -1))
-        assert (await (await restless.start()).result()).status == "cancelled", results
+    monkeypatch.setattr(restless.simulation.database, "is_down", True)
+    assert (await (await restless.start()).result()).status == "cancelled"
