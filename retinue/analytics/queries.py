@@ -11,6 +11,7 @@ from retinue.schemas.errors import NotFound
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import HUMAN_ASK
+from retinue.schemas.undo import undo_id
 from retinue.schemas.value import as_text
 
 Grouping = Literal["team", "agent", "model", "day", "tenant"]
@@ -234,3 +235,24 @@ async def undone_in_family(database: Database, root: str) -> list[dict[str, Any]
         WHERE outcome IN ('undone', 'undo_in_doubt') AND {_OF_FAMILY}
     """
     return await database.rows(query, {"root": root})
+
+
+async def keys_in_family(database: Database, root: str, tools: list[str]) -> list[str]:
+    """The idempotency keys with which a task and its forks have called these tools, unless they were undone."""
+    query = f"""
+        SELECT DISTINCT idempotency_key AS key FROM tool_calls
+        WHERE has({{tools:Array(String)}}, tool) AND outcome = 'ok' AND {_OF_FAMILY}
+            AND key NOT IN (SELECT idempotency_key FROM undos WHERE outcome = 'undone' AND {_OF_FAMILY})
+        ORDER BY key
+    """
+    return [row["key"] for row in await database.rows(query, {"root": root, "tools": tools})] if tools else []
+
+
+async def undo_of(database: Database, trace_id: str) -> str | None:
+    """The id of the task that an operator has started to undo this one."""
+    query = """
+        SELECT trace_id FROM event_log
+        WHERE kind = 'task_started' AND trace_id = {undo:String} AND JSONExtractString(facts, 'undo_of') = {id:String}
+    """
+    rows = await database.rows(query, {"id": trace_id, "undo": undo_id(trace_id)})
+    return str(rows[0]["trace_id"]) if rows else None

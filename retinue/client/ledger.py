@@ -68,7 +68,12 @@ class Ledger(Core):
         """What the ledger holds of the newest task with this id, as a tree."""
         if not (events := await queries.events(await self.services.database(), id)):
             raise queries.no_task(id)
-        return tree_of(id, events)
+        root = tree_of(id, events)
+        if undo := await queries.undo_of(await self.services.database(), id):
+            root.children.append(
+                Span("undo", "undo", "", detail=f"an operator has started `{undo}` to undo it")
+            )
+        return root
 
     async def prompts(self, id: str, *, step: str | None = None) -> list[dict[str, Any]]:
         """What each of a task's model calls was shown, and its reply."""

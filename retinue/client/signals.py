@@ -2,12 +2,14 @@
 
 import asyncio
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from temporalio.client import (
     WorkflowExecutionStatus,
     WorkflowHandle,
+    WorkflowQueryFailedError,
     WorkflowUpdateFailedError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
@@ -23,6 +25,17 @@ from retinue.schemas.signal import Signal, SignalReceipt
 
 
 async def send_signal(task: WorkflowHandle[Any, Any], signal: Signal) -> SignalReceipt:
+    try:
+        return await _send(task, signal)
+    except Conflict:
+        # A sender who tries again must not get an error because its first try has ended the task.
+        with suppress(RPCError, WorkflowQueryFailedError):
+            if await task.query("has_had", signal, rpc_timeout=timedelta(seconds=4)):
+                return SignalReceipt(duplicate=True)
+        raise
+
+
+async def _send(task: WorkflowHandle[Any, Any], signal: Signal) -> SignalReceipt:
     await _check_running(task)
     try:
         async with asyncio.timeout(WORKER_WAIT_SECONDS):

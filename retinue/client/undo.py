@@ -31,32 +31,39 @@ class PlannedUndo:
 class Undos(Tasks):
     async def undo_plan(self, id: str) -> list[PlannedUndo]:
         """The writes of an ended task that still stand, the newest first. This needs a worker of its team."""
-        return await self._plan(await self._leftovers(id))
+        return await self._plan(await self._leftovers(await self._last_to_undo(id)))
 
     async def undo(self, id: str, *, by: str) -> TaskHandle:
-        """Start the task `ID-undo`, which undoes what an ended task has left. If it exists, attach to it."""
-        if await self.has_task(undo_id(id)):
-            task = await self.task(undo_id(id))
-            task.attached = True
-            return task
-        leftovers, original = await self._leftovers(id), await self.task(id)
+        """Start a task that undoes what an ended one has left. If such a task is running, attach to it."""
+        last = await self.task(await self._last_to_undo(id))
+        if last.id != id and await last.is_running():
+            last.attached = True
+            return last
+        leftovers = await self._leftovers(last.id)
         if not any(planned.undo for planned in await self._plan(leftovers)):
-            raise Conflict(f"`{id}` has left no write that has an undo")
+            said = (
+                "has left no write that has an undo" if last.id == id else f"has been undone by `{last.id}`"
+            )
+            raise Conflict(f"`{id}` {said}")
         return await self.start(
-            ServedName(await original.team()),
-            id=undo_id(id),
-            tenant=await original.tenant(),
+            ServedName(await last.team()),
+            id=undo_id(last.id),
+            tenant=await last.tenant(),
             undo=leftovers.model_copy(update={"by": by}),
         )
 
-    async def _leftovers(self, id: str) -> Leftovers:
-        """They come from Temporal, since the ledger has masked what an undo may need."""
+    async def _last_to_undo(self, id: str) -> str:
+        """The task itself, or the newest one that has tried to undo it."""
         if not await self.has_task(id):
             raise NotFound(f"Temporal has no task `{id}`; a task can be undone only while Temporal keeps it")
-        if await self.has_task(later := undo_id(id)):
-            raise Conflict(f"`{later}` was started to undo this task; for what it has left, name that task")
+        while await self.has_task(undo_id(id)):
+            id = undo_id(id)
+        return id
+
+    async def _leftovers(self, id: str) -> Leftovers:
+        """They come from Temporal, since the ledger has masked what an undo may need."""
         if await (await self.task(id)).is_running():
-            raise Conflict(f"`{id}` is still running; cancel it, which undoes its writes")
+            raise Conflict(f"`{id}` is still running; wait for it, or cancel it, which undoes its writes")
         handle = (await self.services.temporal()).get_workflow_handle(id)
         try:
             found = await handle.query("leftovers", rpc_timeout=timedelta(seconds=WORKER_WAIT_SECONDS))

@@ -169,6 +169,7 @@ async def task_page(request: Request, id: str, caller: Viewer, client: ClientDep
         values |= await overviews.lists_of(database, id, first["task_id"], task_view.MOST_ROWS) | {
             "diagram": task_view.diagram(definition, events) if definition else [],
             "root": root,
+            "undo": await queries.undo_of(database, id),
             "bars": bars,
             "tokens": sum(call["input_tokens"] + call["output_tokens"] for call in calls),
             "cost_usd": sum(priced) if priced or not calls else None,

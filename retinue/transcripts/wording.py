@@ -109,6 +109,12 @@ def round_message(kind: str, message: Any) -> Message:
     return Message(role="user", text=f"Earlier, the user said: {as_text(message)}")
 
 
+def corrected(arguments: dict[str, Any]) -> str:
+    """The note before the result of a call that an approver has corrected."""
+    note = f"[The approver changed these arguments, and the call was made with them: {as_text(arguments)}]\n"
+    return note if arguments else ""
+
+
 def undone(writes: Sequence[WriteReport]) -> str:
     heading = "These calls have been undone, so their results no longer hold:"
     return "\n".join([heading, *(f"- {write.call}" for write in writes)]) if writes else ""

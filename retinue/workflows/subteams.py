@@ -37,7 +37,6 @@ from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition, served_name, task_queue
 from retinue.schemas.team_file.steps import TeamStep
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.undo import UndoOutcome
 from retinue.schemas.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
 from retinue.workflows.budget import leases
@@ -156,6 +155,7 @@ def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework
         "on_failure": definition.team.on_failure if scope.holds_failures else "fail",
     }
     under, works = state.parent.under if state.parent else [], _inherited_works(scope, step)
+    has_keys = any(spec.key for spec in definition.acting_tools())
     return ChildInput(
         definition=definition.with_team(definition.team.model_copy(update=changes)),
         version=state.version if rework else scope.definition.teams[step.team].version,
@@ -185,14 +185,9 @@ def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework
         revision=state.revision,
         history=history.for_sub_team(scope, definition),
         earlier_writes=earlier_writes.select_writes(scope, works) if works else None,
-        undone=_undone_for(scope, definition, works),
+        undone=state.journal.undone if works or has_keys else {},
+        sharers=state.journal.sharers if has_keys else {},
     )
-
-
-def _undone_for(scope: Scope, below: Definition, works: list[Work]) -> dict[str, UndoOutcome]:
-    """A child needs these only to read the entries that it is given, or to choose keys that come from arguments."""
-    undone = scope.state.journal.undone
-    return undone if undone and (works or any(spec.key for spec in below.acting_tools())) else {}
 
 
 def _earlier_tries(scope: Scope, step: TeamStep) -> list[Work]:
@@ -384,7 +379,7 @@ def _merge_ending(scope: Scope, child: Child, ending: ChildResult) -> None:
     scope.record("team_returned", facts)
     for write in ending.writes:
         revision1.add_to_lists(scope, write)
-    scope.state.journal.adopt(ending.journal, ending.effects, ending.undone, workflow.now())
+    scope.state.journal.adopt(ending, workflow.now())
     scope.state.list_writes_of(ending)
     for warning in ending.envelope.meta.warnings:
         scope.state.list_warning(warning)

@@ -332,3 +332,27 @@ async def test_a_signal_over_http_reaches_its_task_by_id_or_by_key(rig):
     ]
     assert (by_key, (await task.result()).data) == ([422, 202], 2)
     assert (await served.ask("POST", f"{path}/signals/one", token, json=3))[0] == 409
+
+
+@pytest.mark.services
+async def test_the_pages_correct_a_call_show_a_wait_and_settle_an_undo(rig):
+    tools = "@tool\ndef back(n: int): raise ToolError('no')\n@tool(approval=True, undo=back)\ndef pay(n: int): did(n)"
+    hold = await rig.held("flow: [{tool: pay}, {wait_for: shipped}]", 9, tools)
+    served, [task] = await Served.start(rig), rig.tasks
+    token = await served.token("operator")
+
+    async def shows(path, words):
+        return words in (await served.ask("GET", path, token))[1]
+
+    async def answer(hold, **form):
+        return (await served.ask("POST", f"/holds/{quote(hold.hold_id)}", token, data=form))[0]
+
+    assert await shows(f"/holds/{quote(hold.hold_id)}", "Correct the call")
+    assert [await answer(hold, decision="approve", arguments=it) for it in ("[4]", '{"n": 4}')] == [409, 303]
+    await until(lambda: shows(f"/tasks/{task.id}", "waits for the signal `shipped`"))
+    await until(lambda: shows(f"/tasks?search={task.id}", "for the signal `shipped`"))
+    await task.cancel()
+    hold = await rig.hold()
+    assert await shows(f"/holds/{quote(hold.hold_id)}", "Leave it standing")
+    assert (await answer(hold, decision="resolve"), rig.effects) == (303, ["4"])
+    await until(lambda: shows(f"/tasks/{task.id}", "Undone, or still standing"))

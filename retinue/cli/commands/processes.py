@@ -55,7 +55,6 @@ async def undo(
 ) -> None:
     """Undo the writes of a task that has ended, the newest first. It shows the plan, and asks."""
     from retinue.schemas.errors import RetinueError
-    from retinue.schemas.undo import undo_id
 
     async with connected() as client:
         team = team or await team_of_task(client, id)
@@ -71,7 +70,7 @@ async def undo(
                 | {"note": "in doubt, so a person is asked first" if it.is_in_doubt else ""}
                 for it in planned
             ]
-            print_rows(rows, empty="The task has left no write.")
+            print_rows(rows, empty="No write of the task stands.")
         if plan:
             return
         if (count := sum(bool(it.undo) for it in planned)) and not yes:
@@ -81,4 +80,4 @@ async def undo(
                 )
             typer.confirm(f"Undo {count} of {len(planned)}?", abort=True, err=True)
         begin = partial(client.undo, id, by=who(by))
-        await start_and_follow(client, team, target, begin, undo_id(id), detach=detach, json=json, wait=wait)
+        await start_and_follow(client, team, target, begin, None, detach=detach, json=json, wait=wait)

@@ -67,6 +67,7 @@ async def plan_fork(
     root = first["facts"].get("root") or first["task_id"]
     earlier = earlier_acts(await queries.acts_of_family(database, root))
     acted = sorted(earlier.subjects.union(_possible_acts(definition) if earlier.unended else ()))
+    keyed = [spec.name for spec in definition.acting_tools() if spec.key and spec.effect == "idempotent"]
     undone = await queries.undone_in_family(database, root)
     fork = Fork(
         of=id,
@@ -75,6 +76,7 @@ async def plan_fork(
         reuse={},
         acted=acted,
         effects=earlier.effects,
+        standing_keys=await queries.keys_in_family(database, root, keyed if definition.has_undo else []),
         undone_keys=sorted({write["idempotency_key"] for write in undone if write["outcome"] == "undone"}),
     )
     plan = Plan(

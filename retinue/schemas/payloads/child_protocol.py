@@ -118,6 +118,7 @@ class ChildInput(Frozen):
     """In a conversation, what the child's agents remember."""
     earlier_writes: Writes | None = omitted(None)
     undone: dict[str, UndoOutcome] = omitted({})
+    sharers: dict[str, list[str]] = omitted({})
     parent_run_id: str = omitted("")
     """The run that made this input. After a reset, Temporal may start a child with it again, for another run."""
 
@@ -139,6 +140,7 @@ class ChildResult(Frozen):
     turns: dict[str, RoundTurns] = omitted({})
     """What the child's agents are to remember of this round."""
     undone: dict[str, UndoOutcome] = omitted({})
+    sharers: dict[str, list[str]] = omitted({})
     more_standing: int = omitted(0)
     signals_taken: list[str] = omitted([])
     """The identities of those that the parent passed down, and that a step has used."""

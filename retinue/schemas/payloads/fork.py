@@ -42,6 +42,8 @@ class Fork(Frozen):
     """How their calls ended."""
     undone_keys: list[str] = omitted([])
     """The idempotency keys of their writes that were undone, under which no new call may be made."""
+    standing_keys: list[str] = omitted([])
+    """Those of their idempotent calls that stand. The fork may repeat such a call, and then must not undo it."""
 
 
 class BatchBudget(Budget):

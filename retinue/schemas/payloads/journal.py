@@ -75,11 +75,13 @@ class Write(Mutable):
     """The team that has the tool and its undo."""
     is_undo: bool = omitted(False)
     own_id: str = omitted("")
-    """Set for a `write` whose key comes from an argument, since two of those may have one key and both act."""
+    """Set if the key comes from an argument, since other entries may then have it too."""
+    shares_its_effect: bool = omitted(False)
+    """The other system takes all calls with this key for one, so only the last of them is undone."""
 
     @property
     def identity(self) -> str:
-        """The same for entries that stand for one effect, which is undone once."""
+        """An entry that settles the doubt about an earlier one has that one's key, and is undone for both."""
         return self.own_id or self.key
 
     @property
@@ -139,6 +141,7 @@ class Leftovers(Frozen):
     """The `task_id` of the first original, if the task is a fork, and otherwise its own."""
     writes: Writes
     outcomes: dict[str, UndoOutcome]
+    sharers: dict[str, list[str]]
     secrets: Secrets
     by: str = Field("user", min_length=1, max_length=200)
 

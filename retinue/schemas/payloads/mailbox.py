@@ -14,7 +14,6 @@ MAILBOX_TYPE = "Mailbox"
 
 
 class Waiter(Frozen):
-    workflow_id: str
     trace_id: str
     team: str
     schemas: list[JsonSchema]
@@ -24,6 +23,8 @@ class Waiter(Frozen):
 class Kept(Frozen):
     signal: Signal
     until: datetime
+    claimed_by: str = ""
+    """The task that has been told of it. The message stays until that task confirms, since a reply can be lost."""
 
 
 class Mail(Mutable):

@@ -191,14 +191,18 @@ class Definition(Frozen):
         return any(use.undo or it.tools[use.tool].undo for it in self.family() for use in it.team.tool_uses())
 
     @cached_property
-    def signal_schemas(self) -> dict[str, list[JsonSchema]]:
-        """For each signal that a step waits for, here or in a sub-team, the schemas that its data has to match."""
-        found: dict[str, list[JsonSchema]] = {}
+    def wait_steps(self) -> dict[str, list[WaitStep]]:
+        """By the name of a signal, the steps that wait for it, here or in a sub-team."""
+        found: dict[str, list[WaitStep]] = {}
         for step in (
             step for it in self.family() for _, step in it.team.steps() if isinstance(step, WaitStep)
         ):
-            found.setdefault(step.wait_for, []).append(step.data_json_schema)
+            found.setdefault(step.wait_for, []).append(step)
         return found
+
+    @cached_property
+    def signal_schemas(self) -> dict[str, list[JsonSchema]]:
+        return {name: [step.data_json_schema for step in steps] for name, steps in self.wait_steps.items()}
 
     @cached_property
     def lets_agents_wait(self) -> bool:

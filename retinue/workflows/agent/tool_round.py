@@ -18,14 +18,15 @@ from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Agent, Grant
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, digest
+from retinue.transcripts import wording
 from retinue.workflows.agent import feedback
 from retinue.workflows.agent.grants import arguments_of, grant_for
 from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
-from retinue.workflows.calls.corrections import as_told
 from retinue.workflows.calls.earlier_writes import find_writes
+from retinue.workflows.calls.planned_call import Declined, NothingDone
 from retinue.workflows.calls.tool_attempts import call_facts
-from retinue.workflows.calls.tool_calls import Declined, NeedsAPerson, NothingDone, ToolCall
+from retinue.workflows.calls.tool_calls import NeedsAPerson, ToolCall
 from retinue.workflows.context.turn_context import Context, ToolFeedback
 from retinue.workflows.policy.repetition import FAILED
 from retinue.workflows.policy.writes import Situation, decide_call, reusable
@@ -210,7 +211,7 @@ class ToolRound:
         except NothingDone as nothing:
             if isinstance(nothing, Declined):
                 turn.declined[signature] = str(nothing)
-            return self._tell_of_failure(signature, as_told(call.correction) + str(nothing))
+            return self._tell_of_failure(signature, wording.corrected(call.correction) + str(nothing))
         return self._tell_of_reply(spec, signature, reply, call)
 
     async def _bind(self, grant: Grant, chosen: dict[str, object]) -> Arguments:
@@ -229,7 +230,7 @@ class ToolRound:
 
     def _tell_of_reply(self, spec: ToolSpec, signature: str, reply: ToolReply, call: Call) -> ToolFeedback:
         told = feedback.of_reply(self.scope, self.turn, spec, reply, call.result_event)
-        told = replace(told, label=as_told(call.correction) + told.label)
+        told = replace(told, label=wording.corrected(call.correction) + told.label)
         if self._is_kept_in_the_turn(spec):
             self.turn.record.setdefault(signature, []).append(told.label + told.text)
         return self._count(spec, signature, told)

@@ -38,6 +38,12 @@ class OpenEntry:
                 await join_values(self.scope, Join(mappings=[defaults, arguments])) if defaults else arguments
             )
 
+    def key_for_attempt(self, key: str) -> str:
+        """A call may have waited, for an approval say, while an earlier one with its key was undone."""
+        if self.write and self.spec.key and not (self.call.attempts.made or self.call.may_have_acted):
+            key = self.write.key = self.scope.state.journal.fresh_key(key)
+        return key
+
     def note_fault(self, fault: Fault) -> None:
         if self.write and self.write.outcome != "done" and fault.may_have_acted:
             self.write.outcome = "done" if fault.completed else "in_doubt"
@@ -137,7 +143,6 @@ def _new_write(scope: Scope, arguments: Arguments, signature: str, key: str, und
         undo=undo or "",
         team=chain.team if undo else "",
         is_undo=scope.is_undo,
-        own_id=digest(key, chain.task_id, scope.path, chain.seq)[:32]
-        if spec.key and spec.effect == "write"
-        else "",
+        own_id=digest(key, chain.task_id, scope.path, chain.seq)[:32] if spec.key else "",
+        shares_its_effect=bool(undo and spec.key) and spec.effect == "idempotent",
     )

@@ -122,4 +122,5 @@ def _scope_of(task: Scope, attempt: UnconfirmedWrite) -> Scope:
 
 
 def _spec_of(task: Scope, attempt: UnconfirmedWrite) -> ToolSpec:
-    return (task.definition.member(attempt.sub_team) or task.definition).tools[attempt.tool]
+    spec = (task.definition.member(attempt.sub_team) or task.definition).tools[attempt.tool]
+    return spec.model_copy(update={"sensitive": attempt.facts["sensitive"]})

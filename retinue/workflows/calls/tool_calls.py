@@ -1,45 +1,29 @@
 """Makes one tool call: gets its approval, retries it as far as its effect allows, and opens its holds."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from retinue.schemas.errors import ErrorCode, Failure
-from retinue.schemas.facts import ToolCalled
-from retinue.schemas.hold import Answer, HoldKind
+from retinue.schemas.hold import HoldKind
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
-from retinue.schemas.payloads.journal import Write
-from retinue.schemas.secrets import MASKED
-from retinue.schemas.team_file.agent import Grant
-from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
-from retinue.schemas.value import Value, as_text, digest
+from retinue.schemas.team_file.definition import HUMAN_ASK
+from retinue.schemas.value import Value, as_text
 from retinue.teams.tools.samples import sample_of
-from retinue.workflows.calls import breakers, corrections, questions, resets, revision1, suspects
-from retinue.workflows.calls.arguments import Arguments
+from retinue.workflows.calls import breakers, questions, resets, revision1, suspects
+from retinue.workflows.calls.call_approvals import decline, seek_approval, take_correction
 from retinue.workflows.calls.journal_entries import OpenEntry, open_entry
+from retinue.workflows.calls.planned_call import NothingDone, PlannedCall
 from retinue.workflows.calls.tool_attempts import STILL_RUNNING, attempt, call_facts, fault_message, record
 from retinue.workflows.calls.wait_tools import wait_as_asked
 from retinue.workflows.holds import holds
-from retinue.workflows.holds.summaries import describe_call, describe_input
-from retinue.workflows.memory import anchors
-from retinue.workflows.memory.access import access_for
+from retinue.workflows.holds.summaries import describe_input
 from retinue.workflows.policy.attribution import cause_of
 from retinue.workflows.policy.writes import Situation, Verdict, decide_call, leaves_in_doubt
-from retinue.workflows.state.frames import Call
-from retinue.workflows.state.journal import Work
 from retinue.workflows.state.parts import HoldState
-from retinue.workflows.state.scope import Scope, Stopped, load_of
-from retinue.workflows.state.values import evaluate, load_data
+from retinue.workflows.state.scope import Stopped, load_of
+from retinue.workflows.state.values import load_data
 
 _RESOLVE_MEANS_DONE = "`resolve` only if this was done some other way. The task then counts it as done."
-
-
-class NothingDone(Exception):
-    """An agent's call is known to have changed nothing, so the agent is told why and goes on."""
-
-
-class Declined(NothingDone):
-    pass
 
 
 class NeedsAPerson(Exception):
@@ -47,45 +31,25 @@ class NeedsAPerson(Exception):
 
 
 @dataclass(frozen=True)
-class ToolCall:
-    scope: Scope
-    call: Call
-    spec: ToolSpec
-    arguments: Arguments
-    position: tuple[str, int] | None = None
-    """For an agent's call, its signature and occurrence. They stay the same over retries."""
-    needs_approval: bool = False
-    is_required: bool = False
-    """True if the step `requires` the tool. A refused approval then ends the task, as for a `tool` step."""
-    taken_over: Sequence[Work] = ()
-    is_beside_others: bool = False
-    grant: Grant | None = None
-    undoes: Write | None = None
-
+class ToolCall(PlannedCall):
     async def make(self) -> ToolReply:
         scope, spec = self.scope, self.spec
         if self.call.correction:
             await self.arguments.correct(self.call.correction)
-        request = await self._build_request()
+        request = await self.build_request()
         scope.state.note_use("memory" if spec.layer else "write" if spec.acts else "live")
         async with open_entry(
-            scope, self.call, self.arguments, request.idempotency_key, self.taken_over, self._undo
+            scope, self.call, self.arguments, request.idempotency_key, self.taken_over, self.undo
         ) as entry:
             reply, given = None, self.arguments.given
             while reply is None:
                 if self.arguments.given is not given:
-                    request, given = await self._build_request(), self.arguments.given
+                    request, given = await self.build_request(), self.arguments.given
                 if entry.write is not None:
                     request = request.model_copy(update={"idempotency_key": entry.write.key})
                 reply = await self._advance(request, entry)
             entry.note_result(reply)
         return reply
-
-    @property
-    def _undo(self) -> str | None:
-        """Nothing undoes an undo, or what `finally` does."""
-        is_last = self.scope.is_undo or self.scope.state.outcome is not None
-        return None if is_last else (self.grant and self.grant.undo) or self.spec.undo
 
     async def _advance(self, request: ToolRequest, entry: OpenEntry) -> ToolReply | None:
         """Take the call one step on. Returns its result, or None if a hold or a retry comes next."""
@@ -95,7 +59,7 @@ class ToolCall:
         if spec.name == HUMAN_ASK:
             await self._ask()
         elif (verdict := self._decide()) == "ask":
-            await self._seek_approval()
+            await seek_approval(self)
         elif spec.waits:
             return await self._wait()
         elif verdict == "skip":
@@ -120,8 +84,11 @@ class ToolCall:
             await resets.confirm(scope)
             return None
         is_in_doubt = self._decide() == "in_doubt"
+        request = request.model_copy(
+            update={"idempotency_key": entry.key_for_attempt(request.idempotency_key)}
+        )
         reply, attempt_id = await attempt(
-            scope, call, spec, request, self._more_facts, is_in_doubt=is_in_doubt
+            scope, call, spec, request, self.more_facts, is_in_doubt=is_in_doubt
         )
         if reply.fault and reply.fault.kind == "unserved":
             await self.arguments.await_worker(reply.fault)
@@ -144,18 +111,6 @@ class ToolCall:
         return reply
 
     @property
-    def _more_facts(self) -> dict[str, Any]:
-        asked = (
-            None
-            if (given := self.arguments.asked) is None
-            else MASKED
-            if self.spec.sensitive
-            else given.shown
-        )
-        facts = {"undo": self._undo, "undoes": self.undoes and self.undoes.path, "asked": asked}
-        return {name: fact for name, fact in facts.items() if fact is not None}
-
-    @property
     def _late_result(self) -> ToolReply | None:
         """What an earlier attempt has reported since it was given up."""
         return self.scope.state.journal.late_results.get(self.scope.path)
@@ -163,7 +118,7 @@ class ToolCall:
     def _decide(self) -> Verdict:
         state, call, spec = self.scope.state, self.call, self.spec
         situation = Situation(
-            needs_approval=self.needs_approval or spec.approval or bool(self._fork_warning or call.approved),
+            needs_approval=self.needs_approval or spec.approval or bool(self.fork_warning or call.approved),
             is_repeat=call.is_repeat,
             is_approved=bool(call.hold_id),
             is_dry=state.mode.skips(spec),
@@ -172,41 +127,6 @@ class ToolCall:
             is_cleared=call.cleared_in == state.chain.chain_id,
         )
         return decide_call(situation)
-
-    async def _build_request(self) -> ToolRequest:
-        scope, spec, arguments = self.scope, self.spec, self.arguments.given
-        scope.learn_from("", arguments, is_secret=spec.sensitive)
-        if spec.layer == "case":
-            await anchors.store(scope)
-        if spec.layer and spec.effect != "read" and (secrets := scope.state.chain.secrets):
-            arguments = Value.of(secrets.masked_fields(await load_data(scope, arguments, "the entry")))
-        return ToolRequest(
-            tool=spec.name,
-            effect=spec.effect,
-            arguments=arguments,
-            timeout=spec.timeout,
-            trace_id=scope.state.chain.trace_id,
-            tenant=scope.state.chain.tenant,
-            idempotency_key=await self._idempotency_key(),
-            # Once a task has changed something, it has to see the change.
-            cache=spec.cache and (0 if "write" in scope.state.tool_use else spec.cache),
-            access=access_for(scope, spec),
-            embedding=scope.definition.embedding if spec.layer else None,
-            pinning=self.arguments.pinning,
-            is_for_an_agent=bool(scope.agent) and scope.state.revision > 1,
-            is_covered=bool(scope.approval) and spec.acts and not spec.layer and scope.state.revision > 1,
-        )
-
-    @property
-    def _fork_warning(self) -> str:
-        """Why a fork needs an approval for this call, or "" if it needs none."""
-        if (mode := self.scope.state.mode).skips(self.spec) or self.undoes:
-            return ""
-        if self.spec.acts and self.spec.name in mode.acted:
-            return f"`{mode.fork_of}`, or another fork, has called this tool, so this may do the same AGAIN."
-        if self.spec.acts and self.scope.approval in mode.acted:
-            return f"The approval before this call was given for `{mode.fork_of}`."
-        return ""
 
     def _handle_reply(self, reply: ToolReply, attempt_id: str, entry: OpenEntry) -> ToolReply | None:
         """Handle an attempt's reply. Returns it if it is the result, or None if a retry or a hold comes next."""
@@ -258,7 +178,7 @@ class ToolCall:
 
     def _open(self, kind: HoldKind, headline: str, sections: dict[str, list[str]], **details: Any) -> None:
         arguments = self.call.approved or self.arguments.given
-        sections = sections | self._describe(arguments) | {"Attempts": self.call.attempts.log}
+        sections = sections | self.describe(arguments) | {"Attempts": self.call.attempts.log}
         details |= {
             "arguments": arguments.shown,
             "data_schema": None if self.undoes else self.spec.returns,
@@ -266,62 +186,6 @@ class ToolCall:
             "undo": "call" if self.undoes else "",
         }
         holds.open_hold(self.scope, kind, headline, sections, **details)
-
-    def _describe(self, arguments: Value) -> dict[str, list[str]]:
-        sections = describe_call(self.scope, self.spec, arguments, self._undo)
-        if (write := self.undoes) is None:
-            return sections
-        undone = [f"{write.summarize().call} at `{write.path}`", "`reject` leaves that standing."]
-        return {"This call is the undo of": undone} | sections
-
-    async def _seek_approval(self, why_again: str = "") -> None:
-        scope, call = self.scope, self.call
-        sections = {
-            "This is a fork": [*filter(None, [self._fork_warning])],
-            "Why again": [why_again] * bool(why_again),
-        }
-        if call.approved is not None:
-            meant, sections["Why again"] = call.approved, ["The tool has changed since the last approval."]
-        else:
-            meant = await self.arguments.normalized_or_given()
-            # The secrets in an entry of memory are masked after its approval.
-            if scope.state.revision > 1 and not self.spec.layer:
-                call.approved = meant
-        sections |= self._describe(meant)
-        if scope.agent:
-            ends = "The task ends, as the step requires this tool."
-            sections["If rejected"] = [ends if self.is_required else "The agent is told, and goes on."]
-            sections["It was given"] = describe_input(scope, scope.frames[-1].args)
-        again = " AGAIN, with the same arguments as an earlier call" if self.call.is_repeat else ""
-        who = f"`{scope.agent}`" if scope.agent else "the flow"
-        holds.open_hold(
-            scope,
-            "approval",
-            f"May {who} call `{self.spec.name}`{again}?",
-            sections,
-            arguments=meant.shown,
-            correctable=corrections.schema_for(scope, call, self.spec, self.grant),
-            is_secret=self.spec.sensitive and scope.state.revision > 1,
-            undo="call" if self.undoes else "",
-        )
-
-    async def _take_correction(self, correction: dict[str, Any], entry: OpenEntry) -> bool:
-        """Says whether the tool takes the corrected arguments. If it does not, the person is asked again."""
-        call, arguments = self.call, self.arguments
-        await arguments.correct(call.correction | correction)
-        if fault := (normalized := await arguments.normalize()).fault:
-            await arguments.correct(call.correction)
-            call.approved = None
-            await self._seek_approval(
-                f"The tool did not take the correction: {fault_message(self.spec, fault)}"
-            )
-            return False
-        call.correction, call.approved = call.correction | correction, normalized.result
-        await entry.note_arguments(arguments.given)
-        if entry.write is not None:
-            entry.write.key = await self._idempotency_key()
-            entry.write.correction = corrections.as_told(call.correction)
-        return True
 
     async def _ask(self) -> None:
         scope = self.scope
@@ -347,7 +211,7 @@ class ToolCall:
         try:
             answer = await holds.await_answer(scope)
             if kind == "approval" and answer.decision != "approve":
-                self._decline(answer)
+                decline(self, answer)
             holds.raise_if_rejected(scope, answer)
         except Stopped:
             if kind == "in_doubt":
@@ -367,9 +231,9 @@ class ToolCall:
         if answer.decision == "resolve":
             reply = ToolReply(result=Value.of(answer.data))
             if kind == "question":
-                record(scope, self.spec, self._facts(answer), reply)
+                record(scope, self.spec, self.facts_with(answer), reply)
             return reply
-        if answer.arguments and not await self._take_correction(answer.arguments, entry):
+        if answer.arguments and not await take_correction(self, answer.arguments, entry):
             return None
         call.hold_id = answer.hold_id
         if answer.decision == "retry":
@@ -379,30 +243,3 @@ class ToolCall:
             call.cleared_in = call.attempted_in or revision1.chain_of(waiting.subject)
             entry.note_nothing_done()
         return None
-
-    def _decline(self, answer: Answer) -> None:
-        said = (
-            "nobody approved this call in time"
-            if answer.decision == "timeout"
-            else "a person refused this call"
-        )
-        said += f": {answer.note}" if answer.note else ""
-        self.scope.record("tool_call", self._facts(answer) | {"outcome": "denied", "error": said})
-        if self.scope.agent and not self.is_required:
-            raise Declined(f"Denied: {said}")
-
-    def _facts(self, answer: Answer) -> ToolCalled:
-        return call_facts(self.spec, self.arguments.given) | {"attempt": 1, "hold_id": answer.hold_id}
-
-    async def _idempotency_key(self) -> str:
-        scope, spec = self.scope, self.spec
-        if self.undoes is not None:
-            return digest("undo", self.undoes.identity)[:32]
-        if spec.key is None:
-            return digest(scope.state.chain.task_id, scope.path, self.position)[:32]
-        meant = await self.arguments.normalized_or_given()
-        value = await evaluate(scope, "{{ args[key] | default(none) }}", args=meant, key=Value.of(spec.key))
-        # A model may write an id as a number one time and as text the next.
-        return scope.state.journal.fresh_key(
-            digest(scope.state.chain.tenant, spec.name, str(value.shown))[:32]
-        )

@@ -7,22 +7,35 @@ from retinue.schemas.payloads.journal import Write
 
 
 def given_by(write: Write) -> set[str]:
-    """The identifiers that a write's result has brought into the task."""
-    return set(_identifiers(write.result.data if write.result else None, "id")) - used_by(write)
+    """The identifiers that a write's result has brought into the task.
+
+    Those are the values that are named as ids, and any text with a digit. A currency may recur by chance.
+    """
+    leaves = _leaves(write.result.data if write.result else None, "id")
+    found = {str(value) for name, value in leaves if _names_an_id(name) or _is_a_code(value)}
+    return found - used_by(write)
 
 
 def used_by(write: Write) -> set[str]:
-    return set(_identifiers(write.arguments.data, ""))
+    """A number counts only if it is named as an id, since an amount may equal one by chance."""
+    return {
+        str(value)
+        for name, value in _leaves(write.arguments.data, "")
+        if isinstance(value, str) or _names_an_id(name)
+    }
 
 
-def _identifiers(data: Any, name: str) -> Iterator[str]:
-    """Any text, and the whole numbers that are named as ids. An amount may equal an id by chance."""
+def _leaves(data: Any, name: str) -> Iterator[tuple[str, str | int]]:
     if isinstance(data, dict):
-        yield from (found for key, part in data.items() for found in _identifiers(part, key))
+        yield from (leaf for key, part in data.items() for leaf in _leaves(part, key))
     elif isinstance(data, list):
-        yield from (found for part in data for found in _identifiers(part, name))
-    elif (isinstance(data, str) and data) or (type(data) is int and _names_an_id(name)):
-        yield str(data)
+        yield from (leaf for part in data for leaf in _leaves(part, name))
+    elif type(data) in (str, int) and data != "":
+        yield name, data
+
+
+def _is_a_code(value: str | int) -> bool:
+    return isinstance(value, str) and any(map(str.isdigit, value))
 
 
 def _names_an_id(name: str) -> bool:

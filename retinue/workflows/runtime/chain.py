@@ -13,7 +13,7 @@ from retinue.schemas.value import canonical, digest
 from retinue.workflows.policy.masking import Masker
 
 _UNCONFIRMED_BATCHES = 64
-_QUOTING_FACTS = ("arguments", "context", "detail", "error", "message", "note", "reason", "why")
+_QUOTING_FACTS = ("arguments", "asked", "context", "detail", "error", "message", "note", "reason", "why")
 # The engine's own words, and texts that were masked before they were named.
 _NEVER_MASKED = ("status", "trace_id", "prompt", "texts", "said", "text")
 

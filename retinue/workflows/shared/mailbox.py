@@ -52,10 +52,15 @@ class Mailbox:
             limit = in_units(_MAIL_BYTES)
             return Mail(refusal=f"the waiting tasks and early messages of this key come to over {limit}")
         self._mail = changed
-        return Mail(
-            waiters=changed.waiters if any(change.kept.values()) else {},
-            kept=changed.kept if any(change.waiters.values()) else {},
-        )
+        if (waiter := next(filter(None, change.waiters.values()), None)) is None:
+            return Mail(waiters=changed.waiters if any(change.kept.values()) else {})
+        claimed = {
+            id: kept.model_copy(update={"claimed_by": waiter.trace_id})
+            for id, kept in changed.kept.items()
+            if kept.claimed_by in ("", waiter.trace_id)
+        }
+        changed.kept |= claimed
+        return Mail(kept=claimed)
 
 
 async def change_mailbox(scheduler: Scheduler, change: ChangeMailbox, summary: str) -> Mail:
@@ -77,9 +82,9 @@ async def deliver_by_key(scheduler: Scheduler, message: Message, secrets: Secret
     )
     if mail.refusal:
         return [Receipt(outcome="refused", detail=mail.refusal, has_secrets=True)]
-    by_workflow = {waiter.workflow_id: waiter for waiter in mail.waiters.values()}
-    receipts = {id: await _signal(waiter, signal) for id, waiter in by_workflow.items()}
-    ended = [id for id, waiter in mail.waiters.items() if receipts[waiter.workflow_id] is None]
+    by_task = {waiter.trace_id: waiter for waiter in mail.waiters.values()}
+    receipts = {id: await _signal(waiter, signal) for id, waiter in by_task.items()}
+    ended = [id for id, waiter in mail.waiters.items() if receipts[waiter.trace_id] is None]
     reached = [receipt for receipt in receipts.values() if receipt]
     if ended or reached:
         settled = dict.fromkeys([signal.identity] if reached else [])
@@ -101,6 +106,6 @@ async def _signal(waiter: Waiter, signal: Signal) -> Receipt | None:
     if reason := signal_refusal(signal.name, signal.data, waiter.schemas, quotes=not waiter.has_secrets):
         return receipt.model_copy(update={"outcome": "refused", "detail": reason})
     with suppress(FailureError):
-        await workflow.get_external_workflow_handle(waiter.workflow_id).signal("signal", signal)
+        await workflow.get_external_workflow_handle(waiter.trace_id).signal("signal", signal)
         return receipt
     return None

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Mutable, omitted
 from retinue.schemas.payloads.calls import ToolReply
+from retinue.schemas.payloads.child_protocol import ChildResult
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.journal import MAY_HAVE_ACTED, Found, JournalPage, Write, Writes, WriteSummary
 from retinue.schemas.undo import GONE, UndoOutcome
@@ -72,7 +73,9 @@ class Journal(Mutable):
     effects: Effects = Field(default_factory=Effects)
     """The tools that have acted, or may have, over the whole task."""
     undone: dict[str, UndoOutcome] = omitted({})
-    """By a write's identity, what became of it after its work had failed."""
+    """By a write's identity, what became of it after its work had failed. It also has the keys that are retired."""
+    sharers: dict[str, list[str]] = omitted({})
+    """By idempotency key, the identities of the calls that share one effect, also in earlier rounds."""
     late_replies: dict[str, ToolReply] = omitted({})
     """By idempotency key, what the worker of a write that has an undo has reported since it was left in doubt."""
 
@@ -82,6 +85,8 @@ class Journal(Mutable):
     def close(self, path: str) -> None:
         if (write := self.open.pop(path)).outcome != "pending" and not write.is_undo:
             self._append([write])
+            if write.shares_its_effect and write.outcome != "skipped":
+                self.add_sharers({write.key: [write.identity]})
         self.late_results.pop(path, None)
         for id, attempt in list(self.unconfirmed.items()):
             if attempt.is_awaited and attempt.path == path:
@@ -90,12 +95,26 @@ class Journal(Mutable):
                 if write.outcome == "done" and attempt.facts["effect"] == "idempotent":
                     del self.unconfirmed[id]
 
-    def adopt(self, child: Writes, effects: Effects, undone: dict[str, UndoOutcome], now: datetime) -> None:
+    def adopt(self, child: ChildResult, now: datetime) -> None:
         """Add the writes of a child that has ended."""
-        self.ended.pages += [page.model_copy(update={"stored_at": now}) for page in child.pages]
-        self._append(child.entries)
-        self.effects.add(effects)
-        self.undone |= undone
+        self.ended.pages += [page.model_copy(update={"stored_at": now}) for page in child.journal.pages]
+        self._append(child.journal.entries)
+        self.effects.add(child.effects)
+        self.undone |= child.undone
+        self.add_sharers(child.sharers)
+
+    def add_sharers(self, sharers: dict[str, list[str]]) -> None:
+        for key, identities in sharers.items():
+            self.sharers[key] = list(dict.fromkeys([*self.sharers.get(key, ()), *identities]))
+
+    def is_shared(self, write: Write) -> bool:
+        """Whether another call that stands has the same effect as this one."""
+        others = (identity for identity in self.sharers.get(write.key, ()) if identity != write.identity)
+        return any(self.undone.get(identity) not in GONE for identity in others)
+
+    def retire_key(self, write: Write) -> None:
+        if write.own_id:
+            self.undone[write.key] = "undone"
 
     def take_over(self, writes: Writes, undone: dict[str, UndoOutcome]) -> None:
         """Begin with the entries of a task that has ended."""
@@ -105,8 +124,6 @@ class Journal(Mutable):
     def note_undo(self, write: Write, outcome: UndoOutcome) -> None:
         self.undone[write.identity] = outcome
         self.late_replies.pop(write.key, None)
-        if outcome == "undone":
-            self.undone[write.key] = outcome
 
     def as_it_stands(self, found: Found) -> Found:
         """Leave out the writes that were undone. One whose undo is in doubt is in doubt itself."""

@@ -90,6 +90,7 @@ def for_parent(state: TaskState, envelope: Envelope) -> ChildResult:
         journal=state.journal.ended,
         effects=state.journal.effects,
         undone=state.journal.undone,
+        sharers=state.journal.sharers,
         more_standing=state.more_standing,
         signals_taken=state.signals_taken,
         loops_told=state.loops_told,

@@ -105,6 +105,7 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
         )
         state.reuse, state.journal.effects = fork.reuse, fork.effects
         state.journal.undone = dict.fromkeys(fork.undone_keys, "undone")
+        state.journal.sharers = {key: [fork.of] for key in fork.standing_keys}
     if request.undo is not None:
         state.mode = RunMode(trial=request.trial, undo_of=request.undo.of, root=request.undo.root)
         leftovers.take_over(state, request.undo)
@@ -126,7 +127,7 @@ async def create_child_state(argument: RawValue) -> TaskState:
     state.names |= rework.names if rework else {"input": given.input}
     state.revision, state.history = given.revision, given.history
     state.journal.inherited = given.earlier_writes or Writes()
-    state.journal.undone = given.undone
+    state.journal.undone, state.journal.sharers = given.undone, given.sharers
     # The parent asks about a reset of its own.
     state.reset_confirmed_in = chain.chain_id if definition.has_undo and not state.was_reset else ""
     parent = workflow.info().parent

@@ -21,7 +21,7 @@ from retinue.schemas.payloads.calls import CancelSelf, Errand, LateOutcome
 from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
 from retinue.schemas.payloads.journal import Leftovers
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.signal import Pending, SignalReceipt
+from retinue.schemas.signal import Pending, Signal, SignalReceipt
 from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_loan_reply
@@ -173,6 +173,10 @@ class Task:
     async def relay(self, pending: Pending) -> None:
         """The parent passes down a signal that this child waits for."""
         relay.take_relayed(self._scope or await self._await_scope(), pending)
+
+    @workflow.query
+    def has_had(self, signal: Signal) -> bool:
+        return self.state is not None and signals.has_had(self.state, signal)
 
     @workflow.query
     def leftovers(self) -> Leftovers | str:

@@ -29,6 +29,7 @@ def leftovers_of(state: TaskState) -> Leftovers | str:
         root=state.mode.root or state.chain.task_id,
         writes=Writes(pages=journal.ended.pages, entries=[*journal.ended.entries, *under_way]),
         outcomes=journal.undone | begun,
+        sharers=journal.sharers,
         secrets=state.chain.secrets,
     )
 
@@ -38,6 +39,7 @@ def take_over(state: TaskState, leftovers: Leftovers) -> None:
     state.journal.take_over(
         leftovers.writes, {id: outcome for id, outcome in leftovers.outcomes.items() if outcome in GONE}
     )
+    state.journal.add_sharers(leftovers.sharers)
     doubtful = (id for id, outcome in leftovers.outcomes.items() if outcome == "undo_in_doubt")
     state.undoing = {id: Undoing(call=Call(may_have_acted=True)) for id in doubtful}
     state.chain.secrets.adopt(leftovers.secrets)

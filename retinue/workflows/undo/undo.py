@@ -23,23 +23,21 @@ _MOST_UNSETTLED = 20
 
 
 async def undo_part(scope: Scope, paths: Sequence[str] | None = None) -> None:
-    """Undo the writes at or below some paths, or all so far. The task goes on, and may reuse those with no undo."""
+    """Undo the writes at or below some paths, or all so far, and list those that have no undo."""
     if scope.definition.has_undo:
-        await _Walk(scope, paths, lists_all=False).run()
+        await _Walk(scope, paths).run()
 
 
 async def undo_all(scope: Scope) -> None:
-    """Undo the writes of a task or a round that has failed, and list those that have no undo."""
-    if scope.state.parent is not None:
-        await undo_part(scope)
-    elif scope.state.revision > 1:
-        await _Walk(scope, None, lists_all=True).run()
+    """Undo the writes of a task or a round that has failed. A top task lists them even if none has an undo."""
+    if scope.state.revision > 1 and (scope.definition.has_undo or scope.state.parent is None):
+        await _Walk(scope, None).run()
 
 
 class _Walk:
-    def __init__(self, scope: Scope, paths: Sequence[str] | None, *, lists_all: bool) -> None:
+    def __init__(self, scope: Scope, paths: Sequence[str] | None) -> None:
         self._scope = replace(scope, is_undo=True, agent="", approval="", plan=None, is_moot=None)
-        self._paths, self._lists_all = paths and list(paths), lists_all
+        self._paths = None if paths is None else list(paths)
         self._outcomes = scope.state.journal.undone
         self._running: dict[str, asyncio.Task[None]] = {}
         self._left: list[tuple[Write, set[str]]] = []
@@ -76,7 +74,7 @@ class _Walk:
             return
         if id not in self._outcomes and write.undo:
             await self._start(write)
-        elif id not in self._outcomes and self._lists_all:
+        elif id not in self._outcomes:
             await scope.checkpoint()
             reports.report_no_undo(scope_for(scope, write), write)
         if write.undo and self._outcomes.get(id) not in GONE:

@@ -48,19 +48,26 @@ async def undo_one(scope: Scope, write: Write) -> None:
 
 
 async def _settle_and_undo(scope: Scope, write: Write, undoing: Undoing) -> tuple[UndoOutcome, str]:
-    member = scope.definition.member(write.team)
+    member, journal = scope.definition.member(write.team), scope.state.journal
     if member is None or not {write.tool, write.undo} <= member.tools.keys():
         raise Failure(
             "tool_error", f"the team `{write.team}` no longer has `{write.tool}` and `{write.undo}`"
         )
+    # It is given the call's arguments and result, so it has the same secrets.
     spec = member.tools[write.undo]
+    spec = spec.model_copy(update={"sensitive": spec.sensitive or write.is_sensitive})
+    if write.shares_its_effect:
+        await scope.wait(lambda: not _is_being_called(scope, write.key))
+        if journal.is_shared(write):
+            return "did_nothing", "another call with the same idempotency key has the same effect"
     if _is_unsettled(write, undoing):
         undoing.key = write.key
         undoing.result = await _settle(scope, write, member.tools[write.tool], RESULT in spec.parameter_names)
         undoing.key = ""
-        scope.state.journal.effects.note(write.tool, write.path, undoing.result is not None)
+        journal.effects.note(write.tool, write.path, undoing.result is not None)
         if undoing.result is None:
             return "did_nothing", "it did not act"
+    journal.retire_key(write)
     given = await arguments_for(scope, spec, write.arguments)
     if RESULT in spec.parameter_names:
         result = undoing.result if write.result is None else write.result
@@ -70,6 +77,11 @@ async def _settle_and_undo(scope: Scope, write: Write, undoing: Undoing) -> tupl
     arguments = Arguments(scope, spec, given, signature=digest("undo", write.identity)[:24])
     await ToolCall(scope, undoing.call, spec, arguments, undoes=write).make()
     return "undone", f"`{write.undo}` has undone it"
+
+
+def _is_being_called(scope: Scope, key: str) -> bool:
+    attempts = scope.state.journal.unconfirmed.values()
+    return any(it.facts["idempotency_key"] == key and not it.recorded for it in attempts)
 
 
 def _is_unsettled(write: Write, undoing: Undoing) -> bool:

@@ -34,6 +34,10 @@ def validate_signal(state: TaskState, argument: Any) -> Signal:
             suggest(name, definition.signal_schemas) if definition.signal_schemas else "it waits for none"
         )
         raise Refused(f"the team `{state.chain.team}` waits for no signal `{name}`; {remedy}")
+    if signal.key is not None and not (
+        definition.lets_agents_wait or any(it.key for it in definition.wait_steps[name])
+    ):
+        raise Refused(f"no step that waits for `{name}` has a `key`; send the signal without one")
     schemas = definition.signal_schemas.get(name, [])
     if reason := signal_refusal(name, signal.data, schemas, quotes=not definition.has_secrets):
         raise Refused(reason)
@@ -60,7 +64,8 @@ def accept_signal(scope: Scope, argument: Any) -> SignalReceipt:
         state.chain.secrets.adopt(signal.secrets)
     # Which parts are secret depends on the step that takes the data, and that step's own event has it.
     payload = None if scope.definition.has_secrets else {"data": signal.data}
-    scope.record("signal", {"name": signal.name, "id": signal.id or "", "key": signal.key or ""}, payload)
+    id, key = (scope.masked(it or "") for it in (signal.id, signal.key))
+    scope.record("signal", {"name": signal.name, "id": id, "key": key}, payload)
     return SignalReceipt()
 
 
@@ -85,6 +90,10 @@ def accept_by_name(scope: Scope, name: str, arguments: Sequence[RawValue]) -> No
 def _warn(scope: Scope, reason: str) -> None:
     if scope.state.revision > 1 and not scope.run.has_ended:
         scope.warn(f"a signal was refused: {reason}")
+
+
+def has_had(state: TaskState, signal: Signal) -> bool:
+    return state.signals_seen.get(signal.identity) == _fingerprint(signal)
 
 
 def pending_for(run: Run, wait: Wait) -> Pending | None:

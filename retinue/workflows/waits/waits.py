@@ -3,14 +3,16 @@
 A wait is in the task's state, so a coroutine that is rebuilt after continue-as-new goes on with the same one.
 """
 
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from temporalio import workflow
+from temporalio.exceptions import FailureError
 
 from retinue.schemas.errors import Failure
 from retinue.schemas.facts import Waiting
 from retinue.schemas.payloads.mailbox import ChangeMailbox, Waiter, mailbox_id
-from retinue.schemas.signal import WAITS_MEMO, Wait
+from retinue.schemas.signal import WAITS_MEMO, Signal, Wait
 from retinue.schemas.value import Value, digest
 from retinue.workflows.shared.mailbox import change_mailbox
 from retinue.workflows.state.scope import Scope, Stopped
@@ -103,9 +105,8 @@ async def _listen(scope: Scope, wait: Wait) -> list[str]:
     """Have the bus send on the messages with the wait's key, and accept those that came early."""
     chain, definition = scope.state.chain, scope.definition
     waiter = Waiter(
-        workflow_id=workflow.info().workflow_id,
         trace_id=chain.trace_id,
-        team=chain.team,
+        team=scope.state.top_team,
         schemas=definition.signal_schemas.get(wait.signal, []),
         has_secrets=definition.has_secrets,
     )
@@ -113,12 +114,20 @@ async def _listen(scope: Scope, wait: Wait) -> list[str]:
     mail = await change_mailbox(scope.run.scheduler, change, f"{scope.path}: listen to the bus")
     if mail.refusal:
         raise Failure("too_large", mail.refusal)
-    collected = []
-    for identity, kept in mail.kept.items():
-        if signals.pending_for(scope.run, wait) is None and not _is_stopped(scope, wait):
-            signals.accept_or_warn(scope, kept.signal)
-            collected.append(identity)
-    return collected
+    for kept in mail.kept.values():
+        await _hand_to_the_top_task(scope, kept.signal)
+    return list(mail.kept)
+
+
+async def _hand_to_the_top_task(scope: Scope, signal: Signal) -> None:
+    """Only that task knows which signals have come before, and which steps wait in all its sub-teams."""
+    if scope.state.parent is None:
+        signals.accept_or_warn(scope, signal)
+        return
+    scope.run.scheduler.in_flight += 1
+    with suppress(FailureError):
+        await workflow.get_external_workflow_handle(scope.state.chain.trace_id).signal("signal", signal)
+    scope.run.scheduler.in_flight -= 1
 
 
 def _is_stopped(scope: Scope, wait: Wait) -> bool:

@@ -9,6 +9,7 @@ from rig import until
 from retinue import RetinueError
 from retinue.testing import Call
 from retinue.workflows.calls import earlier_writes
+from retinue.workflows.undo import reports
 
 SHOP = """
 def mark(what):
@@ -214,14 +215,6 @@ async def test_a_fallback_starts_from_an_undone_flow_and_reuses_no_undone_result
     assert ("have been undone" in model.requests[0].text, "bad2" in model.requests[1].text) == (True, True)
 
 
-async def test_a_key_from_an_argument_is_not_used_again_after_its_write_was_undone(rig, model):
-    keyed = "@tool(effect='idempotent', key='order', undo=release)\ndef hold(order: str, it: ToolContext):\n"
-    model.script("a", Call("hold", order="bad"), "done")
-    team = f"agents: [{{name: a, tools: [hold]}}]\nfallback: a\nflow: [{{tool: hold}}, {BOOK}]"
-    await rig.run(team, "bad", SHOP + keyed + " did(it.idempotency_key)")
-    assert (len(set(rig.effects)), rig.effects[1]) == (3, "release bad")
-
-
 async def test_a_failed_subtask_is_undone_before_its_supervisor_hears_of_it(rig, model):
     model.script("boss", {"subtasks": [{"id": "s", "worker": "w", "input": "x"}]}, "merged")
     model.script("w", Call("reserve", order="a"), "no JSON")
@@ -268,15 +261,16 @@ async def test_an_operator_undoes_a_task_that_succeeded_once(rig):
     assert [(it.step, it.undo) for it in plan] == [("mail", ""), ("charge", "void"), ("reserve", "release")]
     rig.release("void a1 EUR refuses")
     rig.tasks.append(task := await rig.client.undo(done.trace_id, by="ann"))
+    assert (await rig.client.undo(done.trace_id, by="ann")).attached
     await rig.answer(await rig.hold(), "reject")
     assert (await task.result()).error.message.endswith("was undone: 1 may stand")
-    assert (await rig.client.undo(done.trace_id, by="ann")).attached
+    assert task.id in (await rig.client.trace(done.trace_id)).children[-1].detail
     (rig.folder / "void a1 EUR refuses").unlink()
-    rig.tasks.append(again := await rig.client.undo(task.id, by="ann"))
+    rig.tasks.append(again := await rig.client.undo(done.trace_id, by="ann"))
     assert (await again.result()).status == "success"
     assert rig.effects[3:] == ["void a1 EUR", "release a", "void a1 EUR"]
-    with pytest.raises(RetinueError, match="has left no write that has an undo"):
-        await rig.client.undo(again.id, by="ann")
+    with pytest.raises(RetinueError, match="has been undone by"):
+        await rig.client.undo(done.trace_id, by="ann")
 
 
 @pytest.mark.parametrize("undone_by", ["itself", "an operator"])
@@ -304,6 +298,39 @@ async def test_after_a_reset_nothing_builds_on_a_write_or_undoes_it_again_unaske
     await rig.answer(doubt := await rig.hold(task), "resolve")
     assert (doubt.kind, rig.effects) == ("in_doubt", ["reserve bad", "release bad"])
     assert "the workflow was reset" in (await task.result()).meta.warnings[-1]
+
+
+async def test_a_tolerated_branchs_write_with_no_undo_is_listed(rig):
+    envelope = await rig.run(
+        f"flow: [{{parallel: [[{{tool: mail}}, {STEPS}, {BOOK}]], tolerate: 1}}]", "bad", SHOP
+    )
+    assert (envelope.status, outcomes(envelope)[-1]) == ("success", ("mail", "no_undo"))
+
+
+async def test_a_currency_that_two_calls_share_holds_up_no_undo(rig):
+    rig.release("void bad1 EUR refuses")
+    tools = SHOP + "@tool(undo=release)\ndef quote(order: str): return {'currency': 'EUR'}"
+    await rig.serve(f"flow: [{{tool: quote}}, {{tool: charge, input: bad}}, {BOOK}]", tools)
+    await rig.answer(await rig.hold(await rig.start("bad")), "reject")
+    assert outcomes(await rig.result()) == [("quote", "undone"), ("charge", "not_undone")]
+
+
+async def test_the_undo_of_a_sensitive_call_is_masked_and_cannot_be_corrected(rig):
+    tools = "@tool(approval=True)\ndef back(cvc: str): did(cvc)\n"
+    tools += "@tool(sensitive=True, undo=back)\ndef pay(cvc: str): ..."
+    hold = await rig.held("flow: [{tool: pay, input: x7y}, {fail: Stop}]", None, tools)
+    with pytest.raises(RetinueError, match="only the approval of one call"):
+        await rig.answer(hold, "approve", arguments={"cvc": "other"})
+    await rig.answer(hold, "approve")
+    await rig.result()
+    assert (rig.effects, "x7y" in str(await rig.rows("events", "facts, payload"))) == (["x7y"], False)
+
+
+async def test_people_are_told_what_stands(rig):
+    with patch.object(reports, "notify") as notify:
+        await rig.run(f"flow: [{{tool: mail}}, {STEPS}, {BOOK}]", "bad", SHOP)
+    told = notify.call_args.kwargs["body"]
+    assert told.endswith('stand:\n- mail({"order":"bad"}) at `mail`: it has no undo')
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ async def test_a_waiting_task_is_listed_and_takes_only_data_that_fits(rig, where
     await task.signal("shipped", {"tracking": "T", "more": 1})
     assert (await task.result()).data == {"tracking": "T", "more": 1}
     assert await rig.rows("tasks", "status, waits_for") == [{"status": "success", "waits_for": []}]
+    assert (await task.signal("shipped", {"tracking": "T", "more": 1})).duplicate
     with pytest.raises(RetinueError, match="has ended"):
         await task.signal("shipped", {"tracking": "T"})
 
@@ -44,6 +45,8 @@ async def test_early_signals_are_kept_in_order_and_a_repeat_is_taken_once(restle
     sent = [(1, None), (1, None), (1, "a"), (1, "a"), (None, None), (False, None), (3, None)]
     receipts = [await task.signal("tick", data, id=id) for data, id in sent]
     assert [it.duplicate for it in receipts] == [False, True, False, True, False, False, False]
+    with pytest.raises(RetinueError, match="send the signal without one"):
+        await task.signal("tick", key="A-1")
     with pytest.raises(RetinueError, match="came before with other data"):
         await task.signal("tick", 2, id="a")
     envelope = await task.result()
@@ -141,6 +144,28 @@ async def test_a_signal_reaches_the_sub_team_that_waits_for_it(rig, where):
     assert ([it["tracking"] for it in envelope.data], envelope.meta.warnings) == (["A", "B", "C"], [])
 
 
+@pytest.mark.parametrize("are_early", [False, True])
+@pytest.mark.parametrize("at_once", [1, 4])
+async def test_sub_teams_take_each_message_of_one_key_once(rig, are_early, at_once):
+    rig.write_other("below", "flow: [{wait_for: tick, key: input, timeout: 1h, on_timeout: continue}]")
+    await rig.serve(
+        f"flow: [{{for_each: 'range(4)', concurrency: {at_once}, do: {{team: below/, input: K}}}}]"
+    )
+    task = None if are_early else await waiting(rig)
+    await asyncio.gather(*(rig.client.publish("tick", n, key="K", id=f"event-{n}") for n in (1, 2, 3)))
+    task = task or await rig.start()
+    await asyncio.sleep(60)
+    assert (await task.signal("tick", 1, key="K", id="event-1")).duplicate
+    assert sorted((await task.result()).data, key=str) == [1, 2, 3, None]
+
+
+async def test_a_kept_message_goes_to_one_task(rig):
+    await rig.serve("flow: [{wait_for: tick, key: input, timeout: 1h, on_timeout: continue}]")
+    await rig.client.publish("tick", 1, key="K")
+    tasks = await asyncio.gather(rig.start("K"), rig.start("K"))
+    assert {(await task.result()).data for task in tasks} == {1, None}
+
+
 @pytest.mark.parametrize("step", ["{wait_for: go}", "{team: below/}"])
 async def test_a_waiting_task_holds_no_lease(rig, model, step):
     model.always("a", "ok")
@@ -176,13 +201,13 @@ async def test_a_trial_waits_for_nothing(rig):
 
 
 async def test_a_signals_secrets_stay_out_of_the_ledger(rig):
-    await rig.serve(
-        "sensitive: [paid.card]\nflow: [{wait_for: paid, schema: {card: string, value: int}}, {tool: echo}]"
-    )
-    task = await rig.start()
-    await task.signal("paid", {"card": "4111111111111111", "value": 1})
+    step = "{wait_for: paid, key: input.iban, schema: {card: string, value: int}}"
+    await rig.serve(f"sensitive: [paid.card, input.iban]\nflow: [{step}, {{tool: echo}}]")
+    task = await waiting(rig, {"iban": "DE0212030000"})
+    await task.signal("paid", {"card": "4111111111111111", "value": 1}, key="DE0212030000")
     await task.result()
-    assert "4111" not in str(await rig.rows("events", "facts, payload"))
+    ledger = str(await rig.rows("events", "facts, payload"))
+    assert ("41111111" in ledger, "DE0212" in ledger) == (False, False)
 
 
 async def test_a_repeat_can_keep_its_last_result(rig):
