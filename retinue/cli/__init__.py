@@ -82,8 +82,9 @@ def _retinue(
 
 def main() -> None:
     # A command is mostly imports, which create objects and no garbage. Collecting at the usual threshold, and
-    # at exit, would take much of its time.
-    gc.set_threshold(50_000, 20, 100)
+    # at exit, would take much of its time. Full collections have to stay frequent, since only those free a
+    # workflow that a worker has kept for a while and then evicted.
+    gc.set_threshold(50_000, 10, 1)
     atexit.register(gc.freeze)
 
     from retinue.schemas.base import Mistake
