@@ -1,7 +1,6 @@
 """Publishes messages, and reads and changes the routes."""
 
 import asyncio
-import secrets
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -80,6 +79,7 @@ class Bus(Core):
             return await _publish(
                 self.services,
                 Message(header=header, tenant=tenant, payload=request.input, key=key),
+                self._workers.new_secret(),
                 wait=wait,
             )
 
@@ -114,7 +114,7 @@ class Bus(Core):
             await _change_routes(self.services, RouteChange(listeners={team: None}))
 
 
-async def _publish(services: Services, message: Message, *, wait: bool) -> Published:
+async def _publish(services: Services, message: Message, secret: str, *, wait: bool) -> Published:
     temporal, id = await services.temporal(), message.header.id
     workflow_id = broadcast_id(id, message.tenant)
     chain = Chain(
@@ -123,7 +123,7 @@ async def _publish(services: Services, message: Message, *, wait: bool) -> Publi
         team="",
         tenant=message.tenant,
         chain_id="",
-        secret=secrets.token_hex(16),
+        secret=secret,
     )
     duplicate, receipts = False, None
     with explaining(id):

@@ -1,6 +1,7 @@
 """The workers of one process. Each is shared by all who need it, and stops when the last one leaves."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -31,6 +32,10 @@ class Workers:
         self._services = services
         self._running: dict[str, _Running] = {}
         self._changing = asyncio.Lock()
+
+    def new_secret(self) -> str:
+        """The secret of a new chain of events. In a simulation it follows from the seed."""
+        return self._platform.new_secret() if self._platform else secrets.token_hex(16)
 
     def serves(self, team: str) -> bool:
         return task_queue(team) in self._running

@@ -262,6 +262,7 @@ class CallsPart(Part):
 class Undoing(Mutable):
     """The progress of one write's undo."""
 
+    number: int = 0
     call: Call = Field(default_factory=Call)
     key: str = ""
     """While it is in doubt whether the write has acted, its idempotency key."""
@@ -274,6 +275,7 @@ class UndoPart(Part):
 
     undoing: dict[str, Undoing] = omitted({})
     """By the write's identity."""
+    undos_begun: int = omitted(0)
     undone: list[WriteReport] = omitted([])
     standing: list[WriteReport] = omitted([])
     more_standing: int = omitted(0)

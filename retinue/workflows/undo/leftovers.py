@@ -23,7 +23,11 @@ def leftovers_of(state: TaskState) -> Leftovers | str:
     under_way = [
         it.model_copy(update={"outcome": "in_doubt"}) for it in journal.open.values() if not it.is_undo
     ]
-    begun: dict[str, UndoOutcome] = dict.fromkeys(state.undoing, "undo_in_doubt")
+    begun: dict[str, UndoOutcome] = {
+        id: "undo_in_doubt"
+        for id, it in state.undoing.items()
+        if it.call.attempts.made or it.call.may_have_acted
+    }
     return Leftovers(
         of=id,
         root=state.mode.root or state.chain.task_id,

@@ -18,7 +18,7 @@ _AFTER_A_RESET = (
 
 
 def report(scope: Scope, write: Write, outcome: UndoOutcome, reason: str) -> None:
-    scope.state.journal.note_undo(write, outcome)
+    _note(scope, write, outcome)
     facts = Undone(
         tool=write.tool,
         write_path=write.path,
@@ -40,7 +40,7 @@ def report_no_undo(scope: Scope, write: Write) -> None:
     if scope.state.can_list_standing:
         report(scope, write, outcome, reason)
     else:
-        scope.state.journal.note_undo(write, outcome)
+        _note(scope, write, outcome)
         scope.state.list_write(_described(write, outcome, reason))
 
 
@@ -60,6 +60,11 @@ async def tell_what_stands(scope: Scope, ending: str, *, has_failed: bool) -> No
     if lines and state.parent is None:
         body = "\n- ".join([f"Task {chain.trace_id} {ending}. These writes still stand:", *lines])
         await notify(scope, topic="standing", title=f"{chain.team} has left writes standing", body=body)
+
+
+def _note(scope: Scope, write: Write, outcome: UndoOutcome) -> None:
+    scope.state.journal.note_undo(write, outcome)
+    del scope.state.undoing[write.identity]
 
 
 def _described(write: Write, outcome: UndoOutcome, reason: str) -> WriteReport:

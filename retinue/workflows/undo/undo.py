@@ -16,7 +16,7 @@ from retinue.schemas.undo import GONE
 from retinue.workflows.policy.dependence import given_by, used_by
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.undo import reports
-from retinue.workflows.undo.undo_call import scope_for, undo_one
+from retinue.workflows.undo.undo_call import begin_undo, undo_one
 
 # Each may have a hold, and the memos that list holds are limited in size.
 _MOST_UNSETTLED = 20
@@ -76,13 +76,13 @@ class _Walk:
             await self._start(write)
         elif id not in self._outcomes:
             await scope.checkpoint()
-            reports.report_no_undo(scope_for(scope, write), write)
+            reports.report_no_undo(begin_undo(scope, write), write)
         if write.undo and self._outcomes.get(id) not in GONE:
             self._left.append((write, used_by(write)))
 
     async def _start(self, write: Write) -> None:
         """Returns when the undo has ended, or waits for a person or for another undo."""
-        own, given, id = scope_for(self._scope, write), given_by(write), write.identity
+        own, given, id = begin_undo(self._scope, write), given_by(write), write.identity
         await own.wait(lambda: len(self._running) < _MOST_UNSETTLED)
         builders = [later for later, used in self._left if not given.isdisjoint(used)]
 

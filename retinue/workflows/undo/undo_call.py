@@ -28,14 +28,19 @@ from retinue.workflows.undo import reports
 _LATE_OUTCOME_WAIT = timedelta(seconds=30)
 
 
-def scope_for(scope: Scope, write: Write) -> Scope:
-    step = f"(undo {write.tool} {write.identity[:6]})"
+def begin_undo(scope: Scope, write: Write) -> Scope:
+    """Give the write's undo a number, unless an earlier run has. Returns the scope of its events and its hold."""
+    state = scope.state
+    undoing = state.undoing.setdefault(write.identity, Undoing())
+    if not undoing.number:
+        state.undos_begun = undoing.number = state.undos_begun + 1
+    step = f"(undo #{undoing.number})"
     sub_team = "" if write.team in ("", scope.state.chain.team) else write.team
     return replace(scope, step=step, path=f"{scope.path}/{step}".removeprefix("/"), sub_team=sub_team)
 
 
 async def undo_one(scope: Scope, write: Write) -> None:
-    undoing = scope.state.undoing.setdefault(write.identity, Undoing())
+    undoing = scope.state.undoing[write.identity]
     scope.run.working[scope.path] = None
     outcome: UndoOutcome
     try:
@@ -43,7 +48,7 @@ async def undo_one(scope: Scope, write: Write) -> None:
     except Exception as ending:
         holds.withdraw(scope)
         outcome, reason = _what_is_left(scope, write, undoing, ending)
-    del scope.state.undoing[write.identity], scope.run.working[scope.path]
+    del scope.run.working[scope.path]
     reports.report(scope, write, outcome, reason)
 
 
