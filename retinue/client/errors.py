@@ -5,12 +5,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pydantic import ValidationError
+from temporalio.client import WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError
+from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from retinue.schemas.base import Mistake, first_fault
 from retinue.schemas.errors import Failure, NotFound, RetinueError, Unavailable
+from retinue.schemas.hold import REFUSED
 from retinue.temporal.encryption import asking_for_the_key
 from retinue.temporal.rpc import is_missing
+
+UPDATE_ERRORS = (WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError, RPCError, TimeoutError)
+"""How an update can end without its result: it was refused, or nobody has confirmed it."""
+
+
+def refusal_in(error: BaseException) -> str | None:
+    """The task's reason, if it has refused the update."""
+    cause = error.__cause__
+    return cause.message if isinstance(cause, ApplicationError) and cause.type == REFUSED else None
 
 
 @contextmanager

@@ -12,21 +12,17 @@ from temporalio.client import (
     WorkflowExecutionStatus,
     WorkflowHandle,
     WorkflowQueryFailedError,
-    WorkflowUpdateFailedError,
-    WorkflowUpdateRPCTimeoutOrCancelledError,
 )
-from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from retinue import clock
 from retinue.analytics import overviews
 from retinue.client.core import WORKER_WAIT_SECONDS, Core
-from retinue.client.errors import explaining, validating
+from retinue.client.errors import UPDATE_ERRORS, explaining, refusal_in, validating
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import (
     CLOSED,
-    REFUSED,
     Answer,
     Decision,
     Hold,
@@ -115,14 +111,9 @@ class HoldHandle:
                 taken: Answer = await self._task.execute_update(
                     "answer", answer, id=uuid.uuid4().hex, result_type=Answer
                 )
-        except (
-            WorkflowUpdateFailedError,
-            WorkflowUpdateRPCTimeoutOrCancelledError,
-            RPCError,
-            TimeoutError,
-        ) as error:
-            if isinstance(cause := error.__cause__, ApplicationError) and cause.type == REFUSED:
-                raise Conflict(cause.message) from None
+        except UPDATE_ERRORS as error:
+            if reason := refusal_in(error):
+                raise Conflict(reason) from None
             await self._from_memo()
             raise Unavailable(
                 "the task did not confirm the answer, and may yet take it; look at `retinue holds`"

@@ -10,17 +10,13 @@ from temporalio.client import (
     WorkflowExecutionStatus,
     WorkflowHandle,
     WorkflowQueryFailedError,
-    WorkflowUpdateFailedError,
-    WorkflowUpdateRPCTimeoutOrCancelledError,
 )
-from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from retinue.client.core import WORKER_WAIT_SECONDS
-from retinue.client.errors import explaining
+from retinue.client.errors import UPDATE_ERRORS, explaining, refusal_in
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
-from retinue.schemas.hold import REFUSED
 from retinue.schemas.signal import Signal, SignalReceipt
 
 
@@ -46,15 +42,10 @@ async def _send(task: WorkflowHandle[Any, Any], signal: Signal) -> SignalReceipt
                 result_type=SignalReceipt,
                 rpc_timeout=timedelta(seconds=WORKER_WAIT_SECONDS),
             )
-    except (
-        WorkflowUpdateFailedError,
-        WorkflowUpdateRPCTimeoutOrCancelledError,
-        RPCError,
-        TimeoutError,
-    ) as error:
+    except UPDATE_ERRORS as error:
         await _check_running(task)
-        if isinstance(cause := error.__cause__, ApplicationError) and cause.type == REFUSED:
-            raise RetinueError(cause.message) from None
+        if reason := refusal_in(error):
+            raise RetinueError(reason) from None
         raise Unavailable(
             "no worker has confirmed the signal; start one with `retinue worker PATH`, and send it again. "
             "A repeat is taken once"

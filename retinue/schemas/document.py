@@ -7,6 +7,7 @@ from typing import Any, Final, Literal
 from pydantic import Field, ValidationError
 
 from retinue.schemas.base import Frozen, omitted
+from retinue.schemas.image import has_schema
 
 PDF: Final = "application/pdf"
 TEXT: Final = "text/plain"
@@ -77,8 +78,4 @@ def document_mappings(data: Any, key: Literal["stored", "base64"]) -> Iterator[d
 
 
 def has_documents(schema: Any) -> bool:
-    """Whether a JSON Schema has a document anywhere in it."""
-    if isinstance(schema, dict) and schema.get("required") == DOCUMENT_SCHEMA["required"]:
-        return True
-    parts = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
-    return any(map(has_documents, parts))
+    return has_schema(schema, DOCUMENT_SCHEMA)

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic_core import core_schema
@@ -73,8 +73,12 @@ def image_mappings(data: Any, key: str) -> Iterator[dict[str, Any]]:
 
 
 def has_images(schema: Any) -> bool:
-    """Whether a JSON Schema has an image anywhere in it."""
-    if isinstance(schema, dict) and schema.get("required") == IMAGE_SCHEMA["required"]:
+    return has_schema(schema, IMAGE_SCHEMA)
+
+
+def has_schema(schema: Any, wanted: Mapping[str, Any]) -> bool:
+    """Whether a JSON Schema has that of an image or a document anywhere in it, going by its required fields."""
+    if isinstance(schema, dict) and schema.get("required") == wanted["required"]:
         return True
     parts = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
-    return any(map(has_images, parts))
+    return any(has_schema(part, wanted) for part in parts)

@@ -38,11 +38,13 @@ class OpenEntry:
                 await join_values(self.scope, Join(mappings=[defaults, arguments])) if defaults else arguments
             )
 
-    def key_for_attempt(self, key: str) -> str:
-        """A call may have waited, for an approval say, while an earlier one with its key was undone."""
-        if self.write and self.spec.key and not (self.call.attempts.made or self.call.may_have_acted):
-            key = self.write.key = self.scope.state.journal.fresh_key(key)
-        return key
+    def key_for_attempt(self) -> str | None:
+        """The entry's key. A call may have waited, for an approval say, while an earlier one with it was undone."""
+        if self.write is None:
+            return None
+        if self.spec.key and not (self.call.attempts.made or self.call.may_have_acted):
+            self.write.key = self.scope.state.journal.fresh_key(self.write.key)
+        return self.write.key
 
     def note_fault(self, fault: Fault) -> None:
         if self.write and self.write.outcome != "done" and fault.may_have_acted:

@@ -45,8 +45,6 @@ class ToolCall(PlannedCall):
             while reply is None:
                 if self.arguments.given is not given:
                     request, given = await self.build_request(), self.arguments.given
-                if entry.write is not None:
-                    request = request.model_copy(update={"idempotency_key": entry.write.key})
                 reply = await self._advance(request, entry)
             entry.note_result(reply)
         return reply
@@ -84,9 +82,8 @@ class ToolCall(PlannedCall):
             await resets.confirm(scope)
             return None
         is_in_doubt = self._decide() == "in_doubt"
-        request = request.model_copy(
-            update={"idempotency_key": entry.key_for_attempt(request.idempotency_key)}
-        )
+        if key := entry.key_for_attempt():
+            request = request.model_copy(update={"idempotency_key": key})
         reply, attempt_id = await attempt(
             scope, call, spec, request, self.more_facts, is_in_doubt=is_in_doubt
         )

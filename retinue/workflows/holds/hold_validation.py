@@ -72,12 +72,11 @@ def _objection(hold: Hold, answer: Answer) -> str | None:
 def _objection_to_correction(hold: Hold, decision: str, arguments: dict[str, Any]) -> str | None:
     if decision != "approve" or hold.correctable is None:
         return "only the approval of one call, before its first attempt, takes `arguments`"
-    for name in (name for name in arguments if name not in hold.correctable["properties"]):
+    free = hold.correctable["properties"]
+    if (name := next((name for name in arguments if name not in free), None)) is not None:
         if name in hold.arguments:
             return f"`{name}` is bound by the team, so it cannot be corrected"
-        return (
-            f"the tool has no parameter `{clip(name, 100)}`; {suggest(name, hold.correctable['properties'])}"
-        )
+        return f"the tool has no parameter `{clip(name, 100)}`; {suggest(name, free)}"
     reason = mismatch(arguments, hold.correctable)
     return reason and f"`arguments` do not match the tool's parameters: {reason}"
 
