@@ -41,7 +41,7 @@ from retinue.schemas.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
 from retinue.workflows.budget import leases
 from retinue.workflows.budget.funding import reserve
-from retinue.workflows.calls import earlier_writes, revision1
+from retinue.workflows.calls import earlier_writes, resets, revision1
 from retinue.workflows.context import history
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import handles_secrets
@@ -167,6 +167,7 @@ def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework
             secretive=handles_secrets(scope),
             rework=rework,
             stream=scope.stream,
+            ancestors=resets.ancestors_of(scope),
             smallest_budget=state.smallest_budget(rework.agent if rework else "")
             if state.revision > 1
             else None,

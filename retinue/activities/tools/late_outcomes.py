@@ -47,11 +47,25 @@ async def report_unless_taken(
     try:
         was_returned, status = await is_returned, await _status_of_the_run(attempt)
         if not (was_returned and attempt.is_current and status != Status.TERMINATED):
+            if status == Status.TERMINATED or await is_abandoned(attempt, request):
+                late = late.model_copy(update={"reply": late.reply.model_copy(update={"is_abandoned": True})})
             await _report(attempt, late)
     except BaseException:
         ending = "failed" if reply.fault else "succeeded"
         log.warning("`%s` %s for `%s`, and the ledger may lack that.", request.tool, ending, request.trace_id)
         raise
+
+
+async def is_abandoned(attempt: Attempt, request: ToolRequest) -> bool:
+    """Whether a run above this sub-team has been reset or terminated. Temporal does not tell the sub-team."""
+    for run in request.ancestors:
+        status: Status | None = Status.TERMINATED
+        with unless_missing():
+            handle = attempt.client.get_workflow_handle(run.workflow_id, run_id=run.run_id)
+            status = (await _when_reachable(handle.describe)).status
+        if status == Status.TERMINATED:
+            return True
+    return False
 
 
 async def _report(attempt: Attempt, late: LateOutcome) -> None:

@@ -10,7 +10,7 @@ from temporalio import activity
 from retinue.activities.background import Background
 from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.tools.attempts import Attempt
-from retinue.activities.tools.late_outcomes import report_unless_taken
+from retinue.activities.tools.late_outcomes import is_abandoned, report_unless_taken
 from retinue.activities.tools.processes import Job, ToolProcess
 from retinue.activities.tools.results import Results, fault
 from retinue.activities.tools.threads import Crash, Running, StartTool
@@ -105,6 +105,8 @@ class Runs:
             self._writes.start(report_unless_taken(attempt, request, outcome, is_returned))
 
         try:
+            if await is_abandoned(attempt, request):
+                return ToolReply(fault=fault("cancelled", _NOT_STARTED), is_abandoned=True)
             if not await attempt.confirm():
                 return _not_started(attempt)
             running = start()
@@ -113,6 +115,8 @@ class Runs:
             if not running.result.done():
                 return _timed_out(request)
             reply = await asyncio.shield(outcome)
+            if await is_abandoned(attempt, request):
+                reply = reply.model_copy(update={"is_abandoned": True})
             if not attempt.is_current:
                 await attempt.renew()
             is_returned.set_result(True)

@@ -341,6 +341,11 @@ class Pinning(Frozen):
     parameters: JsonSchema
 
 
+class RunId(Frozen):
+    workflow_id: str
+    run_id: str
+
+
 class ToolRequest(Attempt):
     activity = "call_tool"
 
@@ -368,6 +373,8 @@ class ToolRequest(Attempt):
     """The call has lost so many workers that it is not to run in the process of another."""
     is_for_an_agent: bool = omitted(False)
     answered: Answered | None = omitted(None)
+    ancestors: list[RunId] = omitted([])
+    """For a sub-team's write, the runs above it. A reset ends one of them, and leaves the sub-team running."""
 
 
 class ToolReply(Reply):
@@ -379,6 +386,8 @@ class ToolReply(Reply):
     """The task whose call gave this result."""
     barred_by: Breaker | None = omitted(None)
     """The freeze that kept the tool from running. The fault says the same in words."""
+    is_abandoned: bool = omitted(False)
+    """The run that asked for the write, or one above it, has been reset or terminated."""
 
 
 class LateOutcome(Frozen):

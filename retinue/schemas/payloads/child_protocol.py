@@ -11,6 +11,7 @@ from retinue.schemas.base import Frozen, omitted, stored_as
 from retinue.schemas.bus import Header
 from retinue.schemas.envelope import Envelope, Error, Priority, Spend
 from retinue.schemas.hold import Hold
+from retinue.schemas.payloads.calls import RunId
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.fork import Trial
@@ -66,6 +67,8 @@ class ChildContext(Frozen):
     """The names of the pieces of work that came before. Repeating one of their writes needs an approval."""
     stream: str = omitted("")
     """Set if the child's result is an answer that a caller follows."""
+    ancestors: list[RunId] = omitted([])
+    """The runs above the parent."""
 
 
 class RunMode(Frozen):

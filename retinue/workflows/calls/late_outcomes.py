@@ -8,7 +8,13 @@ from retinue.schemas.notice import NOTICE_TYPE
 from retinue.schemas.payloads.calls import Deliver, Errand, LateOutcome, ToolReply, late_delivery_id
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.value import digest
-from retinue.workflows.calls.tool_attempts import STILL_RUNNING, fault_message, outcome_of, record
+from retinue.workflows.calls.tool_attempts import (
+    RAN_ABANDONED,
+    STILL_RUNNING,
+    fault_message,
+    outcome_of,
+    record,
+)
 from retinue.workflows.holds import holds
 from retinue.workflows.policy.writes import leaves_in_doubt
 from retinue.workflows.shared.notices import notice_input
@@ -112,6 +118,8 @@ def _surprise(spec: ToolSpec, attempt: UnconfirmedWrite, reply: ToolReply) -> st
     if attempt.resolved:
         return None
     acted = "has acted" if fault is None or fault.completed else "may have acted"
+    if reply.is_abandoned and spec.effect == "write" and not attempt.retried:
+        return f"{call} {RAN_ABANDONED}"
     if attempt.retried:
         return f"{call} {acted} after a person had it retried, so it may have been made twice"
     return f"{call} {acted} after its task had been rejected, cancelled or otherwise stopped"

@@ -1,14 +1,26 @@
-"""Stops a task that was reset from building on writes that its abandoned run may have undone."""
+"""Keeps a task that was reset, and the run that it abandoned, from getting in each other's way."""
 
 from dataclasses import replace
 
+from temporalio import workflow
+
+from retinue.schemas.payloads.calls import RunId
 from retinue.workflows.holds import holds
 from retinue.workflows.state.scope import Scope, Stopped
 
 _STEP = "(reset)"
 
 
+def ancestors_of(scope: Scope) -> list[RunId]:
+    """The runs above a sub-team. It starts no write unless they all still run."""
+    context, parent = scope.state.parent, workflow.info().parent
+    if context is None or parent is None or scope.state.revision == 1:
+        return []
+    return [*context.ancestors, RunId(workflow_id=parent.workflow_id, run_id=parent.run_id)]
+
+
 def must_confirm(scope: Scope) -> bool:
+    """Whether the next write would build on others that the abandoned run may have undone."""
     state = scope.state
     is_unconfirmed = state.was_reset and state.reset_confirmed_in != state.chain.chain_id
     is_building = state.outcome is None and not (scope.is_undo or state.mode.is_dry)

@@ -9,12 +9,17 @@ from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import ToolSpec, defaults_in
 from retinue.schemas.value import Value
+from retinue.workflows.calls.resets import ancestors_of
 from retinue.workflows.policy.writes import leaves_in_doubt
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.journal import UnconfirmedWrite
-from retinue.workflows.state.scope import Scope
+from retinue.workflows.state.scope import Scope, Stopped
 
 STILL_RUNNING = "The call may still be running. If its worker reports an outcome, this hold closes by itself."
+RAN_ABANDONED = (
+    "was still running when its task was reset or terminated. "
+    "If a person had it retried after a reset, it may have been made twice"
+)
 
 _WAS_RESET = "the workflow was reset, and the run before may have made this call"
 _LEFT_IN_DOUBT = "an earlier try at this work ended without knowing whether this call had acted"
@@ -45,6 +50,7 @@ async def attempt(
         facts["shelf"] = request.access.shelf.model_dump()
     call.attempted_in = state.chain.chain_id
     attempt_id = f"{state.chain.chain_id}:{state.chain.seq}"
+    is_abandoned = False
     if is_in_doubt:
         message = _LEFT_IN_DOUBT if call.may_have_acted else _WAS_RESET
         reply = ToolReply(fault=Fault(kind="lost", message=message, may_have_acted=True))
@@ -62,13 +68,23 @@ async def attempt(
         )
         if spec.effect == "write" or (spec.acts and not spec.layer and state.revision > 1):
             state.journal.unconfirmed[attempt_id] = unconfirmed
-        request = request.model_copy(update={"run_id": workflow.info().run_id, "attempt_id": attempt_id})
+        # An abandoned sub-team still undoes its writes, and runs its `finally`.
+        is_of_the_flow = spec.acts and not scope.is_undo and state.outcome is None
+        request = request.model_copy(
+            update={"run_id": workflow.info().run_id, "attempt_id": attempt_id}
+            | ({"ancestors": ancestors_of(scope)} if is_of_the_flow else {})
+        )
         summary = f"{scope.path}: {spec.name} ({spec.effect}, #{call.attempts.made})"
         reply = await scope.attempt(request, ToolReply, summary)
+        is_abandoned = reply.is_abandoned
         reply, unconfirmed.recorded = unconfirmed.outcome or reply, True
         if not (reply.fault and reply.fault.may_be_running and reply.fault.may_have_acted):
             state.journal.unconfirmed.pop(attempt_id, None)
     call.result_event = record(scope, spec, facts, reply)
+    if is_abandoned:
+        scope.run.halt = scope.run.halt or Stopped()
+        if spec.effect == "write" and (reply.fault is None or reply.fault.may_have_acted):
+            scope.warn(f"`{spec.name}` at `{scope.path}` {RAN_ABANDONED}")
     return reply, attempt_id
 
 

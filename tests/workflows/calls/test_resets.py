@@ -113,5 +113,38 @@ async def test_a_reset_replaces_a_running_sub_team_and_repeats_none_of_its_write
     await until(lambda: rig.rows("holds", where=f"hold_id = '{first.hold_id}' AND decision = 'cancelled'"))
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_sub_team_that_a_reset_left_running_starts_no_write(rig, depth):
+    rig.write_other("inner", "on_failure: hold\nflow: [{approval: Go}, {tool: pay, input: child}]", PAY)
+    rig.write_other("outer", "on_failure: hold\nflow: [{team: ../inner/}]")
+    old = await rig.held(f"flow: [{{team: {['inner', 'outer'][depth - 1]}/}}]")
+    [task] = rig.tasks
+    await rig.reset(task, (await rig.histories(task.id))[0], 0, wait=False)
+    await rig.answer(await until(lambda: hold_of_kind(task, "approval")), "approve")
+    await rig.answer(await until(lambda: hold_of_kind(task, "in_doubt")), "retry")
+    assert (await task.result()).status == "success"
+    with suppress(RetinueError):
+        await rig.answer(old, "approve")
+    await until(lambda: rig.rows("events", where="kind = 'team_ended' AND facts LIKE '%cancelled%'"))
+    assert rig.effects == ["child"]
+
+
+@pytest.mark.parametrize("flow", ["[{team: below/}]", "[{tool: slow}]"], ids=["in a sub-team", "in the task"])
+async def test_a_write_that_is_running_at_a_reset_gets_a_warning(rig, flow):
+    slow = '@tool\ndef slow():\n    did("slow")\n    wait_for("go")'
+    rig.write_other("below", "on_failure: hold\nflow: [{tool: slow}]", slow)
+    await rig.serve(f"flow: {flow}", slow)
+    task = await rig.start()
+    await until(lambda: rig.effects)
+    await rig.reset(task, (await rig.histories(task.id))[0], 0, wait=False)
+    doubt = await until(lambda: hold_of_kind(task, "in_doubt"))
+    rig.release("go")
+    await until(
+        lambda: rig.rows("events", where="kind = 'warning' AND facts LIKE '%may have been made twice%'")
+    )
+    await rig.answer(doubt, "resolve", data=None)
+    await task.result()
+
+
 async def hold_of_kind(task, kind):
     return next((it for it in await task.holds() if it.kind == kind), None)
