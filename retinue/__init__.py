@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from retinue.client import run as run
     from retinue.console.app import api as api
     from retinue.documents.document import Document as Document
+    from retinue.functions.context import AgentError as AgentError
+    from retinue.functions.context import Context as Context
     from retinue.memory.embedders import embed as embed
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from retinue.teams.builder import ask as ask
     from retinue.teams.builder import call as call
     from retinue.teams.builder import chain as chain
+    from retinue.teams.builder import code as code
     from retinue.teams.builder import fail as fail
     from retinue.teams.builder import for_each as for_each
     from retinue.teams.builder import grant as grant
@@ -33,17 +36,21 @@ if TYPE_CHECKING:
     from retinue.teams.builder import subteam as subteam
     from retinue.teams.builder import supervisor as supervisor
     from retinue.teams.builder import switch as switch
+    from retinue.teams.builder import team as team
     from retinue.teams.builder import wait_for as wait_for
     from retinue.teams.load import load_team as load_team
     from retinue.teams.problems import TeamError as TeamError
     from retinue.teams.tools.decorator import ToolContext as ToolContext
     from retinue.teams.tools.decorator import ToolError as ToolError
     from retinue.teams.tools.decorator import tool as tool
+    from retinue.teams.tools.resources import resource as resource
     from retinue.temporal.encryption import data_converter as data_converter
 
 # Each is imported on first use, so that `retinue check` does not wait for Temporal's SDK.
 _MODULES = {
+    "AgentError": "functions.context",
     "Client": "client",
+    "Context": "functions.context",
     "Document": "documents.document",
     "Envelope": "schemas.envelope",
     "Hit": "schemas.memory",
@@ -59,13 +66,14 @@ _MODULES = {
     "data_converter": "temporal.encryption",
     "embed": "memory.embedders",
     "load_team": "teams.load",
+    "resource": "teams.tools.resources",
     "run": "client",
     "tool": "teams.tools.decorator",
     **dict.fromkeys(
         ["Agent", "Team", "grant", "ask", "call", "chain", "parallel", "switch"], "teams.builder"
     ),
     **dict.fromkeys(["for_each", "repeat", "approval", "fail", "wait_for", "sleep"], "teams.builder"),
-    **dict.fromkeys(["supervisor", "handoff", "subteam", "publish"], "teams.builder"),
+    **dict.fromkeys(["supervisor", "handoff", "subteam", "publish", "code", "team"], "teams.builder"),
 }
 __all__ = list(_MODULES)
 

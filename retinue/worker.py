@@ -16,6 +16,7 @@ from temporalio.worker import Worker
 from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, change_mailbox, signal_running
 from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.functions import Functions
 from retinue.activities.heartbeats import keep_trying
 from retinue.activities.journal import JournalPages
 from retinue.activities.ledger import Ledger
@@ -29,8 +30,10 @@ from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
 from retinue.activities.throttle import Throttle
 from retinue.activities.tools.call import Tools
+from retinue.activities.tools.results import Results
 from retinue.activities.tools.threads import InThread, Running
 from retinue.activities.transcripts import Transcripts
+from retinue.activities.user_code import UserCode
 from retinue.activities.values import Values
 from retinue.analytics import definitions
 from retinue.analytics.database import Database, LedgerUnavailable
@@ -45,6 +48,8 @@ from retinue.schemas.bus import BUS_QUEUE
 from retinue.schemas.team_file.definition import LOCAL, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
+from retinue.teams.tools.event_loop import tool_loop
+from retinue.teams.variables import credentials
 from retinue.telemetry import Telemetry
 from retinue.temporal import sdk
 from retinue.temporal.build import BUILD_ID
@@ -76,6 +81,9 @@ class Platform:
     audits = True
     """Whether workers check the ledger against Temporal's histories."""
 
+    shared_loop: asyncio.AbstractEventLoop | None = None
+    """An application's own loop, if async tools and functions are to run there."""
+
     def worker(
         self,
         client: Client,
@@ -97,14 +105,18 @@ class Platform:
             build_id=BUILD_ID,
             **options,
         )
-        sdk.check_private_parts(worker)
+        if workflows:
+            sdk.check_private_parts(worker)
         return worker
 
     def providers(self, serve_locally: ServeLocally) -> Providers:
         return Providers(serve_locally)
 
     def start_tool(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> Running:
-        return InThread(call, then)
+        return InThread(call, then, self.users_loop)
+
+    def users_loop(self) -> asyncio.AbstractEventLoop:
+        return self.shared_loop or tool_loop()
 
     def new_secret(self) -> str:
         return secrets.token_hex(16)
@@ -133,6 +145,15 @@ async def serving(
     throttle = Throttle(coordinator, background)
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, coordinator.is_frozen)
+    user_code, results = UserCode(platform.users_loop), _results_for(team, has_secrets)
+    functions = Functions(
+        team,
+        f"{task_queue(name)}@{platform.new_secret()[:12]}" if team.functions else "",
+        values,
+        results,
+        user_code,
+        background,
+    )
     tools = Tools(
         team,
         ledger,
@@ -140,7 +161,8 @@ async def serving(
         memory,
         writes,
         coordinator,
-        has_secrets=has_secrets,
+        results=results,
+        resources=user_code.resources,
         start_tool=platform.start_tool,
     )
     recovery = Recovery(name, team.definition, database)
@@ -158,6 +180,8 @@ async def serving(
         stack.push_async_callback(providers.close)
         for tool in team.tools.values():
             stack.push_async_callback(tool.close)
+        await stack.enter_async_context(user_code.opening(team.resources))
+        stack.callback(functions.close)
         stack.push_async_callback(writes.close, _LATE_WRITES_SECONDS)
         for model in models_in_use:
             await providers.prepare(model)
@@ -168,6 +192,7 @@ async def serving(
             activities=[
                 *(start.pin, start.refresh, identify, breathe, ledger.deliver),
                 *(models.call_model, tools.call_tool, tools.understand),
+                *(models.relay_model, functions.advance, functions.store_outcomes, functions.validate_answer),
                 *(
                     coordinator.ask_coordinator,
                     coordinator.find_ended,
@@ -193,6 +218,17 @@ async def serving(
         recording = background.start(
             keep_trying(lambda: definitions.record(database, team.definition, team.file), waiting_to=None)
         )
+        if team.functions:
+            own = platform.worker(
+                client,
+                functions.queue,
+                workflows=[],
+                activities=[functions.advance, functions.close_session],
+                max_concurrent_activities=_CALLS_AT_ONCE,
+                max_heartbeat_throttle_interval=timedelta(seconds=1),
+                grace=timedelta(minutes=5),
+            )
+            await stack.enter_async_context(own)
         await stack.enter_async_context(worker)
         if platform.audits:
             sweep = partial(keep_sweeping, client, database, writer, task_queue(name))
@@ -260,6 +296,12 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
         await services.database()
     if any(model.provider is None for model in models):
         services.check_local_models_allowed()
+
+
+def _results_for(team: LoadedTeam, has_secrets: bool) -> Results:
+    providers = [it.provider for models in team.definition.models.values() for it in models if it.provider]
+    names = (name for provider in providers for name in provider.header_variables(only_secrets=True))
+    return Results(credentials(names), has_secrets)
 
 
 @cache

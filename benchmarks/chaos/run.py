@@ -17,6 +17,7 @@ from benchmarks.chaos.checker import doubled_writes, violations
 from benchmarks.chaos.console import TOKEN_NAME, Console
 from benchmarks.chaos.conversations import Conversations
 from benchmarks.chaos.crashes import Crashes
+from benchmarks.chaos.functions import Functions
 from benchmarks.chaos.havoc import Havoc
 from benchmarks.chaos.memory import Notes
 from benchmarks.chaos.model import FaultyModel
@@ -31,7 +32,18 @@ from benchmarks.stage import Stage, staged
 from retinue import Client, RetinueError
 from retinue.embedded import clickhouse
 
-_TEN = ("http", "memory", "http", "conversations", "reading", "streams", "orders", *["payments"] * 3)
+_TEN = (
+    "http",
+    "memory",
+    "http",
+    "conversations",
+    "reading",
+    "streams",
+    "orders",
+    "payments",
+    "payments",
+    "functions",
+)
 MIX = (*_TEN * 9, *_TEN[:-1], "crashes")
 """The kinds of task, which take turns."""
 
@@ -75,6 +87,7 @@ async def chaos(
             "reading": Reading(scene),
             "streams": Streams(scene),
             "orders": Orders(scene),
+            "functions": Functions(scene),
             "crashes": Crashes(scene),
             "http": Api(scene, payments),
         }

@@ -13,7 +13,16 @@ from benchmarks.stage import Stage
 RETINUE = "benchmarks.chaos.sabotage"
 
 _SOURCE = Path(__file__).parent / "team"
-_TEAMS = ("team.yaml", "notes.yaml", "talk.yaml", "read.yaml", "crash.yaml", "stream.yaml", "order.yaml")
+_TEAMS = (
+    "team.yaml",
+    "notes.yaml",
+    "talk.yaml",
+    "read.yaml",
+    "crash.yaml",
+    "stream.yaml",
+    "order.yaml",
+    "code.yaml",
+)
 _NUMBERED = ("EDITION = ", "Edition ", "greet_")
 
 

@@ -69,7 +69,8 @@ class Person:
             return "reject" if any(re.match(rf"{hold.trace_id}\b", ref) for ref in undone) else "approve", {}
         if hold.kind == "approval":
             self.approved |= subjects
-            for subject in subjects:
+            # A function words its own question, which shows no arguments.
+            for subject in subjects if not hold.summary.startswith("May it") else ():
                 self.currencies[subject] |= {it for it in CURRENCIES.values() if it in hold.summary}
             self.repeats_allowed.update(subjects if "AGAIN" in hold.summary else ())
             return "approve", {}
@@ -77,11 +78,17 @@ class Person:
             self.team_top_ups += "monthly" in hold.summary
             self.task_top_ups[hold.trace_id] += "monthly" not in hold.summary
             return "approve", {"tokens": TOP_UP_TOKENS}
+        if hold.kind == "in_doubt" and self._is_paid_otherwise(hold.arguments):
+            return "reject", {}
         if hold.kind == "question" or (hold.kind == "in_doubt" and any(map(self._has_acted, subjects))):
             return "resolve", {"data": "done"}
         self.repeats_allowed.update(filter(self._has_begun, subjects) if hold.kind == "in_doubt" else ())
         self.misled.update(it for it in subjects if hold.kind == "in_doubt" and self.tools.running[it])
         return "retry", {}
+
+    def _is_paid_otherwise(self, arguments: Any) -> bool:
+        """A function that has taken another way makes the same payment with another memo."""
+        return bool(arguments.get("memo") and self.tools.memos[arguments["ref"]] - {arguments["memo"]})
 
     def _has_acted(self, subject: tuple[str, str]) -> bool:
         """A payment may have been made and undone before."""

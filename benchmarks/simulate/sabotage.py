@@ -19,6 +19,7 @@ from retinue.simulator.database import MemoryDatabase
 from retinue.temporal import sdk
 from retinue.workflows.agent.tool_round import ToolRound
 from retinue.workflows.calls import tool_calls
+from retinue.workflows.functions import code_step
 from retinue.workflows.holds import holds
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.policy.team_budgets import PeriodAccount
@@ -135,6 +136,10 @@ def take_each_signal_for_new() -> Patch:
     return patch.object(signals, "accept_signal", forgetful)
 
 
+def overlook_other_ways() -> Patch:
+    return patch.object(code_step._CodeStep, "_note_divergence", lambda *_: None)
+
+
 SABOTAGE: dict[str, Callable[[], Patch]] = {
     "in_doubt": retry_doubtful_writes,
     "reuse": forget_earlier_writes,
@@ -155,4 +160,5 @@ SABOTAGE: dict[str, Callable[[], Patch]] = {
     "definitions": keep_the_first_definition,
     "undo": undo_nothing,
     "signal_ids": take_each_signal_for_new,
+    "reruns": overlook_other_ways,
 }

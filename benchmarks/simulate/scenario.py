@@ -7,7 +7,7 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -33,6 +33,7 @@ from retinue.simulator.server import Conditions, Server
 from retinue.simulator.simulation import SimulatedPlatform
 from retinue.teams.load import LoadedTeam
 from retinue.workflows.calls import earlier_writes
+from retinue.workflows.functions import sessions
 
 TASKS_PER_SEED = 40
 
@@ -58,9 +59,14 @@ def simulate(seed: int, tasks: int = TASKS_PER_SEED, *, reset_percent: int = 8) 
         return run_virtually(_Scenario(seed, tasks, reset_percent).play(), is_sealed=True)
 
 
-def _storing_every_write() -> AbstractContextManager[Any]:
-    """These tasks are too short to fill a journal, so some seeds have it store each entry as a page."""
-    return patch.multiple(earlier_writes, _CARRIED_BYTES=1, _PAGE_BYTES=1, _HANDED_OVER_BYTES=1)
+@contextmanager
+def _storing_every_write() -> Iterator[None]:
+    """These tasks are too short to fill a journal, so some seeds store each entry, and each outcome, as a page."""
+    with (
+        patch.multiple(earlier_writes, _CARRIED_BYTES=1, _PAGE_BYTES=1, _HANDED_OVER_BYTES=1),
+        patch.object(sessions, "_PAGE_BYTES", 1),
+    ):
+        yield
 
 
 @contextmanager
@@ -250,6 +256,11 @@ class _Scenario:
                 ),
                 "writes named as standing": sum(len(it.meta.standing) for it in record.endings.values()),
                 "waits": kinds["wait_ended"],
+                "functions begun": len(self._tools.runs),
+                "functions run again": self._tools.runs.total() - len(self._tools.runs),
+                "functions that took another way": sum(
+                    "another way" in it.facts for it in record.events if it.kind == "warning"
+                ),
                 "children": kinds["team_started"],
                 "compactions": kinds["compaction"],
                 "continued runs": sum(bool(run.start.continued_from_execution_run_id) for run in runs),
@@ -287,6 +298,9 @@ class _Platform(SimulatedPlatform):
 
     def start_tool(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> Running:
         return _OnTheLoop(call(), then)
+
+    def users_loop(self) -> asyncio.AbstractEventLoop:
+        return self.server.loop
 
 
 class _OnTheLoop:

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+from benchmarks.simulate.functions import draw_function
 from benchmarks.simulate.tools import Tools, greet
-from retinue import Agent, Team
+from retinue import Agent, Team, code
 
 _LLM = {"provider": "simulated", "model": "m", "max_tokens": 100, "price": {"input": 1, "output": 2}}
 # The share of teams in which `pay` has an undo, and steps wait for signals and sleep.
 _PROCESS_SHARE = 0.2
+# The share of teams whose drawn steps are one code step.
+_CODE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,8 @@ class TeamDrawer:
         is_capped = random.Random(f"{self._seed} cap").random() < 0.05 and not is_timeless
         is_streamed = random.Random(f"{self._seed} stream").random() < 0.06 and not is_timeless
         is_process = random.Random(f"{self._seed} process").random() < _PROCESS_SHARE and not is_timeless
-        self._functions = self._tools.functions(self._edition, has_undo=is_process)
+        has_code = random.Random(f"{self._seed} code").random() < _CODE_SHARE and not is_timeless
+        self._functions = self._tools.functions(self._edition, has_undo=is_process, has_memo=has_code)
         if is_capped:
             self._common["providers"] = {"simulated": {"base_url": self._model_url, "concurrency": 4}}
         shape = Shape(
@@ -67,7 +71,8 @@ class TeamDrawer:
         keys["fallback"] = self._worker() if dice.random() < 0.1 else None
         keys["finally_"] = self._tool_step("ship", "{{ input }}") if dice.random() < 0.15 else None
         self._is_timeless = is_timeless
-        flow = [{"tool": greet}] * (self._edition > 1) + self._steps("{{ input }}", depth=0)
+        steps = [self._code_step(shape)] if has_code else self._steps("{{ input }}", depth=0)
+        flow = [{"tool": greet}] * (self._edition > 1) + steps
         if is_process:
             flow.insert(int(self._edition > 1), self._tool_step("pay", "{{ input }}"))
             flow.append({"fail": "Too late.", "when": "input[-1] in '0126'"})
@@ -85,6 +90,15 @@ class TeamDrawer:
         if self._may_wait and self._wait_dice.random() < 0.3:
             steps.append(self._wait_dice.choice([{"sleep": "5s"}, self._wait()]))
         return steps
+
+    def _code_step(self, shape: Shape) -> Any:
+        worker, functions = self._worker(), self._functions
+        work = draw_function(self._seed, worker.keys["name"], self._tools.runs, may_sleep=shape.is_patient)
+        tools = [functions[name] for name in ("look", "pay", "refund", "ship")]
+        step = code(work, agents=[worker], tools=tools, timeout="20s", input=self._below("{{ input }}"))
+        if self._dice.random() < 0.25:
+            return {"team": Team(f"{self._name}-code", step, **self._common), "input": "{{ input }}"}
+        return step
 
     def _wait(self) -> dict[str, Any]:
         return {

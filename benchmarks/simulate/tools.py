@@ -37,23 +37,35 @@ class Tools:
         """The calls that have begun, and may yet act."""
         self.returned: list[tuple[tuple[str, str], Process | None]] = []
         """Each call that ended well, and the worker that made it."""
+        self.runs: Counter[str] = Counter()
+        """How often the function of each code step has begun."""
+        self.memos: defaultdict[str, set[str]] = defaultdict(set)
+        """Those with which a function's payment has begun, by its reference."""
         self.on_start: Callable[[str, str], None] = lambda _tool, _ref: None
 
-    def functions(self, edition: int, *, has_undo: bool = False) -> dict[str, Callable[..., Any]]:
+    def functions(
+        self, edition: int, *, has_undo: bool = False, has_memo: bool = False
+    ) -> dict[str, Callable[..., Any]]:
         """The editions differ in a default."""
         functions = {
             name: self._declared(name, effect, CURRENCIES[edition]) for name, effect in _EFFECTS.items()
         }
-        if has_undo:
-            functions["pay"] = self._declared("pay", "write", CURRENCIES[edition], functions["unpay"])
+        undo = functions["unpay"] if has_undo else None
+        functions["pay"] = self._declared("pay", "write", CURRENCIES[edition], undo, has_memo=has_memo)
         return functions
 
-    def _declared(self, name: str, effect: Any, default: str, undo: Any = None) -> Callable[..., Any]:
+    def _declared(
+        self, name: str, effect: Any, default: str, undo: Any = None, *, has_memo: bool = False
+    ) -> Callable[..., Any]:
         async def call(ref: str, context: ToolContext, currency: str = default) -> str:
             self.currencies[name, ref].add(currency)
             return await self._call(name, ref, context.idempotency_key)
 
-        return tool(name, effect=effect, timeout=_TIMEOUT_SECONDS, undo=undo)(call)
+        async def with_memo(ref: str, context: ToolContext, currency: str = default, memo: str = "") -> str:
+            self.memos[ref].add(memo)
+            return await call(ref, context, currency)
+
+        return tool(name, effect=effect, timeout=_TIMEOUT_SECONDS, undo=undo)(with_memo if has_memo else call)
 
     async def _call(self, name: str, ref: str, key: str) -> str:
         subject = name, ref

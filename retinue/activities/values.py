@@ -107,7 +107,7 @@ class Values:
     @activity.defn
     async def store(self, request: Store) -> Value:
         async with computing():
-            return await self._put(encode(request.data))
+            return await (self.seal(request.data) if request.seals else self._put(encode(request.data)))
 
     @activity.defn
     async def fetch(self, request: Fetch) -> Value:

@@ -57,13 +57,20 @@ class _Reader:
             for text in [*event["payload"].get("texts", ()), event["payload"].get("text", "")]
         }
         self._logs: dict[tuple[str, str], list[Message]] = {}
+        self._written: dict[tuple[str, str], list[tuple[str, str]]] = {}
+        """The prompts that functions have written, by the step's path and the call's key."""
 
     def add_call(self, call: dict[str, Any]) -> None:
         """Read a call's messages.
 
         Calls must be added in order, since each refers to the messages of the one before.
         """
-        if isinstance(prompt := call["payload"].get("prompt"), dict):
+        if isinstance(prompt := call["payload"].get("prompt"), dict) and (written := prompt.get("written")):
+            step, kept = call["path"].rpartition("[")[0], written.get("kept", 0)
+            earlier = self._written.get((step, written.get("extends", ""))) or [("user", EXPIRED)] * kept
+            own = [(role, self._text(name)) for role, name in written["messages"]]
+            self._written[step, written["key"]] = earlier[:kept] + own
+        elif isinstance(prompt, dict):
             for log in ("earlier", "own"):
                 messages = [
                     message for listing in prompt.get(log, ()) for message in self._resolve_listing(listing)
@@ -77,6 +84,9 @@ class _Reader:
     def prompt_of(self, call: dict[str, Any]) -> list[dict[str, str]]:
         if not isinstance(prompt := call["payload"].get("prompt", []), dict):
             return self._of_revision_1(call["path"], prompt)
+        if written := prompt.get("written"):
+            messages_sent = self._written[call["path"].rpartition("[")[0], written["key"]]
+            return [{"role": role, "text": text} for role, text in messages_sent]
         name, view = call["hash"][:EVENT_NAME_LENGTH], View(**prompt.get("view", {}))
         messages = [*self._logs[name, "earlier"], *self._logs[name, "own"]][view.people_from :]
         messages = views.without_withheld(messages, view.people_from, view)

@@ -16,13 +16,19 @@ from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.event import Event
 from retinue.schemas.payloads.calls import Deliver, ModelRequest, ToolRequest
+from retinue.schemas.payloads.functions import RelayedCall
 from retinue.temporal.encryption import ENCODING, NO_KEY
 
 State = Literal["running", "closed", "terminated", "reset"]
 RunName = tuple[str, str | None]
 """A workflow's id and a run's id. None means the newest run."""
 
-_ACTIVITIES_WITH_EVENTS = (Deliver.activity, ModelRequest.activity, ToolRequest.activity)
+_ACTIVITIES_WITH_EVENTS = (
+    Deliver.activity,
+    ModelRequest.activity,
+    RelayedCall.activity,
+    ToolRequest.activity,
+)
 _ENDINGS: dict[str, State] = {
     **dict.fromkeys(["completed", "failed", "canceled", "continued_as_new"], "closed"),
     **dict.fromkeys(["terminated", "timed_out"], "terminated"),

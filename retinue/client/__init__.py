@@ -6,7 +6,7 @@ from typing import Any
 from retinue.client.access import Tokens
 from retinue.client.agents import Agents
 from retinue.client.bus import Bus
-from retinue.client.core import Team
+from retinue.client.core import TeamOf
 from retinue.client.files import Files
 from retinue.client.forks.start import Forks
 from retinue.client.holds import Holds
@@ -16,7 +16,7 @@ from retinue.client.schedules import Schedules
 from retinue.client.task import TaskHandle
 from retinue.client.tasks import Tasks
 from retinue.client.undo import Undos
-from retinue.schemas.envelope import Envelope
+from retinue.schemas.envelope import Envelope, Output
 
 __all__ = ["Client", "TaskHandle", "run"]
 
@@ -25,10 +25,10 @@ class Client(Forks, Undos, Tasks, Holds, Agents, Bus, Schedules, Ledger, Memorie
     """Starts tasks, answers holds and reads the ledger. Use it as `async with Client() as client`."""
 
 
-def run(team: Team, input: Any = None, **options: Any) -> Envelope:
+def run(team: TeamOf[Output], input: Any = None, **options: Any) -> Envelope[Output]:
     """`Client.run`, for code that is not async."""
 
-    async def once() -> Envelope:
+    async def once() -> Envelope[Output]:
         async with Client() as client:
             return await client.run(team, input, **options)
 

@@ -60,6 +60,7 @@ class Bus(Core):
         Without `wait`, it returns as soon as Temporal has the message, and with no receipts.
         """
         request = task_request(message, tenant, "normal")
+        message = request.input
         with validating():
             if key is not None:
                 key = Signal.model_validate({"name": topic, "data": message, "key": key}).within_limits().key

@@ -29,6 +29,7 @@ from retinue.schemas.conversation import BUSY, MessageStatus, Response, Utteranc
 from retinue.schemas.envelope import Envelope, Priority
 from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import REFUSED
+from retinue.schemas.instances import as_data
 from retinue.schemas.stream import StreamEvent
 from retinue.schemas.value import digest, encode_given
 from retinue.temporal import sdk
@@ -212,7 +213,7 @@ class Conversation(TaskHandle):
 def _message(input: Any, priority: Priority, id: str | None, **more: Any) -> Utterance:
     with validating():
         return Utterance(
-            input=input, priority=priority, id=checked_id(id) if id else uuid.uuid4().hex, **more
+            input=as_data(input), priority=priority, id=checked_id(id) if id else uuid.uuid4().hex, **more
         )
 
 

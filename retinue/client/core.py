@@ -10,8 +10,9 @@ from typing import Any, Self
 from retinue.analytics import definitions
 from retinue.client.errors import validating
 from retinue.client.workers import Workers
-from retinue.schemas.envelope import Priority, TaskRequest
+from retinue.schemas.envelope import Output, Priority, TaskRequest
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.instances import as_data
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.team_file.definition import Definition
 from retinue.services import Services
@@ -23,6 +24,8 @@ from retinue.teams.models import with_model
 TeamSource = str | Path | builder.Team
 Team = TeamSource | LoadedTeam
 """A team's file or folder, a team already loaded, or the name of one that workers serve."""
+TeamOf = builder.Team[Output] | str | Path | LoadedTeam
+"""The same, for a type checker that is to know the type of the result."""
 
 
 WORKER_WAIT_SECONDS = 15
@@ -47,9 +50,13 @@ class ServedName(str):
 
 
 class Core:
-    def __init__(self, settings: Settings | None = None) -> None:
+    def __init__(self, settings: Settings | None = None, *, share_loop: bool = False) -> None:
+        """With `share_loop`, this client's workers run async tools and functions on the caller's event loop.
+
+        They can then use the application's own sessions and pools. One that blocks stalls the worker.
+        """
         self.services = Services(settings or Settings.from_environment())
-        self._workers = Workers(self.services)
+        self._workers = Workers(self.services, share_loop=share_loop)
 
     async def __aenter__(self) -> Self:
         return self
@@ -96,7 +103,7 @@ class Core:
 
 def task_request(input: Any, tenant: str, priority: Priority, **more: Any) -> TaskRequest:
     with validating():
-        return TaskRequest(input=input, tenant=tenant, priority=priority, **more).within_limits()
+        return TaskRequest(input=as_data(input), tenant=tenant, priority=priority, **more).within_limits()
 
 
 def checked_id(id: str) -> str:

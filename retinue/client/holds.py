@@ -31,6 +31,7 @@ from retinue.schemas.hold import (
     unescape_hold_id,
     why_closed,
 )
+from retinue.schemas.instances import as_data
 from retinue.services import Services
 from retinue.temporal.rpc import describe, running
 
@@ -61,7 +62,7 @@ class Holds(Core):
         `details` are `note`, `data`, `arguments`, `tokens` and `usd`. A refusal raises an error with its reason.
         """
         with validating():
-            answer = Answer(hold_id=hold_id, decision=decision, by=by, **details).within_limits()
+            answer = Answer(hold_id=hold_id, decision=decision, by=by, **as_data(details)).within_limits()
         return await (await HoldHandle.of(self.services, hold_id)).answer(answer)
 
 

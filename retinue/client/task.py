@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Generic
 
 import orjson
 from temporalio import exceptions
@@ -22,9 +22,10 @@ from retinue.client.holds import holds_of
 from retinue.client.signals import send_signal
 from retinue.client.streams.following import Followed, follow
 from retinue.schemas.bus import BROADCAST_TYPE
-from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
+from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Output, Progress
 from retinue.schemas.errors import Conflict, NotFound, RetinueError
 from retinue.schemas.hold import Hold
+from retinue.schemas.instances import as_data
 from retinue.schemas.notice import NOTICE_TYPE
 from retinue.schemas.payloads.child_protocol import WAITING_MEMO
 from retinue.schemas.signal import WAITS_MEMO, Signal, SignalReceipt, Wait
@@ -36,7 +37,7 @@ from retinue.temporal.rpc import AWAY
 _NOTICE_SECONDS = 10
 
 
-class TaskHandle:
+class TaskHandle(Generic[Output]):
     """A task, running or ended."""
 
     def __init__(self, services: Services, handle: WorkflowHandle[Any, Any], url: str | None) -> None:
@@ -45,10 +46,12 @@ class TaskHandle:
         """The task's page in Temporal's UI, if the UI's address is known."""
         self.attached = False
         """Whether `start` found a task with this id, and so started nothing."""
+        self.output_type: Any = Any
+        """The type of the envelope's `output`."""
         self._services = services
         self._handle = handle
 
-    async def result(self) -> Envelope:
+    async def result(self) -> Envelope[Output]:
         """Wait for the task to end, through any outage. A failure is an envelope, not an exception."""
         while True:
             try:
@@ -58,9 +61,10 @@ class TaskHandle:
                     raise explained(error, self.id) from error
                 await asyncio.sleep(1)
             else:
-                return await self._with_stored_data(envelope) if envelope.meta.stored else envelope
+                whole = await self._with_stored_data(envelope) if envelope.meta.stored else envelope
+                return whole.typed(self.output_type)
 
-    async def result_or_holds(self, known: Collection[str] = ()) -> Envelope | list[Hold]:
+    async def result_or_holds(self, known: Collection[str] = ()) -> Envelope[Output] | list[Hold]:
         """Wait for the task to end, or to have open holds whose ids are not `known`."""
         ending, pause = asyncio.create_task(self.result()), 0.1
         try:
@@ -112,7 +116,9 @@ class TaskHandle:
         Signals with one `id` are taken once. With no id, so are those with the same data.
         """
         with validating():
-            signal = Signal.model_validate({"name": name, "data": data, "id": id, "key": key}).within_limits()
+            signal = Signal.model_validate(
+                {"name": name, "data": as_data(data), "id": id, "key": key}
+            ).within_limits()
         return await send_signal(self._handle, signal)
 
     async def is_busy(self) -> bool:
@@ -143,6 +149,10 @@ class TaskHandle:
     async def history(self) -> list[dict[str, str]]:
         """The earlier messages that the task was given, with no masking."""
         return list((await self._first_request()).get("history", ()))
+
+    async def private(self) -> dict[str, Any]:
+        """The values that the task was given as `private`. Only Temporal has them."""
+        return dict((await self._first_request()).get("private", {}))
 
     async def _first_request(self) -> dict[str, Any]:
         temporal = await self._services.temporal()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shlex
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote
@@ -18,11 +18,12 @@ from temporalio.common import WorkflowIDReusePolicy
 
 from retinue.analytics.permits import issue_permit
 from retinue.client.conversations import Conversation
-from retinue.client.core import WORKER_WAIT_SECONDS, Core, Team, checked_id, task_request
+from retinue.client.core import WORKER_WAIT_SECONDS, Core, Team, TeamOf, checked_id, task_request
 from retinue.client.errors import explaining
 from retinue.client.task import TaskHandle
-from retinue.schemas.envelope import NEW_ID_MEMO, REPEAT_MEMO, WORKFLOW_TYPE, Envelope, Priority
+from retinue.schemas.envelope import NEW_ID_MEMO, REPEAT_MEMO, WORKFLOW_TYPE, Envelope, Output, Priority
 from retinue.schemas.errors import NotFound, RetinueError
+from retinue.schemas.instances import as_data
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.stream import StreamEvent
 from retinue.schemas.team_file.definition import task_queue
@@ -36,23 +37,26 @@ log = logging.getLogger("retinue")
 class Tasks(Core):
     async def start(
         self,
-        team: Team,
+        team: TeamOf[Output],
         input: Any = None,
         *,
         id: str | None = None,
         tenant: str | None = None,
         priority: Priority = "normal",
+        private: Mapping[str, Any] | None = None,
         **more: Any,
-    ) -> TaskHandle:
+    ) -> TaskHandle[Output]:
         """Hand a task to the team's workers. If a task has this `id` already, attach to that one.
 
         If only the ledger still has that task, nothing runs, and the result is the ledger's, with a warning.
         With no `tenant`, a new task is the tenant `default`'s, and an existing one may be any tenant's.
+        `private` has values for tools and functions, such as a credential, which no model or ledger is given.
         `more` may have a `model` for every agent, `stream=True`, the `history` of a chat that the caller keeps,
         or `trial="dry"` for a run that changes nothing.
         """
-        team = self._resolve_team(team)
-        name = team if isinstance(team, str) else team.name
+        found = self._resolve_team(team)
+        name = found if isinstance(found, str) else found.name
+        more |= {"private": as_data(dict(private or {}))}
         request = task_request(input, "default" if tenant is None else tenant, priority, **more)
         memo = {NEW_ID_MEMO: True} if id is None else None
         id = fitted(f"{name}-{uuid.uuid4().hex[:12]}", TASK_ID_BYTES) if id is None else checked_id(id)
@@ -82,13 +86,13 @@ class Tasks(Core):
         if attached and tenant is not None and await task.tenant() != request.tenant:
             raise RetinueError(f"the id `{id}` belongs to a task of another tenant; choose another")
         if attached and input is not None:
-            await _warn_of_another_input(task, input)
-        task.attached = attached
+            await _warn_of_another_input(task, request.input)
+        task.attached, task.output_type = attached, Any if isinstance(found, str) else found.output_type
         return task
 
     async def run(
-        self, team: Team, input: Any = None, *, model: str | None = None, **options: Any
-    ) -> Envelope:
+        self, team: TeamOf[Output], input: Any = None, *, model: str | None = None, **options: Any
+    ) -> Envelope[Output]:
         """Run one task to its end. A path brings its own worker, unless TEMPORAL_ADDRESS is set.
 
         It waits for people to answer the task's holds. `options` are those of `start`.

@@ -27,8 +27,10 @@ class _Running:
 
 
 class Workers:
-    def __init__(self, services: Services, platform: "Platform | None" = None) -> None:
-        self._platform = platform
+    def __init__(
+        self, services: Services, platform: "Platform | None" = None, *, share_loop: bool = False
+    ) -> None:
+        self._platform, self._share_loop = platform, share_loop
         self._services = services
         self._running: dict[str, _Running] = {}
         self._changing = asyncio.Lock()
@@ -46,6 +48,8 @@ class Workers:
         from retinue import worker
 
         platform = self._platform or worker.Platform()
+        if self._share_loop:
+            platform.shared_loop = asyncio.get_running_loop()
         family = [(top, team) for top in teams for team in top.family()]
         for _, team in family:
             await worker.check_ready(team, self._services)

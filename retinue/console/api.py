@@ -68,6 +68,8 @@ class NewTask(Strict):
     input: Any = None
     tenant: Tenant = None
     priority: Priority = "normal"
+    private: dict[str, Any] | None = None
+    """Values for the task's tools and functions, which no model or ledger is given."""
 
 
 class NewAnswer(BaseModel):
@@ -101,7 +103,13 @@ async def start_task(
     else:
         id = key and f"{new.team}-{digest(tenant, key)[:24]}"
     task = await client.start(
-        ServedName(new.team), new.input, id=id, tenant=tenant, priority=new.priority, stream=streams
+        ServedName(new.team),
+        new.input,
+        id=id,
+        tenant=tenant,
+        priority=new.priority,
+        private=new.private,
+        stream=streams,
     )
     if task.attached:
         if canonical(await task.input()) != canonical(new.input):

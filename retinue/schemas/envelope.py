@@ -1,15 +1,18 @@
 """A task's request, its progress while it runs, and the envelope that it ends with."""
 
-from typing import Annotated, Any, Literal, Self
+from functools import cached_property
+from typing import Annotated, Any, Generic, Literal, Self, cast
 
-from pydantic import Field
+from pydantic import Field, ValidationError
+from typing_extensions import TypeVar
 
 from retinue.schemas.base import Frozen, Section, omitted
 from retinue.schemas.bus import Header
-from retinue.schemas.errors import ErrorCode, Failure
+from retinue.schemas.errors import ErrorCode, Failure, RetinueError
 from retinue.schemas.facts import Ended
 from retinue.schemas.hold import Answer, Hold
-from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
+from retinue.schemas.instances import as_instance, faults_in
+from retinue.schemas.limits import PRIVATE_BYTES, TASK_INPUT_BYTES, in_units
 from retinue.schemas.payloads.fork import STRESS_TRIALS, BatchBudget, Fork, Trial
 from retinue.schemas.payloads.journal import Leftovers
 from retinue.schemas.secrets import Secrets
@@ -21,6 +24,9 @@ from retinue.schemas.value import encode_given
 Status = Literal["success", "rejected", "failed", "cancelled"]
 TaskStatus = Literal["running", "waiting", Status]
 Priority = Literal["normal", "urgent"]
+
+Output = TypeVar("Output", default=Any)
+"""The type of a team's result."""
 
 WORKFLOW_TYPE = "Task"
 
@@ -34,6 +40,7 @@ REPEAT_MEMO = "repeat_of"
 """The workflow is no task, since an earlier one has had its id. The memo has that one's `task_id`."""
 
 
+_OUTPUT_TYPE = "output_type"
 _IF_GIVEN = Field(exclude_if=lambda value: value is None)
 
 
@@ -58,6 +65,8 @@ class TaskRequest(Section):
     """A model that replaces every agent's own."""
     conversation: Annotated[bool | None, _IF_GIVEN] = None
     """The task takes messages through the update `say`, and `input` is not used."""
+    private: dict[str, Any] = omitted({})
+    """Values for the task's tools and functions, such as a credential. No model or ledger is given them."""
     stream: bool = omitted(False)
     """The text of its answer is passed on as the model writes it."""
     history: list[EarlierMessage] = omitted([])
@@ -81,6 +90,9 @@ class TaskRequest(Section):
                 "the input with its history" if self.history else "the input",
             )
             raise Failure("too_large", f"{what} is {size_bytes:,} bytes, and the limit is {limit}")
+        if (size_bytes := len(encode_given(self.private))) > PRIVATE_BYTES:
+            limit = in_units(PRIVATE_BYTES)
+            raise Failure("too_large", f"`private` is {size_bytes:,} bytes, and the limit is {limit}")
         return self
 
 
@@ -151,7 +163,7 @@ class Meta(Frozen):
         )
 
 
-class Envelope(Frozen):
+class Envelope(Frozen, Generic[Output]):
     """The outcome of a step or a task."""
 
     trace_id: str
@@ -159,6 +171,23 @@ class Envelope(Frozen):
     data: Any = None
     error: Error | None = None
     meta: Meta = Field(default_factory=Meta)
+
+    @cached_property
+    def output(self) -> Output:
+        """`data` as an instance of the team's class, if it has one. Raises unless the task has succeeded."""
+        if self.status != "success":
+            why = f" with {self.error.code}: {self.error.message}" if self.error else ""
+            raise RetinueError(f"`{self.trace_id}` has no output, since it ended as {self.status}{why}")
+        try:
+            return cast(Output, as_instance(vars(self).get(_OUTPUT_TYPE, Any), self.data))
+        except ValidationError as invalid:
+            problem = f"the result of `{self.trace_id}` does not fit the team's class"
+            raise RetinueError(f"{problem} ({faults_in(invalid)}); read `data` instead") from None
+
+    def typed(self, output_type: Any) -> Self:
+        """Set the type of `output`. It is kept as a cached property is, so it is not compared or dumped."""
+        vars(self)[_OUTPUT_TYPE] = output_type
+        return self
 
     @property
     def facts(self) -> Ended:

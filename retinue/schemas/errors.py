@@ -18,6 +18,7 @@ ErrorCode = Literal[
     "too_large",
     "expression_error",
     "flow_failed",
+    "function_error",
 ]
 
 _MESSAGE_BYTES = 4000

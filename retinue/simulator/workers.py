@@ -98,6 +98,8 @@ class Activity:
 
     def schedule(self, delay: float = 0) -> None:
         self._server.later(self._dispatch, delay)
+        if (seconds := self._command.schedule_to_start_timeout.ToSeconds()) and not self._attempts:
+            self._server.later(self._time_out_unless_taken, seconds)
 
     def cancel(self) -> None:
         """Cancel the activity. An attempt under way hears of that with its next heartbeat."""
@@ -121,6 +123,12 @@ class Activity:
         worker.running.add(task := loop.create_task(self._execute(worker, attempt), context=context))
         task.add_done_callback(worker.running.discard)
         self._watch(attempt)
+
+    def _time_out_unless_taken(self) -> None:
+        if not (self._attempts or self._has_ended):
+            info = TimeoutFailureInfo(timeout_type=TimeoutType.TIMEOUT_TYPE_SCHEDULE_TO_START)
+            cause = self._wrapped(Failure(message="timed out", timeout_failure_info=info))
+            self._end(ActivityResolution(failed=activity_result.Failure(failure=cause)))
 
     def _dispatch(self) -> None:
         # A frozen worker may have a poll open, and so be given an activity.

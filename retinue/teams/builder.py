@@ -1,59 +1,186 @@
 """Builds a team in Python. Each function produces the same data as the matching key of a team file."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from types import GenericAlias
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar, cast, get_type_hints
 
-from pydantic import BaseModel
+from retinue.schemas.envelope import Output
+from retinue.schemas.instances import has_model
+from retinue.schemas.team_file.team import Advice
 
-from retinue.schemas.base import Location, Mistake
-from retinue.schemas.errors import Failure
-from retinue.schemas.limits import NESTING_LEVELS, TEAM_FILE_BYTES, in_units
-from retinue.schemas.value import encode
-from retinue.teams.document import Source
-from retinue.teams.problems import TeamError
-from retinue.teams.short_form import short_form
-from retinue.teams.tools.decorator import Tool, tool_in
+Builder = TypeVar("Builder", bound=Callable[..., Any])
+
+Keys = Mapping[str, Any]
+"""A mapping as a team file would have it, such as `{"usd": 1}` for a budget."""
+Duration = str | float
+"""Such as `"10m"`, or a number of seconds."""
+Schema = type | str | Keys | list[Any]
+Names = str | Sequence[str]
 
 
-class Part:
-    """A mapping of a team file, with the line of Python that made it."""
+class Part(Generic[Output]):
+    """A mapping of a team file, with the line of Python that made it. `Output` is the type of its result."""
 
-    def __init__(self, keys: dict[str, Any]) -> None:
-        self.keys = {key.removesuffix("_"): value for key, value in keys.items() if value is not None}
+    def __init__(self, keys: dict[str, Any], **renamed: str) -> None:
+        """`renamed` has the team file's key for each parameter of another name."""
+        self.keys: dict[str, Any] = {}
+        self.add(
+            {renamed.get(key, key): value for key, value in keys.items() if key not in ("self", "__class__")}
+        )
         frame = inspect.currentframe()
         while frame is not None and frame.f_globals is globals():
             frame = frame.f_back
         assert frame is not None
         self.file, self.line = Path(frame.f_code.co_filename), frame.f_lineno
 
-
-class Agent(Part):
-    """An agent. Takes an agent's keys: a schema may be a pydantic model, and a tool may be its function."""
-
-    def __init__(self, name: str, description: str | None = None, **keys: Any) -> None:
-        super().__init__({"name": name, "description": description, **keys})
+    def add(self, keys: Keys) -> None:
+        self.keys |= {key.removesuffix("_"): value for key, value in keys.items() if value is not None}
 
 
-class Team(Part):
-    """A team.
+def _with_other_keys(build: Builder) -> Builder:
+    """Pass on keywords that the signature lacks, such as `**{"from": ...}`. Loading reports any that is wrong."""
+    known = inspect.signature(build).parameters
 
-    Takes a team's keys, with `finally_` for `finally`. Agents that the flow uses need not be listed.
-    """
+    @wraps(build)
+    def building(*given: Any, **keys: Any) -> Any:
+        part = build(*given, **{key: value for key, value in keys.items() if key in known})
+        (part or given[0]).add({key: value for key, value in keys.items() if key not in known})
+        return part
 
-    def __init__(self, name: str, flow: "Steps", **keys: Any) -> None:
-        ending = keys.pop("finally_", None)
-        super().__init__(
-            {"team": name, "agents": [], **keys, "flow": chain(flow), "finally": ending and chain(ending)}
-        )
+    return cast(Builder, building)
 
+
+Grants = Sequence[Callable[..., Any] | Part | Keys | str]
+
+
+class Agent(Part[Output]):
+    """An agent. Its `output_schema` may be a pydantic class, and a tool may be given as its function."""
+
+    @_with_other_keys
+    def __init__(
+        self,
+        name: str,
+        description: str | None = None,
+        *,
+        role: str | None = None,
+        instructions: str | None = None,
+        llm: str | Keys | None = None,
+        tools: Grants | None = None,
+        output_schema: type[Output] | str | Keys | list[Any] | None = None,
+        checks: Sequence[str] | None = None,
+        forbid: Sequence[str] | None = None,
+        budget: Keys | None = None,
+        retries: int | None = None,
+        timeout: Duration | None = None,
+        stream_timeout: Duration | None = None,
+        max_turns: int | None = None,
+        history: bool | None = None,
+        breaker: Keys | None = None,
+        cache: Keys | None = None,
+        rules: Sequence[str | Keys] | None = None,
+        states: Keys | None = None,
+        evidence: Literal["required"] | None = None,
+        accepts_from: "Agents | None" = None,
+        vision: bool | None = None,
+    ) -> None:
+        super().__init__(locals())
+
+
+AgentOrName = Agent | str
+Agents = AgentOrName | Sequence[AgentOrName]
 
 Step = Part | Callable[..., Any] | dict[str, Any]
 """An `Agent`, a tool's function and a `Team` each stand for the plain step that runs them."""
 
 Steps = Step | Sequence["Steps"]
+
+
+class Team(Part[Output]):
+    """A team. Agents that the flow uses need not be listed.
+
+    `output_type` is the type of `Envelope.output`. By default it is that of the last step, which a type
+    checker can see only if the flow is one step.
+    """
+
+    @_with_other_keys
+    def __init__(
+        self,
+        name: str,
+        flow: Part[Output] | Callable[..., Any] | dict[str, Any] | Sequence[Steps],
+        *,
+        description: str | None = None,
+        agents: Agent | Sequence[Agent | Keys] = (),
+        providers: Keys | None = None,
+        llm: str | Keys | None = None,
+        tool_files: Sequence[str | Path] | None = None,
+        mcp: Keys | None = None,
+        memory: Keys | None = None,
+        input_schema: Schema | None = None,
+        sensitive: Names | None = None,
+        budget: Keys | None = None,
+        on_failure: Literal["hold", "fail"] | None = None,
+        holds: Keys | None = None,
+        triage: AgentOrName | None = None,
+        conversation: Keys | None = None,
+        deadline: Duration | None = None,
+        fallback: AgentOrName | None = None,
+        subscribe: str | Keys | Sequence[str | Keys] | None = None,
+        cancel_on: str | Keys | Sequence[str | Keys] | None = None,
+        exclusive: str | None = None,
+        silence: Advice | Sequence[Advice] | None = None,
+        output: Any = None,
+        output_type: type[Output] | None = None,
+        finally_: Steps | None = None,
+    ) -> None:
+        steps = {"flow": chain(flow), "finally_": finally_ and chain(finally_), "output_type": None}
+        super().__init__(
+            {key: value for key, value in locals().items() if key != "steps"} | steps, name="team"
+        )
+        self.output_type = output_type
+
+
+def team(
+    name: str | None = None,
+    *,
+    agents: Agents | None = None,
+    tools: Grants | None = None,
+    llm: str | Keys | None = None,
+    providers: Keys | None = None,
+    mcp: Keys | None = None,
+    memory: Keys | None = None,
+    sensitive: Names | None = None,
+    budget: Keys | None = None,
+    on_failure: Literal["hold", "fail"] | None = None,
+    holds: Keys | None = None,
+    deadline: Duration | None = None,
+    silence: Advice | Sequence[Advice] | None = None,
+) -> Callable[[Callable[..., Awaitable[Output]]], Team[Output]]:
+    """Make a team of one async function of `(context, input)`. By default it has the function's name.
+
+    `agents` and `tools` are those of the code step, and the rest are the team's. For any other key, write
+    `Team(name, code(function))`.
+    """
+    keys = {key: value for key, value in locals().items() if key not in ("name", "agents", "tools")}
+    if callable(name):
+        raise TypeError("write `@team()`, with its brackets")
+
+    def declare(function: Callable[..., Awaitable[Output]]) -> Team[Output]:
+        step = code(function, agents=agents, tools=tools)
+        about = {"description": inspect.getdoc(function), "input_schema": _input_schema_of(function)}
+        return Team(name or function.__name__, step, **about | keys)
+
+    return declare
+
+
+def _input_schema_of(function: Callable[..., Any]) -> Any:
+    """The annotation of the function's input, if a team file could say the same."""
+    try:
+        hint = get_type_hints(function).get([*inspect.signature(function).parameters][1])
+    except (NameError, IndexError):
+        return None  # Loading the team reports it.
+    return hint if hint in (str, int, float, bool) or (isinstance(hint, type) and has_model(hint)) else None
 
 
 def chain(*steps: Steps) -> list[Step]:
@@ -71,155 +198,236 @@ def chain(*steps: Steps) -> list[Step]:
     return found
 
 
-def ask(agent: Agent | str, **keys: Any) -> Part:
+@_with_other_keys
+def ask(
+    agent: Agent[Output] | str,
+    *,
+    requires: Sequence[Callable[..., Any] | str] | None = None,
+    from_: AgentOrName | None = None,
+    action: str | None = None,
+    urgent: str | bool | None = None,
+    validator: AgentOrName | None = None,
+    review: Keys | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part[Output]:
     """The step `agent`."""
-    return Part({"agent": agent, **keys})
+    return Part(locals())
 
 
-def call(tool: Callable[..., Any] | str, **keys: Any) -> Part:
+@_with_other_keys
+def call(
+    tool: Callable[..., Any] | str,
+    *,
+    undo: Callable[..., Any] | str | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
     """The step `tool`."""
-    return Part({"tool": tool, **keys})
+    return Part(locals())
 
 
-def subteam(team: Team | str, **keys: Any) -> Part:
+@_with_other_keys
+def code(
+    function: Callable[..., Awaitable[Output]] | str,
+    *,
+    agents: Agents | None = None,
+    tools: Grants | None = None,
+    llm: str | Keys | None = None,
+    budget: Keys | None = None,
+    retries: int | None = None,
+    timeout: Duration | None = None,
+    idle_timeout: Duration | None = None,
+    max_calls: int | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part[Output]:
+    """The step `run`, for an async function of `(context, input)`."""
+    return Part(locals(), function="run")
+
+
+@_with_other_keys
+def subteam(
+    team: Team[Output] | str, *, id: str | None = None, when: str | None = None, input: Any = None
+) -> Part[Output]:
     """The step `team`, or a supervisor's worker."""
-    return Part({"team": team, **keys})
+    return Part(locals())
 
 
-def parallel(*branches: Steps, **keys: Any) -> Part:
+@_with_other_keys
+def parallel(
+    *branches: Steps,
+    tolerate: int | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
     """The step `parallel`. A single list argument is taken as the list of branches."""
-    listed = branches[0] if len(branches) == 1 and isinstance(branches[0], list | tuple) else branches
-    return Part({"parallel": [chain(branch) for branch in listed], **keys})
+    if len(branches) == 1 and isinstance(branches[0], list | tuple):
+        branches = tuple(branches[0])
+    return Part(locals() | {"branches": [chain(branch) for branch in branches]}, branches="parallel")
 
 
-def switch(*cases: tuple[str, Steps], otherwise: Steps | None = None, **keys: Any) -> Part:
+@_with_other_keys
+def switch(
+    *cases: tuple[str, Steps],
+    otherwise: Steps | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
     """The step `switch`. Each case is a condition and its steps."""
-    listed: list[Any] = [{"when": when, "then": chain(steps)} for when, steps in cases]
-    return Part({"switch": listed + ([{"else": chain(otherwise)}] if otherwise else []), **keys})
+    listed: list[Any] = [{"when": condition, "then": chain(steps)} for condition, steps in cases]
+    listed += [{"else": chain(otherwise)}] if otherwise else []
+    return Part({"switch": listed, "id": id, "when": when, "input": input})
 
 
-def for_each(items: Any, *do: Steps, **keys: Any) -> Part:
-    return Part({"for_each": items, "do": chain(*do), **keys})
+@_with_other_keys
+def for_each(
+    items: Any,
+    *do: Steps,
+    concurrency: int | None = None,
+    tolerate: int | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
+    """The step `for_each`."""
+    return Part(locals() | {"do": chain(*do)}, items="for_each")
 
 
-def repeat(*steps: Steps, until: str, max: int, **keys: Any) -> Part:
-    return Part({"repeat": chain(*steps), "until": until, "max": max, **keys})
+@_with_other_keys
+def repeat(
+    *steps: Steps,
+    until: str,
+    max: int,
+    on_max: Literal["fail", "continue"] | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
+    """The step `repeat`."""
+    return Part(locals() | {"steps": chain(*steps)}, steps="repeat")
 
 
-def approval(question: str, **keys: Any) -> Part:
-    return Part({"approval": question, **keys})
+@_with_other_keys
+def approval(
+    question: str,
+    *,
+    approvers: str | Sequence[Names] | None = None,
+    notify: str | Keys | Sequence[str | Keys] | None = None,
+    timeout: Duration | None = None,
+    summarizer: AgentOrName | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
+    """The step `approval`."""
+    return Part(locals(), question="approval")
 
 
-def fail(message: str, **keys: Any) -> Part:
-    return Part({"fail": message, **keys})
+@_with_other_keys
+def fail(message: str, *, id: str | None = None, when: str | None = None, input: Any = None) -> Part:
+    """The step `fail`."""
+    return Part(locals(), message="fail")
 
 
-def supervisor(agent: Agent | str, workers: Sequence[Agent | Team | Part | str], **keys: Any) -> Part:
-    return Part(
-        {
-            "supervisor": agent,
-            "workers": [
-                subteam(worker) if isinstance(worker, Team) else worker for worker in _as_list(workers)
-            ],
-            **keys,
-        }
-    )
+@_with_other_keys
+def supervisor(
+    agent: Agent[Output] | str,
+    workers: Sequence[Part | str],
+    *,
+    max_subtasks: int | None = None,
+    max_replans: int | None = None,
+    tolerate: int | None = None,
+    validator: AgentOrName | None = None,
+    review: Keys | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part[Output]:
+    """The step `supervisor`."""
+    workers = [subteam(worker) if isinstance(worker, Team) else worker for worker in as_list(workers)]
+    return Part(locals(), agent="supervisor")
 
 
-def handoff(*peers: Agent | str, **keys: Any) -> Part:
-    return Part({"handoff": peers, **keys})
+@_with_other_keys
+def handoff(
+    *peers: AgentOrName,
+    max_exchanges: int | None = None,
+    max_per_pair: int | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
+    """The step `handoff`."""
+    return Part(locals(), peers="handoff")
 
 
-def publish(topic: str, **keys: Any) -> Part:
-    return Part({"publish": topic, **keys})
+@_with_other_keys
+def publish(
+    topic: str,
+    *,
+    kind: str | None = None,
+    context: Names | None = None,
+    deadline: Duration | None = None,
+    key: str | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
+    """The step `publish`."""
+    return Part(locals(), topic="publish")
 
 
-def wait_for(signal: str, **keys: Any) -> Part:
-    return Part({"wait_for": signal, **keys})
+@_with_other_keys
+def wait_for(
+    signal: str,
+    *,
+    schema: Schema | None = None,
+    key: str | None = None,
+    timeout: Duration | None = None,
+    on_timeout: Literal["fail", "continue"] | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
+    """The step `wait_for`."""
+    return Part(locals(), signal="wait_for")
 
 
-def sleep(duration: str | float | None = None, *, until: str | None = None, **keys: Any) -> Part:
+@_with_other_keys
+def sleep(
+    duration: Duration | None = None,
+    *,
+    until: str | None = None,
+    id: str | None = None,
+    when: str | None = None,
+    input: Any = None,
+) -> Part:
     """The step `sleep`, for a duration or `until` a time."""
     if (duration is None) == (until is None):
         raise TypeError("give `sleep` either a duration or `until`")
-    return Part({"sleep": duration if until is None else {"until": until}, **keys})
+    return Part(
+        {"sleep": duration if until is None else {"until": until}, "id": id, "when": when, "input": input}
+    )
 
 
-def grant(tool: Callable[..., Any] | str, **keys: Any) -> Part:
-    """An item of an agent's `tools` that has `bind`, `approval`, `undo` or `max`."""
-    return Part({"tool": tool, **keys})
+@_with_other_keys
+def grant(
+    tool: Callable[..., Any] | str,
+    *,
+    bind: Keys | None = None,
+    approval: str | bool | None = None,
+    undo: Callable[..., Any] | str | None = None,
+    max: Duration | None = None,
+) -> Part:
+    """An item of `tools` that says more than the tool's name."""
+    return Part(locals())
 
 
-def _as_list(items: Any) -> list[Any]:
+def as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
-
-
-class Built(Source):
-    """A `Team` converted to the data of a team file, with the tools and sub-teams that it held as objects."""
-
-    def __init__(self, team: Team) -> None:
-        super().__init__(team.file)
-        self.tools: list[Tool] = []
-        self.teams: dict[str, Team] = {}
-        self._agents = [agent for agent in _as_list(team.keys["agents"]) if isinstance(agent, Agent)]
-        self._lines[()] = team.line
-        try:
-            self.data = self._to_data({key: value for key, value in team.keys.items() if key != "agents"}, ())
-            written = [agent for agent in _as_list(team.keys["agents"]) if not isinstance(agent, Agent)]
-            # An agent cannot refer to another agent, so the list is complete by now.
-            self.data["agents"] = self._to_data(
-                [*(self._as_part(agent) for agent in self._agents), *written], ("agents",)
-            )
-            if len(encode(self.data, NESTING_LEVELS)) > TEAM_FILE_BYTES:
-                raise Mistake(f"the team is over {in_units(TEAM_FILE_BYTES)}, which is the limit", "split it")
-        except Failure as failure:
-            raise TeamError(self.problem(Mistake(failure.message, "give only JSON data"))) from None
-        except Mistake as mistake:
-            raise TeamError(self.problem(mistake)) from None
-
-    @staticmethod
-    def _as_part(agent: Agent) -> Part:
-        body = Part(agent.keys)
-        body.file, body.line = agent.file, agent.line
-        return body
-
-    def _to_data(self, part: Any, at: Location) -> Any:
-        if len(at) > NESTING_LEVELS:
-            raise Mistake(
-                f"this is nested more than {NESTING_LEVELS} levels deep, which is the limit", "flatten it", at
-            )
-        self._lines.setdefault(at, self._lines.get(at[:-1], 1))
-        match part:
-            case Agent():
-                self._agents += [] if part in self._agents else [part]
-                return part.keys["name"]
-            case Team():
-                name = part.keys["team"]
-                if self.teams.setdefault(name, part) is not part:
-                    raise Mistake(f"two teams are named `{name}`", "rename one", at)
-                return name
-            case Part():
-                if part.file == self.path:
-                    self._lines[at] = part.line
-                return self._to_data(part.keys, at)
-            case dict():
-                return {str(key): self._to_data(value, (*at, key)) for key, value in part.items()}
-            case list() | tuple():
-                return [self._to_data(item, (*at, index)) for index, item in enumerate(part)]
-            case GenericAlias() if part.__origin__ is list:
-                item = self._to_data(part.__args__[0], at)
-                return f"list[{item}]" if isinstance(item, str) else [item]
-            case type() if issubclass(part, BaseModel):
-                return short_form(part, at)
-            case type() if part in (str, int, float, bool):
-                return "string" if part is str else part.__name__
-            case Path():
-                return str(part)
-            case _ if callable(part):
-                if (tool := tool_in(part)) is None:
-                    raise Mistake(
-                        f"`{getattr(part, '__name__', part)}` is not a tool", "declare it with @tool", at
-                    )
-                self.tools.append(tool)
-                return tool.spec.name
-        return part

@@ -14,6 +14,7 @@ from retinue.schemas.team_file.steps import (
     ParallelStep,
     PublishStep,
     RepeatStep,
+    RunStep,
     SleepStep,
     Step,
     SupervisorStep,
@@ -111,6 +112,9 @@ def label_of(step: Step, definition: Definition) -> str:
         case AgentStep():
             granted = ", ".join(grant.tool for grant in definition.agents[subject].tools)
             text = f"agent {subject}" + (granted and f", granted {granted}")
+        case RunStep():
+            text = f"run {step.run}" + (f", asking {', '.join(step.may_ask)}" if step.may_ask else "")
+            text += f", granted {', '.join(grant.tool for grant in step.tools)}" if step.tools else ""
         case ToolStep():
             text = f"tool {subject} ({definition.tools[subject].effect})"
             text += f", undone by {undo}" if (undo := step.undo or definition.tools[subject].undo) else ""

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +21,21 @@ from retinue.schemas.team_file.team import Team
 from retinue.schemas.team_file.triage import TRIAGE_SCHEMA
 from retinue.schemas.team_file.verdict import VERDICT_SCHEMA
 from retinue.teams import builder
+from retinue.teams.built import Built
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
 from retinue.teams.check.memory import check_memory
 from retinue.teams.check.models import check_models
 from retinue.teams.check.organisation import topic_cycle
+from retinue.teams.classes import has_validators, output_type_of
 from retinue.teams.document import Document, Source
 from retinue.teams.expressions.library import kind_of
 from retinue.teams.expressions.shapes import Shape
 from retinue.teams.filing import with_filing
+from retinue.teams.functions import Function, functions_for
 from retinue.teams.models import SMALLEST_LOCAL_MODEL, embedding_for, models_for, names_a_model
 from retinue.teams.problems import Problem, TeamError
 from retinue.teams.tools.decorator import Tool, names_in_file
+from retinue.teams.tools.resources import Resource
 from retinue.teams.tools.toolbox import tools_for
 
 _EXPECTED = {
@@ -57,6 +61,11 @@ class LoadedTeam:
     """The agents that use the smallest local model, because nothing named another."""
     result: Shape
     teams: dict[str, "LoadedTeam"]
+    functions: dict[str, Function] = field(default_factory=dict)
+    """By the `run` of each code step."""
+    answer_types: dict[str, Any] = field(default_factory=dict)
+    """By agent, the `output_schema` that was given as a pydantic class."""
+    output_type: Any = Any
 
     @property
     def name(self) -> str:
@@ -69,6 +78,11 @@ class LoadedTeam:
     @property
     def folder(self) -> Path:
         return self.source.path.parent.resolve()
+
+    @property
+    def resources(self) -> list[Resource]:
+        users: list[Tool | Function] = [*self.tools.values(), *self.functions.values()]
+        return [resource for user in users for resource in user.resources.values()]
 
     def family(self) -> Iterator["LoadedTeam"]:
         """This team, and every team below it."""
@@ -134,6 +148,7 @@ class _Loader:
         report = Report(silenced=team.silence)
         team = with_filing(team, report)
         tools = tools_for(team, source, report)
+        functions = functions_for(team, source, report)
         below = self._sub_teams(team, source, ancestors)
         team = _with_engine_schemas(_with_ids(team, report), report)
         models = _choose_models(team, self._model, report)
@@ -148,14 +163,24 @@ class _Loader:
         if report.errors:
             raise TeamError(*(source.problem(mistake, at) for at, mistake in report.errors))
         defaulted = [agent.name for agent in team.agents if not (self._model or names_a_model(team, agent))]
+        answer_types, output_type = (
+            (source.answer_types, source.output_type) if isinstance(source, Built) else ({}, None)
+        )
+        validated = [name for name, annotation in answer_types.items() if has_validators(annotation)]
+        types_below = {path: sub_team.output_type for path, sub_team in below.items()}
         return LoadedTeam(
-            definition=definition,
+            definition=definition.with_team(definition.team, validated=validated)
+            if validated
+            else definition,
             tools=tools,
             source=source,
             warnings=[source.problem(mistake, at, warning=True) for at, mistake in report.warnings],
             defaulted=defaulted + [name for sub_team in below.values() for name in sub_team.defaulted],
             result=result,
             teams=below,
+            functions=functions,
+            answer_types=answer_types,
+            output_type=output_type or output_type_of(team, answer_types, functions, tools, types_below),
         )
 
     def _sub_teams(
@@ -163,7 +188,7 @@ class _Loader:
     ) -> dict[str, LoadedTeam]:
         found: dict[str, LoadedTeam] = {}
         named: dict[str, LoadedTeam | None] = {team.name: None}
-        built = source.teams if isinstance(source, builder.Built) else {}
+        built = source.teams if isinstance(source, Built) else {}
         for at, step in team.steps():
             for key, path in step.teams():
                 try:
@@ -191,11 +216,11 @@ def _team_file(path: Path) -> Path:
 
 def _source_of(origin: Path | builder.Team) -> Source:
     if isinstance(origin, builder.Team):
-        return builder.Built(origin)
+        return Built(origin)
     if origin.suffix != ".py":
         return Document(origin)
     sources = [
-        builder.Built(team)
+        Built(team)
         for team in dict.fromkeys(value for value in names_in_file(origin) if isinstance(value, builder.Team))
     ]
     inner = {name for source in sources for name in source.teams}
@@ -295,14 +320,18 @@ def _choose_models(team: Team, model: str | None, report: Report) -> dict[str, l
         default: Llm = TypeAdapter(LlmOrName).validate_python(model or SMALLEST_LOCAL_MODEL)
     except ValidationError as invalid:
         raise RetinueError(str(_to_mistake(invalid.errors()[0]))) from None
-    models = {}
-    for index, agent in enumerate(team.agents):
+    models: dict[str, list[Model]] = {}
+    for place, agent in team.roles():
+        # A function may need no model, so it does not get the local one, which a worker would have to start.
+        if place[0] != "agents" and not (model or names_a_model(team, agent)):
+            models[agent.name] = []
+            continue
         try:
             models[agent.name] = models_for(team, agent, default)
         except Mistake as mistake:
             if not (names_a_model(team, agent) or team.llm != Llm() or agent.llm != Llm()):
                 raise RetinueError(f"cannot use the model `{model}`: {mistake}") from None
             own = agent.llm.model or agent.llm.provider or team.llm == Llm()
-            at: Location = ("agents", index, "llm", "provider") if own else ("llm", "provider")
+            at: Location = (*place, "llm", "provider") if own else ("llm", "provider")
             report.error(at, mistake.problem, mistake.remedy)
     return models

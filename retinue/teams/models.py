@@ -84,15 +84,14 @@ def with_model(definition: Definition, name: str) -> Definition:
     if not (provider and model):
         raise Mistake(f"`{name}` does not name a model", f"write provider:name, such as {EXAMPLE_MODEL}")
     team, other = definition.team, Llm(provider=provider, model=model)
-    models = {
-        agent.name: [_model(team, _merged(_merged(team.llm, agent.llm), other))] for agent in team.agents
-    }
+    roles = definition.agents.values()
+    models = {role.name: [_model(team, _merged(_merged(team.llm, role.llm), other))] for role in roles}
     changed = definition.with_team(
         team,
         models=models,
         teams={path: with_model(sub_team, name) for path, sub_team in definition.teams.items()},
     )
-    budgets = [team.budget, *team.budget.periods.values(), *(agent.budget for agent in team.agents)]
+    budgets = [team.budget, *team.budget.periods.values(), *(role.budget for role in roles)]
     if any(budget.usd for budget in budgets) and changed.unpriced:
         raise Mistake(f"a budget in USD cannot hold, because `{name}` has no known price", "budget in tokens")
     return changed

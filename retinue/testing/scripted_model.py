@@ -8,6 +8,7 @@ from math import ceil
 from typing import TYPE_CHECKING, Any, Self
 
 from retinue.testing.replies import Gate, HttpReply, Reply, Request, Scripted, reply_to
+from retinue.testing.responses_api import as_chat_request, responses_body, responses_stream
 from retinue.testing.wire import (
     anthropic_body,
     anthropic_stream,
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     from retinue.teams.load import LoadedTeam
 
 _SPOKEN = ("anthropic", "deepseek", "minimax", "ollama", "vllm")
+_WRITERS = {
+    "/v1/chat/completions": (openai_body, openai_stream),
+    "/v1/responses": (responses_body, responses_stream),
+    "/v1/messages": (anthropic_body, anthropic_stream),
+}
 
 
 class ScriptedModel:
@@ -101,9 +107,7 @@ class ScriptedModel:
         from aiohttp import web
 
         app = web.Application(client_max_size=2**28)
-        app.add_routes(
-            [web.post("/v1/chat/completions", self._answer), web.post("/v1/messages", self._answer)]
-        )
+        app.add_routes([web.post(path, self._answer) for path in _WRITERS])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -114,7 +118,9 @@ class ScriptedModel:
         from aiohttp import web
 
         agent = http.headers.get("X-Retinue-Agent", "").encode().decode("unicode_escape")
-        request = Request(agent, await http.json(), {key.lower(): text for key, text in http.headers.items()})
+        sent = as_chat_request(await http.json()) if http.path.endswith("responses") else await http.json()
+        write_body, write_stream = _WRITERS[http.path]
+        request = Request(agent, sent, {key.lower(): text for key, text in http.headers.items()})
         self.requests.append(request)
         is_anthropic = http.path.endswith("messages")
         number, reply = len(self.requests), self._refusal(request, is_anthropic) or self._next(request)
@@ -123,12 +129,12 @@ class ScriptedModel:
             return web.json_response(body, status=reply.status, headers=reply.headers)
         reply = self._bill(request, reply)
         await _pass(reply.gate)
-        body = (anthropic_body if is_anthropic else openai_body)(reply, request.body["model"], number)
+        body = write_body(reply, request.body["model"], number)
         if not request.body.get("stream"):
             return web.json_response(body)
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(http)
-        first, second = (anthropic_stream if is_anthropic else openai_stream)(body)
+        first, second = write_stream(body)
         await stream.write(first)
         await _pass(reply.midway)
         await stream.write_eof(second)

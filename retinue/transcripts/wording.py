@@ -120,6 +120,15 @@ def undone(writes: Sequence[WriteReport]) -> str:
     return "\n".join([heading, *(f"- {write.call}" for write in writes)]) if writes else ""
 
 
+def round_as_a_chat(
+    kind: str, message: Any, data: Any, undone_writes: Sequence[WriteReport]
+) -> list[Message]:
+    if kind in _UNANSWERED:
+        hidden, outcome = round_message(kind, message), round_answer(kind, data, undone_writes)
+        return [Message(role="user", text=hidden.text), Message(role="assistant", text=outcome.text)]
+    return [Message(role="user", text=as_text(message)), Message(role="assistant", text=as_text(data))]
+
+
 def round_answer(kind: str, data: Any, undone_writes: Sequence[WriteReport] = ()) -> Message:
     if kind in _UNANSWERED:
         text = f"The user got no answer to that: the round ended as {kind}.\n{undone(undone_writes)}"

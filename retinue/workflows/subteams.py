@@ -178,6 +178,7 @@ def _build_child_input(scope: Scope, step: TeamStep, args: Value, rework: Rework
         priority="urgent" if scope.is_urgent else "normal",
         was_reset=state.was_reset,
         parent_run_id=workflow.info().run_id if state.revision > 1 else "",
+        private=state.private,
         header=state.header,
         as_of=state.as_of,
         tool_use=state.tool_use,

@@ -21,6 +21,7 @@ async def test_every_promise_holds_while_processes_are_killed_paused_and_replace
     assert outcome.figures["http"]["holds answered"]
     assert outcome.figures["http"]["streams resumed"]
     assert outcome.figures["streams"]["messages"]
+    assert outcome.figures["functions"]["tasks"]
 
 
 async def test_the_checks_notice_each_safeguard_of_tasks_that_is_removed():

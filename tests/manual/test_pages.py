@@ -108,6 +108,8 @@ def test_the_readme(page, model, run_team):
     ticket = {"order": "A-1", "complaint": "It broke."}
     assert run_team(".", ticket, on_hold=lambda hold: holds.append(hold) or "approve").data == "Refunded."
     assert [hold.arguments for hold in holds] == [{"order": "A-1"}]
+    model.script("support", Call("refund", order="A-2"), "Done.")
+    assert run_team("support.py", "It broke.", on_hold=lambda hold: "approve").output == "Done."
 
     model.always("picker", first_article)
     # These tests run in that environment. This page gets its real `retinue`, and not a fork.
@@ -212,6 +214,26 @@ def test_a_team_in_python(page, model, run_team):
     model.script("abuse", {"risk": "low", "reason": "Polite."})
     assert run_team("team.py", "Account 7", on_hold=lambda hold: "approve").data == "blocked"
 
+    model.always("writer", "Air scatters blue light.")
+    assert run_team("answer.py", "Why?").output == "Air scatters blue light."
+    program = Path("answer.py").read_text()
+    page.write(
+        "answer.py", program.replace("llm=", f"providers={{'openai': {{'base_url': '{model.url}'}}}}, llm=")
+    )
+    assert page.shell(f"{sys.executable} answer.py") == "Air scatters blue light.\n"
+
+
+@follows("own-agent.md")
+def test_bring_your_own_agent(page, model, run_team):
+    team = Path("team.yaml").read_text()
+    model.script("critic", "Refunded.")
+    for file in ("legacy.py", "with_langgraph.py", "with_agents.py"):
+        model.script("main", Call("find", order="A-1"), Call("refund", order="A-1"), "Refunded.")
+        page.write("team.yaml", team.replace("legacy.py", file))
+        holds = []
+        ended = run_team(".", "It broke.", on_hold=lambda hold, holds=holds: holds.append(hold) or "approve")
+        assert (ended.data, [hold.arguments for hold in holds]) == ("Refunded.", [{"order": "A-1"}])
+
 
 @follows("testing.md")
 def test_testing(page):
@@ -240,6 +262,8 @@ def test_tools(page, model, run_team, monkeypatch):
     model.script("clerk", [Call("orders.total", order="A-1"), Call("orders.refund")], "Done.")
     assert run_team(".", {"order": "A-1", "message": "It broke."}).data == "Done."
     assert "refunded 30.0 under the key" in model.requests[-1].text
+    page.write("web.yaml", "team: web\ntool_files: [web.py]\nflow: {tool: status_of}\n")
+    assert run_team("web.yaml", model.url).data == 404
 
     program = page.write("bin/files-server", f"#!{sys.executable}{MCP_SERVER}")
     program.chmod(0o755)

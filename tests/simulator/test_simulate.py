@@ -34,6 +34,7 @@ BROKEN = {
     "definitions": ("a conversation takes up a deploy", [210, 19, 70, 80]),  # A conversation with an agent.
     "undo": ("a failed task's writes are undone once, or named", [22, 23, 3, 12]),
     "signal_ids": ("a signal is taken once", [22, 23, 3, 12]),
+    "reruns": (REPEATED, [15, 21, 24, 31]),  # A code step.
 }
 
 
@@ -43,6 +44,7 @@ def test_every_promise_holds_under_every_kind_of_fault(tasks):
     faults = ["kill", "pause", "deploy", "outage", "lost replies", "cancel", "reset"]
     wanted = {f"faults: {fault}" for fault in faults}
     wanted |= {"holds: in_doubt", "holds: budget", "children", "continued runs", "undos begun", "waits"}
+    wanted |= {"functions run again"}
     figures = Counter()
     for seed in range(1, 60):
         outcome = simulate(seed, tasks)

@@ -1,7 +1,9 @@
 """The activity that makes one attempt at a model call."""
 
 import asyncio
-from typing import Annotated
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Annotated, Any
 
 from pydantic import Field
 from temporalio import activity
@@ -18,13 +20,16 @@ from retinue.activities.throttle import Busy, Throttle
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
 from retinue.analytics.streams import PieceWriter
+from retinue.endpoints import Endpoint
+from retinue.functions.model_requests import unpack
 from retinue.schemas.errors import Failure, RetinueError, clip
 from retinue.schemas.limits import KIB, MODEL_REPLY_BYTES, in_units
-from retinue.schemas.payloads.calls import Fault, ModelReply, ModelRequest
+from retinue.schemas.payloads.calls import Fault, ModelCall, ModelReply, ModelRequest
 from retinue.schemas.payloads.coordination import Caps
+from retinue.schemas.payloads.functions import RelayedCall
 from retinue.schemas.payloads.revision1 import ShortRequest
 from retinue.schemas.team_file.definition import Model
-from retinue.schemas.value import encode
+from retinue.schemas.value import Value, encode
 from retinue.teams.variables import redacted
 
 # Ordinary text takes 2 to 5 bytes a token. Far fewer tokens than that, and the server dropped some of it.
@@ -53,7 +58,7 @@ class Models:
         self._coordinator = coordinator
         self._throttle = throttle
         self._providers = providers
-        self._ledger = ledger
+        self._ledger, self._values = ledger, values
         self._transcripts = transcripts
         self._prompts = Prompts(values, transcripts)
 
@@ -62,14 +67,21 @@ class Models:
         is_followed = request.streaming is not None
         return await self._ledger.deliver_during(request, self._while_storing(request), at_once=is_followed)
 
+    @activity.defn
+    async def relay_model(self, request: RelayedCall) -> ModelReply:
+        return await self._ledger.deliver_during(
+            request, self._if_admitted(request, partial(self._relay, request))
+        )
+
     async def _while_storing(self, request: ModelRequest | ShortRequest) -> ModelReply:
+        send = partial(self._while_streaming, request)
         if isinstance(request, ShortRequest):
-            return await self._if_admitted(request)
+            return await self._if_admitted(request, send)
         async with self._transcripts.storing(request) as stored:
-            reply = await self._if_admitted(request)
+            reply = await self._if_admitted(request, send)
         return reply.model_copy(update={"stored": dict(stored)})
 
-    async def _if_admitted(self, request: ModelRequest | ShortRequest) -> ModelReply:
+    async def _if_admitted(self, request: ModelCall, send: Callable[[], Awaitable[ModelReply]]) -> ModelReply:
         try:
             if breaker := await self._coordinator.blocking_breaker(request):
                 return ModelReply(barred_by=breaker)
@@ -80,7 +92,7 @@ class Models:
                 f"provider {request.model.provider_name}", _caps_of(request.model)
             ):
                 started = clock.monotonic()
-                reply = await self._while_streaming(request)
+                reply = await send()
                 latency_ms = round((clock.monotonic() - started) * 1000)
         except Busy:
             return ModelReply(busy=True)
@@ -122,16 +134,45 @@ class Models:
         try:
             async with asyncio.timeout(request.timeout):
                 return _checked(prompt, await self._providers.ask(endpoint, request, prompt, draft))
-        except TimeoutError:
-            fault = Fault(
-                kind="timeout", message=f"no reply within {request.timeout:g}s", may_have_acted=True
-            )
         except Exception as error:
-            fault = fault_of(error, endpoint.vendor)
-            self._providers.note_failure(request.model)
-        return ModelReply(
-            fault=fault.model_copy(update={"message": clip(redacted(fault.message, endpoint.secrets), 1000)})
+            return ModelReply(fault=self._fault_of(error, request, endpoint))
+
+    async def _relay(self, request: RelayedCall) -> ModelReply:
+        try:
+            parts = await unpack(request.body, self._values.data_of)
+            endpoint = await self._providers.prepare(request.model, streams=bool(parts[0].get("stream")))
+            _check_speaks(endpoint, request)
+        except (RetinueError, Failure) as error:
+            fault = Fault(kind="permanent", message=str(error), may_have_acted=False, http_status=400)
+            return ModelReply(fault=fault)
+        try:
+            async with asyncio.timeout(request.timeout):
+                reply, body = await self._providers.relay(endpoint, request, parts)
+        except Exception as error:
+            status = {"http_status": getattr(error, "status_code", None)}
+            return ModelReply(fault=self._fault_of(error, request, endpoint).model_copy(update=status))
+        if too_large := _too_large(reply, reply.model_dump(include={"text", "calls"})):
+            return too_large
+        response = Value.of(body)
+        return reply.model_copy(
+            update={"response": await self._values.seal(body) if response.needs_storing else response}
         )
+
+    def _fault_of(self, error: Exception, request: ModelCall, endpoint: Endpoint) -> Fault:
+        if isinstance(error, TimeoutError):
+            return Fault(kind="timeout", message=f"no reply within {request.timeout:g}s", may_have_acted=True)
+        fault = fault_of(error, endpoint.vendor)
+        self._providers.note_failure(request.model)
+        return fault.model_copy(update={"message": clip(redacted(fault.message, endpoint.secrets), 1000)})
+
+
+def _check_speaks(endpoint: Endpoint, request: RelayedCall) -> None:
+    model, is_anthropic = f"the step's model `{request.model}`", endpoint.api == "anthropic"
+    if endpoint.api in ("bedrock", "google-cloud"):
+        raise RetinueError(f"{model} has neither OpenAI's API nor Anthropic's; ask an agent that uses it")
+    if is_anthropic != (request.operation == "messages"):
+        vendor = "anthropic" if is_anthropic else "openai"
+        raise RetinueError(f"{model} does not take this client's requests; use `context.{vendor}()`")
 
 
 def _caps_of(model: Model) -> Caps:
@@ -141,12 +182,16 @@ def _caps_of(model: Model) -> Caps:
     return Caps(concurrency=provider.concurrency, rates=[(per_minute, 60)] if per_minute else [])
 
 
+def _too_large(reply: ModelReply, message: Any) -> ModelReply | None:
+    if (size_bytes := len(encode(message))) <= MODEL_REPLY_BYTES:
+        return None
+    said = f"the reply is {in_units(size_bytes)}, and the limit is {in_units(MODEL_REPLY_BYTES)}"
+    return ModelReply(fault=Fault(kind="too_large", message=said, may_have_acted=True), usage=reply.usage)
+
+
 def _checked(prompt: FullPrompt, reply: ModelReply) -> ModelReply:
-    if (size_bytes := len(encode(reply.message))) > MODEL_REPLY_BYTES:
-        message = f"the reply is {in_units(size_bytes)}, and the limit is {in_units(MODEL_REPLY_BYTES)}"
-        return ModelReply(
-            fault=Fault(kind="too_large", message=message, may_have_acted=True), usage=reply.usage
-        )
+    if too_large := _too_large(reply, reply.message):
+        return too_large
     sent_bytes = prompt.text_bytes
     if reply.usage and sent_bytes > max(
         _LONG_PROMPT_BYTES, reply.usage.input_tokens * _TRIMMED_BYTES_PER_TOKEN

@@ -37,6 +37,8 @@ class Connection:
     family: str
     """The name that says which model this is, in lower case. A deployment's own name may not."""
     close: Callable[[], Awaitable[None]]
+    client: Any
+    """The client of the provider's SDK."""
 
 
 def connect(endpoint: Endpoint, model: Model) -> Connection:
@@ -60,7 +62,11 @@ def connect(endpoint: Endpoint, model: Model) -> Connection:
         own_profile,
     )
     return Connection(
-        endpoint, kind(endpoint.model, provider=provider, profile=profile), known_as.lower(), close
+        endpoint,
+        kind(endpoint.model, provider=provider, profile=profile),
+        known_as.lower(),
+        close,
+        provider.client,
     )
 
 

@@ -15,10 +15,12 @@ from retinue.activities.models.drafts import OPENS_NO_TAG, Draft, text_in
 from retinue.activities.models.faults import BrokenStream
 from retinue.activities.models.messages import messages_of
 from retinue.activities.models.prompts import FullPrompt
+from retinue.activities.models.relay import relay
 from retinue.activities.models.replies import refused_generation, reply_of
 from retinue.activities.models.settings import constrained_to, parameters_of, settings_of
 from retinue.endpoints import Endpoint
 from retinue.schemas.payloads.calls import ModelCall, ModelReply
+from retinue.schemas.payloads.functions import RelayedCall
 from retinue.schemas.team_file.definition import Model
 
 ServeLocally = Callable[[str], Awaitable[Endpoint]]
@@ -79,6 +81,12 @@ class Providers:
             self._open_no_tag.discard(connection.family)
         reply = reply_of(response, tools, endpoint)
         return prompted_tools.unwrap_reply(reply) if prompted else reply
+
+    async def relay(
+        self, endpoint: Endpoint, request: RelayedCall, parts: list[Any]
+    ) -> tuple[ModelReply, str]:
+        """Send a request that a function has written. Returns the reply, and the response's body."""
+        return await relay(self._connections[_key_of(endpoint, request.model)], request, parts)
 
 
 def _key_of(endpoint: Endpoint, model: Model) -> tuple[Endpoint, str]:

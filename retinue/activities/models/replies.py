@@ -13,25 +13,25 @@ from retinue.schemas.payloads.calls import Fault, ModelReply, Usage
 from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
 from retinue.schemas.value import as_text
 
-_FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
+FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
     "length": "cut_off",
     "model_length": "cut_off",  # Mistral
     "content_filter": "declined",
     "sensitive": "declined",  # Zhipu
 }
 # The server broke off, and sent what it had under HTTP 200: OpenRouter, vLLM, DeepSeek and Zhipu.
-_BROKEN_OFF = ("error", "abort", "insufficient_system_resource", "network_error")
+BROKEN_OFF = ("error", "abort", "insufficient_system_resource", "network_error")
 
 
 def reply_of(response: ai.ModelResponse, tools: list[ToolOffer], endpoint: Endpoint) -> ModelReply:
     details, usage = response.provider_details or {}, _usage_of(response, endpoint)
     given = details.get("finish_reason")
-    if (finish := response.finish_reason or given) in _BROKEN_OFF:
-        return _broken_off(given or finish, usage)
+    if (finish := response.finish_reason or given) in BROKEN_OFF:
+        return broken_off(given or finish, usage)
     # OpenAI's chat API sends the usage last, so that too shows that a stream has ended. The others send it early.
     is_chat = not endpoint.api.endswith(("-responses", "anthropic", "google", "google-cloud", "bedrock"))
     if endpoint.streams and not (given or (usage if is_chat else finish)):
-        return _broken_off("its stream ended early", None)
+        return broken_off("its stream ended early", None)
     text = "".join(part.content for part in response.parts if isinstance(part, ai.TextPart))
     parameters = {tool.name: tool.parameters for tool in tools}
     calls = [
@@ -47,7 +47,7 @@ def reply_of(response: ai.ModelResponse, tools: list[ToolOffer], endpoint: Endpo
         message=message | {"metadata": {"provider": endpoint.provider_name}},
         text=text or str(details.get("refusal") or details.get("block_reason_message") or ""),
         calls=calls,
-        finish=_FINISHES.get(finish, "complete"),
+        finish=FINISHES.get(finish, "complete"),
         usage=usage,
     )
 
@@ -76,7 +76,7 @@ def _calls_in(text: str) -> list[ai.ToolCallPart]:
     return []
 
 
-def _broken_off(why: str, usage: Usage | None) -> ModelReply:
+def broken_off(why: str, usage: Usage | None) -> ModelReply:
     fault = Fault(kind="transient", message=f"the server broke off ({why})", may_have_acted=True)
     return ModelReply(fault=fault, usage=usage)
 

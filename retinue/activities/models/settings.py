@@ -63,6 +63,10 @@ def constrained_to(schema: JsonSchema) -> ModelRequestParameters:
     )
 
 
+def headers_of(request: ModelCall) -> dict[str, str]:
+    return {AGENT_HEADER: request.agent.encode("unicode_escape").decode(), REQUEST_HEADER: request.request_id}
+
+
 def settings_of(request: ModelCall, prompt: FullPrompt, connection: Connection) -> Any:
     model, endpoint = request.model, connection.endpoint
     settings = model.model_dump(
@@ -71,10 +75,7 @@ def settings_of(request: ModelCall, prompt: FullPrompt, connection: Connection) 
     if model.reasoning is not None:
         settings["thinking"] = model.reasoning != "none" and _effort_within_cap(model, connection)
     _adjust_for_vendor(settings, model, connection)
-    headers = {
-        AGENT_HEADER: request.agent.encode("unicode_escape").decode(),
-        REQUEST_HEADER: request.request_id,
-    }
+    headers = headers_of(request)
     if prompt.earlier_replies:
         headers[EARLIER_REPLIES_HEADER] = str(prompt.earlier_replies)
     if isinstance(request, ModelRequest) and request.compaction:
@@ -117,10 +118,10 @@ def _adjust_for_vendor(settings: dict[str, Any], model: Model, connection: Conne
             settings.pop("extra_body", None)  # The connection adds it.
         case "alibaba" if connection.endpoint.api != "openai-responses":
             settings.pop("thinking", None)
-            _cap_for_dashscope(settings, model, connection.family)
+            cap_for_dashscope(settings, model, connection.family)
 
 
-def _cap_for_dashscope(settings: dict[str, Any], model: Model, family: str) -> None:
+def cap_for_dashscope(settings: dict[str, Any], model: Model, family: str) -> None:
     """There, `max_tokens` leaves thinking out. So send the cap that covers both, or divide it between them."""
     cap, body = settings["max_tokens"], dict(model.extra_body or {})
     if model.reasoning is not None:

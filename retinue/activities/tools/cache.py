@@ -19,7 +19,7 @@ class ToolCache:
 
     @staticmethod
     def key(request: ToolRequest, arguments: Any) -> str:
-        return digest(request.tenant, request.tool, arguments)
+        return digest(request.tenant, request.tool, arguments, request.private)
 
     def get(self, key: str, seconds: float) -> ToolReply | None:
         began, reply = self._results.get(key, (float("-inf"), None))

@@ -31,7 +31,7 @@ from retinue.schemas.payloads.computations import NormalizeArguments
 from retinue.schemas.value import Value, encode
 from retinue.teams.load import LoadedTeam
 from retinue.teams.tools.decorator import Tool, ToolContext
-from retinue.teams.variables import credentials
+from retinue.teams.tools.resources import OpenResources
 
 _WAS_RESET = "the workflow was reset, and the run before may have made this call"
 _NOT_AS_APPROVED = "the tool has changed, and would not get the arguments that were approved"
@@ -54,20 +54,15 @@ class Tools:
         writes: Background,
         coordinator: CoordinatorClient,
         *,
-        has_secrets: bool,
+        results: Results,
+        resources: OpenResources,
         start_tool: StartTool,
     ) -> None:
         self._coordinator = coordinator
         self._memory = memory
         self._cache = ToolCache()
         self._tools = team.tools
-        providers = [
-            it.provider for models in team.definition.models.values() for it in models if it.provider
-        ]
-        results = Results(
-            credentials(name for it in providers for name in it.header_variables(only_secrets=True)),
-            has_secrets,
-        )
+        self._resources = resources
         self._runs = Runs(start_tool, results, values, writes, coordinator)
         self._ledger = ledger
         self._values = values
@@ -126,14 +121,16 @@ class Tools:
             request.is_covered and request.pinning and has_other_parameters(tool, request.pinning.parameters)
         ):
             raise await self._changed(await self._normalize(tool, arguments))
-        context = ToolContext(request.trace_id, request.tenant, request.idempotency_key)
+        context = ToolContext(request.trace_id, request.tenant, request.idempotency_key, request.private)
         try:
             return Call(
                 request,
                 tool,
                 arguments,
                 context,
-                tool.keywords(arguments, context) | tool.attempt_keywords(request),
+                tool.keywords(arguments, context)
+                | tool.attempt_keywords(request)
+                | self._resources.keywords(tool.resources),
             )
         except Exception as error:
             raise _wrong_arguments(error) from None

@@ -18,7 +18,8 @@ from typing import Any
 
 from retinue.activities.tools.results import Results, fault
 from retinue.schemas.payloads.calls import Fault
-from retinue.teams.tools.decorator import ToolContext, ToolFile, load_tools
+from retinue.teams.tools.decorator import Tool, ToolContext, ToolFile, load_tools
+from retinue.teams.tools.resources import OpenResources
 
 _LOAD_SECONDS = 120
 
@@ -85,14 +86,25 @@ def _serve(channel: Connection) -> None:
     channel.recv()
     threading.Thread(target=_end_with_the_worker, args=(channel,), daemon=True).start()
     try:
-        returned = tool.function(**tool.keywords(job.arguments, job.context))
-        outcome = job.results.of_return(
-            asyncio.run(_awaited(returned)) if inspect.isawaitable(returned) else returned
-        )
+        outcome = job.results.of_return(_call(tool, job))
     except BaseException as error:
         outcome = job.results.of_error(job.tool, error)
     sys.stdout.flush()
     channel.send(outcome)
+
+
+def _call(tool: Tool, job: Job) -> Any:
+    """The process opens the tool's resources for this one call."""
+    with asyncio.Runner() as runner:
+        resources = OpenResources()
+        runner.run(resources.open(tool.resources.values()))
+        try:
+            keywords = tool.keywords(job.arguments, job.context) | resources.keywords(tool.resources)
+            returned = tool.function(**keywords)
+            return runner.run(_awaited(returned)) if inspect.isawaitable(returned) else returned
+        finally:
+            with suppress(Exception):
+                runner.run(resources.aclose())
 
 
 async def _awaited(awaitable: Any) -> Any:

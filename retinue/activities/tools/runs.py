@@ -60,7 +60,13 @@ class Runs:
         async with self._processes:
             process = ToolProcess()
             try:
-                job = Job(tool.file, tool.spec.name, call.arguments, call.context, self._results)
+                job = Job(
+                    tool.file,
+                    tool.spec.name,
+                    call.arguments,
+                    call.context,
+                    self._results.hiding(request.private),
+                )
                 if refusal := await asyncio.to_thread(process.load, job):
                     return ToolReply(fault=refusal)
                 # The tool may have been frozen while the call waited for its process.
@@ -140,7 +146,7 @@ class Runs:
         try:
             data = await asyncio.shield(running.result)
         except Crash as crash:
-            return ToolReply(fault=self._results.of_error(request.tool, crash.error))
+            return ToolReply(fault=self._results.hiding(request.private).of_error(request.tool, crash.error))
         await self._values.store_files(data)
         return await self.reply_with(data, ToolReply())
 

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from retinue.teams.tools.event_loop import tool_loop
-
 
 class Running(Protocol):
     """A tool call in progress. If the tool raises, `result` fails with a `Crash`."""
@@ -26,7 +24,13 @@ StartTool = Callable[[Callable[[], Any], Callable[[Any], Any]], Running]
 class InThread:
     """One call, sync or async, in a daemon thread: a tool that hangs cannot keep a worker alive."""
 
-    def __init__(self, call: Callable[[], Any], convert: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        call: Callable[[], Any],
+        convert: Callable[[Any], Any],
+        loop: Callable[[], asyncio.AbstractEventLoop],
+    ) -> None:
+        self._loop = loop
         self._coroutine: Future[Any] | None = None
         self._abandoned = False
         self._result: Future[Any] = Future()
@@ -47,7 +51,7 @@ class InThread:
         try:
             returned = call()
             if inspect.isawaitable(returned):
-                self._coroutine = asyncio.run_coroutine_threadsafe(_wrap_exits(returned), tool_loop())
+                self._coroutine = asyncio.run_coroutine_threadsafe(_wrap_exits(returned), self._loop())
                 if self._abandoned:
                     self._coroutine.cancel()
                 returned = self._coroutine.result()

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,17 +13,33 @@ import typer
 from retinue.cli.commands.teams import load, mention_the_model
 from retinue.cli.options import Model, blocking, connected
 from retinue.cli.output import say
+from retinue.schemas.errors import RetinueError
 
 
-@blocking
-async def worker(
+def worker(
     teams: Annotated[list[str], typer.Argument(metavar="TEAM...", help="Teams' files or folders.")],
     model: Model = None,
     metrics: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
     ] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="For development: start again when a team's folder changes.")
+    ] = False,
 ) -> None:
     """Serve teams until stopped. Ctrl-C or SIGTERM lets the calls in flight finish."""
+    if not reload:
+        _serve(teams, model, metrics)
+        return
+    from retinue.cli.reloading import serve_and_reload
+
+    if missing := [team for team in teams if not Path(team).exists()]:
+        raise RetinueError(f"there is no team at {missing[0]}")
+    options = {"--model": model, "--metrics": metrics}
+    serve_and_reload(teams, [f"{flag}={value}" for flag, value in options.items() if value is not None])
+
+
+@blocking
+async def _serve(teams: list[str], model: str | None, metrics: str | None) -> None:
     loaded = [load(team, model) for team in teams]
     stop = asyncio.Event()
     # Each call in flight has a socket, and the usual soft limit is 1,024 files.

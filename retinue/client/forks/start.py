@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -13,7 +14,7 @@ from retinue.client.forks.plans import plan_fork
 from retinue.client.memory import Memories
 from retinue.client.task import TaskHandle
 from retinue.client.tasks import Tasks
-from retinue.schemas.errors import RetinueError
+from retinue.schemas.errors import NotFound, RetinueError
 from retinue.schemas.memory import Access, Shelf
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.undo import undo_id
@@ -59,6 +60,9 @@ class Forks(Tasks, Memories):
             options.setdefault(
                 "history", await (await self.task(original)).history() if is_masked else history
             )
+        if "private" not in options and await self.has_task(original):
+            with suppress(NotFound):  # The first run of a long task may have left Temporal.
+                options["private"] = await (await self.task(original)).private()
         if plan.lost:
             log.warning(
                 "These run again, as the ledger does not have their results: %s", ", ".join(plan.lost[:10])

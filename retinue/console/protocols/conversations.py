@@ -29,6 +29,8 @@ _WAITS: dict[int | str, dict[str, Any]] = {**STREAMS, 202: {"description": "The 
 class NewConversation(Strict):
     team: str = Field(pattern=f"^{NAME}$")
     tenant: Tenant = None
+    private: dict[str, Any] | None = None
+    """Values for the conversation's tools and functions, which no model or ledger is given."""
 
 
 class NewMessage(Strict):
@@ -62,7 +64,7 @@ async def start_conversation(
     tenant = caller.tenant_for(new.tenant)
     await service.working(client, new.team)
     id = task_ids.make(caller.name, "chat", new.team, *([tenant, key] if key else []))
-    if (await client.converse(ServedName(new.team), id=id, tenant=tenant)).attached:
+    if (await client.converse(ServedName(new.team), id=id, tenant=tenant, private=new.private)).attached:
         response.status_code = 200
     return await _view(client, caller, id)
 

@@ -224,6 +224,8 @@ class Fault(Frozen):
     context_tokens: int | None = omitted(None)
     """The model's window, if the server has stated it."""
     question: Question | None = omitted(None)
+    http_status: int | None = omitted(None)
+    """For a request that a function has written, what the server answered."""
 
     @property
     def may_be_running(self) -> bool:
@@ -332,6 +334,8 @@ class ModelReply(Reply):
     """The provider's caps left no room. With this or `barred_by`, no request was sent."""
     stored: dict[str, Value] = omitted({})
     """As much of the request's `store` as ClickHouse took in time."""
+    response: Value | None = omitted(None)
+    """For a request that a function has written, the body of the response as text."""
 
 
 class Pinning(Frozen):
@@ -373,6 +377,7 @@ class ToolRequest(Attempt):
     """The call has lost so many workers that it is not to run in the process of another."""
     is_for_an_agent: bool = omitted(False)
     answered: Answered | None = omitted(None)
+    private: dict[str, Any] = omitted({})
     ancestors: list[RunId] = omitted([])
     """For a sub-team's write, the runs above it. A reset ends one of them, and leaves the sub-team running."""
 

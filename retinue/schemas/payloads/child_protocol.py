@@ -3,7 +3,7 @@
 Amounts are running totals, so that two signals that cross can be taken in either order.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -122,6 +122,7 @@ class ChildInput(Frozen):
     earlier_writes: Writes | None = omitted(None)
     undone: dict[str, UndoOutcome] = omitted({})
     sharers: dict[str, list[str]] = omitted({})
+    private: dict[str, Any] = omitted({})
     parent_run_id: str = omitted("")
     """The run that made this input. After a reset, Temporal may start a child with it again, for another run."""
 

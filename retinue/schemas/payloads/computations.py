@@ -78,6 +78,8 @@ class Store(Request):
     activity = "store"
 
     data: Any
+    seals: bool = omitted(False)
+    """It is to be encrypted even if the team has no secrets."""
 
 
 class Fetch(Request):

@@ -242,6 +242,8 @@ class History(Mutable):
     turns: dict[str, RoundTurns] = Field(default_factory=dict)
     dialogue: Log = Field(default_factory=Log)
     """Each message with its answer, since the last round in which every agent had a turn."""
+    chat: Log | None = omitted(None)
+    """In a team that has a code step, each message and each answer as it was."""
     last_round: int = 0
     given: list[Message] = omitted([])
     """In a task that is no conversation, the earlier messages that its caller has sent with it."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -143,6 +143,7 @@ class Leftovers(Frozen):
     outcomes: dict[str, UndoOutcome]
     sharers: dict[str, list[str]]
     secrets: Secrets
+    private: dict[str, Any] = omitted({})
     by: str = Field("user", min_length=1, max_length=200)
 
 

@@ -60,6 +60,9 @@ def _granted(grant: Any) -> Any:
     return {"tool": grant} if isinstance(grant, str) else grant
 
 
+Grants = list[Annotated[Grant, Shorthand(_granted)]]
+
+
 class Agent(Section):
     name: Name
     role: str = ""
@@ -70,7 +73,7 @@ class Agent(Section):
     """A template, for the system prompt."""
     llm: LlmOrName = Field(default_factory=Llm)
     """Merged over the team's."""
-    tools: list[Annotated[Grant, Shorthand(_granted)]] = Field(default_factory=list)
+    tools: Grants = Field(default_factory=list)
     """Its grants. It can call nothing else."""
     output_schema: Schema = None
     """The shape of its answer. By default, text."""

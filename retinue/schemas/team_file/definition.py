@@ -149,7 +149,7 @@ class Definition(Frozen):
     format: Literal[1] = 1
     team: Team
     models: dict[str, list[Model]]
-    """For each agent: its model, then its fallbacks."""
+    """For each role: its model, then its fallbacks. A code step may have none."""
     tools: dict[str, ToolSpec]
     kept: list[str]
     """The steps whose results something reads. A task forgets the others."""
@@ -158,6 +158,8 @@ class Definition(Frozen):
     teams: dict[str, "Definition"] = Field(default_factory=dict)
     """Its sub-teams, by their paths as written."""
     embedding: Embedding = Embedding()
+    validated: list[str] = omitted([])
+    """The agents whose answers have to pass the validators of a pydantic class, which only a worker has."""
 
     @cached_property
     def version(self) -> str:
@@ -165,7 +167,12 @@ class Definition(Frozen):
 
     @cached_property
     def agents(self) -> dict[str, Agent]:
-        return {agent.name: agent for agent in self.team.agents}
+        """With the role of each code step, under the step's id."""
+        return {role.name: role for _, role in self.team.roles()}
+
+    @cached_property
+    def has_code_steps(self) -> bool:
+        return any(any(it.team.code_steps()) for it in self.family())
 
     @cached_property
     def has_sensitive_tools(self) -> bool:
@@ -206,8 +213,10 @@ class Definition(Frozen):
 
     @cached_property
     def lets_agents_wait(self) -> bool:
-        """Whether an agent may wait for a signal, which can then have any name."""
-        return any(WAIT_TOOL in it.tools and it.tools[WAIT_TOOL].waits for it in self.family())
+        """Whether an agent or a function may wait for a signal, which can then have any name."""
+        return self.has_code_steps or any(
+            WAIT_TOOL in it.tools and it.tools[WAIT_TOOL].waits for it in self.family()
+        )
 
     @cached_property
     def has_contracts(self) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from retinue.schemas.base import (
     Count,
@@ -24,7 +24,10 @@ from retinue.schemas.base import (
 from retinue.schemas.bus import Topic
 from retinue.schemas.errors import suggest
 from retinue.schemas.notice import ChannelOrUrl
+from retinue.schemas.team_file.agent import Agent, Grants
+from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.fields import JsonSchema, Schema, json_schema
+from retinue.schemas.team_file.llm import Llm, LlmOrName
 from retinue.schemas.team_file.verdict import Review
 
 
@@ -375,6 +378,52 @@ class SleepStep(Step):
     """A duration, or `{until: TIME}`. The step passes its input on."""
 
 
+def _check_function(run: str) -> str:
+    if not re.fullmatch(r".+\.py:[^\W\d]\w*(#\d+)?", run):
+        raise Mistake(f"`{run}` does not name a function", "write FILE.py:NAME, such as agent.py:main")
+    return run
+
+
+class RunStep(Step):
+    kind = "run"
+
+    run: Annotated[str, AfterValidator(_check_function)]
+    """An async function of `(context, input)`, as FILE.py:NAME."""
+    may_ask: Annotated[list[str], OrOne] = Field(default_factory=list, alias="agents")
+    """The agents that the function may ask."""
+    tools: Grants = Field(default_factory=list)
+    """Its grants. It can call nothing else through `context`."""
+    llm: LlmOrName = Field(default_factory=Llm)
+    """The model behind `context.openai()` and `context.anthropic()`. Merged over the team's."""
+    budget: Budget = Field(default_factory=Budget)
+    """For the function's own requests, over one task."""
+    retries: Count = 2
+    """Further attempts at a request that fails."""
+    timeout: Seconds = 120
+    """For one request."""
+    idle_timeout: Seconds = 600
+    """The longest that the function may run without using `context`."""
+    max_calls: int = Field(10_000, ge=1)
+    """The cap on its uses of `context`."""
+
+    def agents(self) -> Iterator[tuple[Location, str]]:
+        return ((("agents", index), name) for index, name in enumerate(self.may_ask))
+
+    @property
+    def file(self) -> str:
+        return self.run.rpartition(":")[0]
+
+    @property
+    def subject(self) -> str:
+        return self.run.rpartition(":")[2].partition("#")[0]
+
+    @property
+    def role(self) -> Agent:
+        """The function as the engine sees it: an agent that is named after the step."""
+        keys = {key: getattr(self, key) for key in ("tools", "llm", "budget", "retries", "timeout")}
+        return Agent.model_construct(name=self.id, **keys)
+
+
 KINDS: dict[str, type[Step]] = {kind.kind: kind for kind in Step.__subclasses__()}
 
 
@@ -415,7 +464,8 @@ AnyStep = Annotated[
     | Annotated[TeamStep, Tag("<team>")]
     | Annotated[PublishStep, Tag("<publish>")]
     | Annotated[WaitStep, Tag("<wait_for>")]
-    | Annotated[SleepStep, Tag("<sleep>")],
+    | Annotated[SleepStep, Tag("<sleep>")]
+    | Annotated[RunStep, Tag("<run>")],
     Discriminator(lambda step: f"<{_kind_of(step)}>"),
     BeforeValidator(_check_one_kind),
 ]

@@ -23,7 +23,16 @@ from retinue.schemas.team_file.budget import TeamBudget
 from retinue.schemas.team_file.fields import JsonSchema, Schema, json_schema
 from retinue.schemas.team_file.llm import Llm, LlmOrName, Provider
 from retinue.schemas.team_file.mcp import McpServer
-from retinue.schemas.team_file.steps import ApprovalStep, HoldSettings, Judged, Step, Steps, ToolStep, walk
+from retinue.schemas.team_file.steps import (
+    ApprovalStep,
+    HoldSettings,
+    Judged,
+    RunStep,
+    Step,
+    Steps,
+    ToolStep,
+    walk,
+)
 
 Advice = Literal[
     "unapproved_write",
@@ -92,7 +101,7 @@ class Team(Section):
     """Tasks for which this gives the same value run one at a time."""
     silence: Annotated[list[Advice], OrOne] = Field(default_factory=list)
     """Kinds of advice that `retinue check` should not print."""
-    agents: list[Agent]
+    agents: list[Agent] = Field(default_factory=list)
     flow: Steps
     """Steps that run in order."""
     output: Template = None
@@ -103,6 +112,14 @@ class Team(Section):
     def steps(self) -> Iterator[tuple[Location, Step]]:
         yield from walk(self.flow, ("flow",))
         yield from walk(self.finally_ or (), ("finally",))
+
+    def code_steps(self) -> Iterator[tuple[Location, RunStep]]:
+        return ((at, step) for at, step in self.steps() if isinstance(step, RunStep))
+
+    def roles(self) -> Iterator[tuple[Location, Agent]]:
+        """All that have a model, a budget and grants of their own: the agents, and the code steps."""
+        yield from ((("agents", index), agent) for index, agent in enumerate(self.agents))
+        yield from ((at, step.role) for at, step in self.code_steps())
 
     @property
     def input_json_schema(self) -> JsonSchema:
@@ -118,7 +135,7 @@ class Team(Section):
         return [re.sub(r"\[[\d*]*]", "", path).strip().split(".") for path in self.sensitive]
 
     def tool_uses(self) -> list[Grant | ToolStep]:
-        grants = [grant for agent in self.agents for grant in agent.tools]
+        grants = [grant for _, role in self.roles() for grant in role.tools]
         return [*grants, *(step for _, step in self.steps() if isinstance(step, ToolStep))]
 
     def tools_used(self) -> list[str]:

@@ -26,7 +26,7 @@ def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None
     working = {name for _, name in [*team.workers(), *team.judges(), *team.consulted_agents()]}
     names: set[str] = set()
     for index, agent in enumerate(team.agents):
-        at = ("agents", index)
+        at: Location = ("agents", index)
         if agent.name in names:
             report.error((*at, "name"), f"two agents are named `{agent.name}`", "rename one")
         names.add(agent.name)
@@ -47,6 +47,10 @@ def check_agents(team: Team, tools: dict[str, ToolSpec], report: Report) -> None
             with report.catching((*at, "forbid", position)):
                 patterns.compiled(pattern)
         _check_grants(agent, tools, at, report)
+    for at, step in team.code_steps():
+        if step.id in names:
+            report.error(at, f"`{step.id}` is the name of an agent too", "give this step another `id`")
+        _check_grants(step.role, tools, at, report)
 
 
 def _check_grants(agent: Agent, tools: dict[str, ToolSpec], agent_at: Location, report: Report) -> None:
@@ -78,9 +82,9 @@ def check_budgets(
         _check_budget(task_budget, model, ("budget",), report)
         for period, budget in team.budget.periods.items():
             _check_budget(budget, model, ("budget", period), report)
-    for index, agent in enumerate(team.agents):
-        for model in models.get(agent.name, ()):
-            _check_budget(agent.budget, model, ("agents", index, "budget"), report)
+    for at, role in team.roles():
+        for model in models.get(role.name, ()):
+            _check_budget(role.budget, model, (*at, "budget"), report)
 
 
 def _check_budget(budget: Budget, model: Model, at: Location, report: Report) -> None:

@@ -24,6 +24,7 @@ from retinue.schemas.team_file.steps import (
     ParallelStep,
     PublishStep,
     RepeatStep,
+    RunStep,
     SleepStep,
     Step,
     SupervisorStep,
@@ -256,7 +257,7 @@ class FlowCheck(ExpressionCheck):
             below = self._sub_teams[step.team][0]
             has_agents = any(member.team.agents for member in below.family())
             return [f"any agent that `{below.team.name}` shows it to"] if has_agents else []
-        return [f"`{name}`" for _, name in step.agents()][:1]
+        return [] if isinstance(step, RunStep) else [f"`{name}`" for _, name in step.agents()][:1]
 
     def _body(self, steps: Sequence[Step], context: Context, at: Location) -> Outcome:
         return self._sequence(steps, context.with_names(previous=context.names["args"]), at)
@@ -300,6 +301,14 @@ class FlowCheck(ExpressionCheck):
     @_step.register
     def _handoff(self, step: HandoffStep, context: Context, at: Location) -> Outcome:
         return reduce(or_, [self._answer_of(name, context) for name in step.handoff]), {}
+
+    @_step.register
+    def _code(self, step: RunStep, context: Context, at: Location) -> Outcome:
+        for index, grant in enumerate(step.tools):
+            self._check_grant(grant, context, (*at, "tools", index))
+        for name in step.may_ask:
+            self._answer_of(name, context.with_names(args=ANYTHING, previous=ANYTHING))
+        return self._declared_result(step), {}
 
     @_step.register
     def _sub_team(self, step: TeamStep, context: Context, at: Location) -> Outcome:

@@ -10,7 +10,7 @@ from retinue.teams.check.report import Report
 
 
 def check_memory(team: Team, tools: dict[str, ToolSpec], folder: Path, report: Report) -> None:
-    curator, names = team.memory.curator, [agent.name for agent in team.agents]
+    curator, names = team.memory.curator, [role.name for _, role in team.roles()]
     if curator is not None and curator not in names:
         remedy = suggest(curator, names, "add it to `agents`")
         report.error(("memory", "curator"), f"unknown agent `{curator}`", remedy)
@@ -21,12 +21,12 @@ def check_memory(team: Team, tools: dict[str, ToolSpec], folder: Path, report: R
     def changes_knowledge(name: str) -> bool:
         return name in tools and tools[name].layer == "knowledge" and tools[name].effect != "read"
 
-    for index, agent in enumerate(team.agents):
+    for at, agent in team.roles():
         for position, grant in enumerate(agent.tools):
             if changes_knowledge(grant.tool) and agent.name != curator:
                 named = "grant it `case.write`" if curator else f"write `memory: {{curator: {agent.name}}}`"
                 problem = f"only the curator changes knowledge, and `{agent.name}` is not the curator"
-                report.error(("agents", index, "tools", position), problem, named)
+                report.error((*at, "tools", position), problem, named)
     for at, step in team.steps():
         if isinstance(step, ToolStep) and changes_knowledge(step.tool):
             report.error((*at, "tool"), "only the curator changes knowledge", "give it a step, and the grant")

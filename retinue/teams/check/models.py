@@ -22,10 +22,10 @@ _SCHEDULES = {
 
 def check_models(team: Team, models: dict[str, list[Model]], report: Report) -> None:
     seen: set[str] = set()
-    for index, agent in enumerate(team.agents):
-        at: Location = ("agents", index, "llm") if agent.llm.model else ("llm",)
+    for place, agent in team.roles():
+        at: Location = (*place, "llm") if agent.llm.model else ("llm",)
         for model in models.get(agent.name, ()):
-            if agent.tools and _refuses_tools(model):
+            if place[0] == "agents" and agent.tools and _refuses_tools(model):
                 problem = (
                     f"`{model}` refuses the tools of `{agent.name}` on Chat Completions while it reasons"
                 )

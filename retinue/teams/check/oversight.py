@@ -11,6 +11,7 @@ from retinue.schemas.team_file.steps import (
     ApprovalStep,
     FailStep,
     Judged,
+    RunStep,
     Step,
     SwitchStep,
     ToolStep,
@@ -35,6 +36,7 @@ def check_oversight(team: Team, tools: dict[str, ToolSpec], report: Report) -> N
         # A write that can be undone needs no advice.
         names = [step.tool] if isinstance(step, ToolStep) and not step.undo else []
         granted = [grant for _, name in step.agents() if name in agents for grant in agents[name].tools]
+        granted += step.tools if isinstance(step, RunStep) else []
         names += [grant.tool for grant in granted if grant.approval is None and not grant.undo]
         for spec in (tools[name] for name in names if name in tools):
             if spec.effect == "write" and not (spec.approval or spec.undo):

@@ -38,8 +38,8 @@ def check_undos(team: Team, tools: dict[str, Tool], report: Report) -> None:
 
 
 def _uses(team: Team) -> Iterator[tuple[Location, str, str | None]]:
-    for index, agent in enumerate(team.agents):
-        yield from ((("agents", index, "tools", n), it.tool, it.undo) for n, it in enumerate(agent.tools))
+    for at, role in team.roles():
+        yield from (((*at, "tools", n), it.tool, it.undo) for n, it in enumerate(role.tools))
     yield from ((at, step.tool, step.undo) for at, step in team.steps() if isinstance(step, ToolStep))
 
 

@@ -10,9 +10,9 @@ from retinue.teams.check.schemas import checked_schema
 
 def check_waits(team: Team, tools: dict[str, ToolSpec], report: Report) -> None:
     waiting_tools = {name for name, spec in tools.items() if spec.waits}
-    for index, agent in enumerate(team.agents):
+    for at, agent in team.roles():
         for position, grant in enumerate(agent.tools):
-            place = ("agents", index, "tools", position)
+            place = (*at, "tools", position)
             if grant.tool in waiting_tools and grant.max is None:
                 remedy = f"write `{{tool: {grant.tool}, max: 1h}}`"
                 report.error(

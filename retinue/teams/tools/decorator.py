@@ -26,6 +26,7 @@ from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_i
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.teams.problems import Problem, TeamError
 from retinue.teams.tools.modules import run_file, sources_of
+from retinue.teams.tools.resources import Resource, resource_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,6 +55,8 @@ class ToolContext:
     trace_id: str
     tenant: str
     idempotency_key: str
+    private: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    """The values that the task's caller gave as `private`."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Tool(ABC):
     file: ToolFile | None = None
     undo: "Tool | None" = None
     """Its undo, if that was given as a function."""
+    resources: Mapping[str, Resource] = field(default_factory=dict)
+    """By the parameter that takes each."""
 
     @abstractmethod
     def keywords(self, arguments: dict[str, Any], context: ToolContext) -> dict[str, Any]:
@@ -206,6 +211,7 @@ def tool(
             raise Mistake(f"`{tool_name}` is an async generator", "return a list in place of `yield`")
         hints = get_type_hints(function, include_extras=True)
         arguments, context_parameter = _arguments_of(function, hints)
+        resources = {key: found for key, hint in hints.items() if (found := resource_in(hint))}
         spec = ToolSpec(
             name=tool_name,
             description=inspect.getdoc(function) or "",
@@ -227,7 +233,15 @@ def tool(
         setattr(
             holder,
             _ATTRIBUTE,
-            _FunctionTool(spec, holder, arguments, context_parameter, is_isolated=isolated, undo=undo_tool),
+            _FunctionTool(
+                spec,
+                holder,
+                arguments,
+                context_parameter,
+                is_isolated=isolated,
+                undo=undo_tool,
+                resources=resources,
+            ),
         )
         return cast(Function, holder)
 
@@ -254,7 +268,7 @@ def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[
             raise Mistake(f"a tool cannot take `{parameter}`", "give each parameter a name")
         if hint in (ToolContext, ToolContext | None):
             context_parameter = parameter.name
-        else:
+        elif resource_in(hint) is None:
             # Aliases let a parameter be called `schema` or `json`, which pydantic keeps for itself.
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[f"field_{len(fields)}"] = (Annotated[hint, Field(alias=parameter.name)], default)

@@ -28,6 +28,11 @@ def run_file(source: Path, as_read: Mapping[str, bytes] | None = None) -> Module
     return module
 
 
+def module_of(source: Path) -> ModuleType:
+    """The module that the last run of this file made."""
+    return sys.modules[f"{_folder_of(source).__name__}.{source.stem}"]
+
+
 def sources_of(source: Path) -> dict[str, bytes]:
     """The files of this one's folder that have been run, by path, as they were then."""
     return dict(_folder_of(source).__sources__)

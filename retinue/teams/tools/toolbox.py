@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from retinue.schemas.base import Location, Mistake
 from retinue.schemas.errors import suggest
 from retinue.schemas.team_file.team import Team
-from retinue.teams.builder import Built
+from retinue.teams.built import Built
 from retinue.teams.check import Report
 from retinue.teams.document import Source
 from retinue.teams.problems import TeamError
@@ -23,8 +24,7 @@ def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
     }
     at: Location = ()
     try:
-        for index, name in enumerate(team.tool_files):
-            at = ("tool_files", index)
+        for name, at in _files_of(team, source).items():
             if not (folder / name).is_file():
                 remedy = suggest(name, sorted(file.name for file in folder.glob("*.py")), "create it")
                 raise Mistake(f"there is no file `{name}`", remedy)
@@ -54,6 +54,16 @@ def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
     names = team.tools_used()
     waiting = {name: tool for name, tool in wait_tools().items() if name in names}
     return {name: memory_tool(name) for name in names if name in MEMORY_TOOLS} | waiting | tools
+
+
+def _files_of(team: Team, source: Source) -> dict[str, Location]:
+    """The Python files to run. That of a code step's function may declare tools too."""
+    files: dict[str, Location] = {name: ("tool_files", index) for index, name in enumerate(team.tool_files)}
+    for at, step in team.code_steps():
+        is_run = any(Path(name) == Path(step.file) for name in files)
+        if not (is_run or (isinstance(source, Built) and step.run in source.functions)):
+            files[step.file] = (*at, "run")
+    return files
 
 
 def _origin(tool: Tool) -> tuple[Any, ...]:

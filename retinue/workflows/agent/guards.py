@@ -6,6 +6,7 @@ from typing import Any
 
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.calls import ModelReply
+from retinue.schemas.payloads.functions import ValidateAnswer
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.fields import JsonSchema
@@ -90,6 +91,14 @@ async def _required_tools(answer: Candidate) -> None:
             raise Refusal(f"`{name}` has not run successfully, and the answer counts only once it has")
 
 
+async def _own_class(answer: Candidate) -> None:
+    scope, name = answer.scope, answer.agent.name
+    if name in scope.definition.validated:
+        request = ValidateAnswer(agent=name, answer=await answer.value())
+        if reason := await scope.compute(request, str, f"run the validators of {name}'s class"):
+            raise Refusal(f"it is not valid: {reason}")
+
+
 async def _checks(answer: Candidate) -> None:
     for check in answer.agent.checks:
         if not await answer.meets("checks", check):
@@ -112,7 +121,16 @@ async def _validator(answer: Candidate) -> None:
 
 
 # The cheap ones come first, so that a validator is paid only for an answer that passes the rest.
-GUARDS: list[Guard] = [_words, _contract, _freeze_when, _required_tools, _checks, _rules, _validator]
+GUARDS: list[Guard] = [
+    _words,
+    _contract,
+    _freeze_when,
+    _required_tools,
+    _own_class,
+    _checks,
+    _rules,
+    _validator,
+]
 FORM_GUARDS: list[Guard] = [_words]
 """For a plan or a handoff, which is given in place of an answer."""
 

@@ -11,7 +11,6 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.facts import ToolCalled
 from retinue.schemas.limits import KIB, READS_AT_ONCE
 from retinue.schemas.payloads.calls import Round, ToolReply
-from retinue.schemas.payloads.computations import Join
 from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.payloads.transcript import RequestedCall
 from retinue.schemas.secrets import MASKED
@@ -20,7 +19,7 @@ from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.value import Value, digest
 from retinue.transcripts import wording
 from retinue.workflows.agent import feedback
-from retinue.workflows.agent.grants import arguments_of, grant_for
+from retinue.workflows.agent.grants import arguments_of, bind, grant_for, is_plain_read, needs_approval
 from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.earlier_writes import find_writes
@@ -33,7 +32,6 @@ from retinue.workflows.policy.writes import Situation, decide_call, reusable
 from retinue.workflows.state.frames import Call, EarlyRead, Turn
 from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope
-from retinue.workflows.state.values import decide, evaluate, join_values, make_value
 
 _NOT_AN_OBJECT = "the arguments are not a JSON object"
 
@@ -95,12 +93,12 @@ class ToolRound:
         candidates = []
         for requested in current.calls[start : start + READS_AT_ONCE]:
             grant, chosen = grant_for(self.scope.definition, self.agent, requested), arguments_of(requested)
-            if grant is None or chosen is None or not self._is_plain_read(grant):
+            if grant is None or chosen is None or not is_plain_read(self.scope.definition, grant):
                 break
             candidates.append((grant, chosen))
         reads: dict[int, EarlyRead] = {}
         for position, (grant, chosen) in enumerate(candidates if len(candidates) > 1 else (), start):
-            arguments = await self._bind(grant, chosen)
+            arguments = await bind(self.scope, grant, chosen, self.visible)
             signature = arguments.sign_as(arguments.given)
             is_again = any(read.signature == signature for read in reads.values())
             if is_again or self._is_loop(signature, changes_things=False):
@@ -149,9 +147,9 @@ class ToolRound:
         scope, turn = self.scope, self.turn
         if (chosen := arguments_of(requested)) is None:
             return self._turn_down(requested, "error", _NOT_AN_OBJECT)
-        arguments = await self._bind(grant, chosen)
+        arguments = await bind(self.scope, grant, chosen, self.visible)
         spec, meant = arguments.spec, arguments.given
-        if not self._is_plain_read(grant) and spec.name != HUMAN_ASK:
+        if not is_plain_read(self.scope.definition, grant) and spec.name != HUMAN_ASK:
             if (normalized := await arguments.normalize()).fault:
                 return self._turn_down(requested, "error", normalized.fault.message)
             meant = normalized.result
@@ -186,9 +184,9 @@ class ToolRound:
     async def _make(self, grant: Grant, arguments: Arguments, meant: Value, asked: int) -> ToolFeedback:
         scope, turn, spec, signature = self.scope, self.turn, arguments.spec, arguments.signature
         call = turn.call = turn.call or Call()
-        if (needs_approval := call.needs_approval) is None:
-            needs_approval = await self._needs_approval(grant, meant)
-            call.needs_approval = needs_approval if scope.state.revision > 1 else None
+        if (is_gated := call.needs_approval) is None:
+            is_gated = await needs_approval(scope, grant, meant, self.visible)
+            call.needs_approval = is_gated if scope.state.revision > 1 else None
         # The person was shown one such call at the `approval` step, so that does not cover two in a row.
         is_in_a_row = asked > 0 and signature in turn.repetition.counts
         is_claimed = (
@@ -203,7 +201,7 @@ class ToolRound:
                 spec,
                 arguments,
                 (signature, asked),
-                needs_approval,
+                is_gated,
                 is_required,
                 self.taken_over,
                 grant=grant,
@@ -213,13 +211,6 @@ class ToolRound:
                 turn.declined[signature] = str(nothing)
             return self._tell_of_failure(signature, wording.corrected(call.correction) + str(nothing))
         return self._tell_of_reply(spec, signature, reply, call)
-
-    async def _bind(self, grant: Grant, chosen: dict[str, object]) -> Arguments:
-        scope, spec = self.scope, self.scope.definition.tools[grant.tool]
-        bound = await evaluate(scope, grant.bind, **self.visible)
-        given = await join_values(scope, Join(mappings=[await make_value(scope, chosen), bound]))
-        scope.learn_from("", given, is_secret=spec.sensitive)
-        return Arguments(scope, spec, given)
 
     async def _find_made(self, spec: ToolSpec, signature: str) -> list[WriteSummary]:
         """One summary for each time that this very write has been made."""
@@ -249,10 +240,6 @@ class ToolRound:
         turn.repetition.note(signature, None if changes_things else digest(told.text)[:12])
         return told
 
-    def _is_plain_read(self, grant: Grant) -> bool:
-        spec = self.scope.definition.tools[grant.tool]
-        return spec.effect == "read" and not (grant.approval or spec.approval or spec.waits)
-
     def _is_kept_in_the_turn(self, spec: ToolSpec) -> bool:
         """A person's answer is no write, but nobody is asked the same question again for a new try."""
         return spec.name == HUMAN_ASK or (self.scope.state.revision == 1 and spec.effect != "read")
@@ -261,16 +248,6 @@ class ToolRound:
         grant = grant_for(self.scope.definition, self.agent, requested)
         assert grant is not None
         return self.scope.definition.tools[grant.tool]
-
-    async def _needs_approval(self, grant: Grant, call: Value) -> bool:
-        """Whether the grant's `approval` condition holds. One that cannot be evaluated counts as true."""
-        try:
-            return bool(
-                grant.approval
-                and await decide(self.scope, "approval", grant.approval, call=call, **self.visible)
-            )
-        except Failure:
-            return True
 
     def _turn_down(
         self, requested: RequestedCall, outcome: Literal["denied", "error"], reason: str

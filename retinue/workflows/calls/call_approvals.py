@@ -16,6 +16,7 @@ async def seek_approval(planned: PlannedCall, why_again: str = "") -> None:
     scope, call = planned.scope, planned.call
     sections = {
         "This is a fork": [*filter(None, [planned.fork_warning])],
+        "Take care": [*filter(None, [planned.caution])],
         "Why again": [why_again] * bool(why_again),
     }
     if call.approved is not None:
@@ -27,7 +28,7 @@ async def seek_approval(planned: PlannedCall, why_again: str = "") -> None:
             call.approved = meant
     sections |= planned.describe(meant)
     if scope.agent:
-        ends = "The task ends, as the step requires this tool."
+        ends = "The task ends." if planned.is_for_code else "The task ends, as the step requires this tool."
         sections["If rejected"] = [ends if planned.is_required else "The agent is told, and goes on."]
         sections["It was given"] = describe_input(scope, scope.frames[-1].args)
     again = " AGAIN, with the same arguments as an earlier call" if planned.call.is_repeat else ""

@@ -27,9 +27,9 @@ _SHORT_DELAY_SECONDS = 5
 
 
 class AttemptsSpent(Failure):
-    def __init__(self, code: ErrorCode, message: str, cause: Cause) -> None:
+    def __init__(self, code: ErrorCode, message: str, cause: Cause, fault: Fault | None = None) -> None:
         super().__init__(code, message)
-        self.cause = cause
+        self.cause, self.fault = cause, fault
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ async def call_model(scope: Scope, turn: Turn, prompt: Prompt) -> ModelReply | N
             tries = turn.attempts.errors + turn.attempts.lost
             after = f" {tries} times" if tries > 1 else ""
             message = f"`{request.model}` failed `{request.agent}`{after}: {fault.message}"
-            raise AttemptsSpent(_CODES.get(fault.kind, "model_error"), message, cause_of(fault))
+            raise AttemptsSpent(_CODES.get(fault.kind, "model_error"), message, cause_of(fault), fault)
         scope.attribute(cause_of(fault), "retry", fault.message)
 
 

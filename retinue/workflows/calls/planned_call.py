@@ -47,6 +47,8 @@ class PlannedCall:
     grant: Grant | None = None
     undoes: Write | None = None
     """Set if the call is this write's undo."""
+    is_for_code: bool = False
+    """A function takes the result as data, as a `tool` step does, and not as a model would be shown it."""
 
     @property
     def undo(self) -> str | None:
@@ -64,6 +66,10 @@ class PlannedCall:
         if self.spec.acts and self.scope.approval in mode.acted:
             return f"The approval before this call was given for `{mode.fork_of}`."
         return ""
+
+    @property
+    def caution(self) -> str:
+        return self.scope.caution if self.spec.acts and not self.undoes else ""
 
     @property
     def more_facts(self) -> dict[str, Any]:
@@ -102,7 +108,8 @@ class PlannedCall:
             access=access_for(scope, spec),
             embedding=scope.definition.embedding if spec.layer else None,
             pinning=self.arguments.pinning,
-            is_for_an_agent=bool(scope.agent) and scope.state.revision > 1,
+            is_for_an_agent=bool(scope.agent) and not self.is_for_code and scope.state.revision > 1,
+            private=scope.state.private,
             is_covered=bool(scope.approval) and spec.acts and not spec.layer and scope.state.revision > 1,
         )
 

@@ -78,7 +78,9 @@ async def attempt(
         reply = await scope.attempt(request, ToolReply, summary)
         is_abandoned = reply.is_abandoned
         reply, unconfirmed.recorded = unconfirmed.outcome or reply, True
-        if not (reply.fault and reply.fault.may_be_running and reply.fault.may_have_acted):
+        # A read records no start, so a write that begins just after it has the same id.
+        is_own = spec.effect != "read" or state.revision == 1
+        if is_own and not (reply.fault and reply.fault.may_be_running and reply.fault.may_have_acted):
             state.journal.unconfirmed.pop(attempt_id, None)
     call.result_event = record(scope, spec, facts, reply)
     if is_abandoned:

@@ -115,7 +115,9 @@ class ToolCall(PlannedCall):
     def _decide(self) -> Verdict:
         state, call, spec = self.scope.state, self.call, self.spec
         situation = Situation(
-            needs_approval=self.needs_approval or spec.approval or bool(self.fork_warning or call.approved),
+            needs_approval=self.needs_approval
+            or spec.approval
+            or bool(self.fork_warning or self.caution or call.approved),
             is_repeat=call.is_repeat,
             is_approved=bool(call.hold_id),
             is_dry=state.mode.skips(spec),

@@ -19,7 +19,7 @@ from retinue.schemas.payloads.history import (
     RoundTurns,
     Transcript,
 )
-from retinue.schemas.payloads.transcript import Message
+from retinue.schemas.payloads.transcript import Message, Part
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.value import Value, digest
@@ -141,6 +141,13 @@ async def spill_turns(scope: Scope) -> None:
 async def spill_dialogue(scope: Scope) -> None:
     if scope.state.history is not None:
         await spill(scope, scope.state.history.dialogue, INLINE_BYTES)
+        await spill(scope, scope.state.history.chat or Log(), INLINE_BYTES)
+
+
+def chat_of(scope: Scope) -> list[Part]:
+    """The earlier messages, for a code step's function."""
+    history = scope.state.history
+    return [] if history is None else [*history.given, *(history.chat or Log()).parts]
 
 
 def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> None:
@@ -151,6 +158,11 @@ def end_round(scope: Scope, number: int, message: Any, kind: str, data: Any) -> 
         wording.round_message(kind, message),
         wording.round_answer(kind, data, scope.state.undone),
     )
+    if scope.definition.has_code_steps:
+        history.chat = history.chat or Log()
+        for it in wording.round_as_a_chat(kind, message, data, scope.state.undone):
+            history.chat.append(it)
+        history.chat.listing.clear()
     if history.turns.keys() >= _keys(scope.definition):
         history.dialogue = Log()
         # An agent that a deploy has removed may come back.

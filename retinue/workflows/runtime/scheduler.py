@@ -67,8 +67,12 @@ class Scheduler:
         cancel_when: Callable[[], bool] | None = None,
         urgent: bool = False,
         queue: str | None = None,
+        pickup_seconds: float | None = None,
     ) -> Result:
-        """Run an activity. With `cancel_when` it must heartbeat, which also reveals a lost worker."""
+        """Run an activity. With `cancel_when` it must heartbeat, which also reveals a lost worker.
+
+        With `pickup_seconds`, it fails unless a worker takes it within that time.
+        """
         load = self._load
         handle: Any = workflow.start_activity(
             request.activity,
@@ -76,6 +80,7 @@ class Scheduler:
             task_queue=queue,
             result_type=result_type,
             start_to_close_timeout=timedelta(seconds=seconds),
+            schedule_to_start_timeout=timedelta(seconds=pickup_seconds) if pickup_seconds else None,
             heartbeat_timeout=HEARTBEAT_TIMEOUT if cancel_when else None,
             retry_policy=retry,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,

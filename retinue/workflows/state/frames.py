@@ -1,6 +1,7 @@
 """The saved progress of each kind of step. Frames nest in the same way as the flow's steps."""
 
 from datetime import datetime
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -8,14 +9,16 @@ from pydantic import Field, model_validator
 from retinue.schemas.base import Mutable, omitted, stored_as
 from retinue.schemas.document import Attachment
 from retinue.schemas.envelope import Error, Spend
+from retinue.schemas.hold import Answer
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.payloads.calls import Answered, ModelReply, Round, ToolReply
+from retinue.schemas.payloads.functions import ContextCall, Outcome
 from retinue.schemas.payloads.history import Transcript
 from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.payloads.revision1 import ShortTranscript
 from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.triage import Cause
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.policy.plans import Subtask
 from retinue.workflows.policy.repetition import Repetition
 from retinue.workflows.policy.retry import Attempts
@@ -252,6 +255,110 @@ class Supervision(Mutable):
     reports: Value = Value.of([])
 
 
+class OpenCall(Mutable):
+    """A call of a function that is under way."""
+
+    number: int
+    asked: ContextCall
+    began_at: datetime
+    call: Call | None = None
+    turn: Turn | None = None
+    track: Track | None = None
+    """The progress of a tool call, of a request, or of an agent's step."""
+    brake: FanOut = Field(default_factory=lambda: FanOut(tolerate=0))
+    """Its `error` is set to stop the call."""
+
+
+class FunctionProgress(Mutable):
+    """The progress of a code step."""
+
+    kind: Literal["function"] = "function"
+    open: dict[str, OpenCall] = Field(default_factory=dict)
+    calls_made: int = 0
+    pages: list[tuple[int, Value]] = Field(default_factory=list)
+    """The stored outcomes, each page with the count of outcomes up to its end. `outcomes` has the rest."""
+    outcomes: list[Outcome] = Field(default_factory=list)
+    last_errors: list[str] = Field(default_factory=list)
+    """The keys of the calls that have failed since one last succeeded."""
+    last_harmless: str = ""
+    """The key of the last call that succeeded, if that changed nothing."""
+    stale: list[str] = Field(default_factory=list)
+    """The keys of the calls that a rerun has passed by."""
+    may_repeat_writes: bool = False
+    """A rerun has taken another way after a write."""
+    unfinished: list[str] = Field(default_factory=list)
+    """The names of the calls that wrote, and then failed or were stopped."""
+    approval: str = ""
+    covered: list[str] = Field(default_factory=list)
+    declined: dict[str, str] = Field(default_factory=dict)
+    """What a model was told of each call that was not approved, by signature."""
+    has_sent_secrets: bool = False
+
+    # The session: one run of the function, on one worker.
+    session: str = ""
+    queue: str = ""
+    number: int = 0
+    sent: int = 0
+    """How many outcomes the session has."""
+    advanced_at: datetime | None = None
+    has_news: bool = True
+    losses: int = 0
+    missing_since: datetime | None = None
+    """Since when no worker has had the function."""
+    not_before: datetime | None = None
+
+    # How it has ended. The first two come from the function, and the rest from the engine.
+    result: Value | None = None
+    error: Error | None = None
+    failure: Error | None = None
+    rejection: Answer | None = None
+    is_stopped: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        endings = (self.result, self.error, self.failure, self.rejection)
+        return self.is_stopped or any(ending is not None for ending in endings)
+
+    @property
+    def count(self) -> int:
+        return (self.pages[-1][0] if self.pages else 0) + len(self.outcomes)
+
+    @property
+    def carried_bytes(self) -> int:
+        return sum(outcome.carried_bytes for outcome in self.outcomes)
+
+    def oldest(self, limit_bytes: int) -> list[Outcome]:
+        """The first outcomes that are not stored, up to the one that reaches the limit."""
+        sizes = accumulate(outcome.carried_bytes for outcome in self.outcomes)
+        return self.outcomes[: sum(size_bytes < limit_bytes for size_bytes in sizes) + 1]
+
+    def note_stored(self, count: int, page: Value) -> None:
+        self.pages.append((self.count - len(self.outcomes) + count, page))
+        del self.outcomes[:count]
+
+    def note_covered(self, approval: str, signature: str) -> bool:
+        """Note a write that an approval covers. Says whether that has covered the same write before."""
+        is_again = (name := digest(approval, signature)[:12]) in self.covered
+        self.covered += [] if is_again else [name]
+        return is_again
+
+    def forget_session(self) -> None:
+        self.session, self.queue, self.sent, self.has_news = "", "", 0, True
+
+    def begin_again(self) -> None:
+        """After a person's `retry`, the calls that may have ended the function are made anew."""
+        suspects = self.last_errors or filter(None, [self.last_harmless])
+        self.outcomes += [Outcome(key=key, is_void=True) for key in suspects]
+        self.last_errors, self.last_harmless, self.error, self.losses = [], "", None, 0
+
+    def note_outcome(self, outcome: Outcome, *, is_harmless: bool) -> None:
+        self.outcomes.append(outcome)
+        if outcome.error is not None:
+            self.last_errors.append(outcome.key)
+        else:
+            self.last_errors, self.last_harmless = [], outcome.key if is_harmless else ""
+
+
 class Frame(Mutable):
     args: Value = NONE
     dispatch: Dispatch | None = None
@@ -259,7 +366,8 @@ class Frame(Mutable):
     spend: Spend = Field(default_factory=Spend)
     progress: (
         Annotated[
-            Call | Turn | FanOut | BlockProgress | HandoffProgress | Supervision, Field(discriminator="kind")
+            Call | Turn | FanOut | BlockProgress | HandoffProgress | Supervision | FunctionProgress,
+            Field(discriminator="kind"),
         ]
         | None
     ) = None

@@ -5,7 +5,7 @@ part's own methods assign to it. A test holds the code to that.
 """
 
 from datetime import date, datetime
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -64,6 +64,7 @@ class OriginPart(Part):
     reuse: dict[str, Reuse] = Field(default_factory=dict)
     """In a fork, the results of the steps that are not run again, by path."""
     was_reset: bool = False
+    private: dict[str, Any] = omitted({})
     streams: bool = omitted(False)
     """The caller has asked for the answer as it is written. In a conversation, each message says that."""
 
@@ -180,8 +181,8 @@ class BudgetPart(Part):
     def change_budgets(self, old: Team, new: Team) -> None:
         """Move to another team's limits. What has been spent still counts, and so do top-ups."""
         self.account.budget = _moved(self.account.budget, old.budget, new.budget)
-        declared = {agent.name: agent.budget for agent in old.agents}
-        for agent in new.agents:
+        declared = {agent.name: agent.budget for _, agent in old.roles()}
+        for _, agent in new.roles():
             fresh = BudgetAccount(owner=f"`{agent.name}`", budget=Budget())
             account = self.agent_accounts.setdefault(agent.name, fresh)
             account.budget = _moved(account.budget, declared.get(agent.name, Budget()), agent.budget)
@@ -365,6 +366,13 @@ class ReviewSample(Mutable):
     """The progress of each reviewer that has not finished."""
     objections: list[str] = Field(default_factory=list)
     repair: Track
+
+
+class FunctionsPart(Part):
+    owner = "functions"
+
+    nudged_sessions: list[str] = omitted([])
+    """The sessions whose functions have news for their steps."""
 
 
 class AgentsPart(Part):

@@ -38,7 +38,7 @@ AnyReply = TypeVar("AnyReply", bound=Reply)
 
 _LOAD_OF_AN_EVENT = 1500
 # An activity enforces its own timeout. Temporal's only has to outlast the storing of a result in an outage.
-_OUTAGE_SECONDS = 30 * 86400
+OUTAGE_SECONDS = 30 * 86400
 # Half of what Temporal allows a run.
 _LONG_HISTORY_EVENTS = 25_000
 _LONG_HISTORY_BYTES = 25 * MIB
@@ -152,6 +152,8 @@ class Scope:
     frames: tuple[Frame, ...] = ()
     fan_outs: tuple[FanOut, ...] = ()
     approval: str = ""
+    caution: str = ""
+    """If set, each write made here needs an approval, for this reason."""
     is_aside: bool = False
     is_item: bool = False
     """True inside an item of a `for_each` or a subtask, which take no part in a conversation's history."""
@@ -328,7 +330,7 @@ class Scope:
             reply = await scheduler.execute(
                 request.model_copy(update={"events": attached, "awaited": awaited, **more}),
                 reply_type,
-                seconds=request.timeout + _OUTAGE_SECONDS,
+                seconds=request.timeout + OUTAGE_SECONDS,
                 summary=summary,
                 retry=ONCE,
                 urgent=self.is_urgent,
@@ -348,7 +350,7 @@ class Scope:
         return await self.run.scheduler.execute(
             AskCoordinator(matter=request),
             CoordinatorReply,
-            seconds=_OUTAGE_SECONDS,
+            seconds=OUTAGE_SECONDS,
             summary=f"{self.path or 'task'}: {summary}",
             cancel_when=lambda: False,
         )
@@ -365,7 +367,7 @@ class Scope:
             return await self.run.scheduler.execute(
                 request,
                 result_type,
-                seconds=_OUTAGE_SECONDS,
+                seconds=OUTAGE_SECONDS,
                 summary=f"{self.path or 'task'}: {summary or f'{request.activity} a large value'}",
                 cancel_when=lambda: self._is_interrupted or (is_stoppable and self.stopped),
                 queue=self._queue,

@@ -34,6 +34,7 @@ class TaskState(
     parts.MemoryPart,
     parts.ContextPart,
     parts.AgentsPart,
+    parts.FunctionsPart,
 ):
     """The parts side by side, and what can be worked out from several of them."""
 

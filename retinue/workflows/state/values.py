@@ -88,8 +88,8 @@ async def make_value(scope: Scope, data: Any) -> Value:
     return await store_value(scope, data) if value.needs_storing else value
 
 
-async def store_value(scope: Scope, data: Any) -> Value:
-    value: Value = await scope.compute(Store(data=data), Value)
+async def store_value(scope: Scope, data: Any, *, seals: bool = False) -> Value:
+    value: Value = await scope.compute(Store(data=data, seals=seals), Value)
     return value
 
 

@@ -10,7 +10,15 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Grant
 from retinue.schemas.team_file.definition import Definition, ToolSpec, defaults_in
-from retinue.schemas.team_file.steps import AgentStep, ApprovalStep, PublishStep, Step, ToolStep, walk
+from retinue.schemas.team_file.steps import (
+    AgentStep,
+    ApprovalStep,
+    PublishStep,
+    RunStep,
+    Step,
+    ToolStep,
+    walk,
+)
 from retinue.schemas.value import Value, as_text, encode
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.holds import holds
@@ -96,7 +104,7 @@ def _describe_call(call: str, fixed: dict[str, Any] | None, free: list[str]) -> 
 def _calls_of(step: Step, definition: Definition) -> Iterator[tuple[str, Grant, ToolSpec]]:
     if isinstance(step, ToolStep):
         yield "the flow", Grant(tool=step.tool, undo=step.undo), definition.tools[step.tool]
-    for _, name in step.agents():
+    for name in [step.id] * isinstance(step, RunStep) + [name for _, name in step.agents()]:
         yield from ((f"`{name}`", it, definition.tools[it.tool]) for it in definition.agents[name].tools)
     for _, path in step.teams():
         below = definition.teams[path]

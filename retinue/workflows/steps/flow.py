@@ -17,6 +17,7 @@ from retinue.schemas.team_file.steps import (
     ParallelStep,
     PublishStep,
     RepeatStep,
+    RunStep,
     SleepStep,
     Step,
     SupervisorStep,
@@ -35,6 +36,7 @@ from retinue.workflows.calls import resets
 from retinue.workflows.calls.arguments import Arguments, arguments_for
 from retinue.workflows.calls.tool_calls import ToolCall
 from retinue.workflows.context import history
+from retinue.workflows.functions.code_step import run_function
 from retinue.workflows.memory import anchors
 from retinue.workflows.shared.notices import notify_of_loop
 from retinue.workflows.state.frames import BlockProgress, Call, FanOut, Frame, Track
@@ -138,7 +140,7 @@ async def _run_step(step: Step, scope: Scope, track: Track) -> Value | None:
             track.frame = step_events.begin(step, scope, args, dispatch)
             if (reuse := scope.state.take_reuse(scope.path)) and reuse.subject == step.identity:
                 return step_events.reuse_result(step, scope, track.frame, reuse)
-        if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep | WaitStep | SleepStep):
+        if isinstance(step, AgentStep | ToolStep | ApprovalStep | TeamStep | RunStep | WaitStep | SleepStep):
             scope.run.working[scope.path] = None
         result = await _handle(
             step, replace(scope, frames=(*scope.frames, track.frame)), track.frame, previous
@@ -165,6 +167,7 @@ _handle.register(AgentStep, take_turn)
 _handle.register(ApprovalStep, seek_approval)
 _handle.register(SupervisorStep, supervise)
 _handle.register(HandoffStep, hand_off)
+_handle.register(RunStep, run_function)
 _handle.register(TeamStep, delegate)
 _handle.register(PublishStep, publish)
 _handle.register(WaitStep, waiting.wait_for)

@@ -11,6 +11,7 @@ from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.steps import (
     AgentStep,
     ApprovalStep,
+    RunStep,
     Step,
     SupervisorStep,
     TeamStep,
@@ -55,7 +56,7 @@ def end(
         roles.apply_answer(step, scope, result)
     elif (
         status == "success"
-        and isinstance(step, ToolStep | TeamStep | SupervisorStep)
+        and isinstance(step, ToolStep | TeamStep | SupervisorStep | RunStep)
         and scope.state.has_anchors
     ):
         is_data = isinstance(step, ToolStep)

@@ -96,7 +96,7 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
         state.history = History() if state.revision > 1 else None
     elif request.history and state.revision > 1:
         state.history = history.of_earlier_messages(request.history, definition)
-    state.streams = request.stream
+    state.streams, state.private = request.stream, request.private
     chain.secrets.adopt(request.secrets or Secrets())
     state.mode, state.batch = RunMode(trial=request.trial), request.batch
     if (fork := request.fork) is not None:
@@ -108,6 +108,7 @@ async def create_state(arguments: Sequence[RawValue]) -> NewTask:
         state.journal.sharers = {key: [fork.of] for key in fork.standing_keys}
     if request.undo is not None:
         state.mode = RunMode(trial=request.trial, undo_of=request.undo.of, root=request.undo.root)
+        state.private = request.undo.private | request.private
         leftovers.take_over(state, request.undo)
     if refusal is None and (seconds := state.seconds_allowed) is not None and seconds <= 0:
         refusal = Failure("timeout", "the deadline of its message passed before a worker saw it")
@@ -133,6 +134,7 @@ async def create_child_state(argument: RawValue) -> TaskState:
     parent = workflow.info().parent
     assert parent is not None
     state.was_reset |= given.was_reset or given.parent_run_id not in ("", parent.run_id)
+    state.private = given.private
     state.as_of, state.tool_use, state.mode = given.as_of, given.tool_use, given.mode
     chain.secrets.adopt(given.secrets)
     return state
@@ -161,7 +163,8 @@ def _new_state(
             budget=Budget(tokens=team.budget.tokens or default_tokens, usd=team.budget.usd),
         ),
         agent_accounts={
-            agent.name: BudgetAccount(owner=f"`{agent.name}`", budget=agent.budget) for agent in team.agents
+            agent.name: BudgetAccount(owner=f"`{agent.name}`", budget=agent.budget)
+            for agent in definition.agents.values()
         },
         names={"header": Value.of(header.model_dump(mode="json"))} if header else {},
         track=Track(previous=NONE),
@@ -193,7 +196,12 @@ async def pack_state(scope: Scope, snapshot: bytes) -> Resume:
     if len(snapshot) > limit:
         raise Failure("too_large", f"the task's state is over {in_units(limit)}, which is the limit")
     pieces = (snapshot[start : start + _PART_BYTES] for start in range(0, len(snapshot), _PART_BYTES))
-    return Resume(parts=[await store_value(scope, base64.b64encode(piece).decode()) for piece in pieces])
+    return Resume(
+        parts=[
+            await store_value(scope, base64.b64encode(piece).decode(), seals=bool(scope.state.private))
+            for piece in pieces
+        ]
+    )
 
 
 @lru_cache(maxsize=32)

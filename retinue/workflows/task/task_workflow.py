@@ -26,6 +26,7 @@ from retinue.schemas.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_loan_reply
 from retinue.workflows.calls.late_outcomes import errands_for, take_late_outcome
+from retinue.workflows.functions import sessions
 from retinue.workflows.holds import hold_validation, holds
 from retinue.workflows.policy.output_parsing import json_within
 from retinue.workflows.runtime.event_outbox import EventOutbox
@@ -200,10 +201,12 @@ class Task:
     async def message(self, message: Message) -> None:
         await apply_cancel_on(self._scope or await self._await_scope(), message)
 
-    @workflow.signal
-    def nudge(self) -> None:
-        """It is worth asking the coordinator again, for a turn at `exclusive` or for a lease."""
-        if self._scope is not None:
+    @workflow.signal(unfinished_policy=_ABANDON)
+    async def nudge(self, session: str = "") -> None:
+        """It is worth asking again: the function of this session, or else the coordinator, for a turn or a lease."""
+        if session:
+            sessions.take_nudge(self._scope or await self._await_scope(), session)
+        elif self._scope is not None:
             self._scope.run.nudges += 1
 
     @workflow.signal

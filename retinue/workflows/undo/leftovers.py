@@ -35,6 +35,7 @@ def leftovers_of(state: TaskState) -> Leftovers | str:
         outcomes=journal.undone | begun,
         sharers=journal.sharers,
         secrets=state.chain.secrets,
+        private=state.private,
     )
 
 
