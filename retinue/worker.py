@@ -5,7 +5,13 @@ import gc
 import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+)
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -118,6 +124,9 @@ class Platform:
     def users_loop(self) -> asyncio.AbstractEventLoop:
         return self.shared_loop or tool_loop()
 
+    def waiting_for_users(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def new_secret(self) -> str:
         return secrets.token_hex(16)
 
@@ -145,7 +154,10 @@ async def serving(
     throttle = Throttle(coordinator, background)
     committer = Committer(client, database)
     memory = Memory(database, committer, team.folder, coordinator.is_frozen)
-    user_code, results = UserCode(platform.users_loop), _results_for(team, has_secrets)
+    user_code, results = (
+        UserCode(platform.users_loop, platform.waiting_for_users),
+        _results_for(team, has_secrets),
+    )
     functions = Functions(
         team,
         f"{task_queue(name)}@{platform.new_secret()[:12]}" if team.functions else "",

@@ -85,7 +85,9 @@ class Payments:
             "no write runs unapproved": [
                 task
                 for tool, task, at, _ in writes
-                if tool == "pay" and inputs[task]["gated"] and at < person.approved_at.get(task, float("inf"))
+                if tool == "pay"
+                and inputs.get(task, {}).get("gated")
+                and at < person.approved_at.get(task, float("inf"))
             ],
             "what runs is what was approved": [
                 f"{task}: {currency}, not {person.currencies[task]}"

@@ -63,6 +63,8 @@ class Person:
         """A decision is noted before it is sent, since it may take effect before the sender hears so."""
         if is_tired or (hold.kind in ("approval", "budget") and dice.random() < 0.15):
             return "reject", {}
+        if self._is_paid_otherwise(hold.arguments or {}):
+            return "reject", {}
         subjects = _subjects_of(hold)
         if hold.step.endswith("(reset)"):
             undone = [ref for tool, ref in self.tools.started if tool == "unpay"]
@@ -78,8 +80,6 @@ class Person:
             self.team_top_ups += "monthly" in hold.summary
             self.task_top_ups[hold.trace_id] += "monthly" not in hold.summary
             return "approve", {"tokens": TOP_UP_TOKENS}
-        if hold.kind == "in_doubt" and self._is_paid_otherwise(hold.arguments):
-            return "reject", {}
         if hold.kind == "question" or (hold.kind == "in_doubt" and any(map(self._has_acted, subjects))):
             return "resolve", {"data": "done"}
         self.repeats_allowed.update(filter(self._has_begun, subjects) if hold.kind == "in_doubt" else ())

@@ -18,11 +18,12 @@ from retinue.activities.tools.results import Results
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.user_code import UserCode
 from retinue.activities.values import Values, computing
-from retinue.functions.context import Context, Link
+from retinue.functions.context import Context
+from retinue.functions.link import Link, calls_behind
 from retinue.functions.loops import on_loop
 from retinue.functions.session import Session
 from retinue.schemas.envelope import Error
-from retinue.schemas.errors import clip
+from retinue.schemas.errors import ErrorCode, clip
 from retinue.schemas.instances import as_instance, faults_in
 from retinue.schemas.payloads.calls import Fault, Messages
 from retinue.schemas.payloads.functions import (
@@ -85,7 +86,7 @@ class Functions:
                 if session is None:
                     assert start is not None
                     session = self._begin(request, start, outcomes)
-                session.take(outcomes.values())
+                session.take(outcome for outcome in outcomes if not outcome.is_void)
                 advanced = await session.advance(request.open, request.idle_timeout)
         except BaseException:
             if session is not None:
@@ -133,24 +134,26 @@ class Functions:
         if kept := self._release(id):
             kept.session.close()
 
-    async def _outcomes_in(self, request: Advance) -> dict[str, Outcome]:
+    async def _outcomes_in(self, request: Advance) -> list[Outcome]:
+        """The newest outcome of each call, in the order in which they came."""
         pages = [_OUTCOMES.validate_python(await self._values.data_of(page)) for page in request.pages]
-        newest = {outcome.key: outcome for page in [*pages, request.outcomes] for outcome in page}
-        return {key: outcome for key, outcome in newest.items() if not outcome.is_void}
+        newest = {it.key: it for page in [*pages, request.outcomes] for it in page}
+        return [it for page in [*pages, request.outcomes] for it in page if newest[it.key] is it]
 
-    def _begin(self, request: Advance, start: Start, outcomes: dict[str, Outcome]) -> Session:
+    def _begin(self, request: Advance, start: Start, outcomes: list[Outcome]) -> Session:
         task = activity.client().get_workflow_handle(str(activity.info().workflow_id))
 
         def nudge() -> None:
             signal = partial(_nudge, task, request.session)
             self._background.start(keep_trying(signal, waiting_to=None, through=RPCError))
 
-        stale = set(start.stale)
-        session = Session([key for key in [*outcomes, *request.open] if key not in stale], nudge)
+        retried, stale = {it.key for it in outcomes if it.is_void}, set(start.stale)
+        made = [*(it.key for it in outcomes if not it.is_void), *request.open]
+        session = Session((key for key in made if key not in stale), retried, nudge)
         session.begin(self._run(self._team.functions[start.function], start, session))
         return session
 
-    async def _run(self, function: Function, start: Start, session: Session) -> Value | Error:
+    async def _run(self, function: Function, start: Start, session: Session) -> Advanced:
         link, results = (
             Link(asyncio.get_running_loop(), session, self._values),
             self._results.hiding(start.private),
@@ -166,34 +169,40 @@ class Functions:
             context = Context(start, self._team, link, history)
             keywords = self._user_code.resources.keywords(function.resources)
             ending = await on_loop(self._user_code.loop(), _call(function, context, data, keywords, results))
-            return ending if isinstance(ending, Error) else await link.value_of(ending)
+            return ending if isinstance(ending, Advanced) else Advanced(result=await link.value_of(ending))
         except Exception as error:
             log.exception("The function `%s` could not be run.", start.function)
-            return Error(code="function_error", message=clip(f"it could not be run: {error}", 2000))
+            return _failed("function_error", f"it could not be run: {error}")
 
 
 async def _call(
     function: Function, context: Context, data: Any, keywords: dict[str, Any], results: Results
 ) -> Any:
-    """Runs on the loop of users' code. Returns the function's result as JSON data, or an `Error`."""
-    name, task = getattr(function.call, "__name__", "the function"), asyncio.current_task()
+    """Runs on the loop of users' code. Returns the function's result as JSON data, or how it has failed."""
+    name, task = getattr(function.call, "__name__", ""), asyncio.current_task()
     try:
         try:
             given = as_instance(function.input_type, data)
         except ValidationError as invalid:
-            return Error(code="invalid_input", message=f"it does not take its input: {faults_in(invalid)}")
+            return _failed("invalid_input", f"it does not take its input: {faults_in(invalid)}")
         result = results.of_return(await function.call(context, given, **keywords))
     except BaseException as error:
         if isinstance(error, GeneratorExit) or (task and task.cancelling()):
             raise
-        return Error(
-            code="function_error", message=f"it raised {results.of_crash(f'the function {name}', error)}"
+        return _failed(
+            "function_error", f"it raised {results.of_crash(f'the function {name}', error)}", error
         )
     if isinstance(result, Fault):
-        return Error(
-            code="too_large" if result.kind == "too_large" else "invalid_output", message=result.message
-        )
+        return _failed("too_large" if result.kind == "too_large" else "invalid_output", result.message)
+    if refusal := _refusal_of(function.output_type, result):
+        return _failed("invalid_output", f"its result does not fit its return annotation: {refusal}")
     return result
+
+
+def _failed(code: ErrorCode, message: str, cause: BaseException | None = None) -> Advanced:
+    return Advanced(
+        error=Error(code=code, message=clip(message, 2000)), blamed=list(calls_behind(cause))[:100]
+    )
 
 
 async def _nudge(task: WorkflowHandle[Any, Any], session: str) -> None:

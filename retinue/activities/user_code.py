@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 
 from retinue.functions.loops import on_loop
@@ -18,6 +18,8 @@ log = logging.getLogger("retinue")
 @dataclass(frozen=True)
 class UserCode:
     loop: Callable[[], asyncio.AbstractEventLoop]
+    waiting: Callable[[], AbstractContextManager[None]]
+    """Marks a wait for that loop."""
     resources: OpenResources = field(default_factory=OpenResources)
 
     @asynccontextmanager
@@ -45,6 +47,7 @@ class UserCode:
             if not keeping.done():
                 closing.set_result(None)
                 try:
-                    await asyncio.wait_for(keeping, _CLOSING_SECONDS)
+                    with self.waiting():
+                        await asyncio.wait_for(keeping, _CLOSING_SECONDS)
                 except Exception:
                     log.exception("A resource did not close.")

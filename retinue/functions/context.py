@@ -1,18 +1,14 @@
 """`Context`: what a code step's function uses to reach models, agents, tools and people."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
-import orjson
 from pydantic import ValidationError
 
-from retinue.functions.loops import on_loop
+from retinue.functions.link import Link, raised_for
 from retinue.functions.model_requests import ModelRequests, WrittenRequest
-from retinue.functions.session import Prepare, Session
 from retinue.functions.transport import anthropic_client, openai_client
 from retinue.functions.typed_tools import typed_function
 from retinue.schemas import exact_json
@@ -20,7 +16,7 @@ from retinue.schemas.base import moment, seconds
 from retinue.schemas.bus import check_topic, key_of
 from retinue.schemas.envelope import Output
 from retinue.schemas.errors import ErrorCode, Failure, clip
-from retinue.schemas.instances import as_instance
+from retinue.schemas.instances import as_instance, has_secret
 from retinue.schemas.limits import SUMMARY_BYTES, VALUE_BYTES, in_units
 from retinue.schemas.payloads.functions import (
     AskAgent,
@@ -33,7 +29,7 @@ from retinue.schemas.payloads.functions import (
     Start,
 )
 from retinue.schemas.signal import ENGINE_SIGNALS
-from retinue.schemas.value import Value, as_text, digest, encode
+from retinue.schemas.value import as_text, encode
 from retinue.teams.builder import Agent
 from retinue.teams.classes import return_type_of
 from retinue.teams.load import LoadedTeam
@@ -54,41 +50,6 @@ class AgentError(Exception):
     def __init__(self, code: ErrorCode, message: str) -> None:
         super().__init__(f"{code}: {message}")
         self.code = code
-
-
-class Store(Protocol):
-    """The worker's store of large values."""
-
-    async def data_of(self, value: Value) -> Any: ...
-    async def to_value(self, data: Any) -> Value: ...
-    async def seal(self, data: Any) -> Value: ...
-    async def try_to_seal(self, data: Any) -> Value | None: ...
-    async def load_files(self, data: Any) -> None: ...
-    async def store_files(self, data: Any) -> None: ...
-
-
-@dataclass(frozen=True)
-class Link:
-    """How a context reaches its session. The function may use it from any thread."""
-
-    loop: asyncio.AbstractEventLoop
-    session: Session
-    store: Store
-
-    async def call(self, content: Any, prepare: Prepare, *, with_files: bool = False) -> tuple[Outcome, Any]:
-        """Returns the call's outcome, and a copy of its result."""
-        return await on_loop(self.loop, self._call(digest(content)[:20], prepare, with_files))
-
-    async def value_of(self, data: Any) -> Value:
-        await self.store.store_files(data)
-        return await self.store.to_value(data)
-
-    async def _call(self, content: str, prepare: Prepare, with_files: bool) -> tuple[Outcome, Any]:
-        outcome = await self.session.call(content, prepare)
-        data = orjson.loads(encode(await self.store.data_of(outcome.result)))
-        if with_files:
-            await self.store.load_files(data)
-        return outcome, data
 
 
 class Context:
@@ -151,7 +112,7 @@ class Context:
         name = declared.spec.name if declared else str(tool)
         outcome, result = await self._call_tool(name, arguments, is_chosen=False)
         if outcome.error is not None:
-            raise ToolError(outcome.error.message)
+            raise raised_for(outcome, ToolError(outcome.error.message))
         try:
             return as_instance(return_type_of(declared), result) if declared else result
         except ValidationError:
@@ -166,17 +127,20 @@ class Context:
         """Have one of the step's `agents` take a turn, and return its answer. Raises `AgentError`."""
         name, data = agent if isinstance(agent, str) else agent.keys["name"], _plain(input, "the input")
 
-        async def prepare(_key: str) -> ContextCall:
+        async def prepare() -> ContextCall:
             return AskAgent(agent=name, input=await self._link.value_of(data))
 
         outcome, answer = await self._link.call(["agent", name, data], prepare)
         if outcome.error is not None:
-            raise AgentError(outcome.error.code, outcome.error.message)
+            raise raised_for(outcome, AgentError(outcome.error.code, outcome.error.message))
         return as_instance(self._team.answer_types.get(name, Any), answer)
 
-    async def approval(self, question: str) -> dict[str, Any]:
-        """Wait for a person to approve. Returns who did, and their note. A rejection ends the task."""
-        _, answer = await self._send(AskPerson(question=clip(question, 2 * SUMMARY_BYTES)), question)
+    async def approval(self, question: str, *, timeout: str | float | None = None) -> dict[str, Any]:
+        """Wait for a person to approve. Returns who did, and their note. A rejection or a timeout ends the task."""
+        call = AskPerson(
+            question=clip(question, 2 * SUMMARY_BYTES), timeout=None if timeout is None else seconds(timeout)
+        )
+        _, answer = await self._send(call, question)
         return dict(answer)
 
     async def wait_for(
@@ -192,7 +156,7 @@ class Context:
         )
         outcome, data = await self._send(call)
         if outcome.error is not None:
-            raise TimeoutError(outcome.error.message)
+            raise raised_for(outcome, TimeoutError(outcome.error.message))
         return data
 
     async def sleep(
@@ -214,7 +178,7 @@ class Context:
         return datetime.fromisoformat(time)
 
     async def _send(self, call: ContextCall, content: Any = None) -> tuple[Outcome, Any]:
-        async def prepare(_key: str) -> ContextCall:
+        async def prepare() -> ContextCall:
             return call
 
         return await self._link.call([call.model_dump(mode="json"), content], prepare)
@@ -222,7 +186,7 @@ class Context:
     async def _call_tool(self, name: str, given: dict[str, Any], *, is_chosen: bool) -> tuple[Outcome, Any]:
         arguments = _plain(given, f"an argument of `{name}`")
 
-        async def prepare(_key: str) -> ContextCall:
+        async def prepare() -> ContextCall:
             return CallTool(tool=name, arguments=await self._link.value_of(arguments), is_chosen=is_chosen)
 
         return await self._link.call(["tool", name, arguments], prepare, with_files=not is_chosen)
@@ -246,6 +210,10 @@ class Context:
 def _plain(given: Any, described: str) -> Any:
     """A copy as JSON data, made before the function can change what it has given."""
     try:
+        if has_secret(given):
+            raise ValueError(
+                "pydantic would write its secret as asterisks; let the tool read `context.private`"
+            )
         if len(text := json_of(given)) > VALUE_BYTES // 2:
             raise ValueError(f"it is over {in_units(VALUE_BYTES // 2)}")
         encode(data := exact_json.loads(text))

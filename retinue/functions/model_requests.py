@@ -26,6 +26,24 @@ _REFUSED_KEYS = {
     **dict.fromkeys(["mcp_servers", "web_search_options"], "the provider would act outside the grants"),
     "background": "the reply would come outside the task",
 }
+# Any other key might make a request cost more than its tokens, or have the provider act.
+_KNOWN_KEYS = {
+    *("model", "messages", "input", "instructions", "system", "stream", "stream_options", "n", *CAP_KEYS),
+    *("tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "functions", "function_call"),
+    *("response_format", "text", "verbosity", "output_config", "output_format", "include", "truncation"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_sequences", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "logprobs", "top_logprobs"),
+    *(
+        "reasoning",
+        "reasoning_effort",
+        "thinking",
+        "enable_thinking",
+        "thinking_budget",
+        "chat_template_kwargs",
+    ),
+    *("cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("metadata", "user", "safety_identifier", "store", "service_tier", "usage"),
+}
 _IMAGES = ("image", "image_url", "input_image")
 _FILES = ("document", "file", "input_file")
 # Anthropic defines these tools, and the caller runs them.
@@ -102,7 +120,7 @@ class ModelRequests:
         for thread in list(self._answered)[:-_THREADS]:
             self._answered.pop(thread, None)
 
-    async def prepare(self, request: WrittenRequest, _key: str) -> AskModel:
+    async def prepare(self, request: WrittenRequest) -> AskModel:
         caps = [cap for key in CAP_KEYS if type(cap := request.settings.get(key)) is int and cap > 0]
         return AskModel(
             operation=request.operation,
@@ -139,10 +157,13 @@ class ModelRequests:
         """No tokeniser gives more than one token for each byte. What a server has counted is a closer bound."""
         most = _most_tokens_in(request.parts)
         earlier, outcome = self._answered.get(request.thread, (None, None))
-        if earlier is None or outcome is None or outcome.input_tokens is None:
+        if earlier is None or outcome is None or outcome.tokens is None:
             return most
         new = request.parts[_in_common(earlier.digests, request.digests) :]
-        return min(most, outcome.input_tokens + _most_tokens_in(new))
+        counted = outcome.tokens + _most_tokens_in(new)
+        # OpenAI adds the reasoning that it has stored, of which the request has only the id.
+        has_reasoning = any(block.get("type") == "reasoning" for block in _blocks_in(request.messages))
+        return counted if has_reasoning else min(most, counted)
 
 
 async def unpack(body: Body, data_of: Callable[[Value], Awaitable[Any]]) -> list[Any]:
@@ -182,6 +203,11 @@ def _refuse_the_unbounded(body: Any) -> None:
     for key, reason in _REFUSED_KEYS.items():
         if body.get(key) or body.get(key) == {}:
             raise Unsupported(f"a code step cannot send `{key}`, since {reason}")
+    if unknown := [key for key, value in body.items() if value and key not in _KNOWN_KEYS]:
+        raise Unsupported(
+            f"a code step cannot send `{unknown[0]}`, since the budget cannot tell what that costs; "
+            "if it is safe, put it in `llm.extra_body`"
+        )
     if body.get("n") not in (None, 1):
         raise Unsupported(
             "a code step cannot send `n`, since the budget reserves one reply; ask again for each"

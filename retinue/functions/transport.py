@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx2
 
+from retinue.functions.link import CALL_HEADER
 from retinue.functions.model_requests import Unsupported, WrittenRequest
 from retinue.schemas.payloads.functions import Outcome
 
@@ -47,14 +48,14 @@ class _Transport(httpx2.AsyncBaseTransport):
             path = request.url.path.removeprefix("/v1/")
             written = WrittenRequest.read(request.method, path, request.headers, await request.aread())
         except Unsupported as refusal:
-            return _error(400, str(refusal))
+            return _error(400, str(refusal), {})
         outcome, response = await self._ask(written)
         if outcome.error is not None:
-            return _error(outcome.http_status or 500, outcome.error.message)
+            return _error(outcome.http_status or 500, outcome.error.message, {CALL_HEADER: outcome.key})
         kind = "text/event-stream" if written.settings.get("stream") else "application/json"
         return httpx2.Response(200, headers={"content-type": kind}, content=response.encode())
 
 
-def _error(status: int, message: str) -> httpx2.Response:
+def _error(status: int, message: str, headers: dict[str, str]) -> httpx2.Response:
     body = {"type": "error", "error": {"type": "retinue_error", "message": message}}
-    return httpx2.Response(status, headers=_NO_RETRY, json=body)
+    return httpx2.Response(status, headers=_NO_RETRY | headers, json=body)

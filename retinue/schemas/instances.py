@@ -11,8 +11,8 @@ from retinue.schemas.value import encode
 
 def as_data(given: Any) -> Any:
     """The same value, with each pydantic instance in it written as JSON."""
-    if isinstance(given, BaseModel):
-        if _has_secret(given):
+    if isinstance(given, BaseModel | Secret | SecretStr | SecretBytes):
+        if has_secret(given) or not isinstance(given, BaseModel):
             raise RetinueError(
                 f"pydantic would write the secret in `{type(given).__name__}` as asterisks; "
                 "give it as text in `private`"
@@ -52,8 +52,8 @@ def _adapter_of(annotation: type) -> TypeAdapter[Any]:
     return TypeAdapter(annotation)
 
 
-def _has_secret(value: Any) -> bool:
+def has_secret(value: Any) -> bool:
     if isinstance(value, BaseModel):
         value = vars(value)
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return isinstance(value, Secret | SecretStr | SecretBytes) or any(map(_has_secret, parts))
+    return isinstance(value, Secret | SecretStr | SecretBytes) or any(map(has_secret, parts))

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -52,6 +52,9 @@ class SimulatedPlatform(Platform):
 
     def new_secret(self) -> str:
         return self.server.dice.randbytes(16).hex()
+
+    def waiting_for_users(self) -> AbstractContextManager[None]:
+        return self.server.loop.real_time()
 
     def start_tool(self, call: Callable[[], Any], then: Callable[[Any], Any]) -> Running:
         running = super().start_tool(call, then)

@@ -48,7 +48,11 @@ class Function:
         except PydanticUserError:
             problem = f"the input of `{name}` has a type that cannot be read from JSON"
             raise Mistake(problem, "use a pydantic class, a dataclass or a plain type") from None
-        return cls(call, input_type, hints.get("return", Any), resources)
+        try:
+            adapter_of(output_type := hints.get("return", Any))
+        except PydanticUserError:
+            output_type = Any  # Such as a DataFrame, whose records are the result.
+        return cls(call, input_type, output_type, resources)
 
 
 def functions_for(team: Team, source: Source, report: Report) -> dict[str, Function]:

@@ -116,6 +116,28 @@ async def test_a_resource_is_opened_once_for_each_worker_and_closed_with_it(rig)
     assert ((await run(rig, pings)).data, log) == ([404, 404, False], ["open", "closed"])
 
 
+async def test_two_resources_from_one_factory_are_two(rig):
+    def database(name):
+        return resource(lambda name=name: name)
+
+    live, staging = database("live"), database("staging")
+
+    @retinue.team(rig.name)
+    async def both(context, input, one: Annotated[str, live], other: Annotated[str, staging]):
+        return [one, other]
+
+    assert (await run(rig, both)).data == ["live", "staging"]
+
+
+async def test_a_result_that_does_not_fit_the_functions_annotation_fails_the_step(rig):
+    @retinue.team(rig.name, on_failure="fail")
+    async def wrong(context, input) -> Answer:
+        return {"total": 2}
+
+    error = (await run(rig, wrong)).error
+    assert (error.code, "`on`: Field required" in error.message) == ("invalid_output", True)
+
+
 async def test_a_resource_that_does_not_open_stops_the_worker_from_starting(rig):
     code = "from typing import Annotated\nfrom retinue import resource\n"
     code += "@resource\ndef pool(): raise OSError('no route')\n"

@@ -67,6 +67,7 @@ async def test_another_model_and_a_cut_reply_are_warned_of(rig, model):
     [
         ("chat", "n=5", "`n`"),
         ("chat", "web_search_options=dict()", "outside the grants"),
+        ("chat", "extra_body=dict(plugins=[dict(id='web')])", "put it in `llm.extra_body`"),
         ("chat", "service_tier='priority'", "`priority`"),
         ("responses", "previous_response_id='r'", "send the whole conversation"),
         ("responses", "tools=[dict(type='web_search')]", "`web_search`"),
@@ -95,6 +96,14 @@ async def test_the_workflow_retries_and_then_falls_back(rig, model):
     ended = await ask(rig, "chat", then="return reply.choices[0].message.content", team=llm)
     assert ended.data == "from the spare"
     assert await rig.column("model_calls", "model") == ["m", "m", "m", "spare"]
+
+
+async def test_a_fallback_that_has_another_api_is_passed_over(rig, model):
+    model.always("main", HttpReply(503, "down"))
+    team = 'providers: {scripted: {base_url: "MODEL_URL"}, other: {base_url: "MODEL_URL", api: anthropic}}\n'
+    team += "llm: {provider: scripted, model: m, max_tokens: 100, fallback: ['other:spare']}"
+    assert (await ask(rig, "chat", team=team)).data[0] == "InternalServerError"
+    assert set(await rig.column("model_calls", "model")) == {"m"}
 
 
 async def test_a_servers_refusal_is_the_sdks_own_error_and_shows_no_key(rig, model, monkeypatch):

@@ -139,9 +139,9 @@ class Models:
 
     async def _relay(self, request: RelayedCall) -> ModelReply:
         try:
+            _check_speaks(request)
             parts = await unpack(request.body, self._values.data_of)
             endpoint = await self._providers.prepare(request.model, streams=bool(parts[0].get("stream")))
-            _check_speaks(endpoint, request)
         except (RetinueError, Failure) as error:
             fault = Fault(kind="permanent", message=str(error), may_have_acted=False, http_status=400)
             return ModelReply(fault=fault)
@@ -166,13 +166,15 @@ class Models:
         return fault.model_copy(update={"message": clip(redacted(fault.message, endpoint.secrets), 1000)})
 
 
-def _check_speaks(endpoint: Endpoint, request: RelayedCall) -> None:
-    model, is_anthropic = f"the step's model `{request.model}`", endpoint.api == "anthropic"
-    if endpoint.api in ("bedrock", "google-cloud"):
-        raise RetinueError(f"{model} has neither OpenAI's API nor Anthropic's; ask an agent that uses it")
-    if is_anthropic != (request.operation == "messages"):
-        vendor = "anthropic" if is_anthropic else "openai"
-        raise RetinueError(f"{model} does not take this client's requests; use `context.{vendor}()`")
+def _check_speaks(request: RelayedCall) -> None:
+    if not request.model.takes(request.operation):
+        clients = {"messages": "use `context.anthropic()`", "responses": "use `context.openai()`"}
+        remedy = next(
+            (it for api, it in clients.items() if request.model.takes(api)), "ask an agent that uses it"
+        )
+        raise RetinueError(
+            f"the step's model `{request.model}` does not take this client's requests; {remedy}"
+        )
 
 
 def _caps_of(model: Model) -> Caps:

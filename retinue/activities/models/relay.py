@@ -50,7 +50,7 @@ def _body_of(
 ) -> dict[str, Any]:
     model, operation = request.model, request.operation
     own = {key: value for key, value in settings.items() if key not in (*CAP_KEYS, HEADERS_KEY)}
-    body: dict[str, Any] = {messages_key(operation): messages} | (model.extra_body or {}) | own
+    body: dict[str, Any] = {messages_key(operation): messages} | own | (model.extra_body or {})
     body["model"] = connection.endpoint.model
     if operation != "chat/completions":
         return body | {"max_output_tokens" if operation == "responses" else "max_tokens": model.max_tokens}

@@ -65,6 +65,7 @@ class AskModel(Frozen):
 class AskPerson(Frozen):
     kind: Literal["approval"] = "approval"
     question: str
+    timeout: float | None = None
 
 
 class AwaitSignal(Frozen):
@@ -95,8 +96,8 @@ class Outcome(Frozen):
     error: Error | None = omitted(None)
     http_status: int | None = omitted(None)
     """With the `error` of a model, what its server answered."""
-    input_tokens: int | None = omitted(None)
-    """What a model's server counted."""
+    tokens: int | None = omitted(None)
+    """What a model's server counted, in the request and the reply together."""
     correction: str = omitted("")
     """What an approver has changed in a tool's arguments."""
     is_void: bool = omitted(False)
@@ -152,6 +153,8 @@ class Advanced(Frozen):
     """The keys of the earlier calls that this run has not made again, though it has gone on to others."""
     result: Value | None = omitted(None)
     error: Error | None = omitted(None)
+    blamed: list[str] = omitted([])
+    """With `error`, the keys of the failed calls that have led to it."""
 
 
 class CloseSession(Request):

@@ -121,6 +121,11 @@ class Model(Frozen):
     def window(self) -> int:
         return self.context_tokens or UNKNOWN_CONTEXT_TOKENS
 
+    def takes(self, operation: str) -> bool:
+        """Whether its server has an API that a function may use: Anthropic's `messages`, or one of OpenAI's."""
+        api = self.provider.api if self.provider else "ollama"
+        return api not in ("bedrock", "google-cloud") and (api == "anthropic") == (operation == "messages")
+
     def tokens_within(self, budget: Budget, side: Literal["input", "output"]) -> float:
         """How many tokens of one kind a whole budget pays for."""
         rate = getattr(self.prices.get(0), side, 0)

@@ -20,7 +20,12 @@ class Resource:
     def identity(self) -> Hashable:
         """One file may import a resource from another, which runs the same code a second time."""
         code = getattr(self.function, "__code__", None)
-        return (code.co_filename, code.co_firstlineno) if code and not code.co_freevars else self.function
+        is_made_once = code and "<locals>" not in code.co_qualname and not inspect.ismethod(self.function)
+        return (
+            (code.co_filename, code.co_firstlineno, repr(self.function.__defaults__))
+            if code and is_made_once
+            else self.function
+        )
 
 
 def resource(function: Callable[[], Any]) -> Resource:

@@ -7,7 +7,7 @@ from temporalio import workflow
 
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
-from retinue.schemas.payloads.functions import Advanced, ContextCall
+from retinue.schemas.payloads.functions import Advanced, AskPerson, ContextCall
 from retinue.schemas.team_file.steps import RunStep
 from retinue.schemas.value import Value
 from retinue.workflows.calls.earlier_writes import has_writes
@@ -28,7 +28,7 @@ async def run_function(step: RunStep, scope: Scope, frame: Frame, previous: Valu
     assert isinstance(progress, FunctionProgress)
     work = Work(scope.path, frame.started_at)
     scope = replace(scope, agent=step.id).within(work)
-    calls = ContextCalls(step, progress, {"args": frame.args, "previous": previous})
+    calls = ContextCalls(step, scope.path, progress, {"args": frame.args, "previous": previous})
     result = await _CodeStep(step, scope, progress, work, calls).run()
     scope.learn_from(step.id, result)
     return result
@@ -86,10 +86,12 @@ class _CodeStep:
         scope, progress = self.scope, self.progress
         if progress.is_over:
             return
-        self._stop(advanced.cancelled)
+        for key in advanced.cancelled:
+            self._note_cancelled(key)
         if advanced.passed_by:
             self._note_divergence(advanced.passed_by)
         progress.result, progress.error = advanced.result, advanced.error
+        progress.last_errors = advanced.blamed or progress.last_errors
         if advanced.result is not None and (left := sum(not it.brake.error for it in progress.open.values())):
             scope.warn(
                 f"`{self.step.subject}` returned without waiting for {left} of its calls, which are stopped"
@@ -97,10 +99,28 @@ class _CodeStep:
         for key, asked in advanced.calls.items():
             self._open(key, asked)
 
+    def _note_cancelled(self, key: str) -> None:
+        """A function that takes a write for failed, after a timeout of its own, may well make it again."""
+        progress = self.progress
+        self._stop([key])
+        if key in progress.open:
+            progress.unfinished.append(progress.open[key].number)
+        elif key in progress.writers:
+            progress.unfinished.append(progress.writers[key])
+            self._warn_of_unseen_write(progress.writers[key])
+
+    def _warn_of_unseen_write(self, number: int) -> None:
+        self.scope.warn(
+            f"`{self.step.subject}` gave up on its call `{self.scope.at(number).path}`, which has written"
+        )
+
     def _note_divergence(self, passed_by: list[str]) -> None:
         scope, progress = self.scope, self.progress
         is_writing = any(self.work.name in write.works for write in scope.state.journal.open.values())
-        progress.may_repeat_writes |= is_writing or has_writes(scope, self.work)
+        is_approved = bool(progress.approval) or any(
+            isinstance(it.asked, AskPerson) for it in progress.open.values()
+        )
+        progress.may_repeat_writes |= is_writing or is_approved or has_writes(scope, self.work)
         progress.stale += passed_by
         self._stop(passed_by)
         asking = ", and each new write waits for a person" if progress.may_repeat_writes else ""
@@ -134,8 +154,13 @@ class _CodeStep:
                 self._end_with(error)
         holds.withdraw(scope)
         has_written = has_writes(scope, work)
-        if has_written and (outcome is None or outcome.error):
-            progress.unfinished.append(work.name)
+        if was_cancelled := call.number in progress.unfinished:
+            progress.unfinished.remove(call.number)
+        if has_written:
+            progress.writers[key] = call.number
+            progress.unfinished += [call.number] if was_cancelled or outcome is None or outcome.error else []
+        if has_written and was_cancelled:
+            self._warn_of_unseen_write(call.number)
         if outcome is not None:
             progress.note_outcome(outcome, is_harmless=not has_written and self.calls.only_reads(call.asked))
         del progress.open[key]

@@ -21,7 +21,7 @@ from retinue.schemas.payloads.functions import (
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.signal import SLEEP_TOOL, WAIT_TOOL
 from retinue.schemas.team_file.definition import HUMAN_ASK
-from retinue.schemas.team_file.steps import RunStep
+from retinue.schemas.team_file.steps import HoldSettings, RunStep
 from retinue.schemas.value import NONE, Value
 from retinue.transcripts import wording
 from retinue.workflows.agent.grants import bind, is_plain_read, needs_approval
@@ -42,12 +42,16 @@ _CATCHABLE: tuple[ErrorCode, ...] = (
     *("model_error", "timeout", "agent_paused"),
 )
 _WAITING = (HUMAN_ASK, SLEEP_TOOL, WAIT_TOOL)
-_MAY_REPEAT = "The function ran again and took another way, after it had written. This may do the same AGAIN."
+_MAY_REPEAT = (
+    "The function ran again and took another way, after it had written or had an approval. "
+    "This may do the same AGAIN, or may not be what was approved."
+)
 
 
 @dataclass(frozen=True)
 class ContextCalls:
     step: RunStep
+    path: str
     progress: FunctionProgress
     visible: dict[str, Value]
     """The step's `args` and `previous`."""
@@ -85,7 +89,7 @@ class ContextCalls:
 
     @property
     def _unfinished(self) -> list[Work]:
-        return [Work(name) for name in self.progress.unfinished]
+        return [Work(f"{self.path}[{number}]") for number in self.progress.unfinished]
 
     async def _ask_agent(self, scope: Scope, key: str, asked: AskAgent, track: Track) -> Outcome:
         if asked.agent not in self.step.may_ask:
@@ -160,7 +164,9 @@ class ContextCalls:
                 ]
             ]
             sections = {"If approved": lines, "It was given": describe_input(scope, scope.args)}
-            holds.open_hold(scope, "approval", asked.question, sections)
+            holds.open_hold(
+                scope, "approval", asked.question, sections, settings=HoldSettings(timeout=asked.timeout)
+            )
         answer = await holds.await_decision(scope)
         self.progress.approval = answer.hold_id
         return Value.of(answer.model_dump(include={"hold_id", "decision", "by", "note"}))

@@ -40,20 +40,25 @@ async def ask_model(
                 scope, turn, Prompt(request, asked.most_input_tokens + TOKENS_FOR_TOOL_USE, record)
             )
         except (AttemptsSpent, breakers.Paused) as failure:
-            if turn.model_index + 1 == len(models):
+            usable = (n for n in range(turn.model_index + 1, len(models)) if models[n].takes(asked.operation))
+            if (index := next(usable, None)) is None:
                 status = (
                     failure.fault.http_status
                     if isinstance(failure, AttemptsSpent) and failure.fault
                     else None
                 )
                 return Outcome(key=key, error=Error.of(failure), http_status=status)
-            turn.model_index, turn.attempts = turn.model_index + 1, turn.attempts.renewed()
+            turn.model_index, turn.attempts = index, turn.attempts.renewed()
             scope.warn(f"{failure.message}; `{models[turn.model_index]}` takes over")
         else:
             assert reply is not None and reply.response is not None
             _warn_of_changes(scope, asked, model, reply)
-            counted = reply.usage.input_tokens if reply.usage and not turn.model_index else None
-            return Outcome(key=key, result=reply.response, input_tokens=counted)
+            counted = (
+                reply.usage.input_tokens + reply.usage.output_tokens
+                if reply.usage and not turn.model_index
+                else None
+            )
+            return Outcome(key=key, result=reply.response, tokens=counted)
 
 
 def _capped(scope: Scope, model: Model, own_cap: int | None) -> Model:

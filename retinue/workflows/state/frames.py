@@ -285,9 +285,11 @@ class FunctionProgress(Mutable):
     stale: list[str] = Field(default_factory=list)
     """The keys of the calls that a rerun has passed by."""
     may_repeat_writes: bool = False
-    """A rerun has taken another way after a write."""
-    unfinished: list[str] = Field(default_factory=list)
-    """The names of the calls that wrote, and then failed or were stopped."""
+    """A rerun has taken another way after a write or an approval."""
+    writers: dict[str, int] = Field(default_factory=dict)
+    """The numbers of the ended calls that wrote, by key."""
+    unfinished: list[int] = Field(default_factory=list)
+    """The numbers of the calls that may have written without the function learning so."""
     approval: str = ""
     covered: list[str] = Field(default_factory=list)
     declined: dict[str, str] = Field(default_factory=dict)

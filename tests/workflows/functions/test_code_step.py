@@ -8,6 +8,7 @@ from retinue.testing import Call, HttpReply, Reply
 BOTH = pytest.mark.parametrize("where", ["simulator", pytest.param("real", marks=pytest.mark.services)])
 
 SHOP = """
+from pydantic import SecretStr
 from retinue import AgentError
 
 @tool
@@ -169,6 +170,57 @@ async def test_retry_asks_again_for_a_reply_that_the_function_could_not_use(rig,
     assert (await rig.result()).data == [1, 2]
 
 
+async def test_retry_makes_the_call_that_caused_the_failure_again_though_others_followed(rig):
+    flaky = '@tool\ndef flaky():\n    if not (HERE / "open").exists(): raise ToolError("closed")\n    return "done"\n'
+    code = flaky + function(
+        "try: return await context.call(flaky)", "finally: await context.call(pay, order='A')"
+    )
+    hold = await rig.held(step("tools: [flaky, pay]"), None, code)
+    rig.release("open")
+    await rig.answer(hold, "retry")
+    ended = await rig.result()
+    assert (ended.data, ended.meta.warnings, rig.effects) == ("done", [], ["top", "pay A 5", "top"])
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+async def test_a_write_that_the_function_timed_out_on_is_not_made_again_unasked(rig, has_ended):
+    slow = '@tool\ndef slow():\n    did("slow")\n    wait_for("go")\n'
+    code = slow + function(
+        "first = asyncio.create_task(context.call(slow))",
+        "await context.wait_for('begun')",
+        "first.cancel()",
+        "await context.wait_for('again')",
+        "await context.call(slow)",
+    )
+    await rig.serve(step("tools: [slow]"), code)
+    task = await rig.start()
+    await until(lambda: "slow" in rig.effects)
+    await task.signal("begun")
+    await until(lambda: rig.rows("events", where="kind = 'waiting' AND facts LIKE '%again%'"))
+    if has_ended:
+        rig.release("go")
+        await until(lambda: rig.rows("tool_calls"))
+    await task.signal("again")
+    hold = await rig.hold()
+    rig.release("go")
+    await rig.answer(hold, "reject")
+    assert "AGAIN" in hold.summary and "which has written" in (await task.result()).meta.warnings[0]
+    assert rig.effects.count("slow") == 1
+
+
+async def test_an_approval_has_a_timeout_that_outlasts_the_session(rig):
+    ended = await rig.run(step(), None, function("await context.approval('Go?', timeout='1h')"))
+    assert (ended.status, ended.meta.latency_ms // 60_000) == ("rejected", 60)
+
+
+async def test_a_function_that_catches_everything_in_a_loop_does_not_spin_once_it_is_closed(rig):
+    code = function(
+        "for _ in range(5000):", "    try: return await context.sleep('1h')", "    except: did('caught')"
+    )
+    assert (await rig.run(step(), None, code)).status == "success"
+    assert rig.effects.count("caught") <= 101
+
+
 async def test_a_person_may_give_the_result_of_a_failed_function(rig):
     await rig.answer(await rig.held(step(), None, function("raise SystemExit")), "resolve", data=[1])
     assert (await rig.result()).data == [1]
@@ -180,6 +232,7 @@ async def test_a_person_may_give_the_result_of_a_failed_function(rig):
         ("max_calls: 5", "while True: await context.now()", "loop_limit", "within its 5 `max_calls`"),
         ("idle_timeout: 200ms", "await asyncio.sleep(60)", "timeout", "without using `context`"),
         ("id: f", "return object()", "invalid_output", "its result is not JSON"),
+        ("tools: [echo]", "await context.call(echo, value=SecretStr('a'))", "function_error", "asterisks"),
         ("id: f", "raise asyncio.CancelledError", "function_error", "CancelledError"),
         ("tools: [echo]", "await context.call(echo, value=float('nan'))", "function_error", "cannot be sent"),
     ],

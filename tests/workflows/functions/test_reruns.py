@@ -101,3 +101,29 @@ async def test_a_reset_repeats_no_write_of_a_function(rig):
         assert hold.kind == "in_doubt"
         await rig.answer(hold, "resolve", data=None)
         assert ((await task.result()).status, payments(rig)) == ("success", ["pay a"])
+
+
+async def test_an_approval_does_not_cover_what_a_rerun_does_another_way(rig):
+    code = function(
+        "amount = await context.call(echo, value=run)",
+        "await context.approval('Pay that?')",
+        "await context.call(pay, memo=str(amount))",
+    )
+    first = await rig.held(TEAM.removeprefix("on_failure: hold"), None, code)
+    await asyncio.sleep(3600)
+    await rig.answer(first, "approve")
+    assert "may not be what was approved" in (await rig.hold()).summary
+    assert payments(rig) == []
+
+
+async def test_a_rerun_gets_its_outcomes_in_the_order_in_which_they_first_came(rig):
+    code = function(
+        "async def after(duration):",
+        "    await context.sleep(duration)",
+        "    return duration",
+        "order = [await it for it in asyncio.as_completed([asyncio.create_task(after(it)) for it in ('9s', '3s')])]",
+        "await context.sleep('1h')",
+        "return order",
+    )
+    ended = await rig.run(TEAM, None, code)
+    assert (ended.data, ended.meta.warnings, rig.effects) == (["3s", "9s"], [], ["top"] * 2)
