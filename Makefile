@@ -8,14 +8,15 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-memory bench-evidence bench-recordings bench-replay bench-rounds bench-streaming bench-waiting install install-bench pins schema release
+.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-console bench-memory bench-evidence bench-recordings bench-replay bench-rounds bench-streaming bench-waiting install install-bench pins schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
 	printf '%s\n' "$$DEMO_TICKET" | $(BIN)/retinue run examples/support - --id "$$id"; \
 	query="SELECT agent, model, count() AS calls, sum(input_tokens + output_tokens) AS tokens, sum(cost_usd) AS usd FROM model_calls WHERE trace_id = '$$id' GROUP BY ALL"; \
 	printf '\n%s\n\n' "$$query"; $(BIN)/retinue sql "$$query"; \
-	printf '\nA local model has no price. The services keep running until: $(BIN)/retinue down\n'
+	printf '\nTo try the team in a browser, beside its live trace: $(BIN)/retinue serve examples/support\n'; \
+	printf 'A local model has no price. The services keep running until: $(BIN)/retinue down\n'
 
 # More workers than 2 cores, since many tests wait for much of their time.
 test: bytecode .venv/mcp-servers/.installed
@@ -57,6 +58,9 @@ bench-waiting: install
 
 bench-streaming: install
 	$(BIN)/python -m benchmarks.streaming $(ARGS)
+
+bench-console: install
+	$(BIN)/python -m benchmarks.console $(ARGS)
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory $(ARGS)

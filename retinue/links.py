@@ -1,4 +1,4 @@
-"""Links from a notice to the console. A worker makes them, so the key never reaches Temporal."""
+"""Links to the console. A worker makes those of a notice, so the key never reaches Temporal."""
 
 import base64
 import hmac
@@ -15,6 +15,7 @@ from retinue.schemas.notice import Channel, Notice
 from retinue.schemas.value import canonical
 from retinue.settings import Settings
 
+_DEFAULT_ADDRESS = "http://127.0.0.1:8400"
 _LONGEST_SECONDS = 86400
 _SHORTEST_KEY = 32
 
@@ -31,12 +32,16 @@ class Links:
         if not (base := self._address()):
             return ""
         if (hold := notice.hold) is None:
-            return f"{base}/tasks/{quote(notice.trace_id, safe='')}"
+            return self.for_task(notice.trace_id)
         page, name = f"{base}/holds/{quote(hold.hold_id, safe='')}", channel.approver
         if not (name and hold.asks(name) and (self.settings.console_key or not self.settings.deployed)):
             return page
         until = int(min(hold.deadline.timestamp(), time.time() + _LONGEST_SECONDS))
         return f"{page}?key={self.signed(name, until, 'hold', hold.hold_id)}"
+
+    def for_task(self, id: str) -> str:
+        """If no console is known, the link is to where `retinue serve` listens by default."""
+        return f"{self._address() or _DEFAULT_ADDRESS}/tasks/{quote(id, safe='')}"
 
     def signed(self, name: str, until: int, *subject: str) -> str:
         written = base64.urlsafe_b64encode(name.encode()).decode().rstrip("=")

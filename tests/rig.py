@@ -157,6 +157,16 @@ class Rig(AsyncExitStack):
         # Or the worker would wait for a call that a failed test has left in flight.
         self.push_async_callback(self._end_tasks)
 
+    async def known(self):
+        """Wait until the team that is served can be found by its name, in the ledger and in Temporal."""
+
+        async def is_known():
+            recorded = await self.client.sql(f"SELECT team FROM definitions WHERE team = '{self.name}'")
+            has_coordinator = self.name in await self.client.served_teams()
+            return recorded and has_coordinator and await self.client.tools(team=self.name)
+
+        await until(is_known)
+
     async def start(self, input=None, **options):
         self.tasks.append(await self.client.start(self.name, input, **options))
         return self.tasks[-1]

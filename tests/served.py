@@ -6,7 +6,7 @@ import subprocess
 
 import aiohttp
 import pytest
-from rig import until
+from rig import environment, until
 
 
 def installed(*names):
@@ -17,10 +17,13 @@ def installed(*names):
 
 class Served:
     @classmethod
-    async def start(cls, rig):
+    async def start(cls, rig, port=0, **variables):
         self, log = cls(), rig.folder / "serve.log"
-        rig.spawn("serve", "--port", 0, stdout=log.open("w"), stderr=subprocess.STDOUT)
-        found = await until(lambda: re.search(r"(?:Sign in:|is at) (http://[\d.:]+)(\S*)\n", log.read_text()))
+        env = environment(rig.settings, **variables)
+        rig.spawn("serve", "--port", port, stdout=log.open("w"), stderr=subprocess.STDOUT, env=env)
+        found = await until(
+            lambda: re.search(r"(?:Sign in:|is at) (https?://[\d.:]+)(\S*)\n", log.read_text())
+        )
         self.rig, self.log, self.url, self.first_link = rig, log, found[1], found[1] + found[2]
         self.http = await rig.enter_async_context(aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar()))
         rig.callback((rig.settings.home / "console.url").unlink, missing_ok=True)

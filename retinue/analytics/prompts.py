@@ -19,14 +19,16 @@ _KINDS = ["round_started", "round_ended", "step_started", "tool_call", "model_ca
 _EXPIRED_MESSAGE = Message(role="user", text=EXPIRED)
 
 
-async def prompts(database: Database, trace_id: str, step: str | None = None) -> list[dict[str, Any]]:
-    """A row for each request, in order. `step` is an id or a path."""
+async def prompts(
+    database: Database, trace_id: str, step: str | None = None, *, event_name: str = ""
+) -> list[dict[str, Any]]:
+    """A row for each request, in order. `step` is an id or a path, and `event_name` picks one call."""
     events = await queries.with_payloads(database, trace_id, _KINDS)
     reader = _Reader(events)
     rows = []
     for event in (event for event in events if event["kind"] == "model_call"):
         reader.add_call(event)
-        if step in (None, event["step"], event["path"]):
+        if step in (None, event["step"], event["path"]) and event["hash"].startswith(event_name):
             prompt = reader.prompt_of(event)
             rows.append(
                 {name: event[name] for name in ("path", "agent", "at")}

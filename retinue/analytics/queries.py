@@ -1,6 +1,5 @@
-"""The queries behind `tasks`, `cost`, `trace`, forks and batches."""
+"""The queries behind `cost`, `trace`, forks and batches."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import orjson
@@ -8,11 +7,11 @@ import orjson
 from retinue.analytics.database import Database
 from retinue.schemas.envelope import Envelope, Error, Meta
 from retinue.schemas.errors import NotFound
+from retinue.schemas.event import EVENT_NAME_LENGTH
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import HUMAN_ASK
 from retinue.schemas.undo import undo_id
-from retinue.schemas.value import as_text
 
 Grouping = Literal["team", "agent", "model", "day", "tenant"]
 
@@ -31,20 +30,6 @@ AMONG_TENANTS = "(empty({tenants:Array(String)}) OR has({tenants:Array(String)},
 def _where(**filters: str | None) -> tuple[str, dict[str, Any]]:
     given = {column: value for column, value in filters.items() if value is not None}
     return " AND ".join(f"{column} = {{{column}:String}}" for column in given) or "true", given
-
-
-async def tasks(
-    database: Database, limit: int, offset: int, search: str, tenants: Sequence[str], **equal: str | None
-) -> list[dict[str, Any]]:
-    """Tasks, the newest first. `search` matches any part of the id."""
-    where, parameters = _where(**equal)
-    query = f"""
-        SELECT * FROM tasks WHERE {where} AND {AMONG_TENANTS} AND positionCaseInsensitive(trace_id, {{search:String}})
-        ORDER BY started_at DESC, trace_id LIMIT {{limit:UInt64}} OFFSET {{offset:UInt64}}
-    """
-    return await database.rows(
-        query, parameters | {"limit": limit, "offset": offset, "search": search, "tenants": list(tenants)}
-    )
 
 
 async def cost(
@@ -95,9 +80,10 @@ async def events(database: Database, trace_id: str) -> list[dict[str, Any]]:
     """The events of the newest task with this id, in order, with their facts and no payloads."""
     query = f"""
         SELECT task_id, team, tenant, chain_id, seq, at, kind, step, path, agent, facts,
+            left(hash, {EVENT_NAME_LENGTH}) AS name,
             if(kind IN ('answer_refused', 'verdict'), JSONExtractString(payload, 'reason'), '')
                 || if(kind = 'decision', JSONExtractString(payload, 'because'), '') AS reason
-        FROM events WHERE {NEWEST_TASK}
+        FROM events WHERE {NEWEST_TASK} AND kind != 'feedback'
         ORDER BY min(at) OVER (PARTITION BY chain_id), chain_id, seq
     """
     return _with_facts(await database.rows(query, {"id": trace_id}))
@@ -191,22 +177,6 @@ async def unbudgeted_spend(database: Database, prefix: str) -> Amount:
         )
     """
     return Amount(**(await database.rows(query, {"prefix": prefix}))[0])
-
-
-async def cases(database: Database, trace_ids: list[str]) -> list[dict[str, Any]]:
-    """The input and the result of each task whose bodies are whole."""
-    query = """
-        SELECT argMaxIf(payload, at, kind = 'task_started') AS first, argMaxIf(payload, at, kind = 'task_ended') AS last
-        FROM events WHERE kind IN ('task_started', 'task_ended') AND trace_id IN {ids:Array(String)}
-        GROUP BY trace_id HAVING first != '' AND last != '' ORDER BY min(at)
-    """
-    batches = (trace_ids[start : start + 500] for start in reversed(range(0, len(trace_ids), 500)))
-    rows = [row for batch in batches for row in await database.rows(query, {"ids": batch})]
-    found = [
-        {"input": orjson.loads(row["first"])["input"], "expected": orjson.loads(row["last"])["data"]}
-        for row in rows
-    ]
-    return [case for case in found if MASKED not in (text := as_text(case)) and '"stored":' not in text]
 
 
 async def progress(database: Database, trace_id: str, seen: dict[str, int]) -> list[dict[str, Any]]:

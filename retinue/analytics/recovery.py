@@ -40,7 +40,9 @@ ORDER BY at, JSONExtractString(facts, 'action') != 'release'
 QUERIES = (_SPEND, _BATCHES, _DECISIONS)
 
 
-async def recover(database: Database, served: str, definition: Definition, before: datetime) -> Recovered:
+async def recover(
+    database: Database, served: str, definition: Definition, before: datetime, *, with_batches: bool = True
+) -> Recovered:
     """`served` is the name under which the team is served. Only what was spent `before` that moment counts."""
     top, today = served.partition("/")[0], before.date()
     parameters = {
@@ -61,7 +63,7 @@ async def recover(database: Database, served: str, definition: Definition, befor
         period: await spend(_SPEND, first=firsts[period], per_tenant=budget.per == "tenant")
         for period, budget in definition.team.budget.periods.items()
     }
-    if served == top:
+    if served == top and with_batches:
         spent["batch"] = await spend(_BATCHES)
     decisions = await database.rows(_DECISIONS, parameters)
     return Recovered(

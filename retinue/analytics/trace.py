@@ -1,6 +1,7 @@
 """Arranges a task's events as a tree of spans."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -27,6 +28,17 @@ class Span:
     children: list["Span"] = field(default_factory=list)
     secrets_sent: bool = False
     """It is a model call that was sent the real value of something masked."""
+    worker: str = ""
+    """The agent or the sub-team that does a step, if the step has another name."""
+    unpriced_calls: int = 0
+    """The model calls within it that `cost_usd` leaves out."""
+    event: str = ""
+    """The name of the event that it shows. A step has that of its end."""
+
+    def walk(self) -> Iterator["Span"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
 
     def apply_facts(self, facts: dict[str, Any]) -> "Span":
         self.status = facts.get("reused") or facts.get("status") or facts.get("outcome") or ""
@@ -40,7 +52,8 @@ class Span:
         return self
 
 
-def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
+def tree_of(trace_id: str, events: list[dict[str, Any]], *, has_ended: bool = False) -> Span:
+    """`has_ended` says that Temporal has closed the task, which the ledger may not show yet."""
     root = Span("task", f"{events[0]['team']} {trace_id}", at=events[0]["at"])
     spans = {"": root}
 
@@ -61,6 +74,10 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
         match event["kind"]:
             case "step_started":
                 span.kind, span.at, span.status = facts["kind"], event["at"], "running"
+                is_named = span.name == event["agent"] or span.name.startswith(f"({event['agent']} #")
+                span.worker = "" if is_named else event["agent"]
+            case "team_started":
+                span.worker = event["team"] if event["team"] != span.name else ""
             case "step_skipped":
                 span.kind, span.at, span.status = facts["kind"], event["at"], "skipped"
                 span.detail = span.detail or f"when: {facts['when']}"
@@ -73,7 +90,7 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
             case "round_started":
                 span.at, span.status, span_at("round").status = event["at"], "running", ""
             case "step_ended" | "task_ended" | "round_ended":
-                span.apply_facts(facts)
+                span.apply_facts(facts).event = event["name"]
             case "task_started" if facts.get("undo_of"):
                 span.children.append(
                     Span("undo", "undo", "", at=event["at"], detail=f"of {facts['undo_of']}")
@@ -94,9 +111,25 @@ def tree_of(trace_id: str, events: list[dict[str, Any]]) -> Span:
                         filter(None, [f"{facts['kind']}, by {facts['by']}", facts.get("note")])
                     )
             case _ if leaf := _leaf(event):
-                leaf.at = event["at"]
+                leaf.at, leaf.event = event["at"], event["name"]
                 span.children.append(leaf)
+    _sum_up(root, has_ended=has_ended or root.status != "running")
     return root
+
+
+def _sum_up(span: Span, *, has_ended: bool) -> None:
+    """Give each span what it owes to those within it. A terminated task has left its steps without an end."""
+    if has_ended and span.status in ("running", "waiting"):
+        span.status = "stopped"
+    for child in span.children:
+        _sum_up(child, has_ended=has_ended)
+    if span.kind == "model_call":
+        span.unpriced_calls = int(span.cost_usd is None)
+    else:
+        span.unpriced_calls = sum(child.unpriced_calls for child in span.children)
+        span.estimated = any(child.estimated for child in span.children)
+    if span.kind == "item" and any(child.status == "failed" for child in span.children):
+        span.status = "failed"
 
 
 def _describe_call(facts: dict[str, Any]) -> str:

@@ -228,7 +228,9 @@ def _chains_without_history(chains: Chains, histories: _TaskHistories) -> Iterat
         for row in chains.get(chain_id, ())
         if row.event.kind == "team_returned"
     )
-    for chain_id, (first, *_) in ((key, rows) for key, rows in chains.items() if rows):
+    for chain_id, (first, *rest) in ((key, rows) for key, rows in chains.items() if rows):
         may_expire = first.event.kind in ("notice", "delivery") or chain_id in returned_facts
-        if chain_id not in in_histories and first.event.at >= oldest and not may_expire:
+        # A client records feedback, so no history has it. Its one event seals its chain.
+        is_feedback = first.event.kind == "feedback" and not rest
+        if chain_id not in in_histories and first.event.at >= oldest and not (may_expire or is_feedback):
             yield finding_on(first.event, "inserted", "no history in Temporal has this chain")

@@ -7,10 +7,10 @@ from retinue.client.access import Tokens
 from retinue.client.agents import Agents
 from retinue.client.bus import Bus
 from retinue.client.core import TeamOf
+from retinue.client.feedback import Feedbacks
 from retinue.client.files import Files
 from retinue.client.forks.start import Forks
 from retinue.client.holds import Holds
-from retinue.client.ledger import Ledger
 from retinue.client.memory import Memories
 from retinue.client.schedules import Schedules
 from retinue.client.task import TaskHandle
@@ -21,7 +21,7 @@ from retinue.schemas.envelope import Envelope, Output
 __all__ = ["Client", "TaskHandle", "run"]
 
 
-class Client(Forks, Undos, Tasks, Holds, Agents, Bus, Schedules, Ledger, Memories, Files, Tokens):
+class Client(Forks, Undos, Tasks, Holds, Agents, Bus, Schedules, Feedbacks, Memories, Files, Tokens):
     """Starts tasks, answers holds and reads the ledger. Use it as `async with Client() as client`."""
 
 

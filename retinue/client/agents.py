@@ -62,7 +62,7 @@ class Agents(Core):
 
     async def _rows(self, kind: _Kind, team: str | None, tenants: Sequence[str]) -> list[dict[str, Any]]:
         rows = []
-        for served in [team] if team else await self._teams():
+        for served in [team] if team else await self.served_teams():
             names, breakers = await self._names_and_breakers(served, kind)
             breakers = [breaker for breaker in breakers if not tenants or breaker.tenant in (None, *tenants)]
             for name in dict.fromkeys([*names, *(breaker.name for breaker in breakers)]):
@@ -95,7 +95,8 @@ class Agents(Core):
             return True
         return False
 
-    async def _teams(self) -> list[str]:
+    async def served_teams(self) -> list[str]:
+        """The teams that have ever had a worker. A sub-team is named `top/sub`."""
         temporal = await self.services.temporal()
         with explaining():
             return sorted(
@@ -106,7 +107,7 @@ class Agents(Core):
         with explaining(team):
             coordinator = await describe(await self.services.temporal(), coordinator_id(team))
         if coordinator is None:
-            remedy = suggest(team, teams) if (teams := await self._teams()) else "start one"
+            remedy = suggest(team, teams) if (teams := await self.served_teams()) else "start one"
             raise RetinueError(f"no worker has served a team named `{team}`; {remedy}")
         with explaining(team):
             memos = await coordinator.memo()

@@ -95,8 +95,12 @@ class HoldHandle:
 
     async def read(self) -> Hold:
         """The hold in full, if a worker answers soon. Otherwise, as it is in the memo."""
-        listed = await self._from_memo()
-        return await self._from_worker(seconds=4) or listed
+        listed, whole = await self.read_both(seconds=4)
+        return whole or listed
+
+    async def read_both(self, seconds: float) -> tuple[Hold, Hold | None]:
+        """The hold as it is in the memo, and in full. The second is None if no worker answers in time."""
+        return await self._from_memo(), await self._from_worker(seconds)
 
     async def answer(self, answer: Answer) -> Answer:
         team = (await self._from_memo()).team

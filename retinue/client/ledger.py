@@ -1,10 +1,9 @@
 """Reads and verifies the ledger."""
 
-from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from retinue.analytics import queries
+from retinue.analytics import queries, task_list
 from retinue.analytics.prompts import prompts
 from retinue.analytics.trace import Span, tree_of
 from retinue.client.errors import explaining, validating
@@ -34,19 +33,15 @@ class Ledger(Core):
                 temporal, database, self.services.settings.ledger_keys, id, start, repair=repair
             )
 
-    async def tasks(
-        self,
-        *,
-        limit: int = 20,
-        offset: int = 0,
-        search: str = "",
-        tenants: Sequence[str] = (),
-        **equal: str | None,
-    ) -> list[dict[str, Any]]:
-        """Rows of the view `tasks`, the newest first. `equal` may have `team`, `tenant`, `status` and `trace_id`."""
-        if unknown := equal.keys() - {"team", "tenant", "status", "trace_id"}:
-            raise TypeError(f"tasks cannot be chosen by `{min(unknown)}`")
-        return await queries.tasks(await self.services.database(), limit, offset, search, tenants, **equal)
+    async def tasks(self, *, limit: int = 20, offset: int = 0, **filters: Any) -> list[dict[str, Any]]:
+        """Rows of the view `tasks`, the newest first.
+
+        `team`, `tenant`, `status` and `trace_id` have to be equal, and `tenants` lists several. `search` is a part
+        of the id, and `text` a part of the id or the input. `first_day` and `last_day` are dates in UTC.
+        `feedback` is `good` or `bad`. `awaits` is `person`, `signal`, `time`, `release` or `worker`.
+        """
+        chosen = task_list.TaskFilter(**filters)
+        return await task_list.tasks(await self.services.database(), chosen, limit, offset)
 
     async def cost(
         self,
@@ -79,14 +74,6 @@ class Ledger(Core):
         """What each of a task's model calls was shown, and its reply."""
         await queries.start_of(database := await self.services.database(), id)
         return await prompts(database, id, step)
-
-    async def cases(self, **filters: Any) -> list[dict[str, Any]]:
-        """Past tasks as `{input, expected}`, except those that are masked or expired.
-
-        The filters are those of `tasks`.
-        """
-        ids = [row["trace_id"] for row in await self.tasks(**filters) if not row["trial"]]
-        return await queries.cases(await self.services.database(), ids)
 
     async def expire(self, older_than: str, *, by: str = "operator") -> int:
         """Erase the bodies of old events, and return how many."""

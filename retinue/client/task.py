@@ -1,6 +1,7 @@
 """The client's handle on a task."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
 from datetime import datetime, timedelta
@@ -8,6 +9,8 @@ from typing import Any, Generic
 
 import orjson
 from temporalio import exceptions
+from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState
+from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import (
     WorkflowExecutionDescription,
     WorkflowExecutionStatus,
@@ -55,7 +58,7 @@ class TaskHandle(Generic[Output]):
         """Wait for the task to end, through any outage. A failure is an envelope, not an exception."""
         while True:
             try:
-                envelope = await self._ending()
+                envelope = await self.ending()
             except RPCError as error:
                 if error.status not in AWAY:
                     raise explained(error, self.id) from error
@@ -128,6 +131,18 @@ class TaskHandle(Generic[Output]):
         with explaining(self.id):
             children = await self._waiting_children(await self._handle.describe())
         return any([await child.is_busy() for child in children])
+
+    async def awaits_worker(self, seconds: float = 5) -> bool:
+        """Whether Temporal has had work for the task for this long, and no worker has taken it."""
+        with explaining(self.id):
+            found = (await self._handle.describe()).raw_description
+        untaken = [it.scheduled_time for it in found.pending_activities if _is_untaken(it)]
+        if (
+            step := found.pending_workflow_task
+        ).state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED:
+            untaken.append(step.original_scheduled_time)
+        is_running = found.workflow_execution_info.status == WorkflowExecutionStatus.RUNNING.value
+        return is_running and any(time.time() - since.ToMilliseconds() / 1000 >= seconds for since in untaken)
 
     async def _waiting_children(self, description: WorkflowExecutionDescription) -> list["TaskHandle"]:
         temporal = await self._services.temporal()
@@ -211,7 +226,8 @@ class TaskHandle(Generic[Output]):
                     elif child.workflow_type_name == WORKFLOW_TYPE:
                         await TaskHandle(self._services, handle, None).await_outgoing()
 
-    async def _ending(self) -> Envelope:
+    async def ending(self) -> Envelope:
+        """As `result`, but from Temporal alone: a large result is only a reference, and an outage raises."""
         try:
             return Envelope.model_validate(await self._handle.result())
         except WorkflowFailureError as failure:
@@ -231,3 +247,8 @@ class TaskHandle(Generic[Output]):
         return envelope.model_copy(
             update={"data": data, "meta": envelope.meta.model_copy(update={"stored": False})}
         )
+
+
+def _is_untaken(activity: PendingActivityInfo) -> bool:
+    is_scheduled = activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+    return is_scheduled and not activity.HasField("next_attempt_schedule_time")

@@ -15,6 +15,7 @@ from retinue.console.access import (
     Bearer,
     ClientDependency,
     Operator,
+    Rater,
     Reader,
     Starter,
     Viewer,
@@ -25,6 +26,7 @@ from retinue.schemas.base import NAME
 from retinue.schemas.bus import Published
 from retinue.schemas.envelope import Priority, TaskStatus
 from retinue.schemas.errors import Conflict, RetinueError
+from retinue.schemas.feedback import Feedback
 from retinue.schemas.hold import Answer, Decision, Hold
 from retinue.schemas.signal import SignalReceipt
 from retinue.schemas.value import canonical, digest
@@ -81,6 +83,14 @@ class NewAnswer(BaseModel):
     tokens: int | None = Field(None, ge=0, le=10**15)
     usd: float | None = Field(None, ge=0, le=10**9)
     arguments: dict[str, Any] | None = None
+
+
+class NewFeedback(Strict):
+    score: float = Field(ge=0, le=1)
+    round: int | None = Field(None, ge=1, lt=2**32)
+    note: str = Field("", max_length=4000)
+    expected: Any = None
+    """The answer that would have been right."""
 
 
 @router.post("/tasks", status_code=201, response_model=service.Task, responses=STREAMS)
@@ -187,6 +197,13 @@ async def signal_task(
     """Send the body to the task as a signal. Without an Idempotency-Key, a repeat counts once."""
     await service.task(client, caller, id)
     return await (await client.task(id)).signal(name, _as_json(data), id=key, key=step_key)
+
+
+@router.post("/tasks/{id:path}/feedback", status_code=201)
+async def give_feedback(id: str, new: NewFeedback, caller: Rater, client: ClientDependency) -> Feedback:
+    """Score a task, or one round of a conversation. It is recorded under the token's name."""
+    await service.start_of(client, caller, id)
+    return await client.feedback(id, by=caller.name, **new.model_dump())
 
 
 @router.get("/tasks/{id:path}", response_model=service.Task, responses=STREAMS)

@@ -17,13 +17,13 @@ from retinue.client import Client
 from retinue.console import alerts, pages, sessions
 from retinue.console import api as tasks_api
 from retinue.console.access import Authenticator, Viewer
+from retinue.console.pages.holds import RecentAnswers
 from retinue.console.protocols import chat_completions, conversations, mcp_route
-from retinue.console.rendering import page
-from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
+from retinue.console.rendering import page, status_of
+from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import MIB, in_units
 
 _BODY_BYTES = 4 * MIB
-_STATUSES: dict[type[Exception], int] = {NotFound: 404, Conflict: 409, Unavailable: 503}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -62,14 +62,15 @@ def api(client: Client) -> FastAPI:
 def console(client: Client) -> FastAPI:
     app = api(client)
     app.state.has_pages = True
-    for router in (sessions.router, pages.router):
+    app.state.answers = RecentAnswers()
+    for router in (sessions.router, *pages.ROUTERS):
         app.include_router(router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     return app
 
 
 def _error_response(request: Request, error: Exception) -> Response:
-    status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)
+    status = status_of(error)
     reason, headers = (
         "some text is not valid Unicode" if isinstance(error, UnicodeError) else str(error),
         None,
@@ -92,7 +93,9 @@ def _error_response(request: Request, error: Exception) -> Response:
     if status == 401 and request.method == "GET":
         rest = "" if "key" in request.query_params else f"?{request.url.query}".removesuffix("?")
         return RedirectResponse(f"/login?next={quote(quote(request.scope['path']) + rest, safe='')}", 303)
-    return page(request, "error.html", status=status, said=reason[:1].upper() + reason[1:])
+    if isinstance(error, RequestValidationError):
+        reason = f"“{error.errors()[0]['loc'][-1]}” is missing, or has a value that this page does not take"
+    return page(request, "error.html", status=status, said=reason)
 
 
 class _LimitsAndHeaders:

@@ -1,18 +1,27 @@
 """Renders the templates. Every value is escaped, and no template marks one as safe."""
 
+import json
+import time
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
-import orjson
 from fastapi import Request
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from retinue.console import prose
+from retinue.console.access import authenticator_of
 from retinue.display import ACTIVE, usd
-from retinue.schemas.errors import clip
+from retinue.schemas import exact_json
+from retinue.schemas.errors import Conflict, NotFound, Unavailable, clip
 from retinue.schemas.value import as_text
 
+_OUTCOME_COOKIE = "retinue_outcome"
+_REFRESH_HEADER = "Retinue-Refresh"
+_STATUSES: dict[type[Exception], int] = {NotFound: 404, Conflict: 409, Unavailable: 503}
+_SECTIONS = {"holds": ""} | dict.fromkeys(["event", "value", "signal", "undo", "feedback", "say"], "tasks")
 _TONES = {
     "good": [
         "success",
@@ -26,6 +35,7 @@ _TONES = {
         "started",
         "true",
         "undone",
+        "good",
     ],
     "busy": ["running", "approval", "question", "chat"],
     "warn": [
@@ -39,8 +49,9 @@ _TONES = {
         "timeout",
         "blocked",
         "standing",
+        "stopped",
     ],
-    "bad": ["failed", "failure", "error", "in_doubt", "frozen", "lost"],
+    "bad": ["failed", "failure", "error", "in_doubt", "frozen", "lost", "bad"],
 }
 
 
@@ -62,38 +73,93 @@ def _relative(at: str | datetime) -> str:
     return "just now" if abs(ms) < 5000 else f"{_duration(ms)} ago" if ms > 0 else f"in {_duration(-ms)}"
 
 
-def _pretty(data: Any) -> str:
-    return clip(
-        data if isinstance(data, str) else orjson.dumps(data, option=orjson.OPT_INDENT_2).decode(), 20_000
+def _parsed(data: Any) -> Any:
+    """A text that holds a JSON object or array is read as that. Any other text stays as it is."""
+    if isinstance(data, str) and data.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):
+            return exact_json.loads_strictly(data)
+    return data
+
+
+def _laid_out(data: Any) -> str:
+    return (
+        parsed
+        if isinstance(parsed := _parsed(data), str)
+        else json.dumps(parsed, indent=2, ensure_ascii=False)
     )
+
+
+def _stored_in(data: Any) -> list[dict[str, Any]]:
+    """The references to stored values and images within some data."""
+    if isinstance(data, dict) and isinstance(data.get("stored"), str) and data.keys() & {"bytes", "image"}:
+        return [data]
+    parts = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return [reference for part in parts for reference in _stored_in(part)]
+
+
+def path_of(section: str, id: str, **query: Any) -> str:
+    """The path of a page about one task or hold."""
+    given = urlencode({name: value for name, value in query.items() if value})
+    return f"/{section}/{quote(id, safe='')}" + (given and f"?{given}")
+
+
+def with_query(request: Request, **changes: Any) -> str:
+    """The path of this same page, with other parameters."""
+    query = {name: value for name, value in (dict(request.query_params) | changes).items() if value}
+    return f"{quote(request.scope['path'])}?{urlencode(query)}"
 
 
 _PAGES = Environment(
     loader=PackageLoader("retinue.console"),
     autoescape=True,
     undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
 )
 _PAGES.filters |= {
     "duration": _duration,
     "relative": _relative,
     "moment": moment,
     "usd": usd,
-    "pretty": _pretty,
-    "whole": lambda data: orjson.dumps(data, option=orjson.OPT_INDENT_2).decode(),
+    "laid_out": _laid_out,
+    "stored_in": lambda data: _stored_in(_parsed(data)),
+    "prose": prose.html,
+    "plain": prose.plain,
+    "sentence": prose.sentence,
+    "decimal": prose.decimal,
     "gist": as_text,
     "number": "{:,}".format,
-    "segment": lambda text: quote(text, safe=""),
     "tone": lambda status: next((tone for tone, statuses in _TONES.items() if status in statuses), "quiet"),
 }
 
 
+_PAGES.globals["path_of"] = path_of
+
+
 def page(request: Request, template: str, *, status: int = 200, **values: Any) -> HTMLResponse:
+    cookie = request.cookies.get(_OUTCOME_COOKIE, "")
+    # A page that refreshes itself must not use up the outcome that is meant for the next one.
+    takes_outcome = bool(cookie) and _REFRESH_HEADER not in request.headers
     known = {
         "caller": getattr(request.state, "caller", None),
-        "section": request.url.path.split("/")[1],
+        "section": _SECTIONS.get(first := request.url.path.split("/")[1], first),
         "status": status,
+        "outcome": authenticator_of(request).links.signer(cookie, "outcome") if takes_outcome else None,
+        "problem": "",
     }
     html = _PAGES.get_template(template).render(known | values)
-    return HTMLResponse(ACTIVE.sub("\ufffd", html.replace("\r", "")), status)
+    response = HTMLResponse(ACTIVE.sub("\ufffd", html.replace("\r", "")), status)
+    if takes_outcome:
+        response.delete_cookie(_OUTCOME_COOKIE)
+    return response
+
+
+def redirect(request: Request, path: str, outcome: str = "") -> RedirectResponse:
+    """End an action. The page at `path` shows its `outcome` once."""
+    response = RedirectResponse(path, 303)
+    if outcome:
+        signed = authenticator_of(request).links.signed(clip(outcome, 1500), int(time.time()) + 60, "outcome")
+        response.set_cookie(_OUTCOME_COOKIE, signed, 60, httponly=True, samesite="lax")
+    return response
+
+
+def status_of(error: Exception) -> int:
+    return next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 422)

@@ -6,10 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from retinue.analytics import definitions, overviews
+from retinue.analytics import definitions, overviews, queries
 from retinue.analytics.rounds import Round, rounds_of
 from retinue.client import Client
+from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS
+from retinue.client.holds import HoldHandle
 from retinue.console import task_ids
 from retinue.console.access import Caller
 from retinue.schemas.base import NAME, Frozen, omitted
@@ -37,7 +39,7 @@ class Task(Frozen):
     temporal_url: str | None = None
 
 
-async def task(client: Client, caller: Caller, id: str) -> Task:
+async def task(client: Client, caller: Caller, id: str, *, with_result: bool = True) -> Task:
     """A task's state. It comes from Temporal while Temporal has the task, since the ledger is a moment behind."""
     caller.check_owner(id)
     handle, missing = await client.task(id), f"task `{id}`"
@@ -58,11 +60,38 @@ async def task(client: Client, caller: Caller, id: str) -> Task:
         holds, waits = await handle.holds(), await handle.waits()
         status = "waiting" if holds or waits else "running"
         return Task(**known, status=status, holds=holds if caller.has("viewer") else [], waits=waits)
+    if not with_result:
+        return Task(**known, status=(await handle.ending()).status, holds=[])
     result: Envelope | None = await handle.result()
     status = result.status if result else ""
     if caller.role not in ("operator", "app"):
         result = await overviews.ending(await client.services.database(), id, tenant)
     return Task(**known, status=status, result=result, holds=[])
+
+
+async def start_of(client: Client, caller: Caller, id: str) -> dict[str, Any]:
+    """A task's first event, for a caller who may read the task. This needs only the ledger."""
+    caller.check_owner(id)
+    try:
+        start = await queries.start_of(await client.services.database(), id)
+    except NotFound:
+        raise NotFound(f"there is no task `{id}`") from None
+    caller.check_access(start["tenant"], f"task `{id}`")
+    return start
+
+
+async def pinned_definition(client: Client, start: dict[str, Any]) -> Definition | None:
+    """The definition that a task has started with, or else its team's newest."""
+    database, team = await client.services.database(), start["team"]
+    pinned = await definitions.find(database, team, start["facts"].get("team_version", ""))
+    return pinned or await definitions.find(database, team)
+
+
+async def conversation(client: Client, caller: Caller, id: str) -> Conversation:
+    caller.check_owner(id)
+    chat = await client.conversation(id)
+    caller.check_access(await chat.tenant(), f"task `{id}`")
+    return chat
 
 
 async def rounds(client: Client, id: str, tenant: str) -> list[Round]:
@@ -126,10 +155,18 @@ async def holds(client: Client, caller: Caller, team: str | None, tenant: str | 
 
 async def hold(client: Client, caller: Caller, hold_id: str) -> Hold:
     """An open hold. Only someone who may answer it gets its arguments, which are not masked."""
+    return (await hold_and_worker(client, caller, hold_id))[0]
+
+
+async def hold_and_worker(
+    client: Client, caller: Caller, hold_id: str, seconds: float = 4
+) -> tuple[Hold, bool]:
+    """Also whether a worker has answered in time. If none has, the hold lacks its arguments and its schemas."""
     await _check_hold(client, caller, hold_id)
-    found = await client.hold(hold_id)
-    caller.check_access(found.tenant, f"hold `{hold_id}`")
-    return found if may_answer(caller, found) else found.model_copy(update={"arguments": None})
+    listed, whole = await (await HoldHandle.of(client.services, hold_id)).read_both(seconds)
+    caller.check_access(listed.tenant, f"hold `{hold_id}`")
+    found = whole or listed
+    return found if may_answer(caller, found) else found.model_copy(update={"arguments": None}), bool(whole)
 
 
 def may_answer(caller: Caller, hold: Hold) -> bool:

@@ -52,13 +52,14 @@ EventKind = Literal[
     "notice",
     "delivery",
     "warning",
+    "feedback",
     "expiry",
     "chain_ended",
 ]
 
 EVENT_NAME_LENGTH = 16
 
-_MAY_SEAL = ("notice", "delivery", "order", "top_up", "recovery", "expiry", "chain_ended")
+_MAY_SEAL = ("notice", "delivery", "order", "top_up", "recovery", "feedback", "expiry", "chain_ended")
 
 
 def name_of(text: str) -> str:

@@ -93,6 +93,7 @@ class Waiting(TypedDict):
     behind: NotRequired[str]
     wait_id: NotRequired[str]
     """Set if a step waits for a signal, or sleeps."""
+    awaits: NotRequired[Literal["release", "worker"]]
 
 
 class WaitEnded(TypedDict):
@@ -326,6 +327,12 @@ class Delivered(TypedDict):
     last: NotRequired[bool]
 
 
+class FeedbackGiven(Sealing):
+    score: float
+    by: str
+    round: NotRequired[int]
+
+
 class Expired(Sealing):
     before: str
     by: str
@@ -350,6 +357,7 @@ Facts = (
     | Delivered
     | Ended
     | Expired
+    | FeedbackGiven
     | HoldClosed
     | HoldShown
     | VerdictGiven
@@ -418,6 +426,7 @@ FACTS_OF: dict[EventKind, type[Facts]] = {
     "notice": Notified,
     "delivery": Delivered,
     "warning": Warned,
+    "feedback": FeedbackGiven,
     "expiry": Expired,
     "chain_ended": ChainEnded,
 }

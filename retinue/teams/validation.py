@@ -64,11 +64,16 @@ def _is_readable_as(adapter: TypeAdapter[Any], instance: Any) -> bool:
 _FORMAT_CHECKER = _format_checker()
 
 
+def faults(data: Any, schema: JsonSchema, *, checks_formats: bool = False) -> list[ValidationError]:
+    """The first few ways in which the data does not fit the schema."""
+    validator = _Validator(schema, format_checker=_FORMAT_CHECKER if checks_formats else None)
+    return [best_match([error]) for error in islice(validator.iter_errors(data), 5)]
+
+
 def mismatch(data: Any, schema: JsonSchema, *, checks_formats: bool = False) -> str | None:
     """Why the data does not fit the schema, in words that a model or a person can act on."""
-    reasons, validator = [], _Validator(schema, format_checker=_FORMAT_CHECKER if checks_formats else None)
-    for error in islice(validator.iter_errors(data), 5):
-        cause = best_match([error])
+    reasons = []
+    for cause in faults(data, schema, checks_formats=checks_formats):
         shown = repr(cause.instance)
         message = clip(cause.message.replace(shown, clip(shown, 80)), 600)
         reasons.append(

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from retinue import tables
+from retinue.analytics.cases import EARLIER_MESSAGES
+from retinue.schemas.base import first_fault
 from retinue.schemas.envelope import TaskRequest
 from retinue.schemas.errors import Failure, RetinueError, suggest
 from retinue.schemas.secrets import Secrets
@@ -32,6 +36,8 @@ class Case:
     """The problem is in how to read the file, and not in a value that was read. Other rows may share it."""
     decimal: DecimalMark | None = "."
     """The decimal mark of the column that `expected` is in, if that is known."""
+    history: tuple[Any, ...] = ()
+    """The messages that came before the input."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +67,14 @@ def read_cases(
         totals.take_out(table, [name for name in table.columns if column_name(name) in amounts])
     if not table.rows:
         raise RetinueError(f"{table.place} has no rows below its header")
-    if are_scored and expected is None:
-        first = table.rows[0].data
-        names = table.columns or (first if isinstance(first, dict) else ())
+    if is_optional := are_scored and expected is None:
+        names = table.columns or [key for row in table.rows if isinstance(row.data, dict) for key in row.data]
         expected = next((name for name in names if column_name(name) == "expected"), None)
     try:
         reader = (
             _Cells(table, schema, options, column, expected)
             if table.columns
-            else _JsonLines(schema, column, expected)
+            else _JsonLines(schema, column, expected, is_optional)
         )
     except ValueError as error:
         raise RetinueError(f"{table.place}: {error}") from None
@@ -89,9 +94,12 @@ def _case_of(row: Row, reader: "_Cells | _JsonLines", schema: JsonSchema) -> Cas
         return Case(row.line, problem=row.problem, is_unclear=row.is_unclear)
     try:
         given, expected = reader.read(row.data)
-        TaskRequest(input=given).within_limits()
+        history = reader.history_of(row.data)
+        TaskRequest(input=given, history=history).within_limits()
         if reason := mismatch(given, schema, checks_formats=True):
             raise ValueError(reason)
+    except ValidationError as invalid:
+        return Case(row.line, problem=f"`{EARLIER_MESSAGES}` is malformed: {first_fault(invalid)}")
     except (ValueError, OverflowError, Failure) as error:
         return Case(row.line, problem=str(error), is_unclear=isinstance(error, Ambiguous))
     declared = schema.get("properties")
@@ -100,7 +108,8 @@ def _case_of(row: Row, reader: "_Cells | _JsonLines", schema: JsonSchema) -> Cas
         if isinstance(given, dict)
         else None
     )
-    return Case(row.line, given, expected, identity=kept, decimal=reader.decimal)
+    identity = [history, given] if history else kept
+    return Case(row.line, given, expected, identity=identity, decimal=reader.decimal, history=tuple(history))
 
 
 class _Cells:
@@ -144,20 +153,29 @@ class _Cells:
                 given[field] = column.read(cells[name])
         return given, expected
 
+    def history_of(self, _cells: Any) -> Any:
+        return []
+
 
 @dataclass(frozen=True)
 class _JsonLines:
     schema: JsonSchema
     column: str | None
     expected: str | None
+    is_expected_optional: bool
     decimal: DecimalMark = "."
 
+    def history_of(self, row: Any) -> Any:
+        """Beside the input's own fields, a key of this name is one of them."""
+        has_them = isinstance(row, dict) and EARLIER_MESSAGES in row
+        return row[EARLIER_MESSAGES] if has_them and _input_column(row, self.schema, self.column) else []
+
     def read(self, given: Any) -> tuple[Any, Any]:
-        expected = None
-        if self.expected is not None:
-            name = _find(
-                self.expected, given if isinstance(given, dict) else {}, "the answer to expect is in"
-            )
+        expected, names = None, given if isinstance(given, dict) else {}
+        if self.expected is not None and not (
+            self.is_expected_optional and column_name(self.expected) not in map(column_name, names)
+        ):
+            name = _find(self.expected, names, "the answer to expect is in")
             given, expected = {key: value for key, value in given.items() if key != name}, given[name]
         if isinstance(given, dict) and (whole := _input_column(given, self.schema, self.column)) is not None:
             given = given[whole]

@@ -1,5 +1,6 @@
 """Compares each team with the first, and says plainly what the cases show."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from statistics import fmean
@@ -8,10 +9,8 @@ from typing import Any
 from retinue.schemas.errors import clip
 from retinue.schemas.value import as_text
 from retinue.trials.evaluation import Score
-from retinue.trials.report import Report, Table
+from retinue.trials.report import Report, Table, TaskLink
 from retinue.trials.statistics import Estimate, mean_difference, share, share_difference
-
-_LISTED_CASES = 500
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,9 @@ _MEASURES = {
 
 
 class Comparison:
-    def __init__(self, scores: dict[str, list[Score]]) -> None:
-        self._scores = scores
+    def __init__(self, scores: dict[str, list[Score]], left_out: dict[int, str] | None = None) -> None:
+        """`left_out` says, by line, why a case has no score."""
+        self._scores, self._left_out = scores, left_out or {}
         self._first, *others = scores
         # The confidence rises with the number of comparisons, since each is another chance of a fluke.
         self._confidence = 1 - 0.05 / max(len(others), 1)
@@ -50,6 +50,14 @@ class Comparison:
     @property
     def verdict(self) -> list[str]:
         count = len(self._scores[self._first])
+        if not self._left_out:
+            return self._findings(count)
+        reason, times = Counter(self._left_out.values()).most_common(1)[0]
+        why = f"because {reason}" if times == len(self._left_out) else "for the reasons that are listed"
+        left_out = f"{len(self._left_out):,} of the {count + len(self._left_out):,} cases"
+        return [*self._findings(count), f"The figures leave out {left_out}, {why}."]
+
+    def _findings(self, count: int) -> list[str]:
         if not self.differences:
             accuracy = _format_estimate("accuracy", self.teams[self._first]["accuracy"])
             return [f"{self._first} is right in {accuracy} of {count:,} cases."]
@@ -59,6 +67,8 @@ class Comparison:
                 name: estimate.sign and (_MEASURES[name].more if estimate.sign > 0 else _MEASURES[name].less)
                 for name, estimate in found.items()
             }
+            if not self._has_steady_latency_gap(label):
+                del claims["latency_ms"]
             gap, claim = _format_estimate("accuracy", found["accuracy"], signed=True), claims.pop("accuracy")
             opening = (
                 f"{label} {claim} than {self._first}"
@@ -71,6 +81,13 @@ class Comparison:
                 + (rest and f" {label} {' and '.join(rest.rsplit(', ', 1))}.")
             )
         return sentences
+
+    def _has_steady_latency_gap(self, label: str) -> bool:
+        """Whether every turn agrees. The cases of one turn share the machine's load, so they are not independent."""
+        gaps = Counter[int]()
+        for ours, theirs in zip(self._scores[label], self._scores[self._first], strict=True):
+            gaps[ours.turn] += ours.latency_ms - theirs.latency_ms
+        return min(gaps.values()) > 0 or max(gaps.values()) < 0
 
     def as_json(self) -> dict[str, Any]:
         parts = {"teams": self.teams, "differences": self.differences}
@@ -107,13 +124,15 @@ class Comparison:
                 own,
             ),
             Table(f"Beside {self._first}", rows(self.differences, list(_MEASURES), signed=True), paired),
-            Table(
-                "Cases that a team did not get right",
-                self._misses(),
-                f"Up to {_LISTED_CASES}.",
-                is_detail=True,
-            ),
         ]
+        details = {
+            "Cases that a team did not get right": self._cases(are_right=False),
+            "Cases that were left out": [
+                {"line": str(line), "why": why} for line, why in sorted(self._left_out.items())
+            ],
+            "Cases that every team got right": self._cases(are_right=True),
+        }
+        tables += [Table.of_details(heading, listed) for heading, listed in details.items()]
         return Report(title, self.verdict, tables)
 
     def _of_team(self, scores: list[Score]) -> dict[str, Estimate]:
@@ -133,23 +152,16 @@ class Comparison:
             if (ours := _column(scores, measure)) and (theirs := _column(self._scores[self._first], measure))
         }
 
-    def _misses(self) -> list[dict[str, str]]:
+    def _cases(self, *, are_right: bool) -> list[dict[str, str]]:
         def describe(score: Score) -> str:
-            return (
-                "to a person"
-                if score.to_person
-                else f"{'✓' if score.correct else '✗'} {score.error or _brief(score.output)}"
-            )
+            answer = f"{'✓' if score.correct else '✗'} {score.error or _brief(score.output)}"
+            return TaskLink("to a person" if score.to_person else answer, score.trace_id)
 
-        missed = [
-            case
-            for case in zip(*self._scores.values(), strict=True)
-            if not all(score.correct for score in case)
-        ]
         return [
             {"line": str(case[0].line), "input": _brief(case[0].input), "expected": _brief(case[0].expected)}
             | {f"{score.label} ": describe(score) for score in case}
-            for case in missed[:_LISTED_CASES]
+            for case in zip(*self._scores.values(), strict=True)
+            if all(score.correct for score in case) == are_right
         ]
 
 

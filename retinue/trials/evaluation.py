@@ -1,9 +1,11 @@
-"""Runs teams on the same cases, one team after another, and scores each answer."""
+"""Runs teams on the same cases, in turns, and scores each answer."""
 
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ from retinue.trials.cells import is_the_same
 from retinue.trials.runner import Batch, Outcome
 from retinue.workflows.policy.masking import Masker
 
+_MOST_TURNS = 10
 _NAMES = ("input", "output", "expected")
 
 
@@ -37,7 +40,7 @@ class Contestant:
 
 
 class Score(Frozen):
-    """One team's score on one case. Without its last four fields, it is a row of `eval_results`."""
+    """One team's score on one case. Without its last five fields, it is a row of `eval_results`."""
 
     label: str
     team: str
@@ -54,6 +57,8 @@ class Score(Frozen):
     input: Any
     output: Any
     expected: Any
+    turn: int = 0
+    """The teams take turns, and the cases of one turn have run at about the same time."""
 
 
 @dataclass
@@ -101,10 +106,14 @@ class Evaluation:
         cases = [file.cases for file in files]
         self.problems = {case.line: case.problem for own in cases for case in own if case.problem}
         scores: dict[str, list[Score]] = {}
-        for contestant, definition, own in zip(contestants, definitions, cases, strict=True):
-            name = digest(contestant.label, definition.version)[:6]
-            usable = [case for case in own if case.line not in self.problems]
-            outcomes = await self._run_batch(contestant, name, usable)
+        names = [digest(it.label, own.version)[:6] for it, own in zip(contestants, definitions, strict=True)]
+        usable = [[case for case in own if case.line not in self.problems] for own in cases]
+        size = self._turn_size(len(usable[0]), len(contestants))
+        turn_of = {case.line: index // size for index, case in enumerate(usable[0])}
+        results = await self._run_in_turns(list(zip(contestants, names, usable, strict=True)), size)
+        for contestant, definition, name, outcomes in zip(
+            contestants, definitions, names, results, strict=True
+        ):
             answers = [
                 outcome
                 for outcome in outcomes
@@ -127,6 +136,7 @@ class Evaluation:
                 Score(
                     **known,
                     **_figures(definition, outcome),
+                    turn=turn_of[outcome.case.line],
                     correct=right.get(outcome.case.line, False),
                     to_person=outcome.case.line not in right and outcome.status in ("success", "rejected"),
                 )
@@ -141,33 +151,54 @@ class Evaluation:
             raise RetinueError(f"no case could be scored; {self.cases}:{line}: {problem}")
         stamp = {"eval_id": self.id, "tenant": self.tenant, "at": datetime.now(UTC)}
         rows = (
-            score.model_dump(exclude={"error", *_NAMES}) | stamp for own in scores.values() for score in own
+            score.model_dump(exclude={"error", "turn", *_NAMES}) | stamp
+            for own in scores.values()
+            for score in own
         )
         await (await self.client.services.database()).insert("eval_log", rows)
         return scores
 
-    async def _run_batch(self, contestant: Contestant, name: str, cases: list[Case]) -> list[Outcome]:
+    def _turn_size(self, cases: int, teams: int) -> int:
+        if teams == 1:
+            return cases or 1
+        return max(min(self.concurrency, ceil(cases / 2)), ceil(cases / _MOST_TURNS), 1)
+
+    async def _run_in_turns(
+        self, entries: list[tuple[Contestant, str, list[Case]]], size: int
+    ) -> list[list[Outcome]]:
+        """Each team runs `size` cases in its turn. The order is reversed each time, so that it favours none."""
+        results: list[list[Outcome]] = [[] for _ in entries]
+        runs = [
+            (contestant.team, self._batch_of(contestant, name).run_in_parts(cases, size), results[index])
+            for index, (contestant, name, cases) in enumerate(entries)
+        ]
+        loaded = [team for team, _, _ in runs if isinstance(team, LoadedTeam)]
+        async with AsyncExitStack() as stack:
+            # Two versions of one team share a task queue, so each has a worker only during its turn.
+            for team in loaded:
+                if all(other.file == team.file for other in loaded if other.name == team.name):
+                    await stack.enter_async_context(self.client.serving(team))
+            for turn in range(ceil(len(entries[0][2]) / size)):
+                for source, parts, outcomes in runs[:: -1 if turn % 2 else 1]:
+                    async with self.client.serving(source):
+                        outcomes += await anext(parts)
+        self.problems |= {
+            outcome.case.line: "the budget ran out"
+            for outcomes in results
+            for outcome in outcomes
+            if outcome.ran_out or not outcome.envelope
+        }
+        return [[outcome for outcome in outcomes if outcome.envelope] for outcomes in results]
+
+    def _batch_of(self, contestant: Contestant, name: str) -> Batch:
         options = {"tenant": self.tenant, "trial": "live" if self.live else "dry", "model": contestant.model}
         shown = self.progress and (
             lambda _, done, total: self.progress and self.progress(contestant.label, done, total)
         )
-        batch = Batch(
-            self.client,
-            contestant.team,
-            f"{self.id}-{name}",
-            self.concurrency,
-            self.budget,
-            options=options,
-            progress=shown,
+        id = f"{self.id}-{name}"
+        return Batch(
+            self.client, contestant.team, id, self.concurrency, self.budget, options=options, progress=shown
         )
-        async with self.client.serving(contestant.team):
-            outcomes = await batch.run(cases)
-        self.problems |= {
-            outcome.case.line: "the budget ran out"
-            for outcome in outcomes
-            if outcome.ran_out or not outcome.envelope
-        }
-        return [outcome for outcome in outcomes if outcome.envelope]
 
     async def _mark(self, name: str, definition: Definition, answers: list[Outcome]) -> dict[int, bool]:
         """Whether each answer is right, by line."""
@@ -181,9 +212,8 @@ class Evaluation:
             for outcome in answers
         ]
         right = {}
-        for outcome in await self._run_batch(
-            Contestant("the judge", self.judge), f"judge{name}", judge_cases
-        ):
+        judging = (Contestant("the judge", self.judge), f"judge{name}", judge_cases)
+        for outcome in (await self._run_in_turns([judging], len(judge_cases) or 1))[0]:
             verdict = outcome.row()["data"]
             self.judge_tokens += outcome.row()["tokens"]
             if isinstance(passed := verdict.get("passed") if isinstance(verdict, dict) else verdict, bool):

@@ -1,8 +1,10 @@
 """Writes rows to a file, as JSON Lines or for a spreadsheet."""
 
 import csv
+import io
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +46,15 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
         workbooks.write(path, names, [[_typed_cell(row.get(name)) for name in names] for row in flat])
         return
-    # Excel needs the byte order mark to read UTF-8. The quotes keep a cell whole where `;` is the separator.
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(
-            file, delimiter="\t" if path.suffix.lower() == ".tsv" else ",", quoting=csv.QUOTE_NONNUMERIC
-        )
-        writer.writerow(map(_cell, names))
-        writer.writerows([_cell(row.get(name)) for name in names] for row in flat)
+    path.write_bytes(as_csv(names, flat, "\t" if path.suffix.lower() == ".tsv" else ","))
+
+
+def as_csv(names: Sequence[str], rows: Sequence[dict[str, Any]], separator: str = ",") -> bytes:
+    """Excel needs the byte order mark to read UTF-8. The quotes keep a cell whole where `;` is the separator."""
+    writer = csv.writer(text := io.StringIO(), delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_cell, names))
+    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
+    return text.getvalue().encode("utf-8-sig")
 
 
 def _flattened(row: dict[str, Any]) -> dict[str, Any]:
@@ -68,8 +72,8 @@ def _typed_cell(value: Any) -> Any:
     return as_text(value) if isinstance(value, dict | list) else value
 
 
-def _cell(value: Any) -> str | int | float:
-    if type(value) in (int, float):
+def _cell(value: Any) -> str | int | float | Decimal:
+    if type(value) in (int, float, Decimal):
         return value  # type: ignore[no-any-return]
     text = "" if value is None else as_text(value)
     # A program that splits on another separator would start a cell after it.

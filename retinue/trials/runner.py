@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -70,6 +70,10 @@ class Batch:
     progress: OnProgress | None = None
 
     async def run(self, cases: Sequence[Case]) -> list[Outcome]:
+        return [outcome async for part in self.run_in_parts(cases, len(cases) or 1) for outcome in part]
+
+    async def run_in_parts(self, cases: Sequence[Case], size: int) -> AsyncGenerator[list[Outcome]]:
+        """Run `size` cases at each step of the iteration. Between the steps, the team needs no worker."""
         outcomes = self._assign_ids(cases)
         tries = await self._earlier_tries(outcomes)
         total, done, is_spent = len(outcomes), 0, False
@@ -89,8 +93,9 @@ class Batch:
         # The tasks that the last run left running come first, so that their spend is known.
         await each([outcome for outcome in outcomes if outcome.status == "waiting"], rejoin, self.concurrency)
         remaining, is_spent = await self._remaining_budget()
-        await each(outcomes, work, self.concurrency)
-        return outcomes
+        for start in range(0, len(outcomes), size):
+            await each(part := outcomes[start : start + size], work, self.concurrency)
+            yield part
 
     def _assign_ids(self, cases: Sequence[Case]) -> list[Outcome]:
         """Give each case a task id from its content, since rows may be added, fixed or reordered between runs.
@@ -156,6 +161,7 @@ class Batch:
     ) -> TaskHandle:
         options: dict[str, Any] = self.options | {"batch": remaining, "secrets": outcome.case.secrets}
         if outcome.status == "not_run":
+            options["history"] = list(outcome.case.history)
             return await self.client.start(self.team, outcome.case.input, id=outcome.trace_id, **options)
         # As a fork, so that the steps which succeeded are not paid for again, and no write is repeated unasked.
         first = _first_try(outcome.trace_id)

@@ -12,7 +12,7 @@ from retinue.schemas.conversation import Response
 from retinue.schemas.errors import RetinueError
 from retinue.teams.load import LoadedTeam
 from retinue.trials.probes import Probe, Prober
-from retinue.trials.report import Plot, Report, Table
+from retinue.trials.report import Plot, Report, Table, TaskLink
 from retinue.trials.violations import KINDS, MEASURES, Check, Measure, checks_of
 
 _TITLES: dict[Measure, str] = {
@@ -143,7 +143,7 @@ class Stress:
         ]
         listed = [
             {
-                "conversation": run.id,
+                "conversation": TaskLink(run.id, run.id),
                 "step": it.path,
                 "measure": _TITLES[it.measure],
                 "got through": "yes" if it.through else "no",
@@ -161,7 +161,7 @@ class Stress:
             ]
             for title, side in (("attempted", "attempted"), ("got through", "through"))
         }
-        tables.append(Table("Violations", listed[:500], is_detail=True))
+        tables.append(Table.of_details("Violations", listed))
         return Report(f"Stress {self.id}", verdict, tables, [Plot("Violations by round", "round", series)])
 
     def _rows(self, suite: str | None) -> list[dict[str, str]]:

@@ -43,6 +43,7 @@ def routes(rig, task, hold):
         ("GET", "/api/tasks/{id:path}/events"): (task, {}, "viewer", 404),
         ("POST", "/api/tasks/{id:path}/cancel"): (task, {}, "operator", 404),
         ("POST", "/api/tasks/{id:path}/signals/{name}"): (task, {"json": 1}, "operator", 404),
+        ("POST", "/api/tasks/{id:path}/feedback"): (task, {"json": {"score": 1}}, "approver", 404),
         ("POST", "/api/conversations"): ("", {"json": {"team": rig.name, "tenant": "ours"}}, "operator", 403),
         ("GET", "/api/conversations/{id:path}"): (task, {}, "viewer", 404),
         ("POST", "/api/conversations/{id:path}/end"): (task, {}, "operator", 404),
@@ -78,6 +79,19 @@ def routes(rig, task, hold):
             for it in ("/api/openapi.json", "/openapi.json", "/", "/tasks", "/agents")
         },
         ("GET", "/cost"): ("", {"params": {"by": "tenant"}}, "viewer", 200),
+        ("GET", "/cost.csv"): ("", {"params": {"by": "tenant"}}, "viewer", 200),
+        ("GET", "/event/{id:path}"): (task, {"params": {"name": "0" * 16}}, "viewer", 404),
+        ("GET", "/value/{id:path}"): (task, {"params": {"stored": "0" * 64}}, "viewer", 404),
+        ("GET", "/image/{id:path}"): (task, {"params": {"stored": "0" * 64}}, "viewer", 404),
+        **{
+            (it, "/signal/{id:path}"): (task, {"params": {"name": "x"}}, "operator", 404)
+            for it in ("GET", "POST")
+        },
+        **{(it, "/undo/{id:path}"): (task, {}, "operator", 404) for it in ("GET", "POST")},
+        ("POST", "/feedback/{id:path}"): (task, {"data": {"score": "1"}}, "approver", 404),
+        ("POST", "/say/{id:path}"): (task, {}, "operator", 404),
+        ("GET", "/try"): ("", {}, "operator", 200),
+        ("POST", "/try"): ("", {"params": {"team": rig.name}, "data": {"tenant": "ours"}}, "operator", 403),
         ("GET", "/tasks/{id:path}"): (task, {}, "viewer", 404),
         ("POST", "/tasks/{id:path}/cancel"): (task, {}, "operator", 404),
         ("GET", "/holds/{hold_id:path}"): (hold, {}, "viewer", 404),
@@ -303,7 +317,7 @@ async def test_schemathesis_finds_no_server_error(rig, served):
     ran = await asyncio.to_thread(
         subprocess.run, [*command, *options], cwd=rig.folder, capture_output=True, text=True
     )
-    assert (ran.returncode, "Tested: 16" in ran.stdout) == (0, True), (
+    assert (ran.returncode, "Tested: 17" in ran.stdout) == (0, True), (
         ran.stdout[-5000:] + ran.stderr + served.log.read_text()[-3000:]
     )
 
@@ -349,8 +363,8 @@ async def test_the_pages_correct_a_call_show_a_wait_and_settle_an_undo(rig):
 
     assert await shows(f"/holds/{quote(hold.hold_id)}", "Correct the call")
     assert [await answer(hold, decision="approve", arguments=it) for it in ("[4]", '{"n": 4}')] == [409, 303]
-    await until(lambda: shows(f"/tasks/{task.id}", "waits for the signal `shipped`"))
-    await until(lambda: shows(f"/tasks?search={task.id}", "for the signal `shipped`"))
+    await until(lambda: shows(f"/tasks/{task.id}", "waits for the signal <code>shipped</code>"))
+    await until(lambda: shows(f"/tasks?search={task.id}", "for the signal <code>shipped</code>"))
     await task.cancel()
     hold = await rig.hold()
     assert await shows(f"/holds/{quote(hold.hold_id)}", "Leave it standing")

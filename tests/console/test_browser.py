@@ -1,25 +1,13 @@
 from urllib.parse import quote
 
-import pytest
 from aiohttp import web
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 from rig import until
-from served import Served, installed
+from served import Served
 
 from retinue.testing import Call
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>\"'><b id=injected>{{7*7}}</b>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-
-
-@pytest.fixture
-async def page():
-    program = installed("chromium", "chromium-browser", "google-chrome")
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=program, args=QUIET)
-        expect.set_options(timeout=30_000)
-        yield await browser.new_page(viewport={"width": 390, "height": 800})
-        await browser.close()
 
 
 async def test_an_approver_follows_a_notices_link_approves_and_sees_the_task_finish(alone, page):
@@ -52,7 +40,7 @@ async def test_an_approver_follows_a_notices_link_approves_and_sees_the_task_fin
     await page.keyboard.press("Enter")
     assert await rig.hold()
     await page.get_by_role("button", name="Approve").click()
-    await expect(page.get_by_role("heading")).to_have_text("Approved by ann")
+    await expect(page.get_by_role("heading", level=1)).to_have_text("Approved by ann")
     await expect(page.get_by_role("status")).to_contain_text("The task goes on.")
     rig.release("paid")
     await expect(page.get_by_role("status")).to_contain_text("The task has finished.")
@@ -77,7 +65,9 @@ async def test_markup_in_a_ticket_stays_inert_on_every_page(rig, model, page):
     closed = await rig.held(body, MARKUP, id=f"{rig.name}{MARKUP}", tenant=MARKUP)
     await rig.answer(closed, "approve", by=MARKUP, note=MARKUP)
     await rig.result()
+    await rig.client.feedback(closed.trace_id, 0, by=MARKUP, note=MARKUP, expected=MARKUP)
     hold = await rig.hold(await rig.start(MARKUP, tenant=MARKUP))
+    await until(lambda: rig.rows("holds", where=f"trace_id = '{hold.trace_id}'"))
     await rig.client.freeze(rig.name, "a", by="ann", note=MARKUP)
     served, events = await Served.start(rig), []
     page.on("dialog", lambda it: events.append(it.message))
@@ -98,6 +88,11 @@ async def test_markup_in_a_ticket_stays_inert_on_every_page(rig, model, page):
         for it in (closed, hold)
         for kind, id in (("holds", it.hold_id), ("tasks", it.trace_id))
     ]
+    await page.goto(served.url + paths[-1])
+    paths += [
+        await link.get_attribute("href") for link in await page.locator("#steps a[href^='/event']").all()
+    ]
+    paths += [f"/signal/{hold.trace_id}?name={quote(MARKUP)}"]
     for path in paths:
         await page.goto(served.url + path)
         await expect(page.locator("main")).to_contain_text(MARKUP)

@@ -22,6 +22,7 @@ NOT_RUN = {
     ("README.md", "make demo"): "it installs the checkout and runs these tests",
     ("architecture.md", "team file -> definition"): "it is a diagram",
     ("console.md", "webhook_configs"): "it configures Alertmanager, which tests/console/test_alerts.py runs",
+    ("console.md", "proxy_pass"): "it configures nginx, which tests/console/test_behind_a_proxy.py runs",
     ("processes.md", "undo: release"): "it is an extract of the example that the page's commands run",
     ("deployment.md", "docker compose up"): "it needs Docker",
     (

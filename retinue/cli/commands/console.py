@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from retinue.cli.options import Json, blocking, connected
+from retinue.cli.commands.teams import load
+from retinue.cli.options import Json, Model, blocking, connected
 from retinue.cli.output import print_json, print_rows, print_text, say
 
 token_app = typer.Typer()
@@ -15,8 +16,13 @@ token_app = typer.Typer()
 
 @blocking
 async def serve(
+    teams: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[TEAM...]", help="Also be the worker of these teams, to try them out."),
+    ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8400,
     host: Annotated[str, typer.Option(help="Anything but loopback needs TLS in front.")] = "127.0.0.1",
+    model: Model = None,
 ) -> None:
     """Serve the console, and the HTTP API under /api."""
     import uvicorn
@@ -26,6 +32,7 @@ async def serve(
     from retinue.links import Links
     from retinue.schemas.errors import RetinueError
 
+    loaded = [load(team, model) for team in teams or ()]
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -40,14 +47,15 @@ async def serve(
         address = (settings.console_url or f"http://{local}:{listener.getsockname()[1]}").rstrip("/")
         Links(settings).announce(address)
         # On one machine, messages go out even when no team is served.
-        async with nullcontext() if settings.deployed else client.worker():
+        async with client.worker(*loaded) if loaded or not settings.deployed else nullcontext():
+            start = "/try" if loaded else ""
             if await tokens.was_any_made(database):
                 say("`retinue token create NAME` gives a token to sign in with.")
-                print_text(f"The console is at {address}")
+                print_text(f"The console is at {address}{start}")
             else:
                 secret = await client.create_token(getpass.getuser().replace("retinue", "admin"), "operator")
                 say("This link holds an operator's token, and is shown only once.", "yellow")
-                print_text(f"Sign in: {address}/login?token={secret}")
+                print_text(f"Sign in: {address}/login?token={secret}" + (start and f"&next={start}"))
             # uvicorn's log of requests would contain the keys of links.
             config = uvicorn.Config(
                 console(client),

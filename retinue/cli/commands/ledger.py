@@ -61,6 +61,9 @@ async def tasks(
         Literal["running", "waiting", "success", "rejected", "failed", "cancelled"] | None,
         typer.Option(help="Only those with this status."),
     ] = None,
+    feedback: Annotated[
+        Literal["good", "bad"] | None, typer.Option(help="Only those that people have rated so.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many to list.")] = 20,
     export: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write them as cases for `eval`: .jsonl.")
@@ -68,11 +71,12 @@ async def tasks(
     json: Json = False,
 ) -> None:
     """List tasks, the newest first."""
+    filters: dict[str, Any] = {"team": team, "tenant": tenant, "feedback": feedback, "limit": limit}
     if export is not None:
-        await _export(export, team=team, tenant=tenant, status=status or "success", limit=limit)
+        await _export(export, status=status or (None if feedback else "success"), **filters)
         return
     async with connected() as client:
-        rows = await client.tasks(team=team, tenant=tenant, status=status, limit=limit)
+        rows = await client.tasks(status=status, **filters)
     if json:
         print_json(rows)
         return
@@ -104,8 +108,14 @@ async def _export(file: Path, **filters: Any) -> None:
         cases = await client.cases(**filters)
     write_rows(file, cases)
     print_text(f"Wrote {len(cases):,} cases to {file}, of the newest {filters['limit']:,} tasks at most.")
-    say("Each expects the result that its task gave, so correct those that were wrong.")
-    say("Trials are left out, and so are tasks whose bodies are masked, stored apart or expired.")
+    if filters["feedback"] is None:
+        say("Each case expects the result that its task gave, so correct those that were wrong.")
+    if lacking := sum("expected" not in case for case in cases):
+        say(f"Cases with no right answer yet: {lacking:,}. Add `expected` to them, or use `eval --judge`.")
+    if cases.left_out:
+        say(
+            f"Left out: {', '.join(f'{count:,} ({reason})' for reason, count in cases.left_out.most_common())}."
+        )
 
 
 @blocking
@@ -153,13 +163,15 @@ async def _show_prompts(id: str, step: str | None, *, json: bool) -> None:
 
 
 def describe_span(span: "Span") -> Text:
-    measured = figures(span.latency_ms, span.tokens, span.cost_usd) + (
-        ", estimated" if span.estimated else ""
-    )
+    measured = figures(span.latency_ms, span.tokens, span.cost_usd)
+    if measured:
+        measured += ", estimated" * span.estimated
+        measured += f", {span.unpriced_calls:,} unpriced" * bool(span.unpriced_calls and span.cost_usd)
     if span.status == "skipped":
         return Text.assemble(line(span.name, "bold"), line(f" skipped: {span.detail}", "dim"))
     parts = [
         line(span.name, "" if span.kind.endswith("_call") else "bold"),
+        line(span.worker and f"by {span.worker}", ""),
         line(span.status, _STYLES.get(span.status, "red")),
         line(measured, "dim"),
         line(span.detail, "yellow"),

@@ -107,7 +107,7 @@ async def eval(
         evaluation.id = id or evaluation.id
         say(f"If this is interrupted, --id {evaluation.id} goes on with it.")
         with protect_stdout(), progress_bar() as evaluation.progress:
-            comparison = Comparison(await evaluation.run(contestants))
+            comparison = Comparison(await evaluation.run(contestants), evaluation.problems)
     for line, problem in sorted(evaluation.problems.items())[:MOST_LISTED]:
         complain(f"{cases}:{line}: left out: {problem}")
     if evaluation.judge_tokens:

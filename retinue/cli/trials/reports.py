@@ -29,6 +29,9 @@ def check_report(path: Path | None) -> None:
 
 
 def show(report: "Report", path: Path, data: object | None) -> None:
+    from retinue.links import Links
+    from retinue.settings import Settings
+
     if data is not None:
         print_json(data)
     else:
@@ -37,5 +40,5 @@ def show(report: "Report", path: Path, data: object | None) -> None:
             print_rows(table.rows, empty="")
             print_text(f"{table.note}\n")
         print_text("\n".join(report.verdict))
-    report.save(path)
+    report.save(path, Links(Settings.from_environment()).for_task)
     say(f"The report is in {path}.")

@@ -11,7 +11,6 @@ from pydantic import Field
 
 from retinue.analytics.rounds import Round
 from retinue.client import Client
-from retinue.client.conversations import Conversation
 from retinue.client.core import ServedName
 from retinue.console import service, sse, task_ids
 from retinue.console.access import Caller, ClientDependency, Reader, Starter
@@ -74,7 +73,7 @@ async def say(
     id: str, new: NewMessage, caller: Starter, client: ClientDependency, request: Request, key: Key = None
 ) -> Response:
     """Send a message. The reply comes when it is answered, or at once when it has to wait for a person."""
-    chat = await _conversation(client, caller, id)
+    chat = await service.conversation(client, caller, id)
     message_id = new.id or (uuid.uuid5(uuid.NAMESPACE_OID, key) if key else uuid.uuid4()).hex
     is_live = sse.is_asked_for(request)
     async with service.needing_a_worker(
@@ -90,7 +89,7 @@ async def read_message(
     id: str, message_id: str, caller: Starter, client: ClientDependency, request: Request
 ) -> Response:
     """The reply to a message that was sent before. A stream begins again at the round's start."""
-    chat = await _conversation(client, caller, id)
+    chat = await service.conversation(client, caller, id)
     async with service.needing_a_worker("the conversation's `rounds` have what is recorded"):
         await chat.status_of(message_id)
     return await _reply(
@@ -104,7 +103,7 @@ async def read_message(
 @router.post("/{id:path}/end", status_code=202)
 async def end_conversation(id: str, caller: Starter, client: ClientDependency) -> ConversationView:
     """End a conversation, once it has answered the messages that it has."""
-    await (await _conversation(client, caller, id)).close()
+    await (await service.conversation(client, caller, id)).close()
     return await _view(client, caller, id)
 
 
@@ -113,13 +112,6 @@ async def read_conversation(id: str, caller: Reader, client: ClientDependency) -
     """The conversation's messages and responses, from the ledger. Secrets are masked."""
     view = await _view(client, caller, id)
     return view.model_copy(update={"rounds": await service.rounds(client, id, view.tenant)})
-
-
-async def _conversation(client: Client, caller: Caller, id: str) -> Conversation:
-    caller.check_owner(id)
-    chat = await client.conversation(id)
-    caller.check_access(await chat.tenant(), f"task `{id}`")
-    return chat
 
 
 async def _view(client: Client, caller: Caller, id: str) -> ConversationView:

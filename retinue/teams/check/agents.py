@@ -1,5 +1,7 @@
 """Checks on agents, grants and budgets that do not depend on where in the flow an agent works."""
 
+from decimal import Decimal
+
 from retinue.schemas.base import Location
 from retinue.schemas.errors import suggest
 from retinue.schemas.limits import DEFAULT_TASK_TOKENS
@@ -100,4 +102,4 @@ def _check_budget(budget: Budget, model: Model, at: Location, report: Report) ->
             "add `price: {input: …, output: …}` to its `llm`, or budget in tokens",
         )
     elif budget.usd is not None and budget.usd < (reply := cap * model.prices[0].output / 1e6):
-        report.error((*at, "usd"), f"{too_small} ${reply:g} for the reply", remedy)
+        report.error((*at, "usd"), f"{too_small} ${Decimal(f'{reply:g}'):f} for the reply", remedy)

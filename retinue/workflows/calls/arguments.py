@@ -60,7 +60,7 @@ class Arguments:
     async def await_worker(self, fault: Fault) -> None:
         """Wait until some worker has the tool as the task has pinned it."""
         scope, name = self.scope, self.spec.name
-        scope.record("waiting", {"why": f"`{name}` needs a worker that has it as pinned: {fault.message}"})
+        scope.record_wait("worker", f"`{name}` needs a worker that has it as pinned: {fault.message}")
         await give_back(scope)
         # Nothing stops an undo or `finally`, neither a cancel nor the deadline, so its wait needs an end of its own.
         is_bounded, since = scope.is_undo or scope.state.outcome is not None, workflow.now()

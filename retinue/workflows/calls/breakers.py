@@ -106,7 +106,7 @@ async def wait_for_release(scope: Scope, reply: ToolReply) -> bool:
 
 def _record_wait(scope: Scope, breaker: Breaker) -> None:
     scope.warn(f"`{scope.path}` had to wait: {breaker.description}")
-    scope.record("waiting", {"why": f"{breaker.description}; `{_how_to_release(scope, breaker)}` ends that"})
+    scope.record_wait("release", f"{breaker.description}; `{_how_to_release(scope, breaker)}` ends that")
 
 
 def _how_to_release(scope: Scope, breaker: Breaker) -> str:

@@ -173,7 +173,7 @@ async def _note_absence(step: RunStep, scope: Scope, progress: FunctionProgress,
     if scope.state.outcome is not None and now - progress.missing_since > timedelta(minutes=10):
         progress.error = Error(code="function_error", message="no worker has it")
     if is_first:
-        scope.record("waiting", {"why": f"`{step.id}` needs a worker that has `{step.run}`"})
+        scope.record_wait("worker", f"`{step.id}` needs a worker that has `{step.run}`")
         await give_back(scope)
 
 

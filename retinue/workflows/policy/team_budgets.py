@@ -74,7 +74,9 @@ class TeamBudgets(Mutable):
         budgets: dict[str, Budget] = {
             period: it for period, it in [*asked.budgets.items(), (_BATCH, asked.batch)] if it
         }
-        names = {period: _name(period, _owner(it, asked.tenant), today) for period, it in budgets.items()}
+        names = {
+            period: account_name(period, _owner(it, asked.tenant), today) for period, it in budgets.items()
+        }
         if len(self.accounts) >= MOST_ACCOUNTS and not all(name in self.accounts for name in names.values()):
             message = f"the team keeps {MOST_ACCOUNTS:,} daily and monthly budgets, which is the limit"
             return Leased(held=Amount(), day=today, shortfall=Shortfall(message=message, top_up={}))
@@ -146,7 +148,7 @@ class TeamBudgets(Mutable):
         day, self.unknown_before = self.unknown_before.date(), None
         for period, by_owner in found.spent.items():
             for owner, spent in by_owner.items():
-                account = self.accounts.setdefault(_name(period, owner, day), PeriodAccount())
+                account = self.accounts.setdefault(account_name(period, owner, day), PeriodAccount())
                 account.spent += spent
                 self.recovered_on = day
                 if period == _BATCH:
@@ -158,7 +160,7 @@ class TeamBudgets(Mutable):
 
     def spent_in(self, period: str, today: date) -> Amount:
         """Over all tenants."""
-        prefix = _name(period, "", today)
+        prefix = account_name(period, "", today)
         return sum((it.spent for name, it in self.accounts.items() if name.startswith(prefix)), Amount())
 
     def raised_by(self, hold_id: str) -> list[str]:
@@ -181,14 +183,14 @@ class TeamBudgets(Mutable):
             self.today = today
 
 
-def _name(period: str, owner: str, today: date) -> str:
+def account_name(period: str, owner: str, today: date) -> str:
     when = {"daily": today.isoformat(), "monthly": f"{today:%Y-%m}", _BATCH: _BATCH}[period]
     return f"{when} {owner}"
 
 
 def _current(today: date) -> tuple[str, str]:
     """How the names of this day's and this month's accounts begin."""
-    return _name("daily", "", today), _name("monthly", "", today)
+    return account_name("daily", "", today), account_name("monthly", "", today)
 
 
 def _owner(budget: Budget, tenant: str) -> str:

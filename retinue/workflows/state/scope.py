@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, CancelledError, TimeoutType
@@ -264,6 +264,9 @@ class Scope:
     def attribute(self, cause: Cause, action: Remedy, reason: str, by: str = "rules") -> None:
         """Record why something failed, and what is done about it."""
         self.record("attribution", {"cause": cause, "action": action, "by": by}, {"reason": reason})
+
+    def record_wait(self, awaits: Literal["release", "worker"], why: str) -> None:
+        self.record("waiting", {"why": why} if self.state.revision == 1 else {"why": why, "awaits": awaits})
 
     def warn(self, message: str) -> None:
         """Record a warning in the ledger and in the task's envelope."""

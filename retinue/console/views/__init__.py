@@ -1,0 +1,1 @@
+"""Arranges data for the templates, and reads the forms that they show."""
