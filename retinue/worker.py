@@ -23,7 +23,7 @@ from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, change_mailbox, signal_running
 from retinue.activities.coordinator import CoordinatorClient
 from retinue.activities.functions import Functions
-from retinue.activities.heartbeats import keep_trying
+from retinue.activities.heartbeats import hurry_heartbeats, keep_trying
 from retinue.activities.journal import JournalPages
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
@@ -100,7 +100,7 @@ class Platform:
         **options: Any,
     ) -> AbstractAsyncContextManager[Any]:
         if Task in workflows:
-            options["unsandboxed_workflow_runner"] = Runner(lambda: worker)
+            options["unsandboxed_workflow_runner"] = Runner(lambda: worker, hurry_heartbeats)
             _freeze_the_heap()
         worker: Worker = Worker(
             client,

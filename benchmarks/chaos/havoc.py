@@ -53,7 +53,7 @@ class Havoc:
         if name == "pause":
             self.other_faults["pauses"] += 1
             # The longer ones outlast a heartbeat's timeout.
-            await workers.pause(dice.randrange(2), dice.choice([3, 12, 20]))
+            await workers.pause(dice.randrange(2), dice.choice([3, 15, 20]))
         elif name == "deploy":
             self.other_faults["deploys"] += 1
             await workers.deploy()

@@ -75,7 +75,7 @@ class Tools:
         dice = random.Random(f"{self._seed} {subject} {self.started[subject]}")
         fate = dice.choices(["works", "refuses", "crashes before", "crashes after"], [84, 6, 4, 6])[0]
         # Some outlast a heartbeat's timeout, and some their own, so that their outcomes come late.
-        seconds = dice.choices([0.2, 10, _TIMEOUT_SECONDS + 10], [92, 4, 4])[0] * self._take_time
+        seconds = dice.choices([0.2, 14, _TIMEOUT_SECONDS + 10], [92, 4, 4])[0] * self._take_time
         self.running[subject] += 1
         await asyncio.sleep(seconds * (share := dice.random()))
         self.running[subject] -= 1

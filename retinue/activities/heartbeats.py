@@ -2,45 +2,79 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from typing import TypeVar
 
 from temporalio import activity
 
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.limits import HEARTBEAT_TIMEOUT
 
 Result = TypeVar("Result")
 
 
-_BEATS_PER_SECOND = 100
-# The heartbeat timeout is 8 s.
-_SLOWEST_BEAT_SECONDS = 5
-
-_heartbeat_tasks: set[asyncio.Task[None]] = set()
+# Temporal writes each heartbeat to its database, and Temporal Cloud bills it as an action.
+_BEATS_PER_TIMEOUT = 2
+# A workflow's request to cancel reaches Temporal a moment after the workflow has made it.
+_HURRIED_SECONDS = (0.1, 1, 1, 1)
 
 log = logging.getLogger("retinue")
+
+
+class _Heartbeats:
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._context = seconds, copy_context()
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(seconds, self._beat, iter(()))
+
+    def hurry(self) -> None:
+        """It may be called from any thread."""
+        self._loop.call_soon_threadsafe(self._hurry, context=self._context)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _hurry(self) -> None:
+        if not self._timer.cancelled():
+            self._timer.cancel()
+            self._schedule(iter(_HURRIED_SECONDS))
+
+    def _schedule(self, pauses: Iterator[float]) -> None:
+        self._timer = self._loop.call_later(next(pauses, self._seconds), self._beat, pauses)
+
+    def _beat(self, pauses: Iterator[float]) -> None:
+        try:
+            activity.heartbeat()
+        except Exception as error:
+            log.warning("A heartbeat was not sent: %r", error)
+        self._schedule(pauses)
+
+
+_beating: dict[_Heartbeats, str | None] = {}
+"""With the id of each one's workflow run."""
 
 
 @asynccontextmanager
 async def heartbeating() -> AsyncIterator[None]:
     """Send heartbeats during the block. They are also how an activity learns that it is cancelled."""
-
-    async def beat() -> None:
-        while True:
-            # Each heartbeat is a write to Temporal's database, so a worker with many calls sends them less often.
-            await asyncio.sleep(min(max(len(_heartbeat_tasks) / _BEATS_PER_SECOND, 1), _SLOWEST_BEAT_SECONDS))
-            try:
-                activity.heartbeat()
-            except Exception as error:
-                log.warning("A heartbeat was not sent: %r", error)
-
-    _heartbeat_tasks.add(task := asyncio.create_task(beat()))
+    info = activity.info()
+    # A workflow that an older release has started may have set a shorter timeout.
+    beats = _Heartbeats((info.heartbeat_timeout or HEARTBEAT_TIMEOUT).total_seconds() / _BEATS_PER_TIMEOUT)
+    _beating[beats] = info.workflow_run_id
     try:
         yield
     finally:
-        task.cancel()
-        _heartbeat_tasks.discard(task)
+        beats.stop()
+        del _beating[beats]
+
+
+def hurry_heartbeats(run_id: str) -> None:
+    """A workflow cancels an activity. If that runs in this process, it need not wait for its next heartbeat."""
+    for beats, own_run in _beating.copy().items():
+        if own_run == run_id:
+            beats.hurry()
 
 
 async def keep_trying(

@@ -9,11 +9,13 @@ from urllib.parse import urlsplit
 
 import clickhouse_connect
 import orjson
+from aiohttp import SocketTimeoutError
 from clickhouse_connect.driver.asyncclient import AsyncClient
 from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
 
 from retinue.analytics.consistency import require_consistent_reads
 from retinue.analytics.migrate import migrate
+from retinue.analytics.parameters import within_limits
 from retinue.schemas.errors import RetinueError, Unavailable, clip
 
 # With these, an acknowledged insert is on disk, whatever the server's defaults are.
@@ -23,10 +25,15 @@ INSERT_SETTINGS = {
     "input_format_parallel_parsing": 0,
 }
 READ_SETTINGS = {"database": "retinue", "output_format_json_quote_64bit_integers": 0}
+REPLY_SECONDS = 120
 _OWN_FORMAT = re.compile(r"\sFORMAT\s+(CSV|TSV|TabSep|JSON|Pretty|Vertical)\w*[\s;]*$", re.IGNORECASE)
 
 
 class LedgerUnavailable(Unavailable):
+    pass
+
+
+class _NoReply(LedgerUnavailable):
     pass
 
 
@@ -65,15 +72,31 @@ class Database:
         It returns once a mutation has finished, and an insert makes one part.
         """
         settings = {"async_insert": 0, "max_insert_threads": 1, "mutations_sync": 2}
-        async with self._connection() as client:
-            await client.command(statement, parameters, settings=settings)
+        try:
+            async with self._connection() as client:
+                await client.command(*within_limits(statement, parameters), settings=settings)
+        except _NoReply:
+            # A mutation goes on without its request. It may take hours on a large table.
+            if not (statement.lstrip().startswith("ALTER") and await self._mutations()):
+                raise
+            while mutations := await self._mutations():
+                if reason := next(filter(None, mutations), None):
+                    raise RetinueError(reason_in(reason)) from None
+                await asyncio.sleep(1)
+
+    async def _mutations(self) -> list[str]:
+        """For each mutation that has not finished, why it has last failed, or ""."""
+        query = "SELECT latest_fail_reason FROM system.mutations WHERE database = 'retinue' AND NOT is_done"
+        return [row["latest_fail_reason"] for row in await self.rows(query)]
 
     async def read(self, query: str, parameters: dict[str, Any] | None, output_format: str) -> bytes:
         async with self._connection() as client:
             # A user that is already read-only may not change the setting, not even from 2 to 1.
             is_writer = client.server_settings["readonly"].value == "0"
             settings = READ_SETTINGS | {"readonly": 1} if is_writer else READ_SETTINGS
-            return await client.raw_query(query, parameters, settings=settings, fmt=output_format)
+            return await client.raw_query(
+                *within_limits(query, parameters), settings=settings, fmt=output_format
+            )
 
     async def rows(self, query: str, parameters: dict[str, Any] | None = None) -> list[dict[str, Any]]:
         """Run a query that cannot change anything. Parameters are bound by the server: `{id:String}`."""
@@ -92,6 +115,9 @@ class Database:
                 self._client = self._client or await self._connect()
             yield self._client
         except (OperationalError, OSError) as error:
+            if isinstance(error.__cause__ or error, SocketTimeoutError):
+                said = f"ClickHouse at {self.address} has not finished the request within {REPLY_SECONDS} s"
+                raise _NoReply(said) from error
             raise LedgerUnavailable(
                 f"ClickHouse at {self.address} does not answer; see `retinue status`"
             ) from error
@@ -100,7 +126,11 @@ class Database:
 
     async def _connect(self) -> AsyncClient:
         client = await clickhouse_connect.get_async_client(
-            dsn=self._url, secure=self._secure, compress=False, connect_timeout=3, send_receive_timeout=120
+            dsn=self._url,
+            secure=self._secure,
+            compress=False,
+            connect_timeout=3,
+            send_receive_timeout=REPLY_SECONDS,
         )
         try:
             await migrate(client)

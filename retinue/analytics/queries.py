@@ -133,7 +133,7 @@ async def anchors(database: Database, trace_id: str) -> list[str]:
 
 
 _IN_BATCH = """startsWith(trace_id, {prefix:String})
-    AND match(substring(trace_id, length({prefix:String}) + 1), '^[0-9a-f]{12}([.][0-9]+)?(~[0-9]+)?$')"""
+    AND match(substring(trace_id, length({prefix:String}) + 1), '^[0-9a-f]{12}([0-9a-f]{4})?([.][0-9]+)?(~[0-9]+)?$')"""
 
 
 async def endings(database: Database, prefix: str) -> dict[str, Envelope | None]:

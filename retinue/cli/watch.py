@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.4
 
 
 async def watch(
-    client: Client, task: TaskHandle, *, own_worker: bool, wait: bool = False
+    client: Client, task: TaskHandle, *, own_worker: bool, wait: bool = False, may_ask: bool = True
 ) -> Envelope | list[Hold]:
     """Show a task until it ends, and return its envelope.
 
@@ -43,7 +43,7 @@ async def watch(
                     known.add(hold.hold_id)
                     say(f"{hold.summary}\n\n{hold.how_to_answer}", "yellow")
                 continue
-            if at_a_terminal():
+            if may_ask and at_a_terminal():
                 with suppress(Later):
                     await ask_about(client, task, outcome[0])
                     continue

@@ -16,6 +16,7 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.common import Priority as TemporalPriority
 from temporalio.common import WorkflowIDReusePolicy
 
+from retinue import clock
 from retinue.analytics.permits import issue_permit
 from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS, Core, Team, TeamOf, checked_id, task_request
@@ -151,13 +152,13 @@ class Tasks(Core):
         """Wait for the team to have a worker, since Temporal would accept a task for a misspelt team and keep it for
         ever.
         """
-        for waited in range(2 * WORKER_WAIT_SECONDS):
-            if self._workers.serves(team) or await self.has_worker(team):
-                return
-            if not waited:
-                log.info("Waiting for a worker of the team `%s`.", team)
-            await asyncio.sleep(0.5)
-        raise RetinueError(f"no worker serves a team named `{team}`; start one with `retinue worker PATH`")
+        if await self.has_worker(team):
+            return
+        log.info("Waiting for a worker of the team `%s`.", team)
+        if not await self.has_worker(team, within_seconds=WORKER_WAIT_SECONDS):
+            raise RetinueError(
+                f"no worker serves a team named `{team}`; start one with `retinue worker PATH`"
+            )
 
     def brings_worker(self, team: str | LoadedTeam) -> bool:
         return isinstance(team, LoadedTeam) and not self.services.settings.deployed
@@ -174,11 +175,19 @@ class Tasks(Core):
             found = await describe(await self.services.temporal(), id)
         return found is not None and REPEAT_MEMO not in found.raw_info.memo.fields
 
-    async def has_worker(self, team: str) -> bool:
-        """Whether Temporal lists a worker for the team.
+    async def has_worker(self, team: str, *, within_seconds: float = 0) -> bool:
+        """Whether the team has a worker, or gets one within this time.
 
-        It goes on listing one for some minutes after it is killed.
+        Temporal lists a worker only a moment after it has started, and for some minutes after it is killed.
         """
+        give_up_at = clock.monotonic() + within_seconds
+        while not (self._workers.serves(team) or await self._has_poller(team)):
+            if clock.monotonic() >= give_up_at:
+                return False
+            await asyncio.sleep(0.25)
+        return True
+
+    async def _has_poller(self, team: str) -> bool:
         temporal = await self.services.temporal()
         request = DescribeTaskQueueRequest(
             namespace=temporal.namespace,

@@ -21,6 +21,7 @@ from retinue.console.access import (
     Viewer,
     authenticator_of,
 )
+from retinue.console.routes import IdRoute
 from retinue.schemas import exact_json
 from retinue.schemas.base import NAME
 from retinue.schemas.bus import Published
@@ -58,7 +59,7 @@ async def _refuse_inexact_numbers(request: Request) -> None:
 
 ExactNumbers = Depends(_refuse_inexact_numbers)
 
-router = APIRouter(dependencies=[ExactNumbers])
+router = APIRouter(dependencies=[ExactNumbers], route_class=IdRoute)
 
 
 class Strict(BaseModel):
@@ -176,14 +177,7 @@ async def follow_task(
     )
 
 
-@router.post("/tasks/{id:path}/cancel", status_code=202)
-async def cancel_task(id: str, caller: Starter, client: ClientDependency) -> service.Task:
-    """Ask a task to stop. It still undoes its writes, and runs its `finally`."""
-    found = await service.task(client, caller, id)
-    await (await client.task(id)).cancel()
-    return found
-
-
+# It comes before the others, since a signal may be named `cancel`.
 @router.post("/tasks/{id:path}/signals/{name}")
 async def signal_task(
     id: str,
@@ -197,6 +191,14 @@ async def signal_task(
     """Send the body to the task as a signal. Without an Idempotency-Key, a repeat counts once."""
     await service.task(client, caller, id)
     return await (await client.task(id)).signal(name, _as_json(data), id=key, key=step_key)
+
+
+@router.post("/tasks/{id:path}/cancel", status_code=202)
+async def cancel_task(id: str, caller: Starter, client: ClientDependency) -> service.Task:
+    """Ask a task to stop. It still undoes its writes, and runs its `finally`."""
+    found = await service.task(client, caller, id)
+    await (await client.task(id)).cancel()
+    return found
 
 
 @router.post("/tasks/{id:path}/feedback", status_code=201)

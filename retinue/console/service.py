@@ -22,9 +22,6 @@ from retinue.schemas.signal import Wait
 from retinue.schemas.team_file.definition import Definition
 from retinue.teams.validation import input_refusal
 
-# Temporal lists a worker a moment after it has started.
-_WORKER_POLLS = 6
-
 
 class Task(Frozen):
     trace_id: str
@@ -115,10 +112,8 @@ async def served(client: Client, team: str) -> Definition | None:
 async def working(client: Client, team: str) -> Definition | None:
     """As `served`, for a caller who waits for the answer. A sub-team has no worker under its own name."""
     definition = await served(client, team)
-    for _ in range(_WORKER_POLLS):
-        if await client.has_worker(team):
-            return definition
-        await asyncio.sleep(0.5)
+    if await client.has_worker(team, within_seconds=3):
+        return definition
     raise Unavailable(f"no worker serves the team `{team}` now; start one with `retinue worker PATH`")
 
 

@@ -1,5 +1,7 @@
 """The limits and defaults that several modules share. docs/team-file.md lists those that users can meet."""
 
+from datetime import timedelta
+
 KIB = 1024
 MIB = 1024 * KIB
 
@@ -53,6 +55,9 @@ EXCERPT_BYTES = 32 * KIB
 
 # Temporal refuses a payload over 2 MiB. This leaves room for the events that are attached to a request.
 PAYLOAD_BYTES = 1536 * KIB
+
+HEARTBEAT_TIMEOUT = timedelta(seconds=12)
+"""How long a worker may be silent before its calls count as lost."""
 
 
 def in_units(size_bytes: int) -> str:

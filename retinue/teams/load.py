@@ -20,6 +20,7 @@ from retinue.schemas.team_file.mcp import McpServer
 from retinue.schemas.team_file.team import Team
 from retinue.schemas.team_file.triage import TRIAGE_SCHEMA
 from retinue.schemas.team_file.verdict import VERDICT_SCHEMA
+from retinue.schemas.value import as_text, encode
 from retinue.teams import builder
 from retinue.teams.built import Built
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
@@ -44,8 +45,7 @@ _EXPECTED = {
     "list_type": "a list",
     "string_type": "text",
 }
-
-
+_LOOSE_TYPES = {"int_type": int, "float_type": float, "bool_type": bool}
 _SUFFIXES = (".yaml", ".yml", ".py")
 
 
@@ -145,7 +145,7 @@ class _Loader:
 
     def _read(self, source: Source, ancestors: tuple[Path | builder.Team, ...]) -> LoadedTeam:
         team = _parse(source)
-        report = Report(silenced=team.silence)
+        report = Report(silenced=team.silence, warnings=list(_loosely_typed(source)))
         team = with_filing(team, report)
         tools = tools_for(team, source, report)
         functions = functions_for(team, source, report)
@@ -242,6 +242,20 @@ def _parse(source: Source) -> Team:
     except ValidationError as invalid:
         problems = [source.problem(_to_mistake(error), error["loc"]) for error in invalid.errors()]
         raise TeamError(*problems) from None
+
+
+def _loosely_typed(source: Source) -> Iterator[tuple[Location, Mistake]]:
+    """Values that are read as another type, as `retries: true` is read as 1. Released files may have such."""
+    try:
+        Team.model_validate(source.data, strict=True)
+    except ValidationError as invalid:
+        for error in (it for it in invalid.errors() if it["type"] in _LOOSE_TYPES):
+            kind, given = _LOOSE_TYPES[error["type"]], error["input"]
+            # A value that only fails one branch of a union is not read as that type.
+            if error["loc"][-1] != kind.__name__ and not isinstance(given, float):
+                read = as_text(TypeAdapter(kind).validate_python(given))
+                problem = f"`{error['loc'][-1]}` is {encode(given).decode()}, which is read as {read}"
+                yield error["loc"], Mistake(problem, f"write {read}")
 
 
 def _to_mistake(error: ErrorDetails) -> Mistake:

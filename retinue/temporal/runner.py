@@ -20,8 +20,9 @@ from retinue.temporal import sdk
 
 
 class Runner(UnsandboxedWorkflowRunner):
-    def __init__(self, worker: Callable[[], Worker]) -> None:
-        self._worker = worker
+    def __init__(self, worker: Callable[[], Worker], on_cancel: Callable[[str], None]) -> None:
+        """`on_cancel` is given the id of a run that asks to cancel an activity."""
+        self._worker, self._on_cancel = worker, on_cancel
 
     def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
         instance = super().create_instance(sdk.with_all_jobs_at_once(det))
@@ -33,7 +34,10 @@ class Runner(UnsandboxedWorkflowRunner):
                 has_replayed = act.is_replaying
             elif has_replayed:
                 sdk.evict(self._worker(), act.run_id)
-            return activate(act)
+            completion = activate(act)
+            if any(command.HasField("request_cancel_activity") for command in completion.successful.commands):
+                self._on_cancel(act.run_id)
+            return completion
 
         instance.activate = watched  # type: ignore[method-assign]
         return instance

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.value import digest
 from retinue.teams.load import LoadedTeam
 from retinue.trials.cases import Case
+from retinue.trials.row_ids import ids_of
 
 
 @dataclass
@@ -74,8 +75,10 @@ class Batch:
 
     async def run_in_parts(self, cases: Sequence[Case], size: int) -> AsyncGenerator[list[Outcome]]:
         """Run `size` cases at each step of the iteration. Between the steps, the team needs no worker."""
-        outcomes = self._assign_ids(cases)
-        tries = await self._earlier_tries(outcomes)
+        endings = await queries.endings(await self.client.services.database(), f"{self.id}-")
+        tries = Counter(map(_first_try, endings))
+        outcomes = await self._assign_ids(cases, tries)
+        await self._fill_in(outcomes, endings, tries)
         total, done, is_spent = len(outcomes), 0, False
 
         async def work(outcome: Outcome) -> None:
@@ -97,26 +100,21 @@ class Batch:
             await each(part := outcomes[start : start + size], work, self.concurrency)
             yield part
 
-    def _assign_ids(self, cases: Sequence[Case]) -> list[Outcome]:
-        """Give each case a task id from its content, since rows may be added, fixed or reordered between runs.
+    async def _assign_ids(self, cases: Sequence[Case], started: Collection[str]) -> list[Outcome]:
+        keys, tenant = self.client.services.settings.ledger_keys, self.options.get("tenant", "default")
+        hides = bool(keys) and (
+            any(case.secrets for case in cases) or (await self.client.definition(self.team)).has_secrets
+        )
+        ids = ids_of(cases, self.id, tenant, keys=keys, hides=hides, started=started)
+        return [
+            Outcome(case, "invalid") if case.problem else Outcome(case, trace_id=id)
+            for case, id in zip(cases, ids, strict=True)
+        ]
 
-        Equal rows are told apart by their count.
-        """
-        seen: Counter[str] = Counter()
-        outcomes = []
-        for case in cases:
-            name = digest(
-                case.input if case.identity is None else case.identity, self.options.get("tenant", "default")
-            )[:12]
-            seen[name] += not case.problem
-            trace_id = f"{self.id}-{name}" + (f".{seen[name]}" if seen[name] > 1 else "")
-            outcomes.append(Outcome(case, "invalid") if case.problem else Outcome(case, trace_id=trace_id))
-        return outcomes
-
-    async def _earlier_tries(self, outcomes: list[Outcome]) -> Counter[str]:
+    async def _fill_in(
+        self, outcomes: list[Outcome], endings: dict[str, Envelope | None], tries: Counter[str]
+    ) -> None:
         """Fill in the outcomes of earlier runs from the ledger, which keeps a task for longer than Temporal does."""
-        endings = await queries.endings(await self.client.services.database(), f"{self.id}-")
-        tries = Counter(map(_first_try, endings))
         for outcome in (outcome for outcome in outcomes if tries[outcome.trace_id]):
             outcome.trace_id += f"~{tries[outcome.trace_id]}" if tries[outcome.trace_id] > 1 else ""
             if (envelope := endings.get(outcome.trace_id)) is None:
@@ -133,7 +131,6 @@ class Batch:
             fetch_whole_result,
             8,
         )
-        return tries
 
     async def _remaining_budget(self) -> tuple[BatchBudget | None, bool]:
         if self.budget == Budget():

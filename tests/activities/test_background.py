@@ -151,6 +151,7 @@ def test_a_flush_that_is_broken_off_fails_its_waiters_and_a_failed_observer_is_l
 def test_heartbeats_go_on_after_one_has_failed(monkeypatch, caplog):
     beat = Mock(side_effect=[asyncio.QueueFull(), *[None] * 9])
     monkeypatch.setattr(heartbeats.activity, "heartbeat", beat)
+    monkeypatch.setattr(heartbeats.activity, "info", lambda: Mock(heartbeat_timeout=None))
 
     async def work():
         async with heartbeats.heartbeating():
@@ -158,6 +159,27 @@ def test_heartbeats_go_on_after_one_has_failed(monkeypatch, caplog):
 
     within_an_hour(work())
     assert "QueueFull" in caplog.text
+
+
+def test_a_call_of_30_seconds_has_five_heartbeats_and_a_cancel_brings_the_next_one_forward(monkeypatch):
+    times = []
+    monkeypatch.setattr(heartbeats.activity, "heartbeat", lambda: times.append(clock.monotonic()))
+    monkeypatch.setattr(
+        heartbeats.activity, "info", lambda: Mock(heartbeat_timeout=None, workflow_run_id="run")
+    )
+
+    async def work():
+        began = clock.monotonic()
+        async with heartbeats.heartbeating():
+            heartbeats.hurry_heartbeats("another run")
+            await asyncio.sleep(31)
+            heartbeats.hurry_heartbeats("run")
+            await asyncio.sleep(0.5)
+            heartbeats.hurry_heartbeats("run")
+        await asyncio.sleep(60)
+        assert [round(it - began, 1) for it in times] == [6, 12, 18, 24, 30, 31.1]
+
+    within_an_hour(work())
 
 
 async def test_one_odd_history_does_not_keep_the_sweeper_from_the_others(monkeypatch, caplog):

@@ -9,6 +9,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 from rig import until
 from served import Served
+from yarl import URL
 
 from retinue.console.app import console
 from retinue.links import Links
@@ -370,3 +371,21 @@ async def test_the_pages_correct_a_call_show_a_wait_and_settle_an_undo(rig):
     assert await shows(f"/holds/{quote(hold.hold_id)}", "Leave it standing")
     assert (await answer(hold, decision="resolve"), rig.effects) == (303, ["4"])
     await until(lambda: shows(f"/tasks/{task.id}", "Undone, or still standing"))
+
+
+@pytest.mark.services
+async def test_an_id_may_end_like_a_route_and_a_signal_be_named_like_one(rig):
+    await rig.serve("flow: [{wait_for: cancel}]")
+    served, task = await Served.start(rig), await rig.start(id=f"{rig.name}/events")
+    token, path = await served.token("operator"), f"/api/tasks/{quote(task.id, safe='')}"
+
+    async def ask(method, path, **options):
+        # aiohttp would otherwise decode the slash itself.
+        url, headers = URL(served.url + path, encoded=True), {"Authorization": f"Bearer {token}"}
+        async with served.http.request(method, url, headers=headers, **options) as reply:
+            return await reply.text()
+
+    assert f'"trace_id":"{task.id}"' in await ask("GET", path)
+    await ask("POST", f"{path}/signals/cancel", json="go on")
+    assert (await task.result()).data == "go on"
+    assert "event: task_ended" in await ask("GET", f"{path}/events")

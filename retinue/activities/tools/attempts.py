@@ -13,7 +13,7 @@ from temporalio.service import RPCError
 from retinue import clock
 from retinue.temporal.rpc import AWAY
 
-# Half the heartbeat timeout.
+# Half of the shortest heartbeat timeout, which is that of release 0.1.0.
 _CURRENT_SECONDS = 4
 
 

@@ -150,7 +150,11 @@ async def start_and_follow(
             task = await start()
             if task.attached:
                 say(f"A task with the id `{task.id}` exists, so none was started.")
-            outcome = None if detach else await watch(client, task, own_worker=own_worker, wait=wait)
+            outcome = (
+                None
+                if detach
+                else await watch(client, task, own_worker=own_worker, wait=wait, may_ask=not json)
+            )
     if outcome is None:
         await _report_detached(client, task, team, json=json)
     elif isinstance(outcome, list):
@@ -164,7 +168,7 @@ async def _report_detached(client: "Client", task: "TaskHandle", team: str, *, j
         print_json({"trace_id": task.id, "url": task.url})
     else:
         print_text(task.id)
-    if not await client.has_worker(await task.team()):
+    if not await client.has_worker(await task.team(), within_seconds=2):
         say("No worker serves this team yet. The task waits for `retinue worker PATH`.", "yellow")
     say(f"Follow it: retinue run {shlex.quote(team)} --id {shlex.quote(task.id)}")
 

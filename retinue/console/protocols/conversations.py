@@ -15,12 +15,13 @@ from retinue.client.core import ServedName
 from retinue.console import service, sse, task_ids
 from retinue.console.access import Caller, ClientDependency, Reader, Starter
 from retinue.console.api import STREAMS, ExactNumbers, Key, Strict, Tenant
+from retinue.console.routes import IdRoute
 from retinue.schemas import conversation
 from retinue.schemas.base import NAME, Frozen
 from retinue.schemas.envelope import Priority
 from retinue.schemas.stream import StreamEvent
 
-router = APIRouter(prefix="/conversations", dependencies=[ExactNumbers])
+router = APIRouter(prefix="/conversations", dependencies=[ExactNumbers], route_class=IdRoute)
 
 _WAITS: dict[int | str, dict[str, Any]] = {**STREAMS, 202: {"description": "The message waits for a person"}}
 

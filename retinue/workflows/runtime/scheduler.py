@@ -11,7 +11,7 @@ from temporalio.common import Priority, RetryPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from retinue.schemas.errors import clip
-from retinue.schemas.limits import PAYLOAD_BYTES
+from retinue.schemas.limits import HEARTBEAT_TIMEOUT, PAYLOAD_BYTES
 from retinue.schemas.payloads.calls import Request, YieldWorkflowTask
 from retinue.workflows.runtime.waiting import wait_until
 
@@ -19,8 +19,6 @@ Result = TypeVar("Result")
 
 ONCE = RetryPolicy(maximum_attempts=1)
 RETRY_FOREVER = RetryPolicy(maximum_interval=timedelta(seconds=5))
-
-HEARTBEAT_TIMEOUT = timedelta(seconds=8)
 
 
 class Scheduler:

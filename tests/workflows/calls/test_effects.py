@@ -55,11 +55,11 @@ async def test_healthy_tools_that_outlast_the_heartbeat_timeout_run_once(rig):
     tools = """
         @tool
         def blocking():
-            did("blocking"), time.sleep(10)
+            did("blocking"), time.sleep(14)
 
         @tool
         async def blocks_its_loop():
-            did("async"), time.sleep(10)
+            did("async"), time.sleep(14)
     """
     envelope = await rig.run("flow: [{parallel: [{tool: blocking}, {tool: blocks_its_loop}]}]", tools=tools)
     assert (envelope.status, sorted(rig.effects)) == ("success", ["async", "blocking"])
