@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
+from benchmarks.simulate.functions import FUNCTIONS_CALLS
 from benchmarks.simulate.model import ModelLog
 from benchmarks.simulate.person import TOP_UP_TOKENS, Person
 from benchmarks.simulate.teams import Shape
@@ -100,8 +101,8 @@ def _of_tools(record: Record) -> Iterator[Violation]:
             allowed += tools.acted["pay", subject[1]] - 1
         if subject[0] in _WRITES and starts > allowed:
             yield "no write is repeated silently", f"{subject} began {starts} times"
-        # A fallback is told of the flow's writes, and may ask for one that a `tool` step has rightly made.
-        is_a_steps = (subject[0], subject[1].rpartition("/")[2]) in record.shape.tool_steps
+        # A fallback is told of the flow's writes, and may ask for one that a step has rightly made.
+        is_a_steps = (subject[0], subject[1].rpartition("/")[2]) in record.shape.tool_steps | FUNCTIONS_CALLS
         if (
             subject[1] in by_agents
             and subject not in record.model.offered

@@ -8,6 +8,9 @@ from typing import Any
 
 from retinue import Context
 
+FUNCTIONS_CALLS = {("pay", "p"), ("ship", "s"), ("refund", "r"), ("look", "l")}
+"""Each tool that a function calls, with the last part of the reference that it gives it."""
+
 
 def draw_function(
     seed: str, worker: str, runs: Counter[str], *, may_sleep: bool

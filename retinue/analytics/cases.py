@@ -38,17 +38,23 @@ class _NoCase(Exception):
 async def cases_of(database: Database, tasks: list[dict[str, Any]], rating: Rating | None) -> Cases:
     """`tasks` are rows of the view, the newest first. The cases come the oldest first."""
     cases, tasks = Cases(), tasks[::-1]
-    kinds = ["task_started", "task_ended", *(["feedback", "round_started", "round_ended"] if rating else [])]
+    kinds = ["task_started", "task_ended", "feedback", *(["round_started", "round_ended"] if rating else [])]
     for start in range(0, len(tasks), _TASKS_AT_ONCE):
         batch, events = tasks[start : start + _TASKS_AT_ONCE], defaultdict[str, _Events](dict)
         for row in await database.rows(_EVENTS, {"kinds": kinds, "ids": [it["trace_id"] for it in batch]}):
             parsed = {name: orjson.loads(row[name] or "{}") for name in ("facts", "payload")}
-            events[row["task_id"]][row["kind"], row["round"]] = parsed
+            own, key = events[row["task_id"]], (row["kind"], row["round"])
+            # A later rating replaces the score, and keeps a right answer unless it has one of its own.
+            if row["kind"] == "feedback" and "expected" in (earlier := own.get(key, {}).get("payload", {})):
+                parsed["payload"].setdefault("expected", earlier["expected"])
+            own[key] = parsed
         for task in batch:
             own = events[task["task_id"]]
             for round in _rated(own, rating) if rating else [0]:
                 try:
-                    cases.append(_case_of(task, own, round))
+                    if "expected" not in (case := _case_of(task, own, round)) and rating is None:
+                        raise _NoCase("rated bad")
+                    cases.append(case)
                 except _NoCase as reason:
                     cases.left_out[str(reason)] += 1
     return cases
@@ -81,7 +87,10 @@ def _case_of(task: dict[str, Any], events: _Events, round: int) -> dict[str, Any
     case |= {EARLIER_MESSAGES: earlier} if earlier else {}
     # A bad answer is never the one to expect.
     if feedback is None or feedback["facts"]["score"] >= GOOD_SCORE:
-        case["expected"] = body(f"{unit}_ended", round)["data"]
+        case["expected"] = (ended := body(f"{unit}_ended", round))["data"]
+        is_answer = ended.get("status") == "success" or ended.get("kind") in _ANSWERED
+        if feedback is not None and not (is_answer or "expected" in feedback["payload"]):
+            raise _NoCase("no answer")
     if feedback is not None:
         case |= feedback["payload"] | {"trace_id": task["trace_id"]}
     if MASKED in (text := as_text(case)) or '"stored":' in text:

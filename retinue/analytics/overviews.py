@@ -138,9 +138,10 @@ async def event(database: Database, start: dict[str, Any], name: str) -> dict[st
 
 
 async def mentions(database: Database, start: dict[str, Any], stored: str) -> bool:
-    """Whether one of a task's events refers to a stored value."""
+    """Whether one of a task's events refers to a stored value. What an approver has typed does not count."""
     query = """
         SELECT seq FROM event_log WHERE trace_id = {id:String} AND task_id = {task:String}
+            AND kind NOT IN ('feedback', 'hold_closed')
             AND position(concat(facts, payload), {stored:String}) > 0 LIMIT 1
     """
     return bool(

@@ -114,3 +114,12 @@ async def unknown_among(database: Database, trace_ids: list[str]) -> list[str]:
     query = "SELECT trace_id FROM event_log WHERE kind = 'task_started' AND trace_id IN {ids:Array(String)}"
     known = {row["trace_id"] for row in await database.rows(query, {"ids": trace_ids})} if trace_ids else ()
     return [id for id in trace_ids if id not in known]
+
+
+async def estimates_of(database: Database, trace_ids: list[str]) -> dict[str, int]:
+    """By `task_id`, how many model calls were charged by estimate."""
+    query = """
+        SELECT task_id, count() AS calls FROM model_calls
+        WHERE estimated AND trace_id IN {ids:Array(String)} GROUP BY task_id
+    """
+    return {row["task_id"]: row["calls"] for row in await database.rows(query, {"ids": trace_ids})}

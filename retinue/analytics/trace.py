@@ -71,6 +71,8 @@ def tree_of(trace_id: str, events: list[dict[str, Any]], *, has_ended: bool = Fa
 
     for event in events:
         span, facts = span_at(event["path"]), event["facts"]
+        if "wait_id" in facts and span.status in ("running", "waiting"):
+            span.status = "waiting" if event["kind"] == "waiting" else "running"
         match event["kind"]:
             case "step_started":
                 span.kind, span.at, span.status = facts["kind"], event["at"], "running"

@@ -17,7 +17,14 @@ TYPES = {
 
 _WRONG_TYPE = re.compile(f" is not of type '({'|'.join(TYPES)})'(?!,)")
 _UNEXPECTED = re.compile(r"Additional properties are not allowed \((.{1,200}?) w(?:as|ere) unexpected\)")
-_COMMAND_ADVICE = re.compile(r"; (?:[a-z ]{0,20} )?`retinue [a-z][^`]*`[a-z', ]*")
+# Only the engine's own phrases, since a text may quote a model or a user.
+_COMMAND_ADVICE = re.compile(
+    r"; (?:`retinue (?:holds|tasks)` lists (?:the open ones|the tasks|those that it has)"
+    r"|(?:see|look at) `retinue (?:status|holds)`"
+    r"|start one with `retinue worker PATH`(?:, and (?:answer|send it) again)?"
+    r"|`retinue (?:agents|tools) release [^`]+` ends that"
+    r"|`retinue trace` shows (?:them|what it did))"
+)
 _EXPONENT = re.compile(r"(?<=\$)\d(?:\.\d+)?e[-+]\d\d\b")
 _QUOTED = re.compile(r"`([^`\n]+)`")
 

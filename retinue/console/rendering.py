@@ -7,15 +7,19 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
+import orjson
 from fastapi import Request
 from fastapi.responses import HTMLResponse, RedirectResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from retinue.console import prose
 from retinue.console.access import authenticator_of
+from retinue.console.views.fields import EXPECTED
 from retinue.display import ACTIVE, usd
 from retinue.schemas import exact_json
 from retinue.schemas.errors import Conflict, NotFound, Unavailable, clip
+from retinue.schemas.feedback import GOOD_SCORE
+from retinue.schemas.secrets import MASKED
 from retinue.schemas.value import as_text
 
 _OUTCOME_COOKIE = "retinue_outcome"
@@ -119,6 +123,7 @@ _PAGES.filters |= {
     "relative": _relative,
     "moment": moment,
     "usd": usd,
+    "parsed": orjson.loads,
     "laid_out": _laid_out,
     "stored_in": lambda data: _stored_in(_parsed(data)),
     "prose": prose.html,
@@ -131,7 +136,7 @@ _PAGES.filters |= {
 }
 
 
-_PAGES.globals["path_of"] = path_of
+_PAGES.globals |= {"path_of": path_of, "GOOD_SCORE": GOOD_SCORE, "MASKED": MASKED, "EXPECTED": EXPECTED}
 
 
 def page(request: Request, template: str, *, status: int = 200, **values: Any) -> HTMLResponse:

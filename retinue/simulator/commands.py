@@ -31,6 +31,11 @@ _ENDINGS = (
 def carry_out(server: "Server", run: Run, commands: list[Command]) -> None:
     """Carry out one activation's commands. The end of a workflow goes last, as in the SDK's core."""
     handlers = _Commands(server, run)
+    if any(map(_is_ending, commands)) and any(
+        command.schedule_activity.activity_type in ("call_model", "relay_model", "call_tool")
+        for command in commands
+    ):
+        server.stalled.append(f"`{run.id}` has started a call as its run closed, so no run would record it")
     for command in sorted(commands, key=_is_ending):
         kind = str(command.WhichOneof("variant"))
         getattr(handlers, kind)(getattr(command, kind))

@@ -28,7 +28,7 @@ from retinue.trials.cells import is_the_same
 from retinue.trials.runner import Batch, Outcome
 from retinue.workflows.policy.masking import Masker
 
-_MOST_TURNS = 10
+_FEWEST_TURNS, _MOST_TURNS = 5, 10
 _NAMES = ("input", "output", "expected")
 
 
@@ -161,7 +161,7 @@ class Evaluation:
     def _turn_size(self, cases: int, teams: int) -> int:
         if teams == 1:
             return cases or 1
-        return max(min(self.concurrency, ceil(cases / 2)), ceil(cases / _MOST_TURNS), 1)
+        return max(min(self.concurrency, cases // _FEWEST_TURNS), ceil(cases / _MOST_TURNS), 1)
 
     async def _run_in_turns(
         self, entries: list[tuple[Contestant, str, list[Case]]], size: int

@@ -56,6 +56,23 @@ async def test_each_answer_has_its_command(rig, model):
     assert re.search(r"resolve  .* m?s  failure, by", (await rig.cli("trace", hold.trace_id)).stdout)
 
 
+async def test_with_json_run_asks_nothing_even_at_a_terminal(rig):
+    rig.write("flow: [{approval: Pay?}]")
+    ours, theirs = pty.openpty()
+    rig.callback(os.close, ours)
+    rig.callback(os.close, theirs)
+    process = rig.spawn("run", rig.folder, "--json", stdin=theirs, stdout=theirs, stderr=theirs)
+    screen = bytearray()
+
+    def has_ended():
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 65536))
+        return process.poll() is not None
+
+    await until(has_ended)
+    assert (process.returncode, b"or later?" in screen) == (3, False)
+
+
 async def test_at_a_terminal_run_asks_on_the_spot(rig, model):
     model.script("a", Call("human.ask", question="Which one?"), "done")
     rig.write(

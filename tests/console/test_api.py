@@ -363,7 +363,8 @@ async def test_the_pages_correct_a_call_show_a_wait_and_settle_an_undo(rig):
         return (await served.ask("POST", f"/holds/{quote(hold.hold_id)}", token, data=form))[0]
 
     assert await shows(f"/holds/{quote(hold.hold_id)}", "Correct the call")
-    assert [await answer(hold, decision="approve", arguments=it) for it in ("[4]", '{"n": 4}')] == [409, 303]
+    forms = [{"decision": "approve", "corrects": "1", "call.n": it} for it in ("[4]", "4")]
+    assert [await answer(hold, **form) for form in forms] == [409, 303]
     await until(lambda: shows(f"/tasks/{task.id}", "waits for the signal <code>shipped</code>"))
     await until(lambda: shows(f"/tasks?search={task.id}", "for the signal <code>shipped</code>"))
     await task.cancel()
@@ -389,3 +390,23 @@ async def test_an_id_may_end_like_a_route_and_a_signal_be_named_like_one(rig):
     await ask("POST", f"{path}/signals/cancel", json="go on")
     assert (await task.result()).data == "go on"
     assert "event: task_ended" in await ask("GET", f"{path}/events")
+
+
+@pytest.mark.services
+async def test_the_pages_mark_a_dry_run_refuse_a_blank_message_and_ask_for_all_that_a_signal_needs(rig):
+    await rig.serve(
+        "flow: [{id: a, wait_for: news, schema: {x: int}}, {id: b, wait_for: news, schema: {y: int}}]"
+    )
+    await rig.known()
+    served, task, dry = await Served.start(rig), await rig.start(), await rig.start(trial="dry")
+    token = await served.token("operator")
+    await dry.result()
+    assert "This is a dry run." in (await served.ask("GET", f"/tasks/{dry.id}", token))[1]
+    status, page = await served.ask(
+        "POST", f"/try?team={rig.name}", token, data={"way": "chat", "input": " "}
+    )
+    assert (status, "write a message first" in page) == (422, True)
+    await until(lambda: rig.rows("tasks", where="status = 'waiting'"))
+    assert "running" not in (await served.ask("GET", f"/tasks/{task.id}", token))[1]
+    form = {"data.x": "1", "data.y": "2"}
+    assert (await served.ask("POST", f"/signal/{task.id}?name=news", token, data=form))[0] == 303

@@ -56,13 +56,14 @@ def test_an_argument_comes_back_from_its_field_unchanged(schema, value):
         ({}, {"x": "12", "x~json": "on"}, 12),
         (json_schema("string"), {"x": '"quoted"'}, '"quoted"'),
         (json_schema("float"), {"x": ".5"}, 0.5),
+        (json_schema("int"), {"x": "1e3"}, 1000),
         (json_schema("list[int]"), {"x": "1\n\n2\n"}, [1, 2]),
         (json_schema({"a?": "int", "b": "list[string]"}), {}, {"b": []}),
         (json_schema([{"n": "int"}]), {"x.10.n": "2", "x.2.n": "1", "x.3.n": ""}, [{"n": 1}, {"n": 2}]),
     ],
 )
 def test_what_is_typed_is_read_as_its_schema_says(schema, typed, value):
-    assert read(schema, **typed) == value
+    assert repr(read(schema, **typed)) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -94,3 +95,23 @@ def test_an_argument_is_shown_character_for_character():
     assert [it.data for it in summary.shown("approval")["Arguments of run"]] == [
         'line = "echo `id`; `retinue down`"'
     ]
+
+
+def test_a_text_that_is_cleared_becomes_empty_at_any_depth_and_not_its_default():
+    text = {"type": "string", "default": "ground"}
+    to = {"type": "object", "properties": {"street": text, "flat": text}}
+    arguments = {"memo": "x", "to": {"street": "s", "flat": "4b"}}
+    correctable = {"type": "object", "properties": {"memo": text, "to": to}}
+    correction = Correction(Hold.model_construct(arguments=arguments, correctable=correctable))
+    assert correction.read({"call.to.street": "s"}) == {"memo": "", "to": {"street": "s", "flat": ""}}
+
+
+def test_an_approval_names_every_call_that_it_lets_run_and_the_input_where_their_arguments_are_unknown():
+    planned = 'If approved:\n  the flow may call log(note="ok")\n  the flow may call refund'
+    why = "Why:\n  draw.image: image/png\n  draw.stored: 5e"
+    summary = Summary.of(f'Refund this?\n\n{planned}\n\n{why}\n\nStep: ask\nInput: {{"order":"A-2"}}')
+    assert (summary.call, summary.images) == ('log(note="ok"), refund for {"order":"A-2"}', ["5e"])
+
+
+def test_a_question_keeps_its_words_even_if_they_name_a_command():
+    assert prose.plain("Wait; or run `retinue undo A-1` twice?") == "Wait; or run retinue undo A-1 twice?"

@@ -25,7 +25,10 @@ async def test_the_newest_rating_counts_and_a_bad_answer_is_never_the_one_to_exp
 
     assert await cases("good") == [{"input": "x", "expected": "X", "trace_id": x}]
     assert ((bad := await cases("bad")), bad.left_out) == ([{"input": "y", "trace_id": y}], {"a trial": 1})
-    assert await cases(None) == [{"input": it, "expected": it.upper()} for it in "xyz"]
+    assert [(it["input"], it["expected"]) for it in await cases(None)] == [("x", "X"), ("z", "Z")]
+    await rig.client.feedback(y, 0, by="ann", expected="why")
+    await rig.client.feedback(y, 0, by="bo", note="I agree.")
+    assert [it["expected"] for it in await cases(None)] == ["X", "why", "Z"]
     for wrong, said in [
         ({"score": 5}, "score"),
         ({"round": 2}, "has no round 2"),
@@ -67,17 +70,17 @@ async def test_two_versions_take_turns_and_the_report_says_what_the_budget_left_
         rig.write_other(
             version, f"team: {rig.name}\nagents: [{{name: a, instructions: {version}}}]\nflow: [{{agent: a}}]"
         )
-    (rig.folder / "cases.csv").write_text("\n".join(["text,expected", *(f"w{n},w{n}" for n in range(8))]))
+    (rig.folder / "cases.csv").write_text("\n".join(["text,expected", *(f"w{n},w{n}" for n in range(10))]))
     options = ["old/", "new/", "--cases", "cases.csv", "--concurrency", 2, "--report", "r.html"]
     await rig.cli("eval", *options)
     order = "".join("o" if "old" in it.text else "n" for it in model.requests_of("a"))
-    assert order == "oonnnnoooonnnnoo"
+    assert order == "oonnnnoooonnnnoooonn"
     linked = re.findall(r'href="http://[^/]+/tasks/([^"]+)"', (rig.folder / "r.html").read_text())
     assert sorted(linked) == sorted(await until(lambda: rig.column("tasks", "trace_id")))
 
     await rig.cli("eval", *options, "--concurrency", 1, "--tokens", 420)
     report = (rig.folder / "r.html").read_text()
-    assert re.search(r"The figures leave out [1-7] of the 8 cases, because the budget ran out\.", report)
+    assert re.search(r"The figures leave out [1-9] of the 10 cases, because the budget ran out\.", report)
 
 
 def test_a_team_is_called_faster_only_if_it_is_so_in_every_turn():

@@ -12,7 +12,7 @@ from retinue.console import service
 from retinue.console.access import Approver, Caller, ClientDependency, Operator
 from retinue.console.rendering import page, path_of, redirect, status_of
 from retinue.console.views import forms
-from retinue.console.views.fields import Field, Typed
+from retinue.console.views.fields import EXPECTED, Field, Typed
 from retinue.schemas.errors import Conflict, RetinueError
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.value import digest
@@ -70,7 +70,12 @@ async def _signal_schema(client: Client, caller: Caller, id: str, name: str) -> 
     await service.task(client, caller, id, with_result=False)
     definition = await service.pinned_definition(client, await service.start_of(client, caller, id))
     schemas = [schema for schema in definition.signal_schemas.get(name, ()) if schema] if definition else []
-    return schemas[0] if schemas else {}
+    if len(schemas) < 2:
+        return schemas[0] if schemas else {}
+    # A signal has to fit every step that waits for its name, so the form has the fields of them all.
+    fields = {key: part for schema in schemas for key, part in schema.get("properties", {}).items()}
+    required = [*dict.fromkeys(key for schema in schemas for key in schema.get("required", ()))]
+    return schemas[0] | {"allOf": schemas} | ({"properties": fields, "required": required} if fields else {})
 
 
 def _signal_field(schema: JsonSchema) -> Field:
@@ -124,15 +129,12 @@ async def give_feedback(
     round: Annotated[int | None, Form()] = None,
 ) -> Response:
     await service.start_of(client, caller, id)
-    typed, field = (
-        await forms.typed_in(request),
-        Field.of("expected", "The right answer", {}, is_required=False),
-    )
+    typed = await forms.typed_in(request)
     try:
-        note, expected = typed.get("note", "").strip(), field.read(typed)
+        note, expected = typed.get("note", "").strip(), EXPECTED.read(typed)
         await client.feedback(id, score, by=caller.name, note=note, round=round, expected=expected)
     except RetinueError as refusal:
-        values: dict[str, Any] = {"id": id, "round": round, "field": field, "typed": typed}
+        values: dict[str, Any] = {"id": id, "round": round, "typed": typed}
         return page(
             request, "feedback.html", status=status_of(refusal), problem=f"not recorded: {refusal}", **values
         )

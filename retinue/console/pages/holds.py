@@ -117,22 +117,21 @@ async def answer_hold(
             "decided_by": answer.by,
             # Others read this page too, and only the ledger has these values masked.
             "note": None,
+            "data": "",
             "arguments": answer.arguments and ", ".join(answer.arguments),
         }
     return redirect(request, own_page)
 
 
 def _details(hold: Hold, decision: Decision, typed: Typed) -> dict[str, Any]:
-    """`arguments` and `data` take whole JSON, from a program that posts the form."""
+    """The form of release 0.1.0 had one field `data` for a whole result, and a program may still post that."""
     details: dict[str, Any] = {"note": typed.get("note", "").strip() or None}
     if len(details["note"] or "") > 4000:
         raise RetinueError("the note may have at most 4,000 characters")
     if decision == "approve":
         for unit, (field_, schema) in _top_up_fields(hold).items():
             details[unit] = forms.read_valid(field_, typed, schema)
-        if typed.get("arguments", "").strip():
-            details["arguments"] = json_in(typed["arguments"], "arguments")
-        elif typed.get("corrects"):
+        if typed.get("corrects"):
             details["arguments"] = hold_view.Correction(hold).read(typed)
     elif decision == "resolve" and (result := hold_view.result_field(hold)):
         if whole := typed.get("data", "").strip():
@@ -184,7 +183,7 @@ def _form(
         top_ups=[field_ for field_, _ in _top_up_fields(hold).values()],
         result=hold_view.result_field(hold) if has_worker or (hold.kind == "question" and not kept) else None,
         corrections=list(correction.fields.values()),
-        is_corrected=bool(typed.get("corrects") and correction.changed(typed)),
+        is_corrected=bool(typed.get("corrects") and (kept or correction.changed(typed))),
         kept=kept,
         typed=typed if typed.get("corrects") else correction.unchanged | dict(typed),
     )

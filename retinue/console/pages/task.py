@@ -13,11 +13,9 @@ from retinue.console.access import ClientDependency, Viewer
 from retinue.console.pages.trying import input_field
 from retinue.console.rendering import page
 from retinue.console.views import task_view
-from retinue.console.views.fields import Field
 from retinue.console.views.hold_view import Summary
 from retinue.console.views.paging import Paging
 from retinue.schemas.errors import Unavailable
-from retinue.schemas.secrets import MASKED
 from retinue.schemas.stream import in_place_of_an_answer
 
 _STEP_ROWS = 200
@@ -42,7 +40,6 @@ async def task_page(
         "summary_of": Summary.of,
         "stream": stream if caller.has("operator") else "",
         "key": secrets.token_hex(8),
-        "masked": MASKED,
         "root": None,
     }
     try:
@@ -104,7 +101,7 @@ async def _recorded(
             definition and definition.has_undo and any(it["facts"].get("undo") for it in events)
         ),
         "feedback": feedback,
-        "expected_field": Field.of("expected", "The right answer", {}, is_required=False),
+        "trial": start["facts"].get("trial"),
         "rounds": None,
     }
     if start["facts"].get("conversation"):

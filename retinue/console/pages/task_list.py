@@ -77,6 +77,7 @@ async def tasks_page(
         "tasks.html",
         tasks=paging.of(rows, None),
         waits=waits,
+        estimates=await task_list.estimates_of(database, [row["trace_id"] for row in rows]),
         unstarted=[untaken[id] for id in await task_list.unknown_among(database, list(untaken))],
         most_asked=_MOST_ASKED if is_cut else 0,
         filters=given,

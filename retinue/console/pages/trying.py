@@ -44,6 +44,7 @@ async def try_team(request: Request, caller: Operator, client: ClientDependency,
         # The same form, sent twice, starts one task.
         id = f"{team[:150]}-try-{digest(caller.name, typed, input)[:12]}"
         if is_chat:
+            _check_not_blank(input)
             await client.converse(ServedName(team), id=id, tenant=tenant, trial=trial)
             return await _say(request, client, caller, id, input, typed)
         await client.start(ServedName(team), input, id=id, tenant=tenant, trial=trial, stream=True)
@@ -63,6 +64,7 @@ async def say(request: Request, id: str, caller: Operator, client: ClientDepende
     definition = await service.pinned_definition(client, await service.start_of(client, caller, id))
     try:
         input = await _input_in(request, client, definition, typed, "Message")
+        _check_not_blank(input)
         return await _say(request, client, caller, id, input, typed)
     except RetinueError as refusal:
         values: dict[str, Any] = {"id": id, "field": input_field(definition, "Message"), "typed": typed}
@@ -76,6 +78,11 @@ async def _say(
     async with service.needing_a_worker(_SEND_AGAIN):
         message_id = await chat.send(input, id=digest(typed.get("once"), input)[:32])
     return redirect(request, path_of("tasks", id, stream=message_id) + "#say")
+
+
+def _check_not_blank(message: Any) -> None:
+    if message is None:
+        raise RetinueError("write a message first")
 
 
 async def _input_in(

@@ -29,7 +29,6 @@ function nameCorrections() {
     it.type === "checkbox" ? it.checked !== it.defaultChecked
     : it.options ? it.selectedIndex > 0 ? !it.selectedOptions[0].defaultSelected : it.querySelector("[selected]")
     : it.value !== it.defaultValue;
-  call.dataset.asked ??= call.textContent;
   const isCorrected = "changed" in corrections.dataset || [...corrections.querySelectorAll("[name]")].some(isChanged);
   call.textContent = isCorrected ? call.dataset.corrected : call.dataset.asked;
 }

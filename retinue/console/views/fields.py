@@ -36,6 +36,8 @@ Kind = Literal[
     "json",
 ]
 
+_NOTHING: Typed = {}
+
 AS_JSON = "~json"
 """The end of the name of the checkbox which says that a field of the kind `any` holds JSON."""
 
@@ -96,15 +98,16 @@ class Field:
         """All that decides what is read: each text, and whether it is marked as JSON."""
         return {name: (text, bool(typed.get(name + AS_JSON))) for name, text in self.own(typed).items()}
 
-    def read(self, typed: Typed) -> Any:
+    def read(self, typed: Typed, before: Typed = _NOTHING) -> Any:
+        """`before` is what the controls showed at first. One that was cleared is not taken for one left out."""
         if not (own := self.own(typed)):
-            return self._blank()
+            return self._blank(before)
         text = own.get(self.name, "")
         match self.kind:
             case "text":
                 return text
             case "number":
-                return _number_in(text, self.label)
+                return _number_in(text, self.label, is_whole=self.schema["type"] == "integer")
             case "any" if not typed.get(self.name + AS_JSON):
                 return text
             case "lines":
@@ -113,9 +116,9 @@ class Field:
             case "choices":
                 return [json_in(value, self.label) for value in own.values()]
             case "groups":
-                return [self.item(index).read(typed) for index in self.indexes(own)]
+                return [self.item(index).read(typed, before) for index in self.indexes(own)]
             case "group":
-                return self._read_group(typed)
+                return self._read_group(typed, before)
         return json_in(text, self.label)
 
     def filled(self, value: Any) -> dict[str, str]:
@@ -152,17 +155,22 @@ class Field:
             is_kept = False
         return self if is_kept else replace(self, kind="json")
 
-    def _blank(self) -> Any:
+    def _blank(self, before: Typed) -> Any:
         if self.takes_null:
             return None
+        if self.kind == "text" and self.own(before):
+            return ""
         if self.kind in ("lines", "choices", "groups"):
             return []
         if self.kind == "group":
-            return self._read_group({})
+            return self._read_group({}, before)
         raise RetinueError(f"fill in “{self.label}”")
 
-    def _read_group(self, typed: Typed) -> dict[str, Any]:
-        return {key: it.read(typed) for key, it in self.fields.items() if it.is_required or it.own(typed)}
+    def _read_group(self, typed: Typed, before: Typed) -> dict[str, Any]:
+        given = {
+            key: it for key, it in self.fields.items() if it.is_required or it.own(typed) or it.own(before)
+        }
+        return {key: field.read(typed, before) for key, field in given.items()}
 
 
 def json_in(text: str, label: str) -> Any:
@@ -175,14 +183,15 @@ def json_in(text: str, label: str) -> Any:
         raise RetinueError(f"“{label}” has to be JSON, and it stops being so at {place}") from None
 
 
-def _number_in(text: str, label: str) -> Any:
+def _number_in(text: str, label: str, *, is_whole: bool) -> Any:
     try:
         number = Decimal(text)
     except InvalidOperation:
         number = Decimal("NaN")
     if not number.is_finite():
         raise RetinueError(f"“{label}” has to be a number, such as 12 or 12.5")
-    return json_in(str(number), label)
+    read = json_in(str(number), label)
+    return json_in(str(int(number)), label) if is_whole and number == int(number) else read
 
 
 def _as_json(value: Any) -> str:
@@ -249,3 +258,5 @@ _LISTS: dict[Kind, Kind] = {
     "image": "groups",
     "document": "groups",
 }
+
+EXPECTED = Field.of("expected", "The right answer", {}, is_required=False)

@@ -58,7 +58,7 @@ class Summary:
 
     @property
     def call(self) -> str:
-        """The call that the hold is about, or the first that an approval lets run. Empty if there is none."""
+        """The call that the hold is about, or those that an approval lets run. Empty if there is none."""
         for title, lines in self.sections.items():
             if title.startswith(_ARGUMENTS):
                 shown = (line for line in lines if line not in _POINTERS or line.startswith(MASKED))
@@ -67,7 +67,17 @@ class Summary:
                 parts.sort(key=lambda part: (part.endswith("=null"), part))
                 return f"{title.removeprefix(_ARGUMENTS)}({', '.join(parts)})"
         planned = filter(None, map(_PLANNED_CALL.fullmatch, self.sections.get("If approved", ())))
-        return next((found[2].removesuffix(_LISTED_BELOW) for found in planned), "")
+        calls = list(dict.fromkeys(found[2].removesuffix(_LISTED_BELOW) for found in planned))
+        # Only the arguments of the very next step are known. For the others, the input tells two tasks apart.
+        is_exact = all(call.endswith(")") for call in calls)
+        return ", ".join(calls) + ("" if is_exact or not self.input else f" for {self.input}")
+
+    @property
+    def images(self) -> list[str]:
+        """The stored images among the results that led to an approval."""
+        facts = dict(line.partition(": ")[::2] for line in self.sections.get("Why", ()))
+        named = (name.removesuffix("image") for name, value in facts.items() if value.startswith("image/"))
+        return [facts[f"{name}stored"] for name in named if f"{name}stored" in facts]
 
     @property
     def input(self) -> str:
@@ -167,7 +177,7 @@ class Correction:
         }
 
     def read(self, typed: Typed) -> dict[str, Any] | None:
-        changed = {key: field.read(typed) for key, field in self.changed(typed).items()}
+        changed = {key: field.read(typed, self.unchanged) for key, field in self.changed(typed).items()}
         forms.check(changed, self.hold.correctable or {}, "The call")
         return changed or None
 

@@ -17,6 +17,7 @@ _GOES_ON = {
     "step_started": "running",
     "hold_opened": "waiting",
     "hold_closed": "running",
+    "waiting": "waiting",
     "wait_ended": "running",
 }
 _TIMED = ("model_call", "tool_call")
@@ -68,6 +69,8 @@ def diagram(
         if event["kind"] not in ("step_started", "step_skipped") and event["path"] not in runs[event["step"]]:
             continue
         status = _GOES_ON | {"step_skipped": "skipped"}
+        if event["kind"] == "waiting" and "wait_id" not in event["facts"]:
+            continue  # No event says when such a wait ends.
         if now := status.get(event["kind"]) or (event["kind"] == "step_ended" and event["facts"]["status"]):
             runs[event["step"]][event["path"]] = "stopped" if has_ended and event["kind"] in _GOES_ON else now
 
@@ -96,7 +99,7 @@ def waterfall(trace_id: str, events: list[dict[str, Any]], *, has_ended: bool) -
                 child.children
                 or child.kind in (*_TIMED, *_NOTED)
                 or child.latency_ms is not None
-                or child.status in ("running", "skipped", "stopped")
+                or child.status in ("running", "waiting", "skipped", "stopped")
             ):
                 at_ms = (moment(child.at) - began).total_seconds() * 1000 if child.at else 0
                 length = whole_ms - at_ms if child.status in ("running", "waiting") else child.latency_ms or 0

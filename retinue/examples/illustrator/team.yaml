@@ -31,6 +31,7 @@ flow:
       - {agent: critic, input: {constraints: "{{ director }}", picture: "{{ drawing.picture }}"}}
     until: critic.score >= 0.8 or drawing.number >= 3
     max: 3
-  - approval: "The third picture scores only {{ critic.score }}. Take it? See: retinue image get {{ drawing.picture.stored }} picture.png"
+  # The console shows the picture. At a terminal, `retinue image get` fetches it by the `stored` in the summary.
+  - approval: "Picture {{ drawing.number }} scores only {{ critic.score }}. Take it?"
     when: critic.score < 0.8
 output: {picture: "{{ drawing.picture }}", score: "{{ critic.score }}"}

@@ -394,6 +394,11 @@ class ToolReply(Reply):
     is_abandoned: bool = omitted(False)
     """The run that asked for the write, or one above it, has been reset or terminated."""
 
+    @property
+    def has_acted(self) -> bool:
+        """The tool has run to its end, even if its result could not be used."""
+        return self.fault is None or self.fault.completed
+
 
 class LateOutcome(Frozen):
     """The argument of the signal `late_outcome`, and of the query `errands`."""

@@ -35,7 +35,8 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
     spec, fault, waiting = _spec_of(task, attempt), late.reply.fault, scope.hold
     record(scope, spec, attempt.facts | {"late": True}, late.reply)
     if (key := attempt.facts["idempotency_key"]) and "undo" in attempt.facts and not attempt.is_awaited:
-        journal.late_replies[key] = late.reply
+        if _says_most(attempt, late.reply, journal.late_replies.get(key)):
+            journal.late_replies[key] = late.reply
         # Its undo is waiting for this very outcome.
         if any(undoing.key == key for undoing in task.state.undoing.values()) and not attempt.retried:
             return
@@ -67,6 +68,11 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
             waiting,
             Answer(hold_id=waiting.hold.hold_id, decision="resolve", by=holds.ENGINE, note=note),
         )
+
+
+def _says_most(attempt: UnconfirmedWrite, reply: ToolReply, known: ToolReply | None) -> bool:
+    """That one attempt has done nothing does not show that the write has not acted, if it has had others."""
+    return reply.has_acted or not (attempt.retried or (known and known.has_acted))
 
 
 def _settles(waiting: HoldState, late: LateOutcome, attempt: UnconfirmedWrite, spec: ToolSpec) -> bool:

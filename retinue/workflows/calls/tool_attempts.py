@@ -67,6 +67,8 @@ async def attempt(
             is_awaited=state.revision > 1,
         )
         if spec.effect == "write" or (spec.acts and not spec.layer and state.revision > 1):
+            if spec.effect == "write" and state.revision > 1:
+                state.journal.note_retry(request.idempotency_key)
             state.journal.unconfirmed[attempt_id] = unconfirmed
         # An abandoned sub-team still undoes its writes, and runs its `finally`.
         is_of_the_flow = spec.acts and not scope.is_undo and state.outcome is None

@@ -95,6 +95,13 @@ class Journal(Mutable):
                 if write.outcome == "done" and attempt.facts["effect"] == "idempotent":
                     del self.unconfirmed[id]
 
+    def note_retry(self, key: str) -> None:
+        """A write is tried again, so no earlier attempt can show that it has not acted."""
+        for attempt in self.unconfirmed.values():
+            attempt.retried |= attempt.facts["idempotency_key"] == key
+        if (reply := self.late_replies.get(key)) and not reply.has_acted:
+            del self.late_replies[key]
+
     def adopt(self, child: ChildResult, now: datetime) -> None:
         """Add the writes of a child that has ended."""
         self.ended.pages += [page.model_copy(update={"stored_at": now}) for page in child.journal.pages]

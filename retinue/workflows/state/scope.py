@@ -75,6 +75,8 @@ class Run:
     """The state could not be stored for the next run."""
     has_ended: bool = False
     """The task's last event is recorded."""
+    is_continuing: bool = False
+    """The run has asked to continue as new. Other coroutines may still run until its workflow task ends."""
     nudges: int = 0
     children: dict[str, Child] = field(default_factory=dict)
     background: set[asyncio.Task[None]] = field(default_factory=set)
@@ -95,7 +97,7 @@ class Run:
         A halt would not pass to the next run, so a halted task ends in this one, unless it has writes to undo.
         """
         info = workflow.info()
-        return (
+        return self.is_continuing or (
             info.is_continue_as_new_suggested()
             and info.get_current_history_size() > 1.5 * self.restored_bytes
             and (

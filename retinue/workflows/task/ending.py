@@ -41,6 +41,7 @@ async def continue_as_new(scope: Scope) -> None:
         # Given no memos at all, Temporal would pass on those with which this run started.
         own = {key: memo for key, memo in workflow.memo().items() if not key.startswith(HOLD_MEMO)}
         memos = own | holds.memos_of(scope.state.holds) | {"team_version": scope.state.version}
+        run.is_continuing = scope.state.revision > 1
         workflow.continue_as_new(args=[request, resume], memo=memos)
 
 

@@ -96,7 +96,8 @@ def _is_unsettled(write: Write, undoing: Undoing) -> bool:
 async def _settle(scope: Scope, write: Write, spec: ToolSpec, needs_result: bool) -> Value | None:
     """The result of a write in doubt, as its worker or a person gives it. None if it did not act."""
     journal = scope.state.journal
-    attempts = [it for it in journal.unconfirmed.values() if it.facts["idempotency_key"] == write.key]
+    own = (it for it in journal.unconfirmed.values() if it.facts["idempotency_key"] == write.key)
+    attempts = [attempt for attempt in own if not attempt.retried]
 
     def reported() -> ToolReply | None:
         reply = journal.late_replies.get(write.key)
@@ -129,7 +130,7 @@ async def _settle(scope: Scope, write: Write, spec: ToolSpec, needs_result: bool
                 attempt.resolved = answer.decision == "resolve"
             return Value.of(answer.data) if answer.decision == "resolve" else None
     reply = journal.late_replies[write.key]
-    return reply.result if reply.fault is None or reply.fault.completed else None
+    return reply.result if reply.has_acted else None
 
 
 def _ask_whether_it_acted(

@@ -348,3 +348,36 @@ async def test_people_are_told_what_stands(rig):
 async def test_check_refuses_an_undo_that_cannot_work(rig, step, problem):
     with pytest.raises(RetinueError, match=problem):
         rig.client.load(rig.write(f"flow: [{step}]", SHOP + "@tool\ndef drop(result: dict): ..."))
+
+
+@pytest.mark.services
+async def test_an_earlier_attempt_that_did_nothing_does_not_settle_a_later_one(rig):
+    tools = """
+        @tool
+        def release(): did("release")
+
+        @tool(undo=release, timeout=1)
+        def slow():
+            if did("attempt") == 1:
+                wait_for("go")
+                raise ToolError("not today")
+            raise OSError("the line went dead")
+    """
+
+    async def next_hold(after):
+        async def found():
+            assert await rig.tasks[0].is_running()
+            return next((it for it in await rig.tasks[0].holds() if it.hold_id != after.hold_id), None)
+
+        return await until(found)
+
+    hold = await rig.held("flow: [{tool: slow}]", tools=tools)
+    await rig.answer(hold, "retry")
+    await rig.answer(hold := await next_hold(hold), "reject")
+    rig.release("go")
+    await until(lambda: rig.rows("tool_calls", where="late"))
+    await rig.answer(await next_hold(hold), "resolve")
+    assert (outcomes(await rig.result()), rig.effects) == (
+        [("slow", "undone")],
+        ["attempt", "attempt", "release"],
+    )
