@@ -8,7 +8,7 @@ TICKET ?= I forgot my password and cannot log in. I was also charged twice, can 
 override export DEMO_TICKET := $(value TICKET)
 unexport TICKET
 
-.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-console bench-memory bench-evidence bench-recordings bench-replay bench-rounds bench-streaming bench-waiting install install-bench pins schema release
+.PHONY: demo test test-fast test-oldest bytecode lint chaos simulate bench bench-console bench-memory bench-evaluation bench-recordings bench-replay bench-rounds bench-streaming bench-waiting install install-bench pins reference schema release
 
 demo: install
 	@set -e; id="demo-$$(date +%s)-$$$$"; \
@@ -65,8 +65,8 @@ bench-console: install
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
-bench-evidence: install
-	$(BIN)/python -m benchmarks.evidence $(ARGS)
+bench-evaluation: install
+	$(BIN)/python -m benchmarks.evaluation $(ARGS)
 
 bench-recordings: install
 	$(BIN)/python -m benchmarks.recordings $(ARGS)
@@ -90,6 +90,9 @@ install-bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
 	@touch $@
+
+reference: install
+	$(BIN)/python -P tests/manual/reference.py > docs/python-reference.md
 
 schema: install
 	$(BIN)/retinue schema > docs/team.schema.json

@@ -15,14 +15,21 @@ from benchmarks.replay.measures import measure
 from benchmarks.replay.recordings import BadData, Recording, load
 from benchmarks.replay.report import report
 from benchmarks.replay.run import Run, replay
+from benchmarks.replay.server import Delays
 from benchmarks.replay.system import System
 from benchmarks.replay.targets import misses
 from benchmarks.replay.tools import READ_VERBS, Tool, infer_tools
 from benchmarks.replay.with_pydantic_ai import PydanticAI
 from benchmarks.replay.with_retinue import Retinue
+from benchmarks.replay.with_temporal import PydanticAIOnTemporal
 from benchmarks.stage import staged
 
-TITLES = {"retinue": "Retinue", "pydantic_ai": "Pydantic AI", "langgraph": "LangGraph"}
+TITLES = {
+    "retinue": "Retinue",
+    "pydantic_ai": "Pydantic AI",
+    "temporal": "Pydantic AI + Temporal",
+    "langgraph": "LangGraph",
+}
 _WRITES_HELP = f"The tools that change something, with commas. Default: all but {'*, '.join(READ_VERBS)}*."
 
 
@@ -33,6 +40,11 @@ async def _system(name: str) -> AsyncIterator[System]:
             yield Retinue(stage.client)
     elif name == "pydantic_ai":
         yield PydanticAI()
+    elif name == "temporal":
+        async with staged() as stage:
+            yield PydanticAIOnTemporal(
+                (await stage.client.services.temporal()).service_client.config.target_host
+            )
     else:
         # Only the `bench` extra has it.
         from benchmarks.replay.with_langgraph import LangGraph
@@ -46,9 +58,9 @@ def _progress(name: str, total: int, count: int) -> None:
         print(f"{TITLES[name]}: {count} of {total}", file=sys.stderr)
 
 
-async def _run(name: str, recordings: list[Recording], tools: list[Tool]) -> Run:
+async def _run(name: str, recordings: list[Recording], tools: list[Tool], delays: Delays) -> Run:
     async with _system(name) as system:
-        return await replay(system, recordings, tools, partial(_progress, name, len(recordings)))
+        return await replay(system, recordings, tools, partial(_progress, name, len(recordings)), delays)
 
 
 def main(
@@ -56,6 +68,8 @@ def main(
     limit: Annotated[int | None, typer.Option(min=1, help="Replay only the first so many.")] = None,
     only: Annotated[str, typer.Option(help="The systems, with commas.")] = ",".join(TITLES),
     writes: Annotated[str | None, typer.Option(help=_WRITES_HELP)] = None,
+    model_seconds: Annotated[float, typer.Option(min=0, help="How long each reply takes.")] = 0,
+    tool_seconds: Annotated[float, typer.Option(min=0, help="How long each tool call takes.")] = 0,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the figures here.")] = None,
 ) -> None:
     """Replay conversations that are recorded in OpenAI's message format. Exit 1 if Retinue misses a target."""
@@ -66,7 +80,10 @@ def main(
         tools = infer_tools(recordings, None if writes is None else [it for it in writes.split(",") if it])
     except BadData as error:
         raise typer.BadParameter(str(error)) from None
-    runs = {it: asyncio.run(_run(it, recordings[:limit], tools)) for it in TITLES if it in only.split(",")}
+    delays = Delays(model_seconds, tool_seconds)
+    runs = {
+        it: asyncio.run(_run(it, recordings[:limit], tools, delays)) for it in TITLES if it in only.split(",")
+    }
     figures = {name: measure(run, tools) for name, run in runs.items()}
     print(report({TITLES[name]: it for name, it in figures.items()}, tools), end="\n\n")
     if len({it.tools for run in runs.values() for played in run.playbacks for it in played.requests}) > 1:

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from benchmarks.replay.playback import Playback
 from benchmarks.replay.recordings import Recording
-from benchmarks.replay.server import model_server
+from benchmarks.replay.server import NO_DELAYS, Delays, model_server
 from benchmarks.replay.system import Say, System
 from benchmarks.replay.tools import Tool
 
@@ -28,9 +28,10 @@ async def replay(
     recordings: list[Recording],
     tools: list[Tool],
     on_played: Callable[[int], None] = lambda _count: None,
+    delays: Delays = NO_DELAYS,
 ) -> Run:
     playbacks, before = [], await system.stored_bytes()
-    async with model_server() as server:
+    async with model_server(delays) as server:
         for policy, group in groupby(recordings, lambda it: it.policy):
             async with system.agent(server, policy, tools) as converse:
                 for recording in group:

@@ -1,7 +1,9 @@
 """A Chat Completions server on loopback that plays recorded replies."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -16,21 +18,33 @@ API_KEY = "none"
 """Given no key, a client would look for one in the environment."""
 
 
+@dataclass(frozen=True)
+class Delays:
+    model_seconds: float = 0
+    tool_seconds: float = 0
+
+
+NO_DELAYS = Delays()
+
+
 class ModelServer:
     """Plays one conversation at a time, so that the cache's hits and the times do not depend on chance."""
 
     url: str
     playback: Playback
 
-    def __init__(self) -> None:
+    def __init__(self, delays: Delays) -> None:
+        self._delays = delays
         self._cache = PrefixCache()
         self._answered = 0
 
-    def result_of(self, name: str, arguments: dict[str, Any]) -> str:
+    async def result_of(self, name: str, arguments: dict[str, Any]) -> str:
+        await asyncio.sleep(self._delays.tool_seconds)
         return self.playback.result_of(name, arguments)
 
     async def complete(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
+        await asyncio.sleep(self._delays.model_seconds)
         if body.get("stream"):
             return self._refuse("this server does not stream")
         if error := pairing_error(body["messages"]):
@@ -56,8 +70,8 @@ class ModelServer:
 
 
 @asynccontextmanager
-async def model_server() -> AsyncIterator[ModelServer]:
-    server, app = ModelServer(), web.Application(client_max_size=64 * 2**20)
+async def model_server(delays: Delays = NO_DELAYS) -> AsyncIterator[ModelServer]:
+    server, app = ModelServer(delays), web.Application(client_max_size=64 * 2**20)
     app.add_routes([web.post("/v1/chat/completions", server.complete)])
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()

@@ -58,7 +58,7 @@ async def _conversation(graph: Any) -> AsyncIterator[Say]:
 
 def _tool(spec: Tool, server: ModelServer) -> StructuredTool:
     async def run(**arguments: Any) -> str:
-        return server.result_of(spec.name, arguments)
+        return await server.result_of(spec.name, arguments)
 
     return StructuredTool(
         name=spec.name, description=spec.description, args_schema=spec.parameters, coroutine=run

@@ -18,13 +18,18 @@ from benchmarks.replay.tools import Tool
 class PydanticAI:
     @asynccontextmanager
     async def agent(self, server: ModelServer, policy: str, tools: list[Tool]) -> AsyncIterator[Converse]:
-        model = OpenAIChatModel(MODEL, provider=OpenAIProvider(base_url=server.url, api_key=API_KEY))
-        agent = pydantic_ai.Agent(model, instructions=policy, tools=[_tool(it, server) for it in tools])
-        async with agent:
+        async with (agent := agent_for(server, policy, tools)):
             yield partial(_conversation, agent)
 
     async def stored_bytes(self) -> dict[str, int]:
         return {}
+
+
+def agent_for(
+    server: ModelServer, policy: str, tools: list[Tool], **options: Any
+) -> pydantic_ai.Agent[Any, str]:
+    model = OpenAIChatModel(MODEL, provider=OpenAIProvider(base_url=server.url, api_key=API_KEY))
+    return pydantic_ai.Agent(model, instructions=policy, tools=[_tool(it, server) for it in tools], **options)
 
 
 @asynccontextmanager
@@ -41,6 +46,6 @@ async def _conversation(agent: pydantic_ai.Agent[Any, str]) -> AsyncIterator[Say
 
 def _tool(spec: Tool, server: ModelServer) -> pydantic_ai.Tool[Any]:
     async def run(**arguments: Any) -> str:
-        return server.result_of(spec.name, arguments)
+        return await server.result_of(spec.name, arguments)
 
     return pydantic_ai.Tool.from_schema(run, spec.name, spec.description, spec.parameters)

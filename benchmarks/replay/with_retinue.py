@@ -96,7 +96,7 @@ def _function(spec: Tool, server: ModelServer) -> Callable[..., Any]:
     """Retinue reads a tool's schema from its signature, so this makes the signature that gives the schema."""
 
     async def run(**arguments: Any) -> str:
-        if (result := server.result_of(spec.name, arguments)).startswith("Error"):
+        if (result := await server.result_of(spec.name, arguments)).startswith("Error"):
             # The engine starts what it tells the model with this word.
             raise ToolError(result.removeprefix("Error: "))
         return result

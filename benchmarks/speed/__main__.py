@@ -15,8 +15,8 @@ PARTS = {
     "overhead": growth.overhead,
     "commands": growth.commands,
     "sizing": growth.sizing,
-    "waiting": growth.waiting,
     "growth": growth.growth,
+    "waiting": growth.waiting,
 }
 
 
@@ -68,7 +68,7 @@ def main(
     parts: Annotated[
         list[str] | None, typer.Argument(help=f"Any of {', '.join([*SYSTEMS, *PARTS])}. Default: all.")
     ] = None,
-    rounds: int = 4,
+    rounds: int = 3,
 ) -> None:
     if unknown := set(parts or ()) - {*SYSTEMS, *PARTS}:
         raise typer.BadParameter(f"there is no part `{min(unknown)}`")

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -68,11 +68,11 @@ def _peak_mib(process: psutil.Process) -> float:
 
 async def overhead(stage: Stage) -> None:
     added_ms = {}
-    for calls in (5, 15):
+    for calls in (5, 10):
         async with _worker(stage, name := f"slow{calls}", _CHAIN * (calls // 5), seconds=1):
-            times = [await timed(partial(_run, stage, name)) for _ in range(4)]
+            times = [await timed(partial(_run, stage, name)) for _ in range(3)]
         added_ms[calls] = (median(times[1:]) - calls) * 1000
-    each = (added_ms[15] - added_ms[5]) / 10
+    each = (added_ms[10] - added_ms[5]) / 5
     print(f"With a model that takes 1 s, each further call adds {each:.0f} ms.", end=" ")
     print(f"With the task's start and end, a chain of five adds {added_ms[5] / 5:.0f} ms a call.")
 
@@ -89,7 +89,7 @@ async def commands(stage: Stage) -> None:
                 capture_output=True,
             )
 
-        times = [await timed(lambda: asyncio.to_thread(once)) for _ in range(5)]
+        times = [await timed(lambda: asyncio.to_thread(once)) for _ in range(3)]
         print(f"`retinue {arguments[0]}`: {median(times):.2f} s")
 
 
@@ -98,7 +98,7 @@ async def sizing(stage: Stage) -> None:
         SELECT sum(bytes_on_disk) AS disk, sum(data_uncompressed_bytes) AS raw, sum(rows) AS rows
         FROM system.parts WHERE table = 'event_log' AND active
     """
-    tasks, ids = 300, []
+    tasks, ids = 120, []
 
     async def run() -> None:
         ids.append(await _run(stage, "sized"))
@@ -124,10 +124,15 @@ async def sizing(stage: Stage) -> None:
 
 async def waiting(stage: Stage) -> None:
     """Calls that take an hour, and holds."""
-    count = 1000
+    count, room = 1000, asyncio.Semaphore(20)
+
+    async def limited(request: Awaitable[Any]) -> Any:
+        async with room:
+            return await request
+
     for name, flow, seconds in (("calling", _CHAIN, 3600), ("holding", [_CHAIN[0], {"approval": "Go?"}], 0)):
         async with _worker(stage, name, flow, seconds) as worker:
-            tasks = [await stage.client.start(name, INPUT) for _ in range(count)]
+            tasks = await asyncio.gather(*(limited(stage.client.start(name, INPUT)) for _ in range(count)))
             give_up_at = time.monotonic() + 180
 
             async def at_rest(name: str = name, worker: psutil.Process = worker) -> int:
@@ -138,19 +143,18 @@ async def waiting(stage: Stage) -> None:
 
             while await at_rest() < count and time.monotonic() < give_up_at:  # noqa: ASYNC110
                 await asyncio.sleep(2)
-            await asyncio.sleep(20)
+            await asyncio.sleep(15)
             lost = await stage.client.sql(
                 f"SELECT count() AS n FROM model_calls WHERE team = '{name}' AND outcome != 'ok'"
             )
             peak = f"{_peak_mib(worker):.0f} MiB at the peak"
             print(f"{await at_rest():,} of {count:,} tasks {name}: {peak}, {lost[0]['n']} calls lost")
         temporal = await stage.client.services.temporal()
-        for task in tasks:
-            await temporal.get_workflow_handle(task.id).terminate()
+        await asyncio.gather(*(limited(temporal.get_workflow_handle(task.id).terminate()) for task in tasks))
 
 
 async def growth(stage: Stage) -> None:
-    for shape, count in [("items", 100), ("items", 1000), ("steps", 100), ("steps", 1000), ("items", 10_000)]:
+    for shape, count in [("items", 100), ("items", 1000), ("steps", 100), ("steps", 1000), ("items", 3000)]:
         name = f"{shape}{count}"
         flow = [{"for_each": "input", "do": _CHAIN[:1]}] if shape == "items" else _CHAIN[:1] * count
         async with _worker(stage, name, flow) as worker:

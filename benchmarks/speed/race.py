@@ -13,8 +13,8 @@ import psutil
 from benchmarks.speed.peers import SYSTEMS, Run
 
 IN_FLIGHT = 40
-_ALONE = 30
-_CROWDED = 200
+_ALONE = 15
+_CROWDED = 120
 
 
 async def timed(run: Run) -> float:
@@ -40,7 +40,7 @@ def cpu_seconds() -> dict[str, float]:
 
 async def race(name: str, folder: Path) -> None:
     async with SYSTEMS[name][1](folder) as run:
-        await crowd(run, IN_FLIGHT)
+        await crowd(run, IN_FLIGHT // 2)
         latency = median([await timed(run) for _ in range(_ALONE)])
         before = cpu_seconds()
         seconds = await timed(lambda: crowd(run, _CROWDED))

@@ -42,7 +42,7 @@ _PANELS: dict[str, list[Any]] = {
         bus.publish,
         mcp.mcp,
     ],
-    "Evidence": [tasks.fork, batch.batch, evaluation.eval, stress.stress, chat.anchors],
+    "Debugging and evaluating": [tasks.fork, batch.batch, evaluation.eval, stress.stress, chat.anchors],
     "People": [holds.holds, holds.approve, holds.reject, holds.retry, holds.resolve, console.serve],
     "The ledger": [ledger.tasks, ledger.trace, ledger.cost, ledger.sql, ledger.verify, ledger.expire],
     "Embedded services": [services.up, services.down, services.status],

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from manual import reference
 
 from retinue.schemas.memory import CacheSettings, MemorySettings
 from retinue.schemas.team_file.agent import Agent, BreakerSettings, Grant
@@ -18,7 +19,7 @@ from retinue.teams.expressions.library import FILTERS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MANUAL = "\n".join(page.read_text() for page in PAGES)
+MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "python-reference.md")
 
 
 @pytest.mark.services
@@ -62,3 +63,7 @@ def test_links_lead_somewhere(source):
             "",
             *(re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings),
         ]
+
+
+def test_the_python_reference_is_that_of_the_source():
+    assert (ROOT / "docs/python-reference.md").read_text() == reference.page(), "run `make reference`"

@@ -404,8 +404,8 @@ def test_roles(page, model):
     assert (response.kind, response.anchor) == ("answer", "EVENT-RECON-001")
 
 
-@follows("evidence.md")
-def test_evidence(page, model):
+@follows("evaluating.md")
+def test_evaluating(page, model):
     finished_ticket(page, model, "ticket-to-fork")
     forks = page.sh("retinue fork")
     assert (forks.count("also by bank transfer"), forks.count("1. How do I export my data?")) == (2, 1)

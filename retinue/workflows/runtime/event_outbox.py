@@ -40,7 +40,7 @@ class EventOutbox:
     def __init__(
         self, chain: Chain, scheduler: Scheduler, is_due: Callable[[], bool] = lambda: False
     ) -> None:
-        """`is_due` says that someone waits for the events, so they are not to linger."""
+        """`is_due` says that the events are to go at once."""
         self._is_due = is_due
         self._chain = chain
         self._scheduler = scheduler

@@ -36,8 +36,6 @@ class ConversationState(Mutable):
     """The id of the last message that was refused when its turn came, and the reason."""
     model: str | None = omitted(None)
     """The model that replaces every agent's own."""
-    was_streamed: bool = omitted(False)
-    """Whether a caller follows the newest round."""
     rounds: int = 0
     since: datetime | None = None
     """When the last round began, or ended."""

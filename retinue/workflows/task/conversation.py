@@ -138,12 +138,6 @@ def status_of(state: TaskState, id: str) -> MessageStatus | str:
     )
 
 
-def is_awaited(state: TaskState) -> bool:
-    """Whether a round has ended, and a caller who follows it waits for its last events."""
-    conversation, outbox = state.conversation, state.chain.outbox
-    return bool(conversation and conversation.was_streamed and outbox and outbox[-1].kind == "round_ended")
-
-
 async def converse(scope: Scope, conversation: ConversationState) -> Value:
     """Run a round for each message until the conversation is ended or idle. Returns the last answer."""
     state = scope.state
@@ -193,7 +187,7 @@ async def _begin_next_round(scope: Scope, conversation: ConversationState) -> bo
         conversation.is_ending = True
         return False
     _renew_default_budget(state)
-    conversation.message, conversation.was_streamed = message, message.stream
+    conversation.message = message
     conversation.rounds, conversation.since, conversation.spent = (
         conversation.rounds + 1,
         workflow.now(),

@@ -40,7 +40,7 @@ from retinue.workflows.steps.publishing import apply_cancel_on
 from retinue.workflows.subteams import take_report
 from retinue.workflows.task import ending, repeats
 from retinue.workflows.task.callers import Callers
-from retinue.workflows.task.conversation import is_awaited, respond, status_of, validate_message
+from retinue.workflows.task.conversation import respond, status_of, validate_message
 from retinue.workflows.task.deadline import enforce_deadline
 from retinue.workflows.task.lifecycle import conclude, run_task
 from retinue.workflows.task.start import NewTask, create_child_state, create_state, restore_state
@@ -233,7 +233,7 @@ class Task:
     async def _run_to_end(self, arguments: Sequence[RawValue]) -> Envelope:
         scope = await self._start(arguments)
         run, state = scope.run, scope.state
-        outbox = EventOutbox(state.chain, run.scheduler, is_due=partial(is_awaited, state))
+        outbox = EventOutbox(state.chain, run.scheduler, is_due=partial(_has_come_to_wait, state))
         parent_link = ParentLink(scope) if state.parent else None
         if self._chain_is_closed:
             assert state.outcome is not None
@@ -339,6 +339,14 @@ async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | Non
         following.cancel()
     deadline.cancel()
     await chores
+
+
+def _has_come_to_wait(state: TaskState) -> bool:
+    """Whether the newest event begins a wait. No call will soon take it along, so a timer would be wasted on it."""
+    outbox = state.chain.outbox
+    return (
+        state.revision > 1 and bool(outbox) and outbox[-1].kind in ("round_ended", "hold_opened", "waiting")
+    )
 
 
 async def _await_other_version(state: TaskState) -> None:

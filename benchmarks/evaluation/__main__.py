@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from benchmarks import banking
-from benchmarks.evidence.ledger import ledger
+from benchmarks.evaluation.ledger import ledger
 from benchmarks.stage import Stage, staged
 
 HERE = Path(__file__).parent
