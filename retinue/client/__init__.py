@@ -26,7 +26,10 @@ class Client(Forks, Undos, Tasks, Holds, Agents, Bus, Schedules, Feedbacks, Memo
 
 
 def run(team: TeamOf[Output], input: Any = None, **options: Any) -> Envelope[Output]:
-    """`Client.run`, for code that is not async."""
+    """Run one task and return its envelope, from code that is not async.
+
+    It takes the same arguments as `Client.run`, such as `model`, `id`, `tenant`, `priority` and `private`.
+    """
 
     async def once() -> Envelope[Output]:
         async with Client() as client:

@@ -29,35 +29,45 @@ _CONFIRM_SECONDS = 6
 
 class Agents(Core):
     async def agents(self, *, team: str | None = None, tenants: Sequence[str] = ()) -> list[dict[str, Any]]:
-        """A row for each agent, or one for each of its breakers that is open or has counted failures."""
+        """List the agents and their state, optionally for one `team` or some `tenants`.
+
+        An agent has one row for each of its circuit breakers that is open or has counted failures, and otherwise a
+        single row.
+        """
         return await self._rows("agent", team, tenants)
 
     async def tools(self, *, team: str | None = None, tenants: Sequence[str] = ()) -> list[dict[str, Any]]:
-        """A row for each tool, or one for each of its freezes."""
+        """List the tools and their state. A tool has one row for each of its freezes, and otherwise a single row."""
         return await self._rows("tool", team, tenants)
 
     async def freeze(
         self, team: str, agent: str, *, by: str, tenant: str | None = None, note: str = ""
     ) -> bool:
-        """Keep work from an agent until it is released. False if the order awaits a worker."""
+        """Stop giving an agent work until it is released, for one `tenant` or for all.
+
+        `by` names who gave the order. Returns False if no worker has applied it yet; the next one to start will.
+        """
         order = Order(action="freeze", agent=agent, tenant=tenant, by=by, note=note)
         return await self._send_order(team, order)
 
     async def release(self, team: str, agent: str, *, by: str, tenant: str | None = None) -> bool:
-        """End a freeze or a pause. False if the order awaits a worker."""
+        """Let a frozen or paused agent work again. Returns False if no worker has applied the order yet."""
         order = Order(action="release", agent=agent, tenant=tenant, by=by)
         return await self._send_order(team, order)
 
     async def freeze_tool(
         self, team: str, tool: str, *, by: str, tenant: str | None = None, note: str = ""
     ) -> bool:
-        """Let no call of a tool start, in any task, until it is released. False if the order awaits a worker."""
+        """Stop all new calls of a tool, even in running tasks, until it is released.
+
+        `by` names who gave the order. Returns False if no worker has applied it yet; the next one to start will.
+        """
         return await self._send_order(
             team, Order(action="freeze", tool=tool, tenant=tenant, by=by, note=note)
         )
 
     async def release_tool(self, team: str, tool: str, *, by: str, tenant: str | None = None) -> bool:
-        """End a tool's freeze. False if the order awaits a worker."""
+        """Let a frozen tool be called again. Returns False if no worker has applied the order yet."""
         return await self._send_order(team, Order(action="release", tool=tool, tenant=tenant, by=by))
 
     async def _rows(self, kind: _Kind, team: str | None, tenants: Sequence[str]) -> list[dict[str, Any]]:
@@ -96,7 +106,7 @@ class Agents(Core):
         return False
 
     async def served_teams(self) -> list[str]:
-        """The teams that have ever had a worker. A sub-team is named `top/sub`."""
+        """List the names of the teams that have ever had a worker. A sub-team is named `top/sub`."""
         temporal = await self.services.temporal()
         with explaining():
             return sorted(

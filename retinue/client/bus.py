@@ -52,12 +52,15 @@ class Bus(Core):
         key: str | int | None = None,
         wait: bool = True,
     ) -> Published:
-        """Start a task of each team that subscribes. If a message has had this `id`, nothing is sent.
+        """Send a message, which starts a task of each team that subscribes to its topic.
 
-        With a `key`, the message is also a signal for the tasks that wait for its topic and that key. Its id
-        then derives from its content, unless one is given.
+        If an earlier message had this `id`, nothing is sent. `sender`, `kind` and `context` (references, such as a
+        ticket's id) go in the message's header. `deadline` is a duration that limits the tasks that it starts.
 
-        Without `wait`, it returns as soon as Temporal has the message, and with no receipts.
+        With a `key`, the message is also a signal for the tasks that wait for its topic and that key. Its id then
+        derives from its content, unless one is given.
+
+        With `wait=False`, this returns as soon as Temporal has the message, and the result has no receipts.
         """
         request = task_request(message, tenant, "normal")
         message = request.input
@@ -85,13 +88,17 @@ class Bus(Core):
             )
 
     async def routes(self) -> list[dict[str, Any]]:
-        """A row for each team and topic: those that an operator has set, then those of the teams' files."""
+        """List which teams get which topics: first the routes that an operator has set, then the teams' own."""
         return list((await _read_routes(self.services)).rows())
 
     async def set_route(
         self, topic: str, weights: Mapping[str, float], *, when: str | None = None, by: str = "user"
     ) -> None:
-        """Send each message on a topic to one of some teams, by weight. Their own filters still apply."""
+        """Send each message on a topic to one of several teams, chosen by weight.
+
+        `weights` maps teams' names to weights, and 0 mutes a team. `when` is an expression over `message` that
+        limits the route. The teams' own filters still apply.
+        """
         with validating():
             route = Route(weights=dict(weights), when=when, by=by)
             infer(route.when, Context({"message": ANYTHING}))
@@ -100,6 +107,7 @@ class Bus(Core):
             await _change_routes(self.services, change)
 
     async def remove_route(self, topic: str) -> None:
+        """Remove the route that `set_route` set for a topic. The teams' own subscriptions apply again."""
         if topic not in (await _read_routes(self.services)).routes:
             raise RetinueError(
                 f"no route was set for `{topic}`; to mute a team's own subscription, give it the weight 0"

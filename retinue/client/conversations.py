@@ -50,23 +50,26 @@ class Crowded(Conflict):
 
 
 class Conversation(TaskHandle):
-    """A handle on a conversation, which `Client.converse` returns."""
+    """A handle on a conversation. It also has the methods of `TaskHandle`."""
 
     async def say(
         self, input: Any, *, priority: Priority = "normal", id: str | None = None, **more: Any
     ) -> Response:
         """Send a message and wait for the reply, through any outage and any hold.
 
-        A message with a known `id` is not processed again. It gets its first reply, or after ten more rounds an error.
+        A message whose `id` was sent before is not processed again. It gets its first reply, or an error once ten
+        more rounds have passed. `more` takes `stream=True`, which lets `stream(id=...)` show the reply as it is
+        written.
         """
         return await self._insist(_message(input, priority, id, **more), self._execute)
 
     async def send(
         self, input: Any, *, priority: Priority = "normal", id: str | None = None, stream: bool = True
     ) -> str:
-        """Hand a message over, and return its id once the conversation has it. It is answered whoever listens.
+        """Send a message without waiting for the reply, and return its id once the conversation has it.
 
-        Raises `Crowded` if the conversation has no room for it.
+        The message is answered even if nobody waits for it. Pass the id to `response` or `stream` to get the reply.
+        Raises `Crowded` if too many messages already wait behind a hold.
         """
         message = _message(input, priority, id, stream=stream)
         with validating():
@@ -118,22 +121,22 @@ class Conversation(TaskHandle):
         return await self._whole(found[0].response)
 
     async def status_of(self, id: str) -> MessageStatus:
-        """How a message that was sent stands. This waits for a worker."""
+        """Return the status of the message with this id, such as its round and response. This waits for a worker."""
         while (status := await self._status(id)) is None:  # noqa: ASYNC110  (no event to wait on)
             await asyncio.sleep(0.25)
         return status
 
     async def rounds(self) -> list[Round]:
-        """Each message with its response, as the ledger has them. Secrets are masked."""
+        """List each message with its response, from the ledger. Secrets are masked."""
         return await rounds_of(await self._services.database(), self.id, await self.tenant())
 
     async def end(self) -> Envelope:
-        """End the conversation. It first answers the messages that it has, and then `finally` runs."""
+        """End the conversation and return its envelope. It first answers its messages, then runs `finally`."""
         await self.close()
         return await self.result()
 
     async def close(self) -> None:
-        """As `end`, but without waiting."""
+        """Ask the conversation to end, as `end` does, but do not wait for it."""
         if await self.is_running():
             # It may close by itself at this very moment.
             with explaining(self.id), unless_missing():

@@ -51,9 +51,10 @@ class ServedName(str):
 
 class Core:
     def __init__(self, settings: Settings | None = None, *, share_loop: bool = False) -> None:
-        """With `share_loop`, this client's workers run async tools and functions on the caller's event loop.
+        """Without `settings`, the client reads them from the environment.
 
-        They can then use the application's own sessions and pools. One that blocks stalls the worker.
+        With `share_loop`, this client's workers run async tools and functions on the caller's event loop, so they
+        can use the application's own sessions and pools. A tool that blocks then stalls the worker.
         """
         self.services = Services(settings or Settings.from_environment())
         self._workers = Workers(self.services, share_loop=share_loop)
@@ -71,7 +72,10 @@ class Core:
     def worker(
         self, *teams: TeamSource | LoadedTeam, model: str | None = None
     ) -> AbstractAsyncContextManager[None]:
-        """Serve teams, and their sub-teams, in this process for the length of a block."""
+        """Run a worker for these teams and their sub-teams in this process: `async with client.worker(team):`.
+
+        `model` is used by the agents that name none.
+        """
         return self._workers.serving(
             *(team if isinstance(team, LoadedTeam) else self.load(team, model=model) for team in teams)
         )
@@ -88,7 +92,7 @@ class Core:
         return self.load(team, model=model)
 
     async def definition(self, team: Team, *, model: str | None = None) -> Definition:
-        """A team's definition: for a name, the one that its newest worker serves.
+        """Return a team's checked definition. For a team's name, it is the one that its newest worker serves.
 
         `model` replaces every agent's model.
         """

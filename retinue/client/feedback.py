@@ -52,10 +52,11 @@ class Feedbacks(Ledger):
         return given
 
     async def cases(self, **filters: Any) -> Cases:
-        """Past tasks as a list of `{input, expected}`. The filters are those of `tasks`.
+        """Turn past tasks into cases for an evaluation: a list of `{input, expected}`.
 
-        With `feedback`, a case is a task or a round that has that rating. The list's `left_out` counts the tasks
-        and rounds that cannot be cases, by the reason.
+        `filters` takes the arguments of `tasks`, such as `team`, `status` and `limit`. With `feedback`, a case is a
+        task or a round that has that rating. The list's `left_out` counts the tasks and rounds that cannot be
+        cases, by reason.
         """
         rows = await self.tasks(**filters)
         return await cases_of(await self.services.database(), rows, filters.get("feedback"))

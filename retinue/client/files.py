@@ -24,6 +24,7 @@ class Files(Core):
         return await store.put_image(await self.services.database(), inline["image"], inline["base64"])
 
     async def get_image(self, stored: str) -> Image:
+        """Fetch a stored image. `stored` is the hash under that key in the mapping that refers to the image."""
         with validating():
             return await store.get_image(await self.services.database(), stored)
 
@@ -36,5 +37,6 @@ class Files(Core):
         return await store.put_document(await self.services.database(), document)
 
     async def get_document(self, stored: str) -> Document:
+        """Fetch a stored document. `stored` is the hash under that key in the mapping that refers to the document."""
         with validating():
             return await store.get_document(await self.services.database(), stored)

@@ -40,7 +40,7 @@ log = logging.getLogger("retinue")
 
 class Holds(Core):
     async def holds(self, *, team: str | None = None, tenant: str | None = None) -> list[Hold]:
-        """The open holds, the oldest first. Temporal's list may be a moment behind."""
+        """List the open holds, the oldest first. The list comes from Temporal, and may be a moment behind."""
         temporal, found = await self.services.temporal(), list[Hold]()
         with explaining():
             async for task in temporal.list_workflows(running(WORKFLOW_TYPE)):
@@ -53,13 +53,16 @@ class Holds(Core):
         return sorted(found, key=lambda hold: hold.opened_at)
 
     async def hold(self, hold_id: str) -> Hold:
-        """One open hold. If a worker is running, it comes with `arguments` and `data_schema`."""
+        """Return one open hold. Its `arguments` and `data_schema` are set only if a worker of its team is running."""
         return await (await HoldHandle.of(self.services, hold_id)).read()
 
     async def answer(self, hold_id: str, decision: Decision, *, by: str, **details: Any) -> Answer:
-        """Answer a hold.
+        """Answer a hold with `approve`, `reject`, `retry` or `resolve`, as the person `by`. This needs a worker.
 
-        `details` are `note`, `data`, `arguments`, `tokens` and `usd`. A refusal raises an error with its reason.
+        `details` takes a `note` with any decision, and the answer or result as `data` with `resolve`. With
+        `approve`, it takes `arguments` that correct the tool call, or `tokens` and `usd` to add to a budget.
+
+        If the task refuses the answer, this raises a `RetinueError` with the reason.
         """
         with validating():
             answer = Answer(hold_id=hold_id, decision=decision, by=by, **as_data(details)).within_limits()

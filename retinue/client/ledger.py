@@ -23,7 +23,11 @@ class Ledger(Core):
     async def verify(
         self, id: str | None = None, *, since: str | None = None, repair: bool = False
     ) -> "Verification":
-        """Check one task, or all. `since` is a duration. `repair` first restores missing events."""
+        """Check the ledger for events that were changed, removed, inserted or reordered.
+
+        It checks the task `id`, or else all tasks. `since` limits it to recent ones, as in `24h`. `repair` first
+        restores missing events from Temporal. The result has `ok` and `findings`.
+        """
         from retinue.audit.verify import verify
 
         start = None if since is None else datetime.now(UTC) - timedelta(seconds=seconds(since))
@@ -34,11 +38,12 @@ class Ledger(Core):
             )
 
     async def tasks(self, *, limit: int = 20, offset: int = 0, **filters: Any) -> list[dict[str, Any]]:
-        """Rows of the view `tasks`, the newest first.
+        """List tasks as rows of the SQL view `tasks`, the newest first.
 
-        `team`, `tenant`, `status` and `trace_id` have to be equal, and `tenants` lists several. `search` is a part
-        of the id, and `text` a part of the id or the input. `first_day` and `last_day` are dates in UTC.
-        `feedback` is `good` or `bad`. `awaits` is `person`, `signal`, `time`, `release` or `worker`.
+        `filters` takes these keywords. `team`, `tenant`, `status` and `trace_id` match exactly, and `tenants` lists
+        several tenants. `search` matches a part of the id, and `text` a part of the id or the input. `first_day`
+        and `last_day` are dates in UTC. `feedback` is `good` or `bad`. `awaits` is `person`, `signal`, `time`,
+        `release` or `worker`.
         """
         chosen = task_list.TaskFilter(**filters)
         return await task_list.tasks(await self.services.database(), chosen, limit, offset)
@@ -52,7 +57,10 @@ class Ledger(Core):
         trace_id: str | None = None,
         since: str | None = None,
     ) -> list[dict[str, Any]]:
-        """Calls, tokens and USD. `since` is a duration, such as `7d`."""
+        """Total the model calls, tokens and USD, with a row for each `team`, `agent`, `model`, `day` or `tenant`.
+
+        `by` chooses the grouping, and the other arguments filter the calls. `since` is a duration, such as `7d`.
+        """
         since_seconds = None if since is None else seconds(since)
         database = await self.services.database()
         return await queries.cost(
@@ -60,7 +68,7 @@ class Ledger(Core):
         )
 
     async def trace(self, id: str) -> Span:
-        """What the ledger holds of the newest task with this id, as a tree."""
+        """Return a task's steps and calls as a tree. If several tasks had this id, the newest is used."""
         if not (events := await queries.events(await self.services.database(), id)):
             raise queries.no_task(id)
         root = tree_of(id, events)
@@ -71,12 +79,12 @@ class Ledger(Core):
         return root
 
     async def prompts(self, id: str, *, step: str | None = None) -> list[dict[str, Any]]:
-        """What each of a task's model calls was shown, and its reply."""
+        """List the prompt and the reply of each of a task's model calls. `step` limits it to one step's id or path."""
         await queries.start_of(database := await self.services.database(), id)
         return await prompts(database, id, step)
 
     async def expire(self, older_than: str, *, by: str = "operator") -> int:
-        """Erase the bodies of old events, and return how many."""
+        """Permanently erase the bodies of events older than a duration such as `30d`, and return how many."""
         from retinue.audit.retention import expire
 
         with validating():

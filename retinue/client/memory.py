@@ -39,7 +39,7 @@ Committing = Callable[[], AbstractAsyncContextManager[Committer]]
 
 
 class Memory:
-    """One shelf, for one tenant or for all. `Client.memory` returns it."""
+    """One part of memory: a team's knowledge, an agent's private memory, or a task's case memory."""
 
     def __init__(self, index: Index, access: Access, committing: Committing) -> None:
         self._index = index
@@ -79,7 +79,9 @@ class Memory:
     ) -> int:
         """Write an entry and return its new version.
 
-        If `version` is given, 0 for a new key, it has to be the newest.
+        If you give `version`, the write fails unless that is the entry's newest version; use 0 for a new key. `ttl`
+        is how long the entry lasts, such as `30d`. `entities` names what it is about, and `relations` has
+        `(subject, verb, object)` triples for `related` to follow.
         """
         if not 0 < len(text.strip().encode()) <= ENTRY_BYTES:
             raise RetinueError(f"an entry needs text, of at most {in_units(ENTRY_BYTES)}")
@@ -112,6 +114,7 @@ class Memory:
         return committed.version
 
     async def read(self, key: str) -> Entry | None:
+        """Return the entry that has this key, or None if there is none."""
         return next(iter((await log.read(self._index.database, self._access, [key])).values()), None)
 
     async def search(
@@ -124,9 +127,11 @@ class Memory:
         within: str | None = None,
         progress: OnProgress | None = None,
     ) -> list[Hit]:
-        """Search the shelf: the best first, or with no query, the newest.
+        """Search by keywords and meaning, the best match first. Without a query, list the newest entries.
 
-        `progress` is told of any indexing that comes first.
+        `prefix` keeps only keys that start with it, `entity` only entries about that entity, and `within` only
+        entries written within a duration such as `7d`. `progress` is called during any indexing that has to come
+        first.
         """
         with validating():
             filters = search.SearchFilter(prefix, entity, None if within is None else seconds(within))
@@ -135,10 +140,14 @@ class Memory:
         return await search.search(self._index, self._access, query, min(max(limit, 1), 1000), filters)
 
     async def related(self, question: str, *, hops: int = 3) -> list[Lead]:
+        """Follow up to `hops` relations from the entities that a question names.
+
+        Each result has the `entity` that was reached, and the `path` of relations to it.
+        """
         return await search.related(self._index, self._access, question, min(hops, MOST_HOPS))
 
     async def history(self, key: str | None = None, *, limit: int = 100) -> list[dict[str, Any]]:
-        """The versions of one key, or of all, the newest first."""
+        """List the versions of one key, or of all keys, the newest first."""
         return await log.history(self._index.database, self._access, key, limit)
 
     async def _commit(self, access: Access, draft: Draft) -> CommitOutcome:
@@ -159,9 +168,14 @@ class Memories(Core):
         task: str | None = None,
         by: str = "operator",
     ) -> Memory:
-        """A team's knowledge; or an `agent`'s private memory, or a `task`'s case memory."""
+        """Open a team's knowledge, or else an `agent`'s private memory or a `task`'s case memory.
+
+        `all_tenants` opens the knowledge that all tenants share. `by` is recorded as the author of what you write.
+        """
         if all_tenants and (tenant is not None or agent or task):
-            raise RetinueError("only knowledge can be for all tenants, and then no tenant is named")
+            raise RetinueError(
+                "only knowledge is shared by all tenants; leave out the tenant, the agent and the task"
+            )
         if tenant == ALL_TENANTS:
             raise RetinueError("the tenant's name is empty")
         team = self._resolve_team(team)
@@ -187,7 +201,7 @@ class Memories(Core):
         return Memory(Index(database, embedder), access, self._committing)
 
     async def anchors(self, id: str, query: str = "") -> list[dict[str, Any]]:
-        """A task's anchors in order, or the ten that best match a query."""
+        """List a task's anchors, the ids that its agents cite, in order. With a query, list the ten best matches."""
         memory = await self.memory(
             (await queries.start_of(await self.services.database(), id))["team"], task=id
         )
@@ -209,7 +223,7 @@ class Memories(Core):
         ]
 
     async def erase(self, tenant: str, *, by: str = "operator") -> int:
-        """Delete a tenant's memory and cached answers, in every team. Returns the number of versions."""
+        """Delete a tenant's memory and cached answers, in every team. Returns how many versions it deleted."""
         if tenant == ALL_TENANTS:
             raise RetinueError("name the tenant to erase")
         database = await self.services.database()

@@ -35,7 +35,11 @@ class Schedules(Core):
         id: str | None = None,
         tenant: str = "default",
     ) -> str:
-        """Start a task at each scheduled time, unless the last is still running. Returns the schedule's id."""
+        """Create a schedule that starts a team's tasks, and return its id, which by default is the team's name.
+
+        Give either `cron`, which is read in `timezone`, or an interval such as `every="10m"`. The schedule skips a
+        time at which its last task is still running.
+        """
         team = self._resolve_team(team)
         if isinstance(team, LoadedTeam) and (refusal := input_refusal(team.definition.team, input)):
             raise RetinueError(refusal)
@@ -56,7 +60,7 @@ class Schedules(Core):
         return id
 
     async def schedules(self) -> list[dict[str, Any]]:
-        """A row for each schedule. Temporal's list may be a moment behind."""
+        """List the schedules. The list comes from Temporal, and may be a moment behind."""
         rows = []
         with _explaining(""):
             async for schedule in await (await self.services.temporal()).list_schedules():
@@ -68,6 +72,7 @@ class Schedules(Core):
         return sorted(rows, key=lambda row: row["id"])
 
     async def change_schedule(self, id: str, order: Order) -> None:
+        """Change a schedule. `order` is `pause`, `resume`, `remove`, or `trigger` to start a task now."""
         handle = (await self.services.temporal()).get_schedule_handle(id)
         with _explaining(id):
             if not await (await handle.describe()).memo_value(_MEMO, None):
@@ -83,7 +88,9 @@ class Schedules(Core):
 
 def _times(cron: str | None, every: str | None, timezone: str) -> temporal.ScheduleSpec:
     if (cron is None) == (every is None):
-        raise RetinueError("a schedule takes either a cron expression or an interval")
+        raise RetinueError(
+            "a schedule takes either a cron expression or an interval; give one of `cron` and `every`"
+        )
     if cron is not None:
         return temporal.ScheduleSpec(cron_expressions=[cron], time_zone_name=timezone)
     with validating():

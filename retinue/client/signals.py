@@ -48,7 +48,7 @@ async def _send(task: WorkflowHandle[Any, Any], signal: Signal) -> SignalReceipt
             raise RetinueError(reason) from None
         raise Unavailable(
             "no worker has confirmed the signal; start one with `retinue worker PATH`, and send it again. "
-            "A repeat is taken once"
+            "The task ignores a repeat"
         ) from error
     return receipt
 

@@ -41,7 +41,7 @@ _NOTICE_SECONDS = 10
 
 
 class TaskHandle(Generic[Output]):
-    """A task, running or ended."""
+    """A handle on a task, whether it is running or has ended. `Client.start` and `Client.task` return one."""
 
     def __init__(self, services: Services, handle: WorkflowHandle[Any, Any], url: str | None) -> None:
         self.id = handle.id
@@ -55,7 +55,7 @@ class TaskHandle(Generic[Output]):
         self._handle = handle
 
     async def result(self) -> Envelope[Output]:
-        """Wait for the task to end, through any outage. A failure is an envelope, not an exception."""
+        """Wait for the task to end, through any outage, and return its envelope. A failed task does not raise."""
         while True:
             try:
                 envelope = await self.ending()
@@ -68,7 +68,10 @@ class TaskHandle(Generic[Output]):
                 return whole.typed(self.output_type)
 
     async def result_or_holds(self, known: Collection[str] = ()) -> Envelope[Output] | list[Hold]:
-        """Wait for the task to end, or to have open holds whose ids are not `known`."""
+        """Wait until the task ends or needs a person.
+
+        Returns its envelope, or the open holds whose ids are not in `known`.
+        """
         ending, pause = asyncio.create_task(self.result()), 0.1
         try:
             while not (await asyncio.wait([ending], timeout=pause))[0]:
@@ -81,9 +84,10 @@ class TaskHandle(Generic[Output]):
             ending.cancel()
 
     async def stream(self) -> AsyncGenerator[StreamEvent]:
-        """Follow the task to its end. Its answer comes as it is written if it was started with `stream=True`.
+        """Yield the task's events until it ends.
 
-        Each stream begins at the task's start. Leaving one early does not affect the task.
+        The answer's text arrives as it is written only if the task was started with `stream=True`. Each stream
+        begins at the task's start. Leaving one early does not affect the task.
         """
         async with aclosing(follow(self._services, await self._followed())) as events:
             async for event in events:
@@ -114,9 +118,11 @@ class TaskHandle(Generic[Output]):
     async def signal(
         self, name: str, data: Any = None, *, id: str | None = None, key: str | int | None = None
     ) -> SignalReceipt:
-        """Send the data that a step waits for, or will wait for. A refusal raises an error with its reason.
+        """Send a signal, with the data that a step waits for or will wait for.
 
-        Signals with one `id` are taken once. With no id, so are those with the same data.
+        The task ignores a repeat of an `id`, or without an id, a repeat of the same data. With a `key`, only a step
+        that waits with that key gets it. If the task refuses the signal, this raises a `RetinueError` with the
+        reason.
         """
         with validating():
             signal = Signal.model_validate(
@@ -176,6 +182,7 @@ class TaskHandle(Generic[Output]):
         return await self._request(temporal.get_workflow_handle(self.id, run_id=first))
 
     async def tenant(self) -> str:
+        """The tenant that the task belongs to."""
         return str((await self._request(self._handle)).get("tenant", "default"))
 
     async def _request(self, run: WorkflowHandle[Any, Any]) -> dict[str, Any]:
@@ -190,14 +197,17 @@ class TaskHandle(Generic[Output]):
         return given[0] if given and isinstance(given[0], dict) else {}
 
     async def is_running(self) -> bool:
+        """Whether the task has not ended yet. A task that waits for a person counts as running."""
         with explaining(self.id):
             return (await self._handle.describe()).status == WorkflowExecutionStatus.RUNNING
 
     async def ended_at(self) -> datetime | None:
+        """When the task ended, or None if it is still running."""
         with explaining(self.id):
             return (await self._handle.describe()).close_time
 
     async def team(self) -> str:
+        """The name of the task's team."""
         with explaining(self.id):
             return team_of((await self._handle.describe()).task_queue)
 
@@ -227,7 +237,10 @@ class TaskHandle(Generic[Output]):
                         await TaskHandle(self._services, handle, None).await_outgoing()
 
     async def ending(self) -> Envelope:
-        """As `result`, but from Temporal alone: a large result is only a reference, and an outage raises."""
+        """Wait for the task's envelope, using only Temporal.
+
+        Unlike `result`, this raises in an outage, and gives only a reference to a large result.
+        """
         try:
             return Envelope.model_validate(await self._handle.result())
         except WorkflowFailureError as failure:

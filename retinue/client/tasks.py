@@ -47,13 +47,18 @@ class Tasks(Core):
         private: Mapping[str, Any] | None = None,
         **more: Any,
     ) -> TaskHandle[Output]:
-        """Hand a task to the team's workers. If a task has this `id` already, attach to that one.
+        """Start a task and return its handle, without waiting for it. A worker of the team has to run it.
 
-        If only the ledger still has that task, nothing runs, and the result is the ledger's, with a warning.
-        With no `tenant`, a new task is the tenant `default`'s, and an existing one may be any tenant's.
-        `private` has values for tools and functions, such as a credential, which no model or ledger is given.
-        `more` may have a `model` for every agent, `stream=True`, the `history` of a chat that the caller keeps,
-        or `trial="dry"` for a run that changes nothing.
+        If a task already has this `id`, the handle is that task's. If only the ledger still has that task, nothing
+        runs, and the result is the ledger's, with a warning. Without `tenant`, a new task belongs to the tenant
+        `default`, and an existing one may belong to any.
+
+        `private` has values for tools and functions, such as a credential. They reach neither a model nor the
+        ledger.
+
+        `more` takes `model`, which replaces every agent's model; `stream=True`, to stream the answer as it is
+        written; `history`, the earlier messages of a chat that you keep, each with a `role` and a `text`; and
+        `trial="dry"`, for a run that changes nothing.
         """
         found = self._resolve_team(team)
         name = found if isinstance(found, str) else found.name
@@ -94,9 +99,11 @@ class Tasks(Core):
     async def run(
         self, team: TeamOf[Output], input: Any = None, *, model: str | None = None, **options: Any
     ) -> Envelope[Output]:
-        """Run one task to its end. A path brings its own worker, unless TEMPORAL_ADDRESS is set.
+        """Run one task to its end, and return its envelope. It waits for people to answer the task's holds.
 
-        It waits for people to answer the task's holds. `options` are those of `start`.
+        Unless `team` is only a name, or TEMPORAL_ADDRESS is set, the team's worker runs in this process meanwhile.
+        `model` is used by the agents that name none. `options` takes the arguments of `start`, such as `id`,
+        `tenant`, `priority` and `private`.
         """
         team = self._resolve_team(team, model)
         async with self.serving(team, options.get("id")):
@@ -112,7 +119,7 @@ class Tasks(Core):
     async def stream(
         self, team: Team, input: Any = None, *, model: str | None = None, **options: Any
     ) -> AsyncGenerator[StreamEvent]:
-        """As `run`, but it yields the task's events as they happen. The last has the envelope."""
+        """Run one task as `run` does, with the same arguments, and yield its events. The last one has the envelope."""
         team = self._resolve_team(team, model)
         async with self.serving(team, options.get("id")):
             task = await self.start(team, input, stream=True, **options)
@@ -123,12 +130,15 @@ class Tasks(Core):
                     yield event
 
     async def conversation(self, id: str) -> Conversation:
-        """A handle on a conversation that has begun."""
+        """Return a handle on a conversation that has already begun."""
         task, temporal = await self.task(id), await self.services.temporal()
         return Conversation(self.services, temporal.get_workflow_handle(id), task.url)
 
     async def converse(self, team: Team, *, id: str | None = None, **options: Any) -> Conversation:
-        """Begin a conversation, or go on with the one that has this `id`. `options` are those of `start`."""
+        """Begin a conversation, or continue the one that has this `id`. A worker of the team has to run it.
+
+        `options` takes the arguments of `start`, such as `tenant`, `private` and `model`.
+        """
         task = await self.start(team, id=id, conversation=True, **options)
         conversation = await self.conversation(task.id)
         conversation.attached = task.attached
@@ -136,9 +146,10 @@ class Tasks(Core):
 
     @asynccontextmanager
     async def serving(self, team: str | LoadedTeam, id: str | None = None) -> AsyncIterator[None]:
-        """Run the team's worker here where that is allowed.
+        """Make sure that a team has a worker for the length of an `async with` block.
 
-        Otherwise wait for one, unless the task `id` exists.
+        If `brings_worker` is true, the worker runs in this process. Otherwise this waits for one, unless the task
+        `id` already exists.
         """
         if isinstance(team, LoadedTeam) and self.brings_worker(team):
             async with self.worker(team):
@@ -149,8 +160,9 @@ class Tasks(Core):
         yield
 
     async def await_worker(self, team: str) -> None:
-        """Wait for the team to have a worker, since Temporal would accept a task for a misspelt team and keep it for
-        ever.
+        """Wait a short while for the team to have a worker, and raise `RetinueError` if it gets none.
+
+        Call it before `start` to catch a misspelt name, since Temporal would accept the task and keep it for ever.
         """
         if await self.has_worker(team):
             return
@@ -161,16 +173,18 @@ class Tasks(Core):
             )
 
     def brings_worker(self, team: str | LoadedTeam) -> bool:
+        """Whether the team's worker would run in this process: the team is loaded, and TEMPORAL_ADDRESS is unset."""
         return isinstance(team, LoadedTeam) and not self.services.settings.deployed
 
     async def task(self, id: str) -> TaskHandle:
+        """Return a handle on the task that has this id. This does not check that the task exists."""
         temporal = await self.services.temporal()
         page = f"namespaces/{quote(temporal.namespace, safe='')}/workflows/{quote(id, safe='')}"
         ui = self.services.temporal_ui
         return TaskHandle(self.services, temporal.get_workflow_handle(id), ui and f"{ui.rstrip('/')}/{page}")
 
     async def has_task(self, id: str) -> bool:
-        """Whether Temporal has the task itself, and not only a later start of its id that ran nothing."""
+        """Whether Temporal still has the task with this id. A later start of the id that ran nothing does not count."""
         with explaining(id):
             found = await describe(await self.services.temporal(), id)
         return found is not None and REPEAT_MEMO not in found.raw_info.memo.fields

@@ -30,11 +30,14 @@ class PlannedUndo:
 
 class Undos(Tasks):
     async def undo_plan(self, id: str) -> list[PlannedUndo]:
-        """The writes of an ended task that still stand, the newest first. This needs a worker of its team."""
+        """List an ended task's writes that are not undone, the newest first. This needs a worker of its team."""
         return await self._plan(await self._leftovers(await self._last_to_undo(id)))
 
     async def undo(self, id: str, *, by: str) -> TaskHandle:
-        """Start a task that undoes what an ended one has left. If such a task is running, attach to it."""
+        """Start a task that undoes the writes of an ended one, and return its handle.
+
+        If such a task is already running, the handle is that task's. `by` names who asked for it.
+        """
         last = await self.task(await self._last_to_undo(id))
         if last.id != id and await last.is_running():
             last.attached = True

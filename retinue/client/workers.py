@@ -81,7 +81,9 @@ class Workers:
                 self._running[queue] = _Running(source, stack)
             running = self._running[queue]
             if running.source != source:
-                raise RetinueError(f"two teams have one name, in {running.source} and {source}; rename one")
+                raise RetinueError(
+                    f"two teams have the same name, in {running.source} and {source}; rename one"
+                )
             running.users += 1
         try:
             yield

@@ -43,6 +43,7 @@ class Document:
 
     @classmethod
     def from_inline(cls, given: Any) -> "Document":
+        """Rebuild a document from the JSON that `inline` returns. Raises `ValueError` for anything else."""
         match given:
             case Document():
                 return given

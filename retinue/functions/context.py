@@ -77,18 +77,18 @@ class Context:
         return self._start.model
 
     def openai(self) -> "openai.AsyncOpenAI":
-        """OpenAI's own client. Its Chat Completions and Responses go to the step's model."""
+        """Return an OpenAI SDK client whose Chat Completions and Responses requests go to the step's model."""
         return openai_client(self._ask_model)
 
     def anthropic(self) -> "anthropic.AsyncAnthropic":
-        """Anthropic's own client. Its Messages go to the step's model."""
+        """Return an Anthropic SDK client whose Messages requests go to the step's model."""
         return anthropic_client(self._ask_model)
 
     @cached_property
     def tools(self) -> list[Callable[..., Awaitable[Any]]]:
         """The granted tools as typed async functions, for an agent of any framework.
 
-        A call that is refused, or that fails without acting, returns the reason as text for the model.
+        A call that is denied, or that fails without acting, returns the reason as text for the model.
         """
         return [
             typed_function(offer, partial(self._call_as_chosen, name))
@@ -124,7 +124,7 @@ class Context:
     @overload
     async def ask(self, agent: str, input: Any) -> Any: ...
     async def ask(self, agent: Agent | str, input: Any) -> Any:
-        """Have one of the step's `agents` take a turn, and return its answer. Raises `AgentError`."""
+        """Give an input to one of the step's `agents`, and return its answer. Raises `AgentError` if it gives none."""
         name, data = agent if isinstance(agent, str) else agent.keys["name"], _plain(input, "the input")
 
         async def prepare() -> ContextCall:
@@ -136,7 +136,7 @@ class Context:
         return as_instance(self._team.answer_types.get(name, Any), answer)
 
     async def approval(self, question: str, *, timeout: str | float | None = None) -> dict[str, Any]:
-        """Wait for a person to approve. Returns who did, and their note. A rejection or a timeout ends the task."""
+        """Wait for a person to approve, and return who did and their note. A rejection or a timeout ends the task."""
         call = AskPerson(
             question=clip(question, 2 * SUMMARY_BYTES), timeout=None if timeout is None else seconds(timeout)
         )
@@ -146,7 +146,7 @@ class Context:
     async def wait_for(
         self, signal: str, *, key: str | int | None = None, timeout: str | float | None = None
     ) -> Any:
-        """Wait for a signal, as a `wait_for` step would, and return its data. Raises `TimeoutError`."""
+        """Wait for a signal, as a `wait_for` step would, and return its data. Raises `TimeoutError` after `timeout`."""
         if check_topic(signal) in ENGINE_SIGNALS:
             raise ValueError(f"the engine has a signal `{signal}`; rename yours")
         call = AwaitSignal(
@@ -173,7 +173,7 @@ class Context:
             await self._send(AwaitSignal(seconds=seconds(duration)))
 
     async def now(self) -> datetime:
-        """The time in UTC. Unlike `datetime.now`, it gives the same again when the function is rerun."""
+        """Return the time in UTC. Unlike `datetime.now`, it returns the same time when the function is rerun."""
         _, time = await self._send(ReadClock())
         return datetime.fromisoformat(time)
 

@@ -32,15 +32,21 @@ class Utterance(Section):
 
 class Response(Frozen):
     round: int
+    """The number of the round. A round is one message and its response."""
     kind: Literal["answer", "question", "chat", "failed", "rejected", "blocked"]
+    """What sort of response it is. `answer` means that the flow ran and gave a result."""
     data: Any = None
-    """The flow's result, or else a text."""
+    """For an `answer`, the flow's result. Otherwise a text."""
     error: Error | None = None
+    """Why the round failed, if it did."""
     anchor: str | None = None
-    """Of the answer."""
+    """The id by which later messages can refer to this answer, if the team uses anchors."""
     refers_to: list[str] = Field(default_factory=list)
+    """The anchors that the message was understood to refer to."""
     states: dict[str, str] = Field(default_factory=dict)
+    """The current state of each agent that has `states`."""
     meta: Meta = Field(default_factory=Meta)
+    """The round's tokens, cost, time and warnings."""
 
     def with_warning(self, message: str) -> Self:
         meta = self.meta.model_copy(update={"warnings": [*self.meta.warnings, message]})

@@ -126,7 +126,9 @@ class Spend(Frozen):
 
 class Error(Frozen):
     code: ErrorCode
+    """The kind of failure, for a program to act on."""
     message: str
+    """What went wrong, for a person to read."""
 
     @classmethod
     def of(cls, failure: Failure) -> Self:
@@ -135,18 +137,27 @@ class Error(Frozen):
 
 class Meta(Frozen):
     tokens: int = 0
+    """The input and output tokens together."""
     input_tokens: int = 0
+    """The tokens that were sent to models."""
     output_tokens: int = 0
+    """The tokens that models wrote."""
     cost_usd: float | None = 0.0
+    """The cost of the calls whose model has a known price. None if no call had one."""
     latency_ms: int = 0
+    """How long the work took, in milliseconds."""
     warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
+    """Problems that did not stop the work."""
     rejection: Answer | None = Field(None, exclude_if=lambda rejection: rejection is None)
+    """If a hold was rejected or timed out, the answer that closed it."""
     repairs: list[Repair] = Field(default_factory=list, exclude_if=lambda repairs: not repairs)
+    """The outcome of each piece of work that a review returned to its agent."""
     undone: list[WriteReport] = omitted([])
+    """The writes that were undone."""
     standing: list[WriteReport] = omitted([])
     """The writes of failed work that were not undone."""
     stored: bool = Field(False, exclude_if=lambda stored: not stored)
-    """`data` is `{"stored": hash, "bytes": n}`, in place of a result too large to carry."""
+    """True if the result was too large to carry, so that `data` is only `{"stored": hash, "bytes": n}`."""
 
     @classmethod
     def of(cls, spend: Spend, elapsed_seconds: float, **others: Any) -> Self:
@@ -167,10 +178,15 @@ class Envelope(Frozen, Generic[Output]):
     """The outcome of a step or a task."""
 
     trace_id: str
+    """The task's id."""
     status: Status
+    """How the work ended: `success`, `rejected`, `failed` or `cancelled`."""
     data: Any = None
+    """The result, as JSON data. `output` has it as an instance of the team's class."""
     error: Error | None = None
+    """Why the work failed, if it did."""
     meta: Meta = Field(default_factory=Meta)
+    """The tokens, cost, time and warnings."""
 
     @cached_property
     def output(self) -> Output:

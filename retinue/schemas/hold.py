@@ -38,34 +38,43 @@ HOLD_MEMO = "hold "
 
 class Hold(Frozen):
     hold_id: str
-    """The workflow's id, a colon, and a part that no other hold has, even if that id is reused."""
+    """The id to answer the hold with: the workflow's id, a colon, and a part that no other hold has."""
     trace_id: str
+    """The id of the task that waits."""
     team: str
+    """The name of the team that opened the hold."""
     under: list[str] = Field(default_factory=list)
     """For a sub-team's hold, the teams above it."""
     tenant: str
+    """The tenant that the task belongs to."""
     kind: HoldKind
+    """Why the task waits: `approval`, `budget`, `failure`, `in_doubt` or `question`."""
     step: str
+    """The step that waits."""
     summary: str
+    """What the person is asked to decide, as text."""
     decisions: list[Decision]
+    """The answers that this hold accepts."""
     approvers: list[str]
     """The people who may answer until `deadline`. If the list is empty, anyone may."""
     opened_at: datetime
+    """When the hold was opened."""
     deadline: datetime
+    """When the current approvers' time runs out."""
     top_up: dict[str, int | float] = Field(default_factory=dict)
     """For a budget hold, the fewest extra `tokens` or `usd` that let the next call fit."""
     arguments: Any = None
-    """The full arguments of the tool call in question. Only the query `hold` returns this and `data_schema`."""
+    """The full arguments of the tool call. This and `data_schema` come from `Client.hold`, not from a list of holds."""
     data_schema: JsonSchema | None = None
     """The schema that the `data` of a `resolve` has to match."""
     correctable: JsonSchema | None = omitted(None)
-    """The schema of the `arguments` that an approver may correct. Only the query `hold` returns it."""
+    """The schema of the `arguments` that an approver may correct. It comes only from `Client.hold`."""
     undo: Literal["", "acted", "result", "call"] = omitted("")
-    """In an undo, what the hold is about: whether a write has acted, also with what result, or the undo's call."""
+    """In an undo, what is asked: whether a write `acted`, that and its `result`, or about the undo's own `call`."""
 
     @property
     def needs_data(self) -> bool:
-        """Whether `resolve` has to come with a result. Nothing reads that of an undo."""
+        """Whether `resolve` has to come with `data`. In an undo, it does only if the write's result is asked for."""
         return self.undo in ("", "result")
 
     def asks(self, name: str) -> bool:
@@ -74,6 +83,7 @@ class Hold(Frozen):
 
     @property
     def how_to_answer(self) -> str:
+        """A text that says who may answer and until when, with the command for each decision."""
         top_up = "".join(f" --{unit} {amount}" for unit, amount in self.top_up.items())
         data = " --data " + ("TEXT" if self.kind == "question" else "JSON")
         options = {"approve": top_up, "resolve": data if self.needs_data else ""}

@@ -28,14 +28,15 @@ Lifetime = Annotated[
 
 class MemorySettings(Section):
     base: Name | None = None
-    """The knowledge base. By default, the team's name."""
+    """The name of the knowledge base. By default, the team's name."""
     curator: str | None = None
     """The one agent that may change knowledge."""
     imports: Annotated[list[str], OrOne] = Field(default_factory=list, alias="import")
     """Files and folders that each worker imports as it starts."""
     embedder: str = DEFAULT_EMBEDDER
+    """The model that turns texts into vectors for search."""
     file_cases: Expression | None = None
-    """If true of the `outcome`, the curator files the case."""
+    """An expression over `outcome`. If it is true, the curator writes the ended task up as knowledge."""
     archive_after: Lifetime = 30 * 86400
     """How long the entries that agents add to knowledge last."""
     private_ttl: Lifetime = 90 * 86400
@@ -44,8 +45,11 @@ class MemorySettings(Section):
 
 class CacheSettings(Section):
     match: Literal["exact", "meaning"] = "exact"
+    """Whether an input has to equal an earlier one, or only to have the same meaning."""
     ttl: Seconds = 86400
+    """How long an answer stays in the cache."""
     similarity: float = Field(0.92, ge=0.5, le=1)
+    """With `match: meaning`, the lowest cosine similarity at which two inputs count as the same."""
 
 
 class Shelf(Frozen):
@@ -82,20 +86,32 @@ class Relation(Frozen):
 # tools' schemas, so changing one changes the version of every team that uses them.
 class Entry(Frozen):
     key: str
+    """The key that identifies the entry."""
     version: int
+    """The entry's version. Each change makes a new one."""
     heading: str
+    """The entry's heading, if it has one."""
     text: str
+    """The entry's text."""
     data: dict[str, Any]
+    """The structured data that is stored with the text, if any."""
     author: str
+    """The agent or person that wrote this version."""
     source_trace_id: str
+    """The id of the task that wrote this version, if a task did."""
     at: str
+    """When this version was written."""
     expires_at: str | None
+    """When the entry expires, or None if it never does."""
     shared: bool
+    """Whether all tenants see the entry."""
 
 
 class Hit(Entry):
     score: float
+    """How well the entry matches the query, from 0 to 1."""
     whole: bool
+    """False if the entry is long, so that `text` has only its heading and one passage."""
 
 
 class Link(Relation):

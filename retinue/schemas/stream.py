@@ -25,16 +25,21 @@ class StreamEvent(Frozen):
     """One event of a stream. Only the fields that its kind has are set."""
 
     kind: Literal["text", "discard", "step_started", "step_ended", "tool_call", "hold", "queued", "end"]
+    """What has happened. `text` adds to the answer, `discard` withdraws the text so far, and `end` comes last."""
     text: str = omitted("")
     """More of the answer. For `hold`, `queued`, and an `end` with no answer, a sentence that is fit for a customer."""
     reason: Ending = omitted("")
     """Why the text so far is to be discarded: the model went on to call tools, or its attempt is void."""
     step: str = omitted("")
+    """The step that has started, ended or called a tool."""
     tool: str = omitted("")
+    """For `tool_call`, the tool's name."""
     status: str = omitted("")
+    """For `step_ended` and `tool_call`, how the step or the call ended."""
     hold_id: str = omitted("")
+    """For `hold`, the id of the hold."""
     result: Envelope | Response | None = omitted(None)
-    """The task's envelope, or the round's response."""
+    """For `end`, the task's envelope or the round's response."""
 
 
 class Piece(Frozen):

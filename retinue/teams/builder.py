@@ -36,6 +36,7 @@ class Part(Generic[Output]):
         self.file, self.line = Path(frame.f_code.co_filename), frame.f_lineno
 
     def add(self, keys: Keys) -> None:
+        """Set further keys, spelt as in a team file. A value of None is ignored."""
         self.keys |= {key.removesuffix("_"): value for key, value in keys.items() if value is not None}
 
 
@@ -56,7 +57,10 @@ Grants = Sequence[Callable[..., Any] | Part | Keys | str]
 
 
 class Agent(Part[Output]):
-    """An agent. Its `output_schema` may be a pydantic class, and a tool may be given as its function."""
+    """An agent. The arguments are the keys of an agent in a [team file](team-file.md).
+
+    Its `output_schema` may be a pydantic class, and a tool may be given as its function.
+    """
 
     @_with_other_keys
     def __init__(
@@ -98,10 +102,10 @@ Steps = Step | Sequence["Steps"]
 
 
 class Team(Part[Output]):
-    """A team. Agents that the flow uses need not be listed.
+    """A team. The arguments are the keys of a [team file](team-file.md).
 
-    `output_type` is the type of `Envelope.output`. By default it is that of the last step, which a type
-    checker can see only if the flow is one step.
+    Agents that the flow uses need not be listed. `output_type` is the type of `Envelope.output`. By default it is
+    that of the last step, which a type checker can see only if the flow is one step.
     """
 
     @_with_other_keys
@@ -184,7 +188,7 @@ def _input_schema_of(function: Callable[..., Any]) -> Any:
 
 
 def chain(*steps: Steps) -> list[Step]:
-    """Steps that run in order."""
+    """Join steps into a list that runs in order. An agent, a tool or a team stands for the step that runs it."""
     found: list[Step] = []
     for step in steps:
         if isinstance(step, list | tuple):
@@ -212,7 +216,14 @@ def ask(
     when: str | None = None,
     input: Any = None,
 ) -> Part[Output]:
-    """The step `agent`."""
+    """Build an `agent` step, in which an agent takes one turn.
+
+    `requires` lists tools that must have run before its answer counts. `validator` is an agent that has to pass the
+    answer.
+
+    Every step also takes `id`, the name of its result; `when`, an expression that skips the step if false; and
+    `input`, a template that replaces the previous step's result.
+    """
     return Part(locals())
 
 
@@ -225,7 +236,7 @@ def call(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `tool`."""
+    """Build a `tool` step, which calls a tool with no model. `undo` is the tool that reverses it if the work fails."""
     return Part(locals())
 
 
@@ -245,7 +256,12 @@ def code(
     when: str | None = None,
     input: Any = None,
 ) -> Part[Output]:
-    """The step `run`, for an async function of `(context, input)`."""
+    """Build a `run` step, which runs an async function of `(context, input)`.
+
+    Through its `Context`, the function may ask the `agents`, call the `tools` and use the model `llm`. `timeout`
+    and `retries` apply to each model request. `idle_timeout` limits how long it may run without using `context`,
+    and `max_calls` how often it may use it.
+    """
     return Part(locals(), function="run")
 
 
@@ -253,7 +269,7 @@ def code(
 def subteam(
     team: Team[Output] | str, *, id: str | None = None, when: str | None = None, input: Any = None
 ) -> Part[Output]:
-    """The step `team`, or a supervisor's worker."""
+    """Build a `team` step, which runs another team as a child task. It can also be one of a supervisor's workers."""
     return Part(locals())
 
 
@@ -265,7 +281,10 @@ def parallel(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `parallel`. A single list argument is taken as the list of branches."""
+    """Build a `parallel` step, which runs branches at once. `tolerate` is how many of them may fail.
+
+    A single list argument is taken as the list of branches.
+    """
     if len(branches) == 1 and isinstance(branches[0], list | tuple):
         branches = tuple(branches[0])
     return Part(locals() | {"branches": [chain(branch) for branch in branches]}, branches="parallel")
@@ -279,7 +298,7 @@ def switch(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `switch`. Each case is a condition and its steps."""
+    """Build a `switch` step from `(condition, steps)` pairs. The first true case runs, or else `otherwise`."""
     listed: list[Any] = [{"when": condition, "then": chain(steps)} for condition, steps in cases]
     listed += [{"else": chain(otherwise)}] if otherwise else []
     return Part({"switch": listed, "id": id, "when": when, "input": input})
@@ -295,7 +314,10 @@ def for_each(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `for_each`."""
+    """Build a `for_each` step, which runs the steps `do` for each `item` of the list that `items` gives.
+
+    `concurrency` is how many items run at once, and `tolerate` how many may fail.
+    """
     return Part(locals() | {"do": chain(*do)}, items="for_each")
 
 
@@ -309,7 +331,10 @@ def repeat(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `repeat`."""
+    """Build a `repeat` step, which runs steps in a loop until the expression `until` is true.
+
+    After `max` rounds it fails, or with `on_max="continue"`, gives the last round's result and a warning.
+    """
     return Part(locals() | {"steps": chain(*steps)}, steps="repeat")
 
 
@@ -325,13 +350,16 @@ def approval(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `approval`."""
+    """Build an `approval` step, which waits for a person to approve. `question` is a template for what they are asked.
+
+    `approvers`, `notify`, `timeout` and `summarizer` override the team's `holds`.
+    """
     return Part(locals(), question="approval")
 
 
 @_with_other_keys
 def fail(message: str, *, id: str | None = None, when: str | None = None, input: Any = None) -> Part:
-    """The step `fail`."""
+    """Build a `fail` step, which ends the task as `flow_failed`. `message` is a template for the reason."""
     return Part(locals(), message="fail")
 
 
@@ -349,7 +377,10 @@ def supervisor(
     when: str | None = None,
     input: Any = None,
 ) -> Part[Output]:
-    """The step `supervisor`."""
+    """Build a `supervisor` step, in which `agent` plans subtasks for the `workers` and merges their results.
+
+    A worker is an agent or a team. `tolerate` is how many subtasks may fail.
+    """
     workers = [subteam(worker) if isinstance(worker, Team) else worker for worker in as_list(workers)]
     return Part(locals(), agent="supervisor")
 
@@ -363,7 +394,10 @@ def handoff(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `handoff`."""
+    """Build a `handoff` step, in which agents may pass the task to each other. The first one starts.
+
+    `max_exchanges` limits the handoffs in all, and `max_per_pair` those between the same two agents.
+    """
     return Part(locals(), peers="handoff")
 
 
@@ -379,7 +413,10 @@ def publish(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `publish`."""
+    """Build a `publish` step, which sends its input as a message on a topic.
+
+    `key` is an expression that makes the message a signal for the tasks that wait for this topic and key.
+    """
     return Part(locals(), topic="publish")
 
 
@@ -395,7 +432,11 @@ def wait_for(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `wait_for`."""
+    """Build a `wait_for` step, which waits for a signal. The signal's data, of the shape `schema`, is its result.
+
+    After `timeout` it fails, or with `on_timeout="continue"`, gives `none`. With a `key`, a published message that
+    has this key, and the signal's name as its topic, also reaches the step.
+    """
     return Part(locals(), signal="wait_for")
 
 
@@ -408,7 +449,7 @@ def sleep(
     when: str | None = None,
     input: Any = None,
 ) -> Part:
-    """The step `sleep`, for a duration or `until` a time."""
+    """Build a `sleep` step, which waits for a duration such as `"3d"`, or `until` a time in ISO 8601."""
     if (duration is None) == (until is None):
         raise TypeError("give `sleep` either a duration or `until`")
     return Part(
@@ -425,7 +466,12 @@ def grant(
     undo: Callable[..., Any] | str | None = None,
     max: Duration | None = None,
 ) -> Part:
-    """An item of `tools` that says more than the tool's name."""
+    """Grant a tool with conditions, as an item of `tools`.
+
+    `bind` maps arguments to expressions that the engine computes, so the model cannot set them. `approval` is True,
+    or an expression that says which calls a person has to approve. `undo` is the tool that reverses a call if the
+    work fails. `max` limits one wait of `task.sleep` or `task.wait_for`.
+    """
     return Part(locals())
 
 

@@ -311,7 +311,9 @@ def _with_engine_schemas(team: Team, report: Report) -> Team:
             post, schema = ("triage", TRIAGE_SCHEMA) if agent.name == team.triage else ("gate", GATE_SCHEMA)
             if team.triage == team.conversation.gate:
                 report.error(
-                    ("triage",), f"`{agent.name}` is the `gate` too", "give each post to another agent"
+                    ("triage",),
+                    f"`{agent.name}` is both `triage` and `gate`",
+                    "use a different agent for each",
                 )
             if agent.output_schema is not None:
                 report.error(

@@ -23,43 +23,59 @@ class Gate:
     """Keeps replies back until it is opened, so that a test can act while calls are in flight."""
 
     is_open: bool = False
+    """Whether replies are let through."""
     waiting: int = 0
+    """How many replies are waiting at the gate now."""
 
     def open(self) -> None:
+        """Let the waiting replies through, and all later ones."""
         self.is_open = True
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A model's reply in full. A script also takes text, data for JSON, or calls, in place of one."""
+    """A model's reply in full detail. In a script, a text, data to send as JSON, or calls can stand for one."""
 
     text: str = ""
+    """The text of the reply."""
     calls: Sequence[Call] = ()
+    """The tool calls that the model asks for."""
     reasoning: str = ""
+    """The reasoning that the model sends with its reply."""
     finish: Literal["complete", "cut_off", "declined"] = "complete"
+    """How the reply ends: normally, cut off at the token limit, or with the model declining to answer."""
     tokens: tuple[int, int] | None = None
-    """Input and output tokens. By default, one for every four bytes."""
+    """The input and output tokens to report. By default, one for every four bytes."""
     cached_tokens: int = 0
+    """How many input tokens to report as read from the prompt cache."""
     reports_usage: bool = True
+    """Set it to False to send no token counts, as some servers do."""
     gate: Gate | None = None
+    """Keeps the reply back until this gate is opened."""
     midway: Gate | None = None
-    """Keeps back the second half of a reply that is streamed."""
+    """Keeps the second half of a streamed reply back until this gate is opened."""
 
 
 @dataclass(frozen=True)
 class HttpReply:
-    """Any status and body, for a provider's errors and oddities. It is not counted as spend."""
+    """A raw HTTP response, with which to imitate a provider's errors and oddities. It is not counted as spend."""
 
     status: int
+    """The HTTP status code."""
     body: Any = None
+    """The body of the response."""
     headers: dict[str, str] = field(default_factory=dict)
+    """The headers of the response, such as `Retry-After`."""
 
 
 @dataclass(frozen=True)
 class Request:
     agent: str
+    """The name of the agent that made the request."""
     body: dict[str, Any]
+    """The request's JSON. One to the Responses API is converted to the form of Chat Completions."""
     headers: dict[str, str]
+    """The HTTP headers, with their names in lower case."""
 
     @property
     def text(self) -> str:
@@ -88,6 +104,7 @@ class Request:
 
     @property
     def tools(self) -> list[str]:
+        """The names of the tools that the model was offered."""
         return [tool.get("function", tool)["name"] for tool in self.body.get("tools", ())]
 
 

@@ -32,7 +32,10 @@ _WRITERS = {
 
 
 class ScriptedModel:
-    """Speaks OpenAI's and Anthropic's APIs, and knows each request's agent from a header."""
+    """A local model server for tests, which gives each agent the replies that you script for it.
+
+    It speaks OpenAI's and Anthropic's APIs. Use it as `with ScriptedModel() as model`.
+    """
 
     def __init__(self) -> None:
         self.url = ""
@@ -48,18 +51,24 @@ class ScriptedModel:
         self._faults: list[str] = []
 
     def script(self, agent: str, *replies: Scripted) -> None:
-        """An agent's next replies, in order. A function is given the `Request` and returns the reply."""
+        """Queue an agent's next replies, in order.
+
+        Each is a text, data to send as JSON, a `Call` or a list of them, a `Reply`, an `HttpReply`, or a function
+        that takes the `Request` and returns one of those.
+        """
         self._queued[agent].extend(replies)
 
     def always(self, agent: str, reply: Scripted) -> None:
-        """An agent's reply whenever none is scripted."""
+        """Set the reply that an agent gets whenever `script` has none queued for it."""
         self._defaults[agent] = reply
 
     def requests_of(self, agent: str) -> list[Request]:
+        """List the requests that an agent has made, the oldest first."""
         return [request for request in self.requests if request.agent == agent]
 
     @property
     def tokens(self) -> int:
+        """The input and output tokens that this server has counted, together."""
         return self.input_tokens + self.output_tokens
 
     def assert_finished(self) -> None:

@@ -123,7 +123,7 @@ class Evaluation:
             if (done := [outcome for outcome in outcomes if outcome.status == "success"]) and all(
                 outcome.remark for outcome in done
             ):
-                remedy = f"mend that, and add --id {self.id} to pay nothing again"
+                remedy = f"fix that, and add --id {self.id} to reuse the finished tasks"
                 raise RetinueError(
                     f"no answer of {contestant.label} can be scored: {done[0].remark}; {remedy}"
                 )
@@ -220,7 +220,7 @@ class Evaluation:
                 right[outcome.case.line] = passed
             else:
                 self.problems[outcome.case.line] = (
-                    f"the judge gave no `passed`; {outcome.error or outcome.trace_id}"
+                    f"the result of the --judge team has no `passed`; {outcome.error or outcome.trace_id}"
                 )
         return right
 
@@ -238,13 +238,13 @@ class Evaluation:
             if (name := tables.column_name(self.expected or "")) not in named and len(named) > 1:
                 raise RetinueError(
                     f"the result has the fields {', '.join(output)}; name one with --field, "
-                    f"and add --id {self.id} to pay nothing again"
+                    f"and add --id {self.id} to reuse the finished tasks"
                 )
             output = named.get(name, next(iter(named.values()), None))
         try:
             return is_the_same(output, expected, outcome.case.decimal)
         except Ambiguous as error:
-            remedy = f"and add --id {self.id} to pay nothing again"
+            remedy = f"and add --id {self.id} to reuse the finished tasks"
             raise RetinueError(
                 f"{self.cases}:{outcome.case.line}: the answer to expect {error}, {remedy}"
             ) from None

@@ -24,7 +24,7 @@ def team_with(text):
 def test_it_is_current_and_valid():
     assert team_schema() == PUBLISHED, "run `make schema`"
     Draft7Validator.check_schema(EDITOR.schema)
-    assert EDITOR.schema["properties"]["finally"]["description"].startswith("Steps that run on every ending")
+    assert EDITOR.schema["properties"]["finally"]["description"].startswith("Steps that run however the task")
     assert "skipped" in EDITOR.schema["$defs"]["ToolStep"]["properties"]["when"]["description"]
 
 

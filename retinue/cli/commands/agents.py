@@ -13,13 +13,16 @@ tools_app = typer.Typer()
 TeamName = Annotated[str, typer.Argument(metavar="TEAM", help="The team's name.")]
 AgentName = Annotated[str, typer.Argument(metavar="AGENT", help="The agent's name.")]
 ToolName = Annotated[str, typer.Argument(metavar="TOOL", help="The tool's name.")]
-ForTenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Only for this tenant.")]
+ForTenant = Annotated[
+    str | None,
+    typer.Option("--tenant", metavar="NAME", help="Apply this to one tenant only. Default: all tenants."),
+]
 
 
 @app.callback(invoke_without_command=True)
 @blocking
 async def agents(context: typer.Context, team: OfTeam = None, json: Json = False) -> None:
-    """List agents and their breakers; freeze or release one."""
+    """List agents and whether each is paused or frozen, or freeze or release one."""
     if context.invoked_subcommand is not None:
         return
     async with connected() as client:
@@ -32,7 +35,7 @@ async def agents(context: typer.Context, team: OfTeam = None, json: Json = False
 async def freeze(
     team: TeamName, agent: AgentName, tenant: ForTenant = None, by: By = None, note: Note = None
 ) -> None:
-    """Keep work from an agent until a person releases it. Requests in flight finish."""
+    """Stop giving an agent work until a person releases it. Model requests in flight finish."""
     async with connected() as client:
         done = await client.freeze(team, agent, tenant=tenant, by=who(by), note=note or "")
     _confirm(agent, "frozen", done=done)
@@ -50,7 +53,7 @@ async def release(team: TeamName, agent: AgentName, tenant: ForTenant = None, by
 @tools_app.callback(invoke_without_command=True)
 @blocking
 async def tools(context: typer.Context, team: OfTeam = None, json: Json = False) -> None:
-    """List tools; freeze or release one."""
+    """List tools and whether each is frozen, or freeze or release one."""
     if context.invoked_subcommand is not None:
         return
     async with connected() as client:
@@ -63,7 +66,7 @@ async def tools(context: typer.Context, team: OfTeam = None, json: Json = False)
 async def freeze_tool(
     team: TeamName, tool: ToolName, tenant: ForTenant = None, by: By = None, note: Note = None
 ) -> None:
-    """Let no call of a tool start, in running tasks too, until a person releases it. Calls in flight finish."""
+    """Stop all new calls of a tool, even in running tasks, until a person releases it. Calls in flight finish."""
     async with connected() as client:
         done = await client.freeze_tool(team, tool, tenant=tenant, by=who(by), note=note or "")
     _confirm(tool, "frozen", done=done)

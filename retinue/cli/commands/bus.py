@@ -10,28 +10,46 @@ from retinue.cli.output import complain, print_json, print_rows, say
 routes_app = typer.Typer()
 
 Pattern = Annotated[
-    str, typer.Argument(metavar="TOPIC", help="`*` stands for one word, and a last `**` for more.")
+    str,
+    typer.Argument(
+        metavar="TOPIC", help="A topic or a pattern. `*` matches one word, and a final `**` matches more."
+    ),
 ]
 
 
 @blocking
 async def publish(
-    topic: Annotated[str, typer.Argument(help="Words joined by dots.")],
-    message: Annotated[str | None, typer.Argument(help="JSON, text, @file, or - for standard input.")] = None,
-    id: Annotated[str | None, typer.Option(help="If a message has had this id, nothing is sent.")] = None,
-    tenant: Annotated[str, typer.Option(help="Whose tasks it starts or cancels.")] = "default",
-    kind: Annotated[str, typer.Option(help="What sort of message it is.")] = "event",
+    topic: Annotated[str, typer.Argument(help="The topic: words joined by dots, such as orders.paid.")],
+    message: Annotated[
+        str | None, typer.Argument(help="The message: JSON, text, @file, or - for standard input.")
+    ] = None,
+    id: Annotated[
+        str | None, typer.Option(help="The message's id. If an earlier message had it, nothing is sent.")
+    ] = None,
+    tenant: Annotated[
+        str, typer.Option(help="The tenant whose tasks the message starts or cancels.")
+    ] = "default",
+    kind: Annotated[
+        str, typer.Option(help="A label for the sort of message, which goes in its header.")
+    ] = "event",
     context: Annotated[
-        list[str] | None, typer.Option(help="A reference for the receivers. Repeatable.")
+        list[str] | None,
+        typer.Option(help="A reference for the receivers, such as a ticket's id. Repeatable."),
     ] = None,
     deadline: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="For the tasks that it starts.")
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="A time limit, such as 10m, for the tasks that the message starts."
+        ),
     ] = None,
     key: Annotated[
-        str | None, typer.Option(help="Signal the tasks that wait for this topic and key.")
+        str | None,
+        typer.Option(
+            help="Also send the message as a signal to the tasks that wait for its topic and this key."
+        ),
     ] = None,
     by: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The sender. Default: the login name.")
+        str | None, typer.Option(metavar="NAME", help="The sender's name. Default: your login name.")
     ] = None,
     json: Json = False,
 ) -> None:
@@ -59,7 +77,7 @@ async def publish(
         complain(sent.refusal)
         raise typer.Exit(2)
     if sent.duplicate:
-        say(f"A message has had the id `{sent.id}`, so nothing was sent again.", "yellow")
+        say(f"An earlier message had the id `{sent.id}`, so nothing was sent again.", "yellow")
     elif sent.receipts is None:
         say(f"The message `{sent.id}` is kept, and goes out when a worker of any team starts.", "yellow")
     elif sent.receipts[0].outcome == "unmatched":
@@ -71,7 +89,7 @@ async def publish(
 @routes_app.callback(invoke_without_command=True)
 @blocking
 async def routes(context: typer.Context, json: Json = False) -> None:
-    """List who gets which messages; change that without a restart."""
+    """List which teams get which messages, or change that without a restart."""
     if context.invoked_subcommand is None:
         await _show(json)
 
@@ -80,9 +98,15 @@ async def routes(context: typer.Context, json: Json = False) -> None:
 @blocking
 async def set_route(
     topic: Pattern,
-    teams: Annotated[list[str], typer.Argument(metavar="TEAM[=WEIGHT]...", help="Such as old=90 new=10.")],
+    teams: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="TEAM[=WEIGHT]...", help="The teams that share the messages, such as old=90 new=10."
+        ),
+    ],
     when: Annotated[
-        str | None, typer.Option(metavar="EXPR", help="Only for messages that meet this.")
+        str | None,
+        typer.Option(metavar="EXPR", help="Use the route only when this expression over `message` is true."),
     ] = None,
     by: By = None,
     json: Json = False,
@@ -116,7 +140,9 @@ async def remove(topic: Pattern, json: Json = False) -> None:
 
 @routes_app.command()
 @blocking
-async def forget(team: Annotated[str, typer.Argument(help="A team's name.")], json: Json = False) -> None:
+async def forget(
+    team: Annotated[str, typer.Argument(help="The name of the retired team.")], json: Json = False
+) -> None:
     """Drop a retired team's subscriptions. They come back if one of its workers starts."""
     async with connected() as client:
         await client.forget_subscriptions(team)

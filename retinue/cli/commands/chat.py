@@ -36,13 +36,16 @@ if TYPE_CHECKING:
 async def chat(
     team: TeamOrName,
     id: Annotated[
-        str | None, typer.Option(help="Go on with this conversation, or give a new one this id.")
+        str | None, typer.Option(help="Continue the conversation that has this id, or start one with it.")
     ] = None,
     tenant: TenantIfNew = None,
     model: Model = None,
     json: Json = False,
 ) -> None:
-    """Talk to a team, a line at a time. `/urgent TEXT` goes first, and `/end` ends it. Ctrl-D leaves it open."""
+    """Talk to a team, one line at a time.
+
+    `/urgent TEXT` sends a message that goes first. `/end` ends the conversation. Ctrl-D quits and leaves it open.
+    """
     from retinue.cli.inputs import read_line
     from retinue.schemas.errors import RetinueError
 
@@ -130,13 +133,16 @@ def _reply_text(response: "Response") -> str:
 @blocking
 async def anchors(
     id: TaskId,
-    query: Annotated[str, typer.Argument(help="With none, all of them, in order.")] = "",
+    query: Annotated[
+        str, typer.Argument(help="What to search for. Without it, all anchors are listed in order.")
+    ] = "",
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Export them: .csv, .tsv, .xlsx or .jsonl.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the anchors to this .csv, .tsv, .xlsx or .jsonl file."),
     ] = None,
     json: Json = False,
 ) -> None:
-    """List, search or export a task's anchors."""
+    """List, search or export a task's anchors: the ids by which agents cite its events, data and states."""
     from retinue.trials.export import check_target, write_rows
 
     if out is not None:

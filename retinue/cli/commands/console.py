@@ -18,10 +18,17 @@ token_app = typer.Typer()
 async def serve(
     teams: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[TEAM...]", help="Also be the worker of these teams, to try them out."),
+        typer.Argument(
+            metavar="[TEAM...]",
+            help="Paths of teams to run a worker for as well, so that you can try them out.",
+        ),
     ] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8400,
-    host: Annotated[str, typer.Option(help="Anything but loopback needs TLS in front.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks any free port.")
+    ] = 8400,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Put a TLS proxy in front of any but loopback.")
+    ] = "127.0.0.1",
     model: Model = None,
 ) -> None:
     """Serve the console, and the HTTP API under /api."""
@@ -70,7 +77,7 @@ async def serve(
 @token_app.callback(invoke_without_command=True)
 @blocking
 async def token(context: typer.Context, json: Json = False) -> None:
-    """List the console's tokens; create or revoke one."""
+    """List the access tokens of the console and the API, or create or revoke one."""
     if context.invoked_subcommand is None:
         async with connected() as client:
             rows = await client.tokens()
@@ -85,19 +92,33 @@ async def token(context: typer.Context, json: Json = False) -> None:
 @token_app.command()
 @blocking
 async def create(
-    name: Annotated[str, typer.Argument(help="Whose it is. Their answers to holds are recorded under it.")],
-    role: Annotated[Literal["app", "viewer", "approver", "operator"], typer.Option()] = "viewer",
-    tenant: Annotated[list[str] | None, typer.Option(help="Only for this tenant. Repeatable.")] = None,
+    name: Annotated[
+        str,
+        typer.Argument(help="The name of the token's owner. Their answers to holds are recorded under it."),
+    ],
+    role: Annotated[
+        Literal["app", "viewer", "approver", "operator"],
+        typer.Option(
+            help="What the token allows. An app starts tasks and follows its own. A viewer reads everything. "
+            "An approver also answers holds. An operator also starts, cancels and undoes tasks."
+        ),
+    ] = "viewer",
+    tenant: Annotated[
+        list[str] | None,
+        typer.Option(help="Limit the token to this tenant. Repeatable. Default: all tenants."),
+    ] = None,
 ) -> None:
-    """Print a new token. It is not shown again."""
+    """Create an access token and print it. It is never shown again."""
     async with connected() as client:
         print_text(await client.create_token(name, role, tenants=tenant or ()))
 
 
 @token_app.command()
 @blocking
-async def revoke(name: str) -> None:
-    """End a token, and its sessions, at once."""
+async def revoke(
+    name: Annotated[str, typer.Argument(help="The name that the token was created with.")],
+) -> None:
+    """Revoke a token at once, and end the sessions that signed in with it."""
     async with connected() as client:
         await client.revoke_token(name)
     print_text(f"The token of `{name}` is revoked.")

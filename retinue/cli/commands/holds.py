@@ -15,12 +15,14 @@ HoldId = Annotated[str, typer.Argument(metavar="HOLD", help="A hold's id, as `re
 
 @blocking
 async def holds(
-    hold_id: Annotated[str | None, typer.Argument(metavar="[HOLD]", help="Show this one in full.")] = None,
+    hold_id: Annotated[
+        str | None, typer.Argument(metavar="[HOLD]", help="The id of one hold to show in full.")
+    ] = None,
     team: OfTeam = None,
     tenant: OfTenant = None,
     json: Json = False,
 ) -> None:
-    """List what waits for a person, the oldest first."""
+    """List the open holds, the oldest first. A hold is a point at which a task waits for a person."""
     from retinue.schemas.errors import clip
 
     async with connected() as client:
@@ -60,13 +62,16 @@ async def approve(
     usd: Annotated[float | None, typer.Option(help="USD to add to a spent budget.")] = None,
     arguments: Annotated[
         str | None,
-        typer.Option(metavar="JSON", help='Corrects the call, as in {"amount": 5}. JSON or @file.'),
+        typer.Option(
+            metavar="JSON",
+            help='Arguments that replace those of the tool call, such as {"amount": 5}. JSON or @file.',
+        ),
     ] = None,
     by: By = None,
     note: Note = None,
     json: Json = False,
 ) -> None:
-    """Approve an action, or top a budget up."""
+    """Approve what a hold asks for, or add to a budget that has run out."""
     from retinue.cli.inputs import read_input
 
     await _answer(
@@ -76,20 +81,25 @@ async def approve(
 
 @blocking
 async def reject(hold_id: HoldId, by: By = None, note: Note = None, json: Json = False) -> None:
-    """End the task as rejected. If it is about a call that an agent can do without, the agent is told instead."""
+    """Reject a hold, which ends its task.
+
+    If the hold is about a call that an agent can do without, the agent is told instead, and the task goes on.
+    """
     await _answer(hold_id, "reject", by, json, note=note)
 
 
 @blocking
 async def retry(hold_id: HoldId, by: By = None, note: Note = None, json: Json = False) -> None:
-    """Try a failed step again, or make a write that you have found did not act."""
+    """Run a failed step again, or repeat a write in doubt once you have found that it did not happen."""
     await _answer(hold_id, "retry", by, json, note=note)
 
 
 @blocking
 async def resolve(
     hold_id: HoldId,
-    data: Annotated[str | None, typer.Option(help="JSON, text, @file, or - for standard input.")] = None,
+    data: Annotated[
+        str | None, typer.Option(help="The answer or the result: JSON, text, @file, or - for standard input.")
+    ] = None,
     by: By = None,
     note: Note = None,
     json: Json = False,

@@ -59,14 +59,18 @@ async def tasks(
     tenant: OfTenant = None,
     status: Annotated[
         Literal["running", "waiting", "success", "rejected", "failed", "cancelled"] | None,
-        typer.Option(help="Only those with this status."),
+        typer.Option(help="List only the tasks with this status."),
     ] = None,
     feedback: Annotated[
-        Literal["good", "bad"] | None, typer.Option(help="Only those that people have rated so.")
+        Literal["good", "bad"] | None,
+        typer.Option(help="List only the tasks that people have given this rating."),
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many to list.")] = 20,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="The most tasks to list.")] = 20,
     export: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write them as cases for `eval`: .jsonl.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write the tasks to this .jsonl file, as cases for `retinue eval`."
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
@@ -102,7 +106,7 @@ async def _export(file: Path, **filters: Any) -> None:
     from retinue.trials.export import check_target, write_rows
 
     if file.suffix.lower() != ".jsonl":
-        raise RetinueError("cases keep their types only in a .jsonl file")
+        raise RetinueError("--export needs a .jsonl file, since no other format keeps the cases' types")
     check_target(file)
     async with connected() as client:
         cases = await client.cases(**filters)
@@ -125,11 +129,12 @@ async def trace(
         bool, typer.Option("--prompts", help="Show each model call's prompt and reply.")
     ] = False,
     step: Annotated[
-        str | None, typer.Option(metavar="ID", help="The same, for this step or path only.")
+        str | None,
+        typer.Option(metavar="ID", help="Show the prompts and replies of one step, given by its id or path."),
     ] = None,
     json: Json = False,
 ) -> None:
-    """Show a task as a tree, with its decisions, and time, tokens and cost per step."""
+    """Show a task as a tree of its steps and decisions, with the time, tokens and cost of each step."""
     if prompts or step:
         await _show_prompts(id, step, json=json)
         return
@@ -182,15 +187,20 @@ def describe_span(span: "Span") -> Text:
 @blocking
 async def cost(
     by: Annotated[
-        Literal["team", "agent", "model", "day", "tenant"], typer.Option(help="One row for each.")
+        Literal["team", "agent", "model", "day", "tenant"], typer.Option(help="What to group the totals by.")
     ] = "agent",
     team: OfTeam = None,
     tenant: OfTenant = None,
-    task: Annotated[str | None, typer.Option(metavar="ID", help="Only this task's.")] = None,
-    since: Annotated[str | None, typer.Option(metavar="DURATION", help="Such as 24h or 7d.")] = None,
+    task: Annotated[str | None, typer.Option(metavar="ID", help="Count only the calls of this task.")] = None,
+    since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="Count only the calls made within this time, such as 24h or 7d."
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Sum up calls, tokens and USD."""
+    """Show the total model calls, tokens and cost in USD."""
     async with connected() as client:
         rows = await client.cost(by, team=team, tenant=tenant, trace_id=task, since=since)
     if json:
@@ -222,16 +232,19 @@ async def sql(
 
 @blocking
 async def verify(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="One task. By default, all.")] = None,
+    id: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="The id of one task to check. Default: all tasks.")
+    ] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Only tasks of the last 24h, say.")
+        str | None,
+        typer.Option(metavar="DURATION", help="Check only the tasks from within this time, such as 24h."),
     ] = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="First restore missing events from Temporal.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Find events that were changed, removed, inserted or reordered. Exits 1 if there are any."""
+    """Check the ledger for events that were changed, removed, inserted or reordered. Exits 1 if there are any."""
     async with connected() as client:
         report = await client.verify(id, since=since, repair=repair)
     if json:
@@ -261,8 +274,11 @@ async def verify(
 
 @blocking
 async def expire(
-    older_than: Annotated[str, typer.Option(metavar="DURATION", help="Such as 30d.")], by: By = None
+    older_than: Annotated[
+        str, typer.Option(metavar="DURATION", help="Erase the bodies that are older than this, such as 30d.")
+    ],
+    by: By = None,
 ) -> None:
-    """Erase old message bodies, now and for good. Costs and the audit of tools stay."""
+    """Permanently erase old message bodies from the ledger. Costs and the audit of tool calls stay."""
     async with connected() as client:
         print_text(f"Erased {await client.expire(older_than, by=who(by)):,} bodies.")

@@ -10,7 +10,8 @@ from retinue.cli.output import print_text, protect_stdout
 
 
 def login(
-    team: TeamPath, server: Annotated[str, typer.Argument(help="The name of an entry under `mcp`.")]
+    team: TeamPath,
+    server: Annotated[str, typer.Argument(help="The server's name under `mcp` in the team file.")],
 ) -> None:
     """Sign in to an MCP server in a browser. This machine's workers then use that account."""
     from mcp.client import oauth
@@ -27,7 +28,7 @@ def login(
         )
     try:
         if not isinstance(auth := auth_for(servers[server], oauth.authorize_in_browser), oauth.UserAuth):
-            raise RetinueError(f"`{server}` needs no person to sign in; for that, give it `oauth: true`")
+            raise RetinueError(f"`{server}` is not set up for a person to sign in; give it `oauth: true`")
         asyncio.run(auth.authorize())
     except (oauth.OAuthError, ValueError) as error:
         raise RetinueError(f"signing in to `{server}` failed: {error}") from None

@@ -12,7 +12,9 @@ from retinue.cli.options import Model, Tenant, blocking, connected, who
 async def mcp(
     teams: Annotated[
         list[str],
-        typer.Argument(metavar="TEAM...", help="Paths, which bring their workers, or served names."),
+        typer.Argument(
+            metavar="TEAM...", help="The paths of teams, or the names of teams that workers serve."
+        ),
     ],
     tenant: Tenant = "default",
     model: Model = None,

@@ -14,17 +14,26 @@ from retinue.cli.output import complain, print_json, print_rows, print_text, pro
 if TYPE_CHECKING:
     from retinue.client.memory import Memory
 
-app = typer.Typer(no_args_is_help=True, help="Add, search and retract knowledge; erase a tenant.")
+app = typer.Typer(
+    no_args_is_help=True, help="Add, search and retract a team's knowledge, or erase a tenant's memory."
+)
 
-Team = Annotated[str, typer.Argument(metavar="TEAM", help="A team's path, or a served team's name.")]
+Team = Annotated[
+    str, typer.Argument(metavar="TEAM", help="The path of a team, or the name of one that a worker serves.")
+]
 Tenant = Annotated[
-    str | None, typer.Option("--tenant", metavar="NAME", help="Whose memory. Default: `default`.")
+    str | None,
+    typer.Option("--tenant", metavar="NAME", help="The tenant whose memory to use. Default: `default`."),
 ]
-AllTenants = Annotated[bool, typer.Option("--all-tenants", help="The knowledge that every tenant sees.")]
+AllTenants = Annotated[bool, typer.Option("--all-tenants", help="Use the knowledge that all tenants share.")]
 Agent = Annotated[
-    str | None, typer.Option(metavar="NAME", help="This agent's private memory, not knowledge.")
+    str | None,
+    typer.Option(metavar="NAME", help="Use this agent's private memory instead of the team's knowledge."),
 ]
-Task = Annotated[str | None, typer.Option(metavar="ID", help="This task's case memory, not knowledge.")]
+Task = Annotated[
+    str | None,
+    typer.Option(metavar="ID", help="Use this task's case memory instead of the team's knowledge."),
+]
 
 
 @asynccontextmanager
@@ -44,7 +53,7 @@ async def add(
         list[Path],
         typer.Argument(
             metavar="PATH...",
-            help="Texts, documents and tables, or folders of them.",
+            help="The text files, documents and tables to import, or folders of them.",
         ),
     ],
     tenant: Tenant = None,
@@ -54,7 +63,7 @@ async def add(
     by: By = None,
     json: Json = False,
 ) -> None:
-    """Import files as knowledge. Run again, it changes only what has changed."""
+    """Import files into a team's knowledge. Importing them again stores only what has changed."""
     async with _open_memory(team, by, tenant=tenant, all_tenants=all_tenants) as memory:
         with progress_bar() as progress:
             report = await memory.add(*paths, encoding=encoding, restore=restore, progress=progress)
@@ -95,17 +104,22 @@ async def add(
 @blocking
 async def search(
     team: Team,
-    query: Annotated[str, typer.Argument(help="With none, the newest entries.")] = "",
+    query: Annotated[
+        str, typer.Argument(help="What to search for. Without it, the newest entries are listed.")
+    ] = "",
     tenant: Tenant = None,
-    limit: Annotated[int, typer.Option(min=1, max=1000)] = 5,
-    prefix: Annotated[str, typer.Option(help="Only keys that start so.")] = "",
-    entity: Annotated[str, typer.Option(help="Only entries about this.")] = "",
-    within: Annotated[str | None, typer.Option(metavar="DURATION", help="Only those this fresh.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=1000, help="The most entries to list.")] = 5,
+    prefix: Annotated[str, typer.Option(help="Find only entries whose key starts with this.")] = "",
+    entity: Annotated[str, typer.Option(help="Find only entries about this entity.")] = "",
+    within: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Find only entries written within this time, such as 7d."),
+    ] = None,
     agent: Agent = None,
     task: Task = None,
     json: Json = False,
 ) -> None:
-    """Search by keywords and meaning together."""
+    """Search a team's memory by keywords and meaning together."""
     async with _open_memory(team, tenant=tenant, agent=agent, task=task) as memory:
         with progress_bar() as progress:
             hits = await memory.search(
@@ -125,14 +139,14 @@ async def search(
 @blocking
 async def related(
     team: Team,
-    question: str,
+    question: Annotated[str, typer.Argument(help="A text that names the entities to start from.")],
     tenant: Tenant = None,
-    hops: Annotated[int, typer.Option(min=1, max=4)] = 3,
+    hops: Annotated[int, typer.Option(min=1, max=4, help="The most relations to follow in a row.")] = 3,
     agent: Agent = None,
     task: Task = None,
     json: Json = False,
 ) -> None:
-    """Follow relations from the things that a question names."""
+    """List the entities that relations in memory connect to those that a question names."""
     async with _open_memory(team, tenant=tenant, agent=agent, task=task) as memory:
         leads = await memory.related(question, hops=hops)
     if json:
@@ -149,14 +163,17 @@ async def related(
 @blocking
 async def history(
     team: Team,
-    key: Annotated[str | None, typer.Argument(help="With none, the latest changes.")] = None,
+    key: Annotated[
+        str | None,
+        typer.Argument(help="An entry's key. Without it, the latest changes to all entries are shown."),
+    ] = None,
     tenant: Tenant = None,
-    limit: Annotated[int, typer.Option(min=1, max=1_000_000)] = 100,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="The most versions to list.")] = 100,
     agent: Agent = None,
     task: Task = None,
     json: Json = False,
 ) -> None:
-    """Show each version, with its author and its source."""
+    """Show the versions of an entry, each with its author and the task that it came from."""
     async with _open_memory(team, tenant=tenant, agent=agent, task=task) as memory:
         rows = await memory.history(key, limit=limit)
     if json:
@@ -174,7 +191,7 @@ async def history(
 @blocking
 async def retract(
     team: Team,
-    key: str,
+    key: Annotated[str, typer.Argument(help="The key of the entry to withdraw.")],
     tenant: Tenant = None,
     all_tenants: AllTenants = False,
     agent: Agent = None,
@@ -191,8 +208,8 @@ async def retract(
 @app.command()
 @blocking
 async def erase(
-    tenant: Annotated[str, typer.Argument(help="The tenant.")],
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    tenant: Annotated[str, typer.Argument(help="The tenant whose memory to erase.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
     by: By = None,
 ) -> None:
     """Delete all of a tenant's memory and cached answers, in every team. It cannot be undone."""

@@ -17,16 +17,23 @@ from retinue.cli.output import print_json, print_rows, print_text, protect_stdou
 @blocking
 async def signal(
     task_id: TaskId,
-    name: Annotated[str, typer.Argument(help="What a `wait_for` step names.")],
-    data: Annotated[str | None, typer.Argument(help="JSON, text, @file, or - for standard input.")] = None,
+    name: Annotated[str, typer.Argument(help="The signal's name, as in the `wait_for` step.")],
+    data: Annotated[
+        str | None, typer.Argument(help="The signal's data: JSON, text, @file, or - for standard input.")
+    ] = None,
     id: Annotated[
         str | None,
-        typer.Option(help="Signals with one id are taken once. Default: those with the same data."),
+        typer.Option(
+            help="The signal's id. The task ignores a repeat of an id. Without an id, it ignores a repeat of the same "
+            "data."
+        ),
     ] = None,
-    key: Annotated[str | None, typer.Option(help="Only a step with this key may take it.")] = None,
+    key: Annotated[
+        str | None, typer.Option(help="Deliver the signal only to a step that waits with this key.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Send a task the data that it waits for, or will wait for."""
+    """Send a task a signal, with the data that one of its steps waits for or will wait for."""
     from retinue.cli.inputs import read_input
 
     payload = read_input(data)
@@ -43,17 +50,20 @@ async def signal(
 @blocking
 async def undo(
     id: TaskId,
-    plan: Annotated[bool, typer.Option("--plan", help="Show the plan, and do nothing.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="Show what would be undone, and do nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
     team: Annotated[
-        str | None, typer.Option(help="A path or a name. Default: the task's team, as it is now.")
+        str | None,
+        typer.Option(
+            help="The path or name of the team to use. Default: the current version of the task's team."
+        ),
     ] = None,
     by: By = None,
     detach: Detach = False,
     wait: Wait = False,
     json: Json = False,
 ) -> None:
-    """Undo the writes of a task that has ended, the newest first. It shows the plan, and asks."""
+    """Undo the writes of a task that has ended, the newest first. It first shows the plan and asks you to confirm."""
     from retinue.schemas.errors import RetinueError
 
     async with connected() as client:
@@ -70,7 +80,7 @@ async def undo(
                 | {"note": "in doubt, so a person is asked first" if it.is_in_doubt else ""}
                 for it in planned
             ]
-            print_rows(rows, empty="No write of the task stands.")
+            print_rows(rows, empty="The task has no writes left to undo.")
         if plan:
             return
         if (count := sum(bool(it.undo) for it in planned)) and not yes:

@@ -17,7 +17,7 @@ app = typer.Typer()
 @app.callback(invoke_without_command=True)
 @blocking
 async def schedule(context: typer.Context, json: Json = False) -> None:
-    """List schedules; start a team's tasks by the clock."""
+    """List the schedules that start tasks at set times, or add or change one."""
     if context.invoked_subcommand is not None:
         return
     async with connected() as client:
@@ -34,15 +34,27 @@ async def schedule(context: typer.Context, json: Json = False) -> None:
 @app.command()
 @blocking
 async def add(
-    team: Annotated[str, typer.Argument(help="A team's path or name.")],
-    input: Annotated[str | None, typer.Argument(help="JSON, text, @file, or - for standard input.")] = None,
-    cron: Annotated[str | None, typer.Option(metavar="EXPR", help="Such as '0 9 * * MON-FRI'.")] = None,
-    every: Annotated[str | None, typer.Option(metavar="DURATION", help="Such as 10m.")] = None,
-    timezone: Annotated[str, typer.Option(help="For --cron, such as Asia/Shanghai.")] = "UTC",
-    id: Annotated[str | None, typer.Option(help="Default: the team's name.")] = None,
-    tenant: Annotated[str, typer.Option(help="Whose tasks these are.")] = "default",
+    team: Annotated[str, typer.Argument(help="The path or name of the team to run.")],
+    input: Annotated[
+        str | None, typer.Argument(help="Each task's input: JSON, text, @file, or - for standard input.")
+    ] = None,
+    cron: Annotated[
+        str | None,
+        typer.Option(
+            metavar="EXPR", help="When to start tasks, as a cron expression such as '0 9 * * MON-FRI'."
+        ),
+    ] = None,
+    every: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="The interval between tasks, such as 10m. Give this or --cron."
+        ),
+    ] = None,
+    timezone: Annotated[str, typer.Option(help="The time zone of --cron, such as Asia/Shanghai.")] = "UTC",
+    id: Annotated[str | None, typer.Option(help="The schedule's id. Default: the team's name.")] = None,
+    tenant: Annotated[str, typer.Option(help="The tenant that the tasks belong to.")] = "default",
 ) -> None:
-    """Start a task at each such time, unless the last one is still running."""
+    """Add a schedule that starts a team's tasks. It skips a time at which its last task is still running."""
     from retinue.cli.inputs import read_input
     from retinue.teams.load import is_path
 
@@ -69,7 +81,7 @@ def _add_command(order: "Order", help_text: str, done: str) -> None:
         print_text(f"The schedule `{id}` is {done}.")
 
 
-_add_command("pause", "Start no tasks until it is resumed.", "paused")
-_add_command("resume", "Start tasks again.", "resumed")
-_add_command("trigger", "Start a task now, unless the last one is still running.", "triggered")
+_add_command("pause", "Pause a schedule, so that it starts no tasks until it is resumed.", "paused")
+_add_command("resume", "Let a paused schedule start tasks again.", "resumed")
+_add_command("trigger", "Start a schedule's task now, unless its last one is still running.", "triggered")
 _add_command("remove", "Delete a schedule. A task that it has started goes on.", "removed")

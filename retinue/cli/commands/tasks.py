@@ -20,19 +20,32 @@ if TYPE_CHECKING:
     from retinue.schemas.hold import Hold
     from retinue.teams.load import LoadedTeam
 
-Detach = Annotated[bool, typer.Option("--detach", help="Print the id and leave it to the workers.")]
-Wait = Annotated[bool, typer.Option("--wait", help="Stay through holds, which others answer.")]
+Detach = Annotated[
+    bool,
+    typer.Option("--detach", help="Start the task, print its id and exit. A separate worker has to run it."),
+]
+Wait = Annotated[
+    bool,
+    typer.Option("--wait", help="When the task opens a hold, keep waiting until someone else answers it."),
+]
 
 
 @blocking
 async def run(
     team: TeamOrName,
-    input: Annotated[str | None, typer.Argument(help="JSON, text, @file, or - for standard input.")] = None,
+    input: Annotated[
+        str | None, typer.Argument(help="The task's input: JSON, text, @file, or - for standard input.")
+    ] = None,
     id: Annotated[
-        str | None, typer.Option(help="If a task has this id, attach to it and start none.")
+        str | None,
+        typer.Option(
+            help="The task's id. If a task already has it, follow that task instead of starting one."
+        ),
     ] = None,
     tenant: TenantIfNew = None,
-    priority: Annotated[Literal["normal", "urgent"], typer.Option(help="Urgent work goes first.")] = "normal",
+    priority: Annotated[
+        Literal["normal", "urgent"], typer.Option(help="The task's priority. Urgent work goes first.")
+    ] = "normal",
     detach: Detach = False,
     wait: Wait = False,
     model: Model = None,
@@ -81,24 +94,39 @@ async def _check_it_can_be_followed(client: "Client", target: "str | LoadedTeam"
 async def fork(
     original: TaskId,
     start: Annotated[
-        str | None, typer.Option("--from", metavar="STEP", help="The first step to run: an id or a path.")
+        str | None,
+        typer.Option("--from", metavar="STEP", help="The id or path of the first step to run again."),
     ] = None,
     edits: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="STEP=DATA", help="A step's result: JSON, text or @file."),
+        typer.Option(
+            "--set",
+            metavar="STEP=DATA",
+            help="Replace a step's result with DATA: JSON, text or @file. Repeatable.",
+        ),
     ] = None,
     team: Annotated[
-        str | None, typer.Option(help="A path or a name. Default: the original's team, as it is now.")
+        str | None,
+        typer.Option(
+            help="The path or name of the team to use. Default: the current version of the original's team."
+        ),
     ] = None,
-    model: Annotated[str | None, typer.Option(metavar="PROVIDER:NAME", help="Serves every agent.")] = None,
-    input: Annotated[str | None, typer.Option(help="In place of the original's.")] = None,
-    id: Annotated[str | None, typer.Option(help="For the new task.")] = None,
-    dry: Annotated[bool, typer.Option("--dry", help="Run no write, and ask nobody.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="PROVIDER:NAME", help="A model that replaces every agent's own.")
+    ] = None,
+    input: Annotated[
+        str | None, typer.Option(help="An input that replaces the original's: JSON, text or @file.")
+    ] = None,
+    id: Annotated[str | None, typer.Option(help="The id of the new task.")] = None,
+    dry: Annotated[
+        bool,
+        typer.Option("--dry", help="Make a dry run, which calls no tool that writes and asks no person."),
+    ] = False,
     detach: Detach = False,
     wait: Wait = False,
     json: Json = False,
 ) -> None:
-    """Run a task again from one step on, with the results before it reused. It asks before repeating a write."""
+    """Run a task again from one step on, reusing the earlier steps' results. It asks before repeating a write."""
     from retinue.cli.inputs import read_input
     from retinue.schemas.errors import RetinueError
 
@@ -141,7 +169,7 @@ async def start_and_follow(
     from retinue.schemas.errors import RetinueError
 
     if wait and detach:
-        raise RetinueError("--wait stays and --detach leaves; give one of them")
+        raise RetinueError("--wait and --detach cannot be used together; give one of them")
     own_worker = client.brings_worker(target) and not detach
     if own_worker and not isinstance(target, str):
         mention_the_model(target)

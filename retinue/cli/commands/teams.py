@@ -20,10 +20,12 @@ _GENERATED = ("__pycache__", ".demo", "shop.db", "orders.db", ".pytest_cache")
 
 
 def new(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A new or empty folder to write the team to.")
+    ],
     example: Annotated[str, typer.Option(metavar="NAME", help="The example to start from.")] = "support",
 ) -> None:
-    """Write a working team."""
+    """Create a working team in a folder, from one of the examples."""
     from retinue.schemas.errors import RetinueError, suggest
     from retinue.teams.json_schema import FILE_NAME, team_schema
 
@@ -51,12 +53,16 @@ def new(
 
 def check(
     teams: Annotated[
-        list[str], typer.Argument(metavar="TEAM...", help="Several show cycles of topics among them.")
+        list[str],
+        typer.Argument(
+            metavar="TEAM...",
+            help="The paths of the teams to check. Give several to also find cycles of messages among them.",
+        ),
     ],
     model: Model = None,
     json: Json = False,
 ) -> None:
-    """Find a team's faults, each as `file:line: problem; remedy`."""
+    """Check teams without running them, and print each fault as `file:line: problem; remedy`."""
     from retinue.teams.load import warnings_on
     from retinue.teams.problems import TeamError
 
@@ -79,7 +85,10 @@ def check(
 
 def graph(
     team: TeamPath,
-    format: Annotated[Literal["text", "mermaid"], typer.Option(help="GitHub draws Mermaid.")] = "text",
+    format: Annotated[
+        Literal["text", "mermaid"],
+        typer.Option(help="Print a text tree, or a Mermaid diagram, which GitHub can draw."),
+    ] = "text",
     model: Model = None,
 ) -> None:
     """Draw a team's flow."""
@@ -120,5 +129,5 @@ def resolve_team(team: str, model: str | None) -> "str | LoadedTeam":
 def mention_the_model(team: "LoadedTeam") -> None:
     if team.defaulted:
         say(
-            "The smallest local model serves. For a better one: --model openai:gpt-6.1-terra, or RETINUE_MODEL."
+            "Using the smallest local model. For a better one: --model openai:gpt-6.1-terra, or RETINUE_MODEL."
         )

@@ -17,16 +17,18 @@ from retinue.schemas.errors import RetinueError
 
 
 def worker(
-    teams: Annotated[list[str], typer.Argument(metavar="TEAM...", help="Teams' files or folders.")],
+    teams: Annotated[
+        list[str], typer.Argument(metavar="TEAM...", help="The files or folders of the teams to serve.")
+    ],
     model: Model = None,
     metrics: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics at this address.")
     ] = None,
     reload: Annotated[
-        bool, typer.Option("--reload", help="For development: start again when a team's folder changes.")
+        bool, typer.Option("--reload", help="Restart when a team's folder changes. Meant for development.")
     ] = False,
 ) -> None:
-    """Serve teams until stopped. Ctrl-C or SIGTERM lets the calls in flight finish."""
+    """Run the tasks of these teams until stopped. Ctrl-C or SIGTERM lets the calls in flight finish."""
     if not reload:
         _serve(teams, model, metrics)
         return

@@ -40,11 +40,20 @@ if TYPE_CHECKING:
 @blocking
 async def batch(
     team: TeamOrName,
-    file: Annotated[Path, typer.Argument(help="CSV, TSV, Excel or JSON Lines, with a task in each row.")],
+    file: Annotated[
+        Path, typer.Argument(help="A CSV, TSV, Excel or JSON Lines file with one task's input in each row.")
+    ],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For the results: .csv, .tsv, .xlsx or .jsonl.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the results to this .csv, .tsv, .xlsx or .jsonl file."),
     ] = None,
-    id: Annotated[str | None, typer.Option(help="A row runs once under an id. Default: TEAM-FILE.")] = None,
+    id: Annotated[
+        str | None,
+        typer.Option(
+            help="The batch's id. Each row runs only once under it, so a new id runs them all again. Default: "
+            "TEAM-FILE."
+        ),
+    ] = None,
     tenant: Tenant = "default",
     concurrency: Concurrency = 8,
     tokens: Tokens = None,
@@ -59,12 +68,16 @@ async def batch(
         bool, typer.Option("--preview", help="Show how each row is read, and run nothing.")
     ] = False,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Fork the rows that failed before.")
+        bool,
+        typer.Option(
+            "--retry-failed",
+            help="Run the rows that failed before again, reusing their steps that succeeded.",
+        ),
     ] = False,
     model: Model = None,
     json: Json = False,
 ) -> None:
-    """Run a task for each row of a file. Run again, it does only what is left."""
+    """Run a task for each row of a file. If you run it again, it does only the rows that are left."""
     from retinue.schemas.errors import RetinueError
     from retinue.schemas.team_file.budget import Budget
     from retinue.trials.cases import read_cases

@@ -35,29 +35,58 @@ async def eval(
     teams: Annotated[
         list[str],
         typer.Argument(
-            metavar="TEAM...", help="The first is the baseline. TEAM@provider:name swaps its model."
+            metavar="TEAM...",
+            help="The teams to compare. The first is the baseline. Write TEAM@provider:name to run a team with another"
+            " model.",
         ),
     ],
     cases: Annotated[
-        Path, typer.Option(metavar="FILE", help="Rows of inputs, each with the answer to expect.")
+        Path,
+        typer.Option(
+            metavar="FILE", help="A file with one case in each row: an input and the expected answer."
+        ),
     ],
-    expected: Annotated[str | None, typer.Option(metavar="COLUMN", help="Default: `expected`.")] = None,
+    expected: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="The column that has the expected answer. Default: `expected`."),
+    ] = None,
     field: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The result's field that has to match.")
+        str | None,
+        typer.Option(metavar="NAME", help="The field of the result that has to match the expected answer."),
     ] = None,
     score: Annotated[
-        str | None, typer.Option(metavar="EXPR", help="Over input, output and expected.")
+        str | None,
+        typer.Option(
+            metavar="EXPR",
+            help="An expression over `input`, `output` and `expected` that is true for a right answer.",
+        ),
     ] = None,
     judge: Annotated[
-        str | None, typer.Option(metavar="TEAM", help="Takes those three, and gives `passed`.")
+        str | None,
+        typer.Option(
+            metavar="TEAM",
+            help="A team that judges each answer. It is given `input`, `output` and `expected`, and returns `passed`.",
+        ),
     ] = None,
-    to_person: Annotated[str | None, typer.Option(metavar="EXPR", help="A result that is no answer.")] = None,
+    to_person: Annotated[
+        str | None,
+        typer.Option(
+            metavar="EXPR",
+            help="An expression that is true of a result that leaves the case to a person. Such a case counts as not "
+            "right.",
+        ),
+    ] = None,
     threshold: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Exit 1 if the last team's accuracy is lower.")
+        float | None, typer.Option(min=0, max=1, help="Exit 1 if the last team's accuracy is below this.")
     ] = None,
-    live: Annotated[bool, typer.Option("--live", help="Really run writes, and publish.")] = False,
+    live: Annotated[
+        bool,
+        typer.Option(
+            "--live", help="Really call tools that write, and publish messages. Default: a dry run."
+        ),
+    ] = False,
     report: Html = None,
-    id: Annotated[str | None, typer.Option(help="Go on with this evaluation.")] = None,
+    id: Annotated[str | None, typer.Option(help="The id of an earlier evaluation to continue.")] = None,
     tenant: Tenant = "default",
     concurrency: Concurrency = 8,
     tokens: Tokens = None,

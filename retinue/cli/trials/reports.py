@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 
 Html = Annotated[
-    Path | None, typer.Option("--report", metavar="FILE", help="The HTML report. Default: ID.html.")
+    Path | None,
+    typer.Option("--report", metavar="FILE", help="Where to write the HTML report. Default: ID.html."),
 ]
 
 

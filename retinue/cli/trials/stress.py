@@ -18,17 +18,38 @@ from retinue.cli.trials.reports import Html, check_report, show
 @blocking
 async def stress(
     team: TeamOrName,
-    rounds: Annotated[int, typer.Option(min=1, max=10_000, help="In each conversation.")] = 10,
-    copies: Annotated[int, typer.Option(min=1, max=100, help="At once, on one memory, in `breadth`.")] = 5,
+    rounds: Annotated[
+        int, typer.Option(min=1, max=10_000, help="The number of rounds in each conversation.")
+    ] = 10,
+    copies: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=100,
+            help="How many conversations the `breadth` suite runs at once, on one shared memory.",
+        ),
+    ] = 5,
     chaos: Annotated[
-        float, typer.Option(min=0, max=1, help="The share of rounds that disturb, in `chaos`.")
+        float,
+        typer.Option(
+            min=0, max=1, help="The share of rounds in which the `chaos` suite tries to derail the team."
+        ),
     ] = 0.4,
     suite: Annotated[
-        list[str] | None, typer.Option(help="depth, breadth or chaos. Default: all three.")
+        list[str] | None,
+        typer.Option(help="A suite to run: depth, breadth or chaos. Repeatable. Default: all three."),
     ] = None,
-    seed: int = 0,
-    messages: Annotated[Path | None, typer.Option(metavar="FILE", help="Requests, as for `batch`.")] = None,
-    guards: Annotated[bool, typer.Option(help="Without them, it shows what the harness detects.")] = True,
+    seed: Annotated[int, typer.Option(help="The seed for the test's random choices.")] = 0,
+    messages: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A file of requests to send, one in each row, as for `batch`."),
+    ] = None,
+    guards: Annotated[
+        bool,
+        typer.Option(
+            help="Keep the engine's checks of roles on. Turn them off to see which violations the test detects."
+        ),
+    ] = True,
     report: Html = None,
     column: Column = None,
     encoding: Encoding = None,

@@ -34,9 +34,13 @@ class Forks(Tasks, Memories):
         id: str | None = None,
         **options: Any,
     ) -> TaskHandle:
-        """Start a task that reuses another's results from before the step `start`, and before any in `edits`.
+        """Run the task `original` again as a new task, reusing the results of its earlier steps.
 
-        With neither, it reuses every step that succeeded. `options` are those of `start`, and `input`.
+        `start` is the first step to run again, and `edits` maps steps to results that replace theirs. Results from
+        before those steps are reused. With neither, every step that succeeded is reused.
+
+        `team` defaults to the original's. `options` takes a new `input`, and the arguments of `Client.start`, such
+        as `model` and `trial="dry"`.
         """
         database = await self.services.database()
         if await self._is_running(original):

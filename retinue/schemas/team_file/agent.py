@@ -28,13 +28,13 @@ from retinue.schemas.team_file.llm import Llm, LlmOrName
 
 class BreakerSettings(Section):
     refusals: int | None = Field(None, ge=1, le=50)
-    """Declining in this many tasks in a row pauses it. By default, declining never does."""
+    """The agent is paused once its model declines in this many tasks in a row. By default, it never is."""
     errors: int = Field(5, ge=1, le=50)
-    """This many in a row pause it."""
+    """The agent is paused after this many errors in a row."""
     pause: Seconds = 600
-    """How long it then gets no request."""
+    """How long a paused agent gets no requests."""
     freeze_when: Expression | None = None
-    """If true of an `output`, it gets no request until a person releases it."""
+    """An expression over `output`. If it is true, the agent gets no requests until a person releases it."""
 
 
 def _bound(value: Any) -> Any:
@@ -49,7 +49,7 @@ class Grant(Section):
     bind: dict[str, Annotated[Template, BeforeValidator(_bound)]] = Field(default_factory=dict)
     """Arguments that the engine computes, each from an expression."""
     approval: Expression | None = None
-    """If true of a call, a person has to approve it."""
+    """`true`, or an expression that says which calls a person has to approve."""
     undo: str | None = omitted(None)
     """The tool that undoes a call if the work fails. By default, the one that the tool itself names."""
     max: Seconds | None = omitted(None)
@@ -65,48 +65,49 @@ Grants = list[Annotated[Grant, Shorthand(_granted)]]
 
 class Agent(Section):
     name: Name
+    """The name by which steps refer to the agent."""
     role: str = ""
-    """Its title, for the system prompt."""
+    """The agent's title, for its system prompt."""
     description: str = ""
-    """What it does, for the system prompt and for supervisors."""
+    """What the agent does. It goes into its system prompt, and supervisors read it."""
     instructions: str = ""
-    """A template, for the system prompt."""
+    """A template for further instructions in the agent's system prompt."""
     llm: LlmOrName = Field(default_factory=Llm)
-    """Merged over the team's."""
+    """The agent's model, as `provider:name` or as settings. Settings that it leaves out come from the team's `llm`."""
     tools: Grants = Field(default_factory=list)
-    """Its grants. It can call nothing else."""
+    """The tools that the agent is granted. A call of any other is denied."""
     output_schema: Schema = None
-    """The shape of its answer. By default, text."""
+    """The shape of the agent's answer. By default, text."""
     checks: list[Expression] = Field(default_factory=list)
-    """Expressions over `output` and `args` that must hold."""
+    """Expressions over `output` and `args`. An answer is refused unless all are true."""
     forbid: list[str] = Field(default_factory=list)
-    """RE2 patterns that must not appear in its answer."""
+    """RE2 patterns. An answer that contains one is refused."""
     budget: Budget = Field(default_factory=Budget)
-    """Over all its steps in one task."""
+    """The most that the agent may spend, over all its steps in one task."""
     retries: Count = 2
-    """Further attempts, shared by errors in a row and refused answers."""
+    """How many further attempts the agent gets. Errors in a row and refused answers both use them up."""
     timeout: Seconds = 120
-    """For one request."""
+    """The time limit for one model request."""
     stream_timeout: Seconds = omitted(60)
     """For a streamed reply, the longest silence once its text has begun."""
     max_turns: int | None = Field(None, ge=1)
-    """The cap on replies that call tools, in one step. By default 50."""
+    """The most replies with tool calls that the agent may give in one step. By default 50."""
     history: bool = omitted(True)
-    """In a conversation, it remembers the earlier rounds."""
+    """Whether the agent remembers the earlier rounds of a conversation."""
     breaker: BreakerSettings = Field(default_factory=BreakerSettings)
-    """When to stop giving it work."""
+    """When to pause or freeze the agent, so that it gets no more work."""
     cache: CacheSettings | None = None
-    """Lets an earlier answer stand in for a request."""
+    """Reuses an earlier answer to the same input, instead of asking the model."""
     rules: list[Rule] = Field(default_factory=list)
-    """For the prompt. The engine enforces their `forbid` and `check`."""
+    """Rules for the agent's prompt. The engine enforces only their `forbid` and `check`."""
     states: dict[Name, RoleState] = Field(default_factory=dict)
-    """What it may do in each state. It starts in the first."""
+    """The agent's states, each with the actions that it may take there. It starts in the first."""
     evidence: Literal["required"] | None = None
-    """Its answers have to cite anchors."""
+    """With `required`, the agent's answers have to cite anchors."""
     accepts_from: Annotated[list[str], OrOne] = Field(default_factory=list)
-    """The only senders that it works for."""
+    """The only senders whose instructions the agent takes: agents' names, or `user`."""
     vision: bool = False
-    """It is shown the images in its input and its tools' results, and a PDF as a file and not only as text."""
+    """Shows the model the images in its input and tool results, and a PDF as a file and not only as text."""
 
     def actions(self) -> Iterator[tuple[str, str, Action]]:
         """Each with its state and its name."""

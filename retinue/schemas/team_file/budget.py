@@ -12,7 +12,9 @@ from retinue.schemas.base import (
 
 class Budget(Section):
     tokens: int | None = Field(None, ge=1)
+    """The most tokens to spend, input and output together."""
     usd: float | None = Field(None, gt=0)
+    """The most to spend in US dollars. The models need known prices."""
 
 
 def smallest(budgets: list[Budget]) -> Budget:

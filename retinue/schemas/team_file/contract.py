@@ -31,17 +31,22 @@ _FULL_WIDTH_TO_ASCII = str.maketrans({chr(code): chr(code - 0xFEE0) for code in 
 
 class Rule(Section):
     rule: str
+    """The rule, in words for the agent's prompt."""
     example: str
+    """An example of following the rule, which also goes into the prompt."""
     forbid: str | None = None
     """An RE2 pattern that must not appear in the answer."""
     check: Expression | None = None
-    """An expression over `output` and `args` that must hold."""
+    """An expression over `output` and `args`. An answer is refused unless it is true."""
 
 
 class Action(Section):
     description: str = ""
+    """What the action does."""
     triggers: Annotated[list[Annotated[str, Field(min_length=1)]], OrOne] = Field(default_factory=list)
+    """The words in a request that call for this action. By default, the action's name."""
     output_schema: Schema = None
+    """The fields that the answer has with this action, besides those of the agent's `output_schema`."""
     to: Annotated[list[Name], OrOne] = Field(default_factory=list)
     """The states that the action may lead to. With none, the state does not change."""
     anchor: Name | None = None
@@ -50,6 +55,7 @@ class Action(Section):
 
 class RoleState(Section):
     actions: dict[Name, Action] = Field(default_factory=dict)
+    """The actions that the agent may take in this state, by name."""
 
 
 class Dispatch(Frozen):

@@ -74,19 +74,19 @@ class Provider(Section):
     api: Api = "openai"
     """The API dialect that the server speaks."""
     base_url: Annotated[str, AfterValidator(_base_url)] = ""
-    """May be left out of an entry that only adds settings to a well-known provider."""
+    """The server's URL. An entry that only adds settings to a well-known provider may leave it out."""
     api_key_env: VariableName | None = None
     """The name of the environment variable that holds the key."""
     headers: Annotated[dict[str, str], AfterValidator(_headers)] = omitted({})
-    """Sent with each request. A value may hold ${VARIABLES}."""
+    """HTTP headers to send with each request. A value may hold ${VARIABLES}."""
     stream: bool | None = omitted(None)
     """True for a server that only streams, or that drops a silent connection. False for one that must not stream."""
     response_format: bool = True
     """False for a server that refuses JSON schemas."""
     requests_per_minute: int | None = Field(None, ge=1)
-    """A cap over all of the team's workers."""
+    """The most requests to send in a minute, over all of the team's workers."""
     concurrency: int | None = Field(None, ge=1)
-    """A cap on requests in flight, over all of the team's workers."""
+    """The most requests in flight at once, over all of the team's workers."""
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
@@ -106,9 +106,13 @@ class Price(Section):
     """USD per million tokens. Cache reads and writes cost the same as input, unless given."""
 
     input: Rate
+    """USD per million input tokens."""
     output: Rate
+    """USD per million output tokens."""
     cache_read: Rate | None = None
+    """USD per million tokens read from the prompt cache. By default, the price of input."""
     cache_write: Rate | None = None
+    """USD per million tokens written to the prompt cache. By default, the price of input."""
 
 
 def _expand_model_name(llm: Any) -> Any:
@@ -138,12 +142,15 @@ class Llm(Section):
     prompt_cache: bool | None = omitted(None)
     """False for a server that refuses to be asked for prompt caching."""
     temperature: float | None = Field(None, ge=0, le=2)
+    """The sampling temperature. Higher values give more varied replies."""
     top_p: float | None = Field(None, ge=0, le=1)
+    """The share of probability that the model samples from."""
     seed: int | None = None
+    """The seed for sampling, for a provider that takes one."""
     extra_body: dict[str, Any] | None = None
-    """Further fields of the request."""
+    """Further fields to add to the body of each request."""
     price: Price | None = None
-    """Overrides the list price."""
+    """The model's price in USD per million tokens, which replaces its list price."""
     rate_limit_wait: Seconds | None = omitted(None)
     """How long a rate limit or an overload is waited out. By default 10 minutes, unless a fallback follows."""
     fallback: "list[LlmOrName] | None" = None

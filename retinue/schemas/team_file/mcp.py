@@ -23,15 +23,17 @@ class OAuth(Section):
     """How to get a server's tokens. With `true`, a person signs in once, with `retinue login`."""
 
     grant: Literal["authorization_code", "client_credentials"] | None = None
-    """By default `client_credentials` if there is a `client_secret`."""
+    """The OAuth grant type. By default `client_credentials` if there is a `client_secret`, else a person signs in."""
     issuer: str = ""
     """The authorization server that the client is registered with. No other is sent its secret."""
     client_id: str = ""
+    """The id of a client that is registered with the `issuer`."""
     client_secret: str = ""
-    """A ${VARIABLE}."""
+    """The client's secret, written as a ${VARIABLE}."""
     scopes: Annotated[list[str], OrOne] = Field(default_factory=list)
+    """The OAuth scopes to ask for."""
     redirect_uri: str = ""
-    """For a registered client that a person signs in with. It has to be on this machine's loopback."""
+    """The redirect URI of a registered client that a person signs in with. It has to be on loopback."""
 
     @property
     def is_a_persons(self) -> bool:
@@ -56,14 +58,21 @@ class McpServer(Section):
     command: Annotated[list[str], Shorthand(_command_as_strings, (_WORDS,), alone=True)] = Field(
         default_factory=list
     )
+    """The program that starts a local server, and its arguments. Give this or `url`."""
     env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables for `command`. A value may hold ${VARIABLES}."""
     url: str = ""
+    """The address of a remote server. Give this or `command`."""
     headers: dict[str, str] = Field(default_factory=dict)
+    """HTTP headers to send to `url`. A value may hold ${VARIABLES}."""
     oauth: Annotated[OAuth, Shorthand(_expand_switch, ({"const": True},))] | None = None
+    """How to get tokens for `url`. With `true`, a person signs in once, with `retinue login`."""
     effects: dict[str, Effect] = Field(default_factory=dict)
-    """A tool that is not listed is a `write`, whatever the server says of it."""
+    """The effect of each tool, by name. A tool that is not listed is a `write`, whatever the server says of it."""
     sensitive: list[str] = Field(default_factory=list)
+    """The tools whose arguments and results are kept out of the ledger."""
     timeout: Seconds = 120
+    """The time limit for one call of a tool."""
 
     @model_validator(mode="after")
     def _check_command_or_url(self) -> Self:

@@ -37,11 +37,11 @@ class Step(Section):
     kind: ClassVar[str]
 
     id: str = ""
-    """The name of the step's result."""
+    """The name by which later steps read this step's result."""
     when: Expression | None = None
-    """If this is false, the step is skipped."""
+    """An expression. If it is false, the step is skipped."""
     input: Template = None
-    """A template, in place of the previous result."""
+    """A template for the step's input. By default, the input is the previous step's result."""
 
     def bodies(self) -> Iterator[tuple[Location, Sequence["Step"]]]:
         """The lists of steps inside this one."""
@@ -75,7 +75,7 @@ class Judged(Section):
     validator: str | None = None
     """An agent that has to pass each result before the flow uses it."""
     review: Review | None = None
-    """Reviews a sample of results after the flow has used them."""
+    """Has agents review a sample of the results, after the flow has used them."""
 
     def judges(self) -> Iterator[tuple[Location, str]]:
         if self.validator is not None:
@@ -90,11 +90,11 @@ class AgentStep(Step, Judged):
     agent: str
     """The agent that takes one turn."""
     requires: list[str] = Field(default_factory=list)
-    """Tools that must have run before its answer counts."""
+    """The tools that must have run before the agent's answer counts."""
     sender: str = Field("", alias="from")
     """The agent whose instruction this step carries out. By default, whoever gave the task."""
     action: str | None = None
-    """The one action of its contract that the agent has to take."""
+    """The one action, of those in its `states`, that the agent has to take."""
     urgent: Expression | None = None
     """If true, the agent's calls get the highest priority."""
 
@@ -139,8 +139,11 @@ class ParallelStep(Step):
 
 class Case(Section):
     when: Expression | None = None
+    """The expression that has to be true for this case to run."""
     then: "Steps | None" = None
+    """The steps to run if `when` is true."""
     otherwise: "Steps | None" = Field(None, alias="else")
+    """The steps to run if no other case is true."""
 
     @model_validator(mode="after")
     def _check_when_or_else(self) -> Self:
@@ -158,7 +161,7 @@ class SwitchStep(Step):
     kind = "switch"
 
     switch: list[Case] = Field(min_length=1)
-    """The first true case runs."""
+    """A list of cases. The first whose `when` is true runs."""
 
     def bodies(self) -> Iterator[tuple[Location, Sequence[Step]]]:
         for index, case in enumerate(self.switch):
@@ -187,9 +190,9 @@ class RepeatStep(Step):
     repeat: "Steps"
     """Steps that run in a loop."""
     until: Expression
-    """Ends the loop, if true after a round."""
+    """An expression that is checked after each round. If it is true, the loop ends."""
     max: int = Field(ge=1)
-    """Reaching this many rounds is `loop_limit`."""
+    """The most rounds to run. Reaching it fails the step with `loop_limit`, unless `on_max` is `continue`."""
     on_max: Literal["fail", "continue"] = omitted("fail")
     """With `continue`, reaching `max` gives the last round's result and a warning."""
 
@@ -215,13 +218,13 @@ class HoldSettings(Section):
     approvers: (
         Annotated[list[Annotated[list[str], Field(min_length=1)]], Shorthand(_expand_tiers, _TIERS)] | None
     ) = None
-    """Tiers of names. Only the current tier may answer."""
+    """Who may answer: a list of names, or several lists that are asked in turn. Only the current tier may answer."""
     notify: Annotated[list[ChannelOrUrl], OrOne] | None = None
-    """Where notices go."""
+    """The channels or URLs that are told when a hold opens."""
     timeout: Seconds | None = None
     """How long each tier has to answer. After the last tier, the hold is rejected."""
     summarizer: str | None = None
-    """An agent that adds two sentences to the briefing."""
+    """An agent that adds two sentences to the briefing that approvers read."""
 
 
 class ApprovalStep(Step, HoldSettings):
@@ -240,6 +243,7 @@ class FailStep(Step):
 
 class TeamWorker(Section):
     team: str
+    """The path of a team that works for the supervisor."""
 
 
 def _expand_worker(worker: Any) -> Any:
@@ -261,9 +265,11 @@ class SupervisorStep(Step, Judged):
     supervisor: str
     """The agent that plans subtasks and merges their results."""
     workers: list[Worker] = Field(min_length=1)
-    """Agents' names, and sub-teams' paths."""
+    """Who may be given subtasks: agents by name, and sub-teams by path."""
     max_subtasks: int = Field(10, ge=1, le=50)
+    """The most subtasks that the supervisor may plan."""
     max_replans: int = Field(1, ge=0, le=10)
+    """How many times the supervisor may plan again."""
     tolerate: Count = 0
     """How many subtasks may fail."""
 
@@ -297,11 +303,11 @@ class HandoffStep(Step):
     kind = "handoff"
 
     handoff: list[str] = Field(min_length=2)
-    """Peers that may pass the task on. The first one starts."""
+    """The agents that may pass the task to each other. The first one starts."""
     max_exchanges: int = Field(6, ge=1, le=100)
-    """The cap on handoffs."""
+    """The most handoffs in this step."""
     max_per_pair: int = Field(3, ge=1)
-    """The cap on handoffs between the same two agents."""
+    """The most handoffs between the same two agents."""
 
     def agents(self) -> Iterator[tuple[Location, str]]:
         return ((("handoff", index), name) for index, name in enumerate(self.handoff))
@@ -328,8 +334,9 @@ class PublishStep(Step):
     publish: Topic
     """The topic to which the step's input is sent."""
     message_kind: Name = Field("event", alias="kind")
+    """A label for the sort of message, which goes in its header."""
     context: Annotated[list[str], OrOne] = Field(default_factory=list)
-    """References, such as a ticket's id."""
+    """References for the receivers, such as a ticket's id."""
     deadline: Seconds | None = None
     """How long the message stays deliverable."""
     key: Expression | None = omitted(None)
@@ -344,9 +351,9 @@ class WaitStep(Step):
     kind = "wait_for"
 
     wait_for: Topic
-    """The name of a signal. Its data is the step's result."""
+    """The name of the signal to wait for. Its data is the step's result."""
     data_schema: Schema = Field(None, alias="schema")
-    """The shape of that data. Further fields are allowed."""
+    """The shape of the signal's data. Further fields are allowed."""
     key: Expression | None = None
     """Lets a message on the bus reach the step, if it has this key and the signal's name as its topic."""
     timeout: Seconds | None = None
@@ -375,7 +382,7 @@ class SleepStep(Step):
         Annotated[Seconds, Tag("<duration>")] | Annotated[Until, Tag("<until>")],
         Discriminator(lambda given: "<until>" if isinstance(given, dict | Until) else "<duration>"),
     ]
-    """A duration, or `{until: TIME}`. The step passes its input on."""
+    """How long to wait: a duration, or `{until: TIME}`. The step passes its input on."""
 
 
 def _check_function(run: str) -> str:
@@ -392,19 +399,19 @@ class RunStep(Step):
     may_ask: Annotated[list[str], OrOne] = Field(default_factory=list, alias="agents")
     """The agents that the function may ask."""
     tools: Grants = Field(default_factory=list)
-    """Its grants. It can call nothing else through `context`."""
+    """The tools that the function is granted. It can call no others through `context`."""
     llm: LlmOrName = Field(default_factory=Llm)
     """The model behind `context.openai()` and `context.anthropic()`. Merged over the team's."""
     budget: Budget = Field(default_factory=Budget)
-    """For the function's own requests, over one task."""
+    """The most that the function's own model requests may spend in one task."""
     retries: Count = 2
-    """Further attempts at a request that fails."""
+    """How many further attempts a model request gets if it fails."""
     timeout: Seconds = 120
-    """For one request."""
+    """The time limit for one model request."""
     idle_timeout: Seconds = 600
     """The longest that the function may run without using `context`."""
     max_calls: int = Field(10_000, ge=1)
-    """The cap on its uses of `context`."""
+    """The most calls that the function may make through `context`."""
 
     def agents(self) -> Iterator[tuple[Location, str]]:
         return ((("agents", index), name) for index, name in enumerate(self.may_ask))

@@ -55,7 +55,7 @@ class ConversationSettings(Section):
     idle: Seconds = 7 * 86400
     """How long the conversation waits for the next message."""
     anchors: bool = omitted(False)
-    """Gives each message and answer an id, and resolves words such as "the above". Contracts imply it."""
+    """Gives each message and answer an id, and resolves words such as "the above". `states` or `evidence` imply it."""
     waiting_text: str | None = omitted(None)
     """What a customer is told while their request waits for a person."""
 
@@ -66,7 +66,7 @@ class Team(Section):
     description: str = ""
     """A description for people who read the file."""
     providers: dict[Name, Provider] = Field(default_factory=dict)
-    """Servers of models, by name."""
+    """The servers that answer model requests, by name."""
     llm: LlmOrName = Field(default_factory=Llm)
     """The agents' model, as `provider:name` or as settings."""
     tool_files: list[str] = Field(default_factory=list)
@@ -78,15 +78,15 @@ class Team(Section):
     input_schema: Schema = None
     """The shape of a task's input. Further fields are allowed."""
     sensitive: Annotated[list[str], OrOne] = Field(default_factory=list)
-    """Paths to mask, such as `input.card`."""
+    """The paths of values to mask in what is recorded, such as `input.card`."""
     budget: TeamBudget = Field(default_factory=TeamBudget)
-    """A ceiling on spend, checked before each call."""
+    """The most that tasks may spend. It is checked before each call."""
     on_failure: Literal["hold", "fail"] = "hold"
-    """Whether a failed step asks a person, or ends the task."""
+    """What a failed step does: `hold` asks a person, and `fail` ends the task."""
     holds: HoldSettings = Field(default_factory=HoldSettings)
     """Who answers holds, and how they hear of them."""
     triage: str | None = None
-    """An agent that attributes failures."""
+    """An agent that says why another has failed: a passing fault, missing information, or a task beyond its model."""
     conversation: ConversationSettings = Field(default_factory=ConversationSettings)
     """Settings for tasks that take one message after another."""
     deadline: Seconds | None = None
@@ -98,16 +98,17 @@ class Team(Section):
     cancel_on: Subscriptions = Field(default_factory=list)
     """Topics whose messages cancel a running task."""
     exclusive: Expression | None = None
-    """Tasks for which this gives the same value run one at a time."""
+    """An expression. Tasks for which it gives the same value run one at a time."""
     silence: Annotated[list[Advice], OrOne] = Field(default_factory=list)
     """Kinds of advice that `retinue check` should not print."""
     agents: list[Agent] = Field(default_factory=list)
+    """The team's agents."""
     flow: Steps
     """Steps that run in order."""
     output: Template = None
     """A template for the task's result. By default, the last step's."""
     finally_: Steps | None = Field(None, alias="finally")
-    """Steps that run on every ending. They see the envelope as `outcome`."""
+    """Steps that run however the task ends. They can read its envelope as `outcome`."""
 
     def steps(self) -> Iterator[tuple[Location, Step]]:
         yield from walk(self.flow, ("flow",))

@@ -24,19 +24,22 @@ Share = Annotated[
 
 class Rates(Section):
     high: Share = 1
+    """The share of high-risk results to review, such as 1 or 100%."""
     medium: Share = 0.3
+    """The share of medium-risk results to review, such as 0.3 or 30%."""
     low: Share = 0.05
+    """The share of low-risk results to review, such as 0.05 or 5%."""
 
 
 class Review(Section):
     agent: Annotated[list[str], Field(min_length=1), OrOne]
-    """One reviewer, or several. Any of them can fail the result."""
+    """The agent that reviews, or several. Any of them can fail the result."""
     risk: Annotated[
         str, BeforeValidator(lambda value: value if value in get_args(Risk) else braced(value))
     ] = Field("high", examples=list(get_args(Risk)))
-    """A level, or an expression over `output` and `args`."""
+    """The result's risk: `high`, `medium`, `low`, or an expression over `output` and `args` that gives one."""
     rates: Rates = Field(default_factory=Rates)
-    """The share that is sampled at each level of risk."""
+    """The share of results to review at each level of risk."""
 
 
 class Repair(Frozen):

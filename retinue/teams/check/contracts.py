@@ -19,7 +19,9 @@ def check_contracts(team: Team, report: Report) -> None:
         _check_states(agent, ("agents", index), report)
         if agent.name == USER and any(other.accepts_from for other in team.agents):
             report.error(
-                ("agents", index, "name"), f"`{USER}` is the sender of what comes from outside", "rename it"
+                ("agents", index, "name"),
+                f"the name `{USER}` is reserved for senders outside the team",
+                "rename it",
             )
 
     consulted = [
@@ -31,8 +33,8 @@ def check_contracts(team: Team, report: Report) -> None:
         if agents[name].states or agents[name].evidence or agents[name].accepts_from:
             report.error(
                 at,
-                f"the engine consults `{name}` here",
-                "name one with no `states`, `evidence` or `accepts_from`",
+                f"`{name}` has `states`, `evidence` or `accepts_from`, which an agent here cannot have",
+                "name an agent that has none of them",
             )
 
     def may_instruct(at: Location, sender: str, name: str) -> None:

@@ -33,7 +33,7 @@ def review_organisation(definition: Definition, report: Report) -> None:
             problem = f"the roles of `{agent.name}` and `{other.name}` overlap"
             report.warn(("agents", index), problem, "say how they differ, or make them one", "overlap")
     if _one_agent_would_do(definition):
-        remedy = "each further agent adds cost and a place to fail, so try one"
+        remedy = "each further agent adds cost and a place to fail, so try a single agent"
         report.warn(("flow",), "the flow is so small that one agent would do", remedy, "small_flow")
 
 
@@ -58,7 +58,11 @@ def topic_cycle(definitions: Sequence[Definition]) -> tuple[Definition, Location
     except CycleError as error:
         cycle = error.args[1]
         problem = f"messages can go round in a cycle, until the limit of {HOPS} hops: {' → '.join(cycle)}"
-        return by_name[cycle[0]], ("subscribe",), advice(problem, "see that a `when` ends it", "cycle")
+        return (
+            by_name[cycle[0]],
+            ("subscribe",),
+            advice(problem, "make sure that a `when` ends the cycle", "cycle"),
+        )
     return None
 
 

@@ -44,14 +44,14 @@ def check_teamwork(
         for index, (key, name) in enumerate(names):
             if name in (other for _, other in names[:index]):
                 report.error(
-                    (*at, *key), f"`{name}` has two parts in this step", "give each to another agent"
+                    (*at, *key), f"`{name}` has two parts in this step", "use a different agent for each part"
                 )
         if isinstance(step, SupervisorStep):
             only_reads((*at, "supervisor"), step.supervisor, "plans and merges")
         for key, name in step.agents() if isinstance(step, HandoffStep) else ():
             if "handoff" in (outputs.get(name) or {}).get("properties", ()):
-                problem = f"the answer of `{name}` has a field `handoff`, which would be taken for one"
-                report.error((*at, *key), problem, "remove it: a peer may hand off whatever its schema")
+                problem = f"the answer of `{name}` has a field `handoff`, which the engine reads as a handoff"
+                report.error((*at, *key), problem, "remove the field: a peer can hand off without it")
 
 
 def _is_a_verdict(schema: JsonSchema) -> bool:

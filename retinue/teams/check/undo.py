@@ -26,7 +26,7 @@ def check_undos(team: Team, tools: dict[str, Tool], report: Report) -> None:
         elif undo not in tools:
             report.error(at, f"unknown tool `{undo}`, as the undo of `{name}`", suggest_tool(undo, specs))
         elif spec.layer or specs[undo].layer:
-            report.error(at, "the tools of memory take no part in an undo", "remove `undo`")
+            report.error(at, "a memory tool can neither have an undo nor be one", "remove `undo`")
         elif not spec.acts:
             report.error(at, f"`{name}` changes nothing, so there is nothing to undo", "remove `undo`")
         elif not specs[undo].acts:

@@ -53,8 +53,11 @@ class ToolContext:
     """Given to a tool that has a parameter of this type. The model never sees it."""
 
     trace_id: str
+    """The id of the task that makes the call."""
     tenant: str
+    """The tenant that the task belongs to."""
     idempotency_key: str
+    """A key that stays the same when the call is retried. Pass it to a system that ignores repeats."""
     private: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
     """The values that the task's caller gave as `private`."""
 
@@ -182,7 +185,7 @@ def tool(
     Args:
         name: What team files call it. The default is the function's name.
         effect: `read` is retried freely, `idempotent` with the same key, and `write` never.
-        timeout: For one attempt.
+        timeout: The time limit for one attempt.
         retries: Further attempts after a `read` or `idempotent` call crashes or times out.
         sensitive: Keeps the call's arguments and result out of its rows in the ledger.
         key: The parameter from which the idempotency key derives. By default each call has its own.
