@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from contextvars import copy_context
+from itertools import chain, repeat
 from typing import TypeVar
 
 from temporalio import activity
@@ -27,29 +28,29 @@ class _Heartbeats:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._context = seconds, copy_context()
         self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_later(seconds, self._beat, iter(()))
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._beat(()))
 
     def hurry(self) -> None:
         """It may be called from any thread."""
         self._loop.call_soon_threadsafe(self._hurry, context=self._context)
 
     def stop(self) -> None:
-        self._timer.cancel()
+        if self._task is not None:
+            self._task.cancel()
+        self._task = None
 
     def _hurry(self) -> None:
-        if not self._timer.cancelled():
-            self._timer.cancel()
-            self._schedule(iter(_HURRIED_SECONDS))
+        if self._task is not None:
+            self._task.cancel()
+            self._task = asyncio.create_task(self._beat(_HURRIED_SECONDS))
 
-    def _schedule(self, pauses: Iterator[float]) -> None:
-        self._timer = self._loop.call_later(next(pauses, self._seconds), self._beat, pauses)
-
-    def _beat(self, pauses: Iterator[float]) -> None:
-        try:
-            activity.heartbeat()
-        except Exception as error:
-            log.warning("A heartbeat was not sent: %r", error)
-        self._schedule(pauses)
+    async def _beat(self, first_pauses: Iterable[float]) -> None:
+        for pause in chain(first_pauses, repeat(self._seconds)):
+            await asyncio.sleep(pause)
+            try:
+                activity.heartbeat()
+            except Exception as error:
+                log.warning("A heartbeat was not sent: %r", error)
 
 
 _beating: dict[_Heartbeats, str | None] = {}

@@ -1,5 +1,6 @@
 """Reads and verifies the ledger."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,15 @@ class Ledger(Core):
                 temporal, database, self.services.settings.ledger_keys, id, start, repair=repair
             )
 
-    async def tasks(self, *, limit: int = 20, offset: int = 0, **filters: Any) -> list[dict[str, Any]]:
+    async def tasks(
+        self,
+        *,
+        limit: int = 20,
+        offset: int = 0,
+        search: str = "",
+        tenants: Sequence[str] = (),
+        **filters: Any,
+    ) -> list[dict[str, Any]]:
         """List tasks as rows of the SQL view `tasks`, the newest first.
 
         `filters` takes these keywords. `team`, `tenant`, `status` and `trace_id` match exactly, and `tenants` lists
@@ -45,7 +54,7 @@ class Ledger(Core):
         and `last_day` are dates in UTC. `feedback` is `good` or `bad`. `awaits` is `person`, `signal`, `time`,
         `release` or `worker`.
         """
-        chosen = task_list.TaskFilter(**filters)
+        chosen = task_list.TaskFilter(search=search or None, tenants=tenants, **filters)
         return await task_list.tasks(await self.services.database(), chosen, limit, offset)
 
     async def cost(

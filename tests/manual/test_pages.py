@@ -118,6 +118,13 @@ def test_the_readme(page, model, run_team):
     assert "on yearly plans also by bank transfer" in page.sh("retinue new myteam")
 
 
+@follows("concepts.md")
+def test_concepts(page, model):
+    model.script("clerk", Call("find_order", order="A-1"), "It was delivered.")
+    printed = page.sh("retinue check")
+    assert "It was delivered." in printed and "find_order(order=A-1)" in printed
+
+
 @follows("tutorial.md")
 @pytest.mark.slow
 def test_the_tutorial(page, model):

@@ -31,7 +31,7 @@ BROKEN = {
     "recovery": (PASSED, [103, 28, 88, 126]),  # A monthly budget, and a coordinator that is terminated.
     "freezes": ("no frozen tool starts", [11, 34, 68, 83]),  # A `pay` step, and a freeze of that tool.
     "task_ids": ("an id starts one task", [11, 193, 22, 48]),
-    "definitions": ("a conversation takes up a deploy", [210, 19, 70, 80]),  # A conversation with an agent.
+    "definitions": ("a conversation takes up a deploy", [90, 174, 230, 418]),  # A conversation with an agent.
     "undo": ("a failed task's writes are undone once, or named", [22, 23, 3, 12]),
     "signal_ids": ("a signal is taken once", [22, 23, 3, 12]),
     "reruns": (REPEATED, [15, 21, 24, 31]),  # A code step.

@@ -343,6 +343,9 @@ async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | Non
 
 def _has_come_to_wait(state: TaskState) -> bool:
     """Whether the newest event begins a wait. No call will soon take it along, so a timer would be wasted on it."""
+    # A delivery after each round would leave a busy conversation no moment at which to continue as new.
+    if workflow.info().is_continue_as_new_suggested():
+        return False
     outbox = state.chain.outbox
     return (
         state.revision > 1 and bool(outbox) and outbox[-1].kind in ("round_ended", "hold_opened", "waiting")

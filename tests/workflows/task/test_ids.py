@@ -47,6 +47,7 @@ async def test_an_update_s_id_counts_in_later_runs_too(restless):
     await handle.execute_update("say", {"input": "pay"}, id="u-1")
     for _ in range(12):
         await chat.say("Hello.")
+        await asyncio.sleep(0.1)  # In simulated time, or no delivery would ever end between two rounds.
     with pytest.raises(WorkflowUpdateFailedError):
         await handle.execute_update("say", {"input": "pay"}, id="u-1")
     assert (restless.effects, await restless.runs(chat.id) > 1) == (["x"], True)
