@@ -95,7 +95,9 @@ def _error_response(request: Request, error: Exception) -> Response:
         return RedirectResponse(f"/login?next={quote(quote(request.scope['path']) + rest, safe='')}", 303)
     if isinstance(error, RequestValidationError):
         reason = f"“{error.errors()[0]['loc'][-1]}” is missing, or has a value that this page does not take"
-    return page(request, "error.html", status=status, said=reason)
+    response = page(request, "error.html", status=status, said=reason)
+    response.headers.update(headers or {})
+    return response
 
 
 class _LimitsAndHeaders:

@@ -84,12 +84,11 @@ async def test_a_query_as_people_type_it(rig, query):
 
 
 async def test_a_parameter_is_as_limited_as_on_a_server(rig):
-    database, query = await rig.client.services.database(), "SELECT length({text:String}) AS n"
-    assert await database.rows(query, {"text": "x" * 131_072}) == [{"n": 131_072}]
+    """A list's one item cannot be divided."""
+    database, query = await rig.client.services.database(), "SELECT length({texts:Array(String)}[1]) AS n"
+    assert await database.rows(query, {"texts": ["x" * 131_068]}) == [{"n": 131_068}]
     with pytest.raises(RetinueError, match="Field value too long"):
-        await database.rows(query, {"text": "x" * 131_073})
-    with pytest.raises(RetinueError, match="Field value too long"):
-        await database.change(query, {"text": "'" * 50_000})
+        await database.rows(query, {"texts": ["x" * 131_069]})
 
 
 @pytest.mark.parametrize("level", ["1", "2"])

@@ -120,7 +120,10 @@ async def test_each_route_refuses_no_token_a_weak_one_and_another_tenants(rig, s
         path = re.sub(r"{.*}", part, route.replace("{name}", "go"))
         is_page = method == "GET" and not re.search("api|/v1|/mcp", route)
         for token in (None, "rt_made_up"):
-            assert (await served.ask(method, path, token, **options))[0] == (303 if is_page else 401), route
+            # An address with no valid token has a low rate limit.
+            while (status := (await served.ask(method, path, token, **options))[0]) == 429:  # noqa: ASYNC110
+                await asyncio.sleep(int(served.headers["Retry-After"]))
+            assert status == (303 if is_page else 401), route
         if role in weaker:
             assert (await served.ask(method, path, weaker[role], **options))[0] == 403, route
         status, body = await served.ask(method, path, stranger, **options)

@@ -46,8 +46,13 @@ class EventOutbox:
         self._scheduler = scheduler
         self._outage = False
 
-    async def work(self, until: Callable[[], bool]) -> None:
-        """Deliver in the background. It returns when `until` holds, and may leave some for `flush`."""
+    async def work(self, until: Callable[[], bool], chases: Callable[[], bool] = lambda: True) -> None:
+        """Deliver in the background. It returns when `until` holds, and may leave some for `flush`.
+
+        If it `chases`, it sends events that came during a delivery as soon as that ends. That is not safe in a
+        workflow with updates. After two workflow tasks with no commands, a worker that replays gives the workflow
+        the delivery's end together with a new update, and a later replay gives it the two apart.
+        """
         while not until():
             await wait_until(lambda: self._count_undelivered() > 0 or until())
             if not until():
@@ -62,7 +67,7 @@ class EventOutbox:
                         summary="gathering events for the ledger",
                     )
             if self._count_undelivered() and not until():
-                await self.flush()
+                await self.flush(chases=chases())
 
     def _count_undelivered(self) -> int:
         """Count the events in the outbox or, if it is empty, the unconfirmed batches.
@@ -71,11 +76,13 @@ class EventOutbox:
         """
         return len(self._chain.outbox) or (0 if self._scheduler.in_flight else len(self._chain.unconfirmed))
 
-    async def flush(self) -> None:
+    async def flush(self, *, chases: bool = True) -> None:
         self._chain.put_back()
         self._outage = False
-        while self._chain.outbox:
+        left = len(self._chain.outbox)
+        while self._chain.outbox and (chases or left > 0):
             batch = Deliver(events=self._chain.take(PAYLOAD_BYTES))
+            left -= len(batch.events)
             load = sum(event.carried_bytes for event in batch.events)
             if not self._outage:
                 await self._scheduler.make_room(load)

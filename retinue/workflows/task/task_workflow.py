@@ -233,7 +233,7 @@ class Task:
     async def _run_to_end(self, arguments: Sequence[RawValue]) -> Envelope:
         scope = await self._start(arguments)
         run, state = scope.run, scope.state
-        outbox = EventOutbox(state.chain, run.scheduler, is_due=partial(_has_come_to_wait, state))
+        outbox = EventOutbox(state.chain, run.scheduler, is_due=partial(_has_ended_a_round, state))
         parent_link = ParentLink(scope) if state.parent else None
         if self._chain_is_closed:
             assert state.outcome is not None
@@ -327,7 +327,10 @@ async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | Non
 
     following = asyncio.create_task(follow_the_definition()) if state.conversation else None
     while not working.done():
-        await outbox.work(until=lambda: working.done() or (run.draining and not run.scheduler.in_flight))
+        await outbox.work(
+            until=lambda: working.done() or (run.draining and not run.scheduler.in_flight),
+            chases=lambda: state.revision == 1,
+        )
         if state.conversation is not None:
             # The next message would come during a delivery, and put this off again. So the next run delivers.
             state.chain.put_back()
@@ -341,15 +344,12 @@ async def _work(scope: Scope, outbox: EventOutbox, parent_link: ParentLink | Non
     await chores
 
 
-def _has_come_to_wait(state: TaskState) -> bool:
-    """Whether the newest event begins a wait. No call will soon take it along, so a timer would be wasted on it."""
+def _has_ended_a_round(state: TaskState) -> bool:
+    """No call will soon take a round's last events along, so a timer would be wasted on them."""
     # A delivery after each round would leave a busy conversation no moment at which to continue as new.
-    if workflow.info().is_continue_as_new_suggested():
+    if state.revision == 1 or workflow.info().is_continue_as_new_suggested():
         return False
-    outbox = state.chain.outbox
-    return (
-        state.revision > 1 and bool(outbox) and outbox[-1].kind in ("round_ended", "hold_opened", "waiting")
-    )
+    return bool(state.chain.outbox) and state.chain.outbox[-1].kind == "round_ended"
 
 
 async def _await_other_version(state: TaskState) -> None:
