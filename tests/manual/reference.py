@@ -13,6 +13,8 @@ from retinue.client.conversations import Conversation
 from retinue.client.memory import Memory
 from retinue.schemas.conversation import Response
 from retinue.schemas.envelope import Error, Meta
+from retinue.schemas.hold import Answer
+from retinue.schemas.undo import WriteReport
 
 _OPENING = """# Python reference
 
@@ -24,6 +26,8 @@ _RETURNED = {
     Memory: "`Client.memory` returns it.",
     Response: "`Conversation.say` returns it.",
     Meta: "It is the `meta` of an envelope or a response.",
+    WriteReport: "It is an entry of `meta.undone` or `meta.standing`.",
+    Answer: "`Client.answer` returns it.",
     Error: "It is the `error` of an envelope or a response.",
 }
 
@@ -79,7 +83,7 @@ def _fields(kind):
 
 
 def _members(kind):
-    inherited = vars(retinue.TaskHandle) if kind is Conversation else {}
+    inherited = vars(retinue.TaskHandle).keys() - vars(kind) if kind is Conversation else ()
     for name in sorted(it for it in dir(kind) if not it.startswith("_") and it not in inherited):
         member = inspect.getattr_static(kind, name)
         is_property = isinstance(member, property | cached_property)

@@ -261,6 +261,9 @@ class Untitled(GenerateJsonSchema):
         return {key: part for key, part in super().generate(schema, mode).items() if key != "title"}
 
 
+_FOREIGN_CONTEXTS = ("RunContext", "RunContextWrapper", "ToolRuntime")
+
+
 def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[type[BaseModel], str | None]:
     fields: dict[str, Any] = {}
     context_parameter = None
@@ -269,6 +272,9 @@ def _arguments_of(function: Callable[..., Any], hints: dict[str, Any]) -> tuple[
         hint = hints.get(parameter.name, Any)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise Mistake(f"a tool cannot take `{parameter}`", "give each parameter a name")
+        if getattr(hint, "__name__", "") in _FOREIGN_CONTEXTS:
+            problem = f"`{parameter.name}` is a `{hint.__name__}`, which only its own framework can give"
+            raise Mistake(problem, "remove it, and take what it held from a resource or from `ToolContext`")
         if hint in (ToolContext, ToolContext | None):
             context_parameter = parameter.name
         elif resource_in(hint) is None:

@@ -1,6 +1,7 @@
 import pytest
 from rig import write_team
 
+from retinue import TeamError
 from retinue.teams.load import load_team
 
 
@@ -20,3 +21,9 @@ def test_check_warns_of_a_value_that_the_json_schema_would_refuse(tmp_path, body
     body += "" if "flow" in body else "\nflow: [{agent: a}]"
     [warning] = [str(it) for it in load_team(write_team(tmp_path, body)).warnings if "is read as" in str(it)]
     assert said in warning and "team.yaml:1" in warning
+
+
+def test_a_tool_that_takes_another_frameworks_context_is_told_so(tmp_path):
+    tools = "from pydantic_ai import RunContext\n@tool\ndef alert(ctx: RunContext[str]): pass"
+    with pytest.raises(TeamError, match="`ctx` is a `RunContext`, which only its own framework can give"):
+        load_team(write_team(tmp_path, "flow: [{tool: alert}]", tools))
