@@ -143,7 +143,7 @@ class Meta(Frozen):
     output_tokens: int = 0
     """The tokens that models wrote."""
     cost_usd: float | None = 0.0
-    """The cost of the calls whose model has a known price. None if no call had one."""
+    """The cost of the calls whose model has a known price. None if there were calls, and none had one."""
     latency_ms: int = 0
     """How long the work took, in milliseconds."""
     warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
