@@ -15,31 +15,31 @@ if TYPE_CHECKING:
     from retinue.schemas.envelope import Envelope as Envelope
     from retinue.schemas.errors import RetinueError as RetinueError
     from retinue.schemas.hold import Hold as Hold
-    from retinue.schemas.image import Image as Image
     from retinue.schemas.memory import Hit as Hit
     from retinue.schemas.stream import StreamEvent as StreamEvent
-    from retinue.teams.builder import Agent as Agent
-    from retinue.teams.builder import Team as Team
-    from retinue.teams.builder import approval as approval
-    from retinue.teams.builder import ask as ask
-    from retinue.teams.builder import call as call
-    from retinue.teams.builder import chain as chain
-    from retinue.teams.builder import code as code
-    from retinue.teams.builder import fail as fail
-    from retinue.teams.builder import for_each as for_each
-    from retinue.teams.builder import grant as grant
-    from retinue.teams.builder import handoff as handoff
-    from retinue.teams.builder import parallel as parallel
-    from retinue.teams.builder import publish as publish
-    from retinue.teams.builder import repeat as repeat
-    from retinue.teams.builder import sleep as sleep
-    from retinue.teams.builder import subteam as subteam
-    from retinue.teams.builder import supervisor as supervisor
-    from retinue.teams.builder import switch as switch
-    from retinue.teams.builder import team as team
-    from retinue.teams.builder import wait_for as wait_for
+    from retinue.schemas.values.image import Image as Image
     from retinue.teams.load import load_team as load_team
     from retinue.teams.problems import TeamError as TeamError
+    from retinue.teams.python.builder import Agent as Agent
+    from retinue.teams.python.builder import Team as Team
+    from retinue.teams.python.builder import approval as approval
+    from retinue.teams.python.builder import ask as ask
+    from retinue.teams.python.builder import call as call
+    from retinue.teams.python.builder import chain as chain
+    from retinue.teams.python.builder import code as code
+    from retinue.teams.python.builder import fail as fail
+    from retinue.teams.python.builder import for_each as for_each
+    from retinue.teams.python.builder import grant as grant
+    from retinue.teams.python.builder import handoff as handoff
+    from retinue.teams.python.builder import parallel as parallel
+    from retinue.teams.python.builder import publish as publish
+    from retinue.teams.python.builder import repeat as repeat
+    from retinue.teams.python.builder import sleep as sleep
+    from retinue.teams.python.builder import subteam as subteam
+    from retinue.teams.python.builder import supervisor as supervisor
+    from retinue.teams.python.builder import switch as switch
+    from retinue.teams.python.builder import team as team
+    from retinue.teams.python.builder import wait_for as wait_for
     from retinue.teams.tools.decorator import ToolContext as ToolContext
     from retinue.teams.tools.decorator import ToolError as ToolError
     from retinue.teams.tools.decorator import tool as tool
@@ -54,7 +54,7 @@ _MODULES = {
     "Document": "documents.document",
     "Envelope": "schemas.envelope",
     "Hit": "schemas.memory",
-    "Image": "schemas.image",
+    "Image": "schemas.values.image",
     "Hold": "schemas.hold",
     "RetinueError": "schemas.errors",
     "StreamEvent": "schemas.stream",
@@ -70,10 +70,10 @@ _MODULES = {
     "run": "client",
     "tool": "teams.tools.decorator",
     **dict.fromkeys(
-        ["Agent", "Team", "grant", "ask", "call", "chain", "parallel", "switch"], "teams.builder"
+        ["Agent", "Team", "grant", "ask", "call", "chain", "parallel", "switch"], "teams.python.builder"
     ),
-    **dict.fromkeys(["for_each", "repeat", "approval", "fail", "wait_for", "sleep"], "teams.builder"),
-    **dict.fromkeys(["supervisor", "handoff", "subteam", "publish", "code", "team"], "teams.builder"),
+    **dict.fromkeys(["for_each", "repeat", "approval", "fail", "wait_for", "sleep"], "teams.python.builder"),
+    **dict.fromkeys(["supervisor", "handoff", "subteam", "publish", "code", "team"], "teams.python.builder"),
 }
 __all__ = list(_MODULES)
 

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.notice import Channel, Notice
-from retinue.schemas.value import canonical
+from retinue.schemas.values.value import canonical
 from retinue.settings import Settings
 
 _DEFAULT_ADDRESS = "http://127.0.0.1:8400"

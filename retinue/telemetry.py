@@ -11,7 +11,7 @@ import orjson
 from temporalio.common import MetricMeter
 
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 
 _SPANS = ("task_ended", "step_ended", "model_call", "tool_call")
 _USAGE = {

@@ -21,7 +21,9 @@ from temporalio.worker import Worker
 
 from retinue.activities.background import Background
 from retinue.activities.bus import address, announce, change_mailbox, signal_running
-from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.coordination.coordinator import CoordinatorClient
+from retinue.activities.coordination.recovery import Recovery
+from retinue.activities.coordination.throttle import Throttle
 from retinue.activities.functions import Functions
 from retinue.activities.heartbeats import hurry_heartbeats, keep_trying
 from retinue.activities.journal import JournalPages
@@ -31,10 +33,8 @@ from retinue.activities.memory_log import MemoryLog
 from retinue.activities.models.call import Models
 from retinue.activities.models.providers import Providers, ServeLocally
 from retinue.activities.notices import Notices, address_of
-from retinue.activities.recovery import Recovery
 from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
-from retinue.activities.throttle import Throttle
 from retinue.activities.tools.call import Tools
 from retinue.activities.tools.results import Results
 from retinue.activities.tools.threads import InThread, Running

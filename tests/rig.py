@@ -23,7 +23,7 @@ from temporalio.worker import Replayer
 
 from retinue import Client
 from retinue.analytics.chains import chains_of, findings_in
-from retinue.schemas.facts import FACTS_OF
+from retinue.schemas.ledger.facts import FACTS_OF
 from retinue.simulator import Simulation
 from retinue.temporal.build import BUILD_ID
 from retinue.worker import WORKFLOWS

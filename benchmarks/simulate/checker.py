@@ -14,7 +14,7 @@ from benchmarks.simulate.tools import Tools
 from benchmarks.simulate.undos import signal_violations, undo_violations
 from retinue import Envelope
 from retinue.analytics.chains import chains_of, findings_in
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 from retinue.schemas.stream import StreamEvent
 from retinue.simulator.loop import Process
 

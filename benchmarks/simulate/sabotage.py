@@ -9,11 +9,11 @@ from unittest.mock import AsyncMock, patch
 
 from temporalio import workflow
 
-from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.coordination.coordinator import CoordinatorClient
 from retinue.activities.tools import call as tool_activities
 from retinue.activities.tools import late_outcomes
 from retinue.activities.tools.attempts import Attempt
-from retinue.analytics import earlier_tasks
+from retinue.analytics.reads import earlier_tasks
 from retinue.schemas.team_file.agent import Grant
 from retinue.simulator.database import MemoryDatabase
 from retinue.temporal import sdk

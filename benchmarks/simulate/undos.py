@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 
 if TYPE_CHECKING:
     from benchmarks.simulate.checker import Record, Violation

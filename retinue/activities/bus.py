@@ -29,7 +29,7 @@ from retinue.schemas.payloads.calls import Address, SignalRunning
 from retinue.schemas.payloads.mailbox import MAILBOX_TYPE, ChangeMailbox, Mail
 from retinue.schemas.team_file.definition import task_queue
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.value import fitted
+from retinue.schemas.values.value import fitted
 from retinue.teams.expressions.evaluator import Evaluator
 from retinue.teams.expressions.syntax import bare
 from retinue.temporal.rpc import describe, running, unless_missing, update_with_start

@@ -24,7 +24,6 @@ from retinue.functions.loops import on_loop
 from retinue.functions.session import Session
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import ErrorCode, clip
-from retinue.schemas.instances import as_instance, faults_in
 from retinue.schemas.payloads.calls import Fault, Messages
 from retinue.schemas.payloads.functions import (
     SESSION_SECONDS,
@@ -37,7 +36,8 @@ from retinue.schemas.payloads.functions import (
     ValidateAnswer,
 )
 from retinue.schemas.payloads.transcript import View
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.instances import as_instance, faults_in
+from retinue.schemas.values.value import Value, encode
 from retinue.teams.functions import Function
 from retinue.teams.load import LoadedTeam
 from retinue.temporal.rpc import unless_missing

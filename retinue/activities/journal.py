@@ -6,7 +6,7 @@ from retinue.activities.values import Values, computing
 from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.computations import FindWrites, NewestWrites, StoreWrites
 from retinue.schemas.payloads.journal import Batch, Found, Write, WriteSummary, matching, newest_first
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 
 # A reply has up to `MOST_FOUND` results, and has to fit a payload.
 _CARRIED_RESULT_BYTES = 4 * KIB

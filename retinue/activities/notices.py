@@ -9,8 +9,8 @@ import aiohttp
 from temporalio import activity
 
 from retinue.activities import webhooks
+from retinue.activities.coordination.throttle import Busy, Throttle
 from retinue.activities.heartbeats import heartbeating
-from retinue.activities.throttle import Busy, Throttle
 from retinue.analytics import tokens
 from retinue.analytics.database import Database
 from retinue.links import Links
@@ -18,7 +18,7 @@ from retinue.schemas.base import Mistake
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.notice import Channel, Notice, Service, checked_url
 from retinue.schemas.payloads.calls import Fault, Notify, Sent
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.teams.variables import filled, variables
 
 _TIMEOUT_SECONDS = 15

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 
 from temporalio import activity
 
-from retinue.analytics import earlier_tasks
 from retinue.analytics.database import Database
 from retinue.analytics.permits import has_permit
+from retinue.analytics.reads import earlier_tasks
 from retinue.schemas.base import Mistake
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import RetinueError

@@ -12,7 +12,7 @@ from retinue.activities.values import Values, computing
 from retinue.schemas.payloads.calls import Messages, ModelRequest
 from retinue.schemas.payloads.computations import PlanCompaction, ReadResult, StoreMessages
 from retinue.schemas.payloads.transcript import Compaction, Message, Part, Stored, after, count_of
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 from retinue.transcripts import planning, wording
 from retinue.transcripts.views import start_of, without_withheld
 

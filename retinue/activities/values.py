@@ -15,12 +15,12 @@ from retinue.activities.heartbeats import heartbeating, keep_trying
 from retinue.analytics import store
 from retinue.analytics.database import Database
 from retinue.documents.document import Document
-from retinue.schemas.document import document_mappings
 from retinue.schemas.errors import Failure, RetinueError
-from retinue.schemas.image import Image, image_mappings
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
 from retinue.schemas.payloads.computations import Adapt, Evaluate, Fetch, Join, Match, Page, Slice, Store
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.document import document_mappings
+from retinue.schemas.values.image import Image, image_mappings
+from retinue.schemas.values.value import Value, encode
 from retinue.teams.expressions.evaluator import WORK_LIMIT
 from retinue.teams.expressions.explanation import evaluator_for
 from retinue.teams.validation import mismatch

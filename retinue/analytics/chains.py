@@ -12,7 +12,7 @@ import orjson
 from retinue.analytics.database import Database
 from retinue.analytics.signing import is_signed
 from retinue.schemas.base import Frozen
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 
 Problem = Literal[
     "changed", "removed", "inserted", "reordered", "cut_off", "deleted", "unsigned", "terminated"

@@ -9,7 +9,7 @@ import hashlib
 from retinue.analytics import store
 from retinue.analytics.database import Database
 from retinue.schemas.errors import Failure
-from retinue.schemas.value import encode
+from retinue.schemas.values.value import encode
 
 
 async def issue_permit(database: Database, task_id: str) -> None:

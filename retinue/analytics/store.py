@@ -9,8 +9,8 @@ import orjson
 from retinue.analytics.database import Database
 from retinue.documents.document import Document
 from retinue.schemas.errors import Failure
-from retinue.schemas.image import Image
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.image import Image
+from retinue.schemas.values.value import Value, encode
 from retinue.temporal.encryption import sealed, unsealed
 
 FIND = """

@@ -13,7 +13,7 @@ from retinue import clock
 from retinue.analytics.database import Database
 from retinue.analytics.signing import signature
 from retinue.schemas.errors import Unavailable
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 
 _LINGER_SECONDS = 0.5
 # An insert costs ClickHouse about the same for one row as for a thousand. So the more tasks a batch holds,

@@ -14,7 +14,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 from retinue.schemas.payloads.calls import Deliver, ModelRequest, ToolRequest
 from retinue.schemas.payloads.functions import RelayedCall
 from retinue.temporal.encryption import ENCODING, NO_KEY

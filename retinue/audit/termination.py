@@ -19,8 +19,8 @@ from temporalio.worker import (
 from retinue.audit.histories import RunHistory
 from retinue.schemas.envelope import WORKFLOW_TYPE, Envelope, Error, Meta
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.event import Event
-from retinue.schemas.facts import HoldClosed
+from retinue.schemas.ledger.event import Event
+from retinue.schemas.ledger.facts import HoldClosed
 from retinue.temporal.build import BUILD_ID
 from retinue.workflows.holds.holds import ENGINE
 from retinue.workflows.runtime.chain import Chain

@@ -27,7 +27,7 @@ from retinue.schemas.base import Mutable
 from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.envelope import WORKFLOW_TYPE
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 from retinue.schemas.payloads.calls import late_delivery_id
 from retinue.schemas.payloads.child_protocol import CHILD_MEMO
 from retinue.schemas.payloads.coordination import coordinator_id

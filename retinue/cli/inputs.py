@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 
 import orjson
 
-from retinue.schemas import exact_json
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
+from retinue.schemas.values import exact_json
 
 # Indentation and UTF-16 make a file larger than the input in it.
 _FILE_BYTES = 16 * TASK_INPUT_BYTES

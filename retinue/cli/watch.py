@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from rich.spinner import Spinner
 
-from retinue.analytics import queries
-from retinue.analytics.trace import Span
+from retinue.analytics.reads import queries
+from retinue.analytics.reads.trace import Span
 from retinue.cli.commands.ledger import describe_span
 from retinue.cli.live_text import LiveText
 from retinue.cli.output import err, figures, line, say

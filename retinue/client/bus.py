@@ -29,7 +29,7 @@ from retinue.schemas.bus import (
 )
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.signal import Signal
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.services import Services
 from retinue.teams.expressions.inference import Context, infer
 from retinue.teams.expressions.shapes import ANYTHING

@@ -20,7 +20,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from retinue.analytics import store
-from retinue.analytics.rounds import Round, rounds_of
+from retinue.analytics.reads.rounds import Round, rounds_of
 from retinue.client.core import checked_id
 from retinue.client.errors import explaining, validating
 from retinue.client.streams.following import follow
@@ -29,9 +29,9 @@ from retinue.schemas.conversation import BUSY, MessageStatus, Response, Utteranc
 from retinue.schemas.envelope import Envelope, Priority
 from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError, Unavailable
 from retinue.schemas.hold import REFUSED
-from retinue.schemas.instances import as_data
 from retinue.schemas.stream import StreamEvent
-from retinue.schemas.value import digest, encode_given
+from retinue.schemas.values.instances import as_data
+from retinue.schemas.values.value import digest, encode_given
 from retinue.temporal import sdk
 from retinue.temporal.rpc import unless_missing
 

@@ -12,14 +12,14 @@ from retinue.client.errors import validating
 from retinue.client.workers import Workers
 from retinue.schemas.envelope import Output, Priority, TaskRequest
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.instances import as_data
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.team_file.definition import Definition
+from retinue.schemas.values.instances import as_data
 from retinue.services import Services
 from retinue.settings import Settings
-from retinue.teams import builder
 from retinue.teams.load import LoadedTeam, is_path, load_team
 from retinue.teams.models import with_model
+from retinue.teams.python import builder
 
 TeamSource = str | Path | builder.Team
 Team = TeamSource | LoadedTeam

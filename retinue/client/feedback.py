@@ -5,16 +5,16 @@ import uuid
 from datetime import UTC, datetime
 from typing import Any
 
-from retinue.analytics import queries
-from retinue.analytics.cases import Cases, cases_of
-from retinue.analytics.rounds import rounds_of
+from retinue.analytics.reads import queries
+from retinue.analytics.reads.cases import Cases, cases_of
+from retinue.analytics.reads.rounds import rounds_of
 from retinue.analytics.writer import Writer
 from retinue.client.errors import validating
 from retinue.client.ledger import Ledger
 from retinue.schemas.errors import NotFound
-from retinue.schemas.facts import FeedbackGiven
-from retinue.schemas.feedback import Feedback
-from retinue.schemas.instances import as_data
+from retinue.schemas.ledger.facts import FeedbackGiven
+from retinue.schemas.ledger.feedback import Feedback
+from retinue.schemas.values.instances import as_data
 from retinue.workflows.runtime.chain import Chain
 
 

@@ -8,8 +8,8 @@ from retinue.client.core import Core
 from retinue.client.errors import validating
 from retinue.documents.document import Document
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.image import Image
 from retinue.schemas.limits import IMAGE_BYTES, in_units
+from retinue.schemas.values.image import Image
 
 
 class Files(Core):

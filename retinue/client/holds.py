@@ -16,7 +16,7 @@ from temporalio.client import (
 from temporalio.service import RPCError
 
 from retinue import clock
-from retinue.analytics import overviews
+from retinue.analytics.reads import overviews
 from retinue.client.core import WORKER_WAIT_SECONDS, Core
 from retinue.client.errors import UPDATE_ERRORS, explaining, refusal_in, validating
 from retinue.schemas.envelope import WORKFLOW_TYPE
@@ -31,7 +31,7 @@ from retinue.schemas.hold import (
     unescape_hold_id,
     why_closed,
 )
-from retinue.schemas.instances import as_data
+from retinue.schemas.values.instances import as_data
 from retinue.services import Services
 from retinue.temporal.rpc import describe, running
 

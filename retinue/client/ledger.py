@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
-from retinue.analytics import queries, task_list
-from retinue.analytics.prompts import prompts
-from retinue.analytics.trace import Span, tree_of
+from retinue.analytics.reads import queries, task_list
+from retinue.analytics.reads.prompts import prompts
+from retinue.analytics.reads.trace import Span, tree_of
 from retinue.client.errors import explaining, validating
 from retinue.schemas.base import retention, seconds
 

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from retinue.analytics import queries
+from retinue.analytics.reads import queries
 from retinue.bulk import OnProgress
 from retinue.client.core import Core, Team
 from retinue.client.errors import validating

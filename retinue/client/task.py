@@ -28,12 +28,12 @@ from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Output, Progress
 from retinue.schemas.errors import Conflict, NotFound, RetinueError
 from retinue.schemas.hold import Hold
-from retinue.schemas.instances import as_data
 from retinue.schemas.notice import NOTICE_TYPE
 from retinue.schemas.payloads.child_protocol import WAITING_MEMO
 from retinue.schemas.signal import WAITS_MEMO, Signal, SignalReceipt, Wait
 from retinue.schemas.stream import StreamEvent
 from retinue.schemas.team_file.definition import team_of
+from retinue.schemas.values.instances import as_data
 from retinue.services import Services
 from retinue.temporal.rpc import AWAY
 

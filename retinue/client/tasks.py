@@ -24,11 +24,11 @@ from retinue.client.errors import explaining
 from retinue.client.task import TaskHandle
 from retinue.schemas.envelope import NEW_ID_MEMO, REPEAT_MEMO, WORKFLOW_TYPE, Envelope, Output, Priority
 from retinue.schemas.errors import NotFound, RetinueError
-from retinue.schemas.instances import as_data
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.stream import StreamEvent
 from retinue.schemas.team_file.definition import task_queue
-from retinue.schemas.value import canonical, fitted
+from retinue.schemas.values.instances import as_data
+from retinue.schemas.values.value import canonical, fitted
 from retinue.teams.load import LoadedTeam
 from retinue.temporal.rpc import describe
 

@@ -11,7 +11,7 @@ from retinue.bulk import each
 from retinue.console.access import ClientDependency, Operator
 from retinue.console.api import Tenant
 from retinue.schemas.errors import Unavailable
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 Status = Literal["firing", "resolved"]
 

@@ -22,15 +22,15 @@ from retinue.console.access import (
     authenticator_of,
 )
 from retinue.console.routes import IdRoute
-from retinue.schemas import exact_json
 from retinue.schemas.base import NAME
 from retinue.schemas.bus import Published
 from retinue.schemas.envelope import Priority, TaskStatus
 from retinue.schemas.errors import Conflict, RetinueError
-from retinue.schemas.feedback import Feedback
 from retinue.schemas.hold import Answer, Decision, Hold
+from retinue.schemas.ledger.feedback import Feedback
 from retinue.schemas.signal import SignalReceipt
-from retinue.schemas.value import canonical, digest
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import canonical, digest
 
 Tenant = Annotated[str | None, Field(min_length=1, max_length=200)]
 TenantHeader = Annotated[str | None, Header(alias="Retinue-Tenant", min_length=1, max_length=200)]

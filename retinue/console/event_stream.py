@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from retinue.analytics import overviews
+from retinue.analytics.reads import overviews
 from retinue.client import Client
 from retinue.console import service
 from retinue.console.access import Caller

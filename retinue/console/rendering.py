@@ -16,11 +16,11 @@ from retinue.console import prose
 from retinue.console.access import authenticator_of
 from retinue.console.views.fields import EXPECTED
 from retinue.display import ACTIVE, usd
-from retinue.schemas import exact_json
 from retinue.schemas.errors import Conflict, NotFound, Unavailable, clip
-from retinue.schemas.feedback import GOOD_SCORE
+from retinue.schemas.ledger.feedback import GOOD_SCORE
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.value import as_text
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import as_text
 
 _OUTCOME_COOKIE = "retinue_outcome"
 _REFRESH_HEADER = "Retinue-Refresh"

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from retinue.analytics import definitions, overviews, queries
-from retinue.analytics.rounds import Round, rounds_of
+from retinue.analytics import definitions
+from retinue.analytics.reads import overviews, queries
+from retinue.analytics.reads.rounds import Round, rounds_of
 from retinue.client import Client
 from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS

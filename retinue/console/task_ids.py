@@ -4,7 +4,7 @@ import re
 import uuid
 from typing import Any, Literal
 
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 Route = Literal["api", "chat", "openai", "mcp"]
 

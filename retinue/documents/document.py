@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_core import core_schema
 
 from retinue.documents.pdf import pages_of
-from retinue.schemas.document import DOCUMENT_SCHEMA, PDF, TEXT
 from retinue.schemas.limits import DOCUMENT_BYTES, in_units
+from retinue.schemas.values.document import DOCUMENT_SCHEMA, PDF, TEXT
 
 
 class Document:

@@ -11,12 +11,10 @@ from retinue.functions.link import Link, raised_for
 from retinue.functions.model_requests import ModelRequests, WrittenRequest
 from retinue.functions.transport import anthropic_client, openai_client
 from retinue.functions.typed_tools import typed_function
-from retinue.schemas import exact_json
 from retinue.schemas.base import moment, seconds
 from retinue.schemas.bus import check_topic, key_of
 from retinue.schemas.envelope import Output
 from retinue.schemas.errors import ErrorCode, Failure, clip
-from retinue.schemas.instances import as_instance, has_secret
 from retinue.schemas.limits import SUMMARY_BYTES, VALUE_BYTES, in_units
 from retinue.schemas.payloads.functions import (
     AskAgent,
@@ -29,10 +27,12 @@ from retinue.schemas.payloads.functions import (
     Start,
 )
 from retinue.schemas.signal import ENGINE_SIGNALS
-from retinue.schemas.value import as_text, encode
-from retinue.teams.builder import Agent
-from retinue.teams.classes import return_type_of
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.instances import as_instance, has_secret
+from retinue.schemas.values.value import as_text, encode
 from retinue.teams.load import LoadedTeam
+from retinue.teams.python.builder import Agent
+from retinue.teams.python.classes import return_type_of
 from retinue.teams.tools.decorator import ToolError, tool_in
 from retinue.teams.tools.returned import json_of
 

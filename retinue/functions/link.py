@@ -12,7 +12,7 @@ import orjson
 from retinue.functions.loops import on_loop
 from retinue.functions.session import Prepare, Session
 from retinue.schemas.payloads.functions import Outcome
-from retinue.schemas.value import Value, digest, encode
+from retinue.schemas.values.value import Value, digest, encode
 
 AnyError = TypeVar("AnyError", bound=BaseException)
 

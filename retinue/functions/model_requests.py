@@ -13,7 +13,7 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import INLINE_BYTES, KIB, VALUE_BYTES, in_units
 from retinue.schemas.payloads.functions import AskModel, Body, LoggedPrompt, Operation, Outcome
 from retinue.schemas.payloads.transcript import IMAGE_TOKENS, MESSAGE_TOKENS
-from retinue.schemas.value import Value, digest, encode
+from retinue.schemas.values.value import Value, digest, encode
 
 _HEADERS = ("anthropic-beta", "anthropic-version")
 _WORTH_STORING_BYTES = 8 * KIB

@@ -9,7 +9,7 @@ import orjson
 from retinue.schemas.payloads.calls import Usage
 from retinue.schemas.payloads.functions import Operation
 from retinue.schemas.payloads.transcript import RequestedCall
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 CAP_KEYS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 HEADERS_KEY = "(headers)"

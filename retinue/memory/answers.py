@@ -8,7 +8,7 @@ from retinue.memory.embedders import Embedder
 from retinue.memory.marks import is_in_same_order, marks_of, wording_of
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.payloads.memory_calls import Question
-from retinue.schemas.value import as_text, digest
+from retinue.schemas.values.value import as_text, digest
 
 # An embedder reads only the start of a longer text, so two that end differently would look the same.
 _MEANING_BYTES = 400

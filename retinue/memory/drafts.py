@@ -9,7 +9,7 @@ from ruamel.yaml import ScalarNode
 
 from retinue import tables
 from retinue.schemas.memory import Draft, Relation
-from retinue.schemas.value import as_text, canonical, digest
+from retinue.schemas.values.value import as_text, canonical, digest
 from retinue.tables.numbers import refuse_rounded
 from retinue.tables.table import as_json
 from retinue.teams.document import Document

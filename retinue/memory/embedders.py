@@ -17,7 +17,7 @@ from retinue.endpoints import Endpoint, SignInError
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.limits import MIB
 from retinue.schemas.team_file.definition import Embedding
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.settings import downloads
 from retinue.teams.variables import redacted
 

@@ -17,7 +17,7 @@ from retinue.schemas.base import first_fault
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import ENTRY_BYTES, in_units
 from retinue.schemas.memory import Draft
-from retinue.schemas.value import canonical
+from retinue.schemas.values.value import canonical
 from retinue.tables.text import bytes_of
 
 _PROSE = (".md", ".markdown", ".txt", ".text", ".rst", "")

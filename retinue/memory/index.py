@@ -19,7 +19,7 @@ from retinue.memory.relations import aliases_of
 from retinue.memory.words import passages_of, plain, spaced, terms_of
 from retinue.schemas.limits import KIB
 from retinue.schemas.memory import Access
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 _HEADING_WEIGHT = 0.35
 _ENTRIES_AT_ONCE = 1000

@@ -18,7 +18,7 @@ from retinue.schemas.memory import (
     Shelf,
     ShelfStatus,
 )
-from retinue.schemas.value import canonical, digest
+from retinue.schemas.values.value import canonical, digest
 
 ON_SHELF = "layer = {layer:String} AND owner = {owner:String}"
 FOR_TENANT = "tenant IN ({tenant:String}, '')"

@@ -20,7 +20,7 @@ from retinue.schemas.base import (
 )
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.team_file.verdict import draw
-from retinue.schemas.value import digest, fitted
+from retinue.schemas.values.value import digest, fitted
 
 BUS_QUEUE = "retinue-bus"
 """Every worker polls this queue, since the work on it needs no team's code."""

@@ -9,9 +9,8 @@ from typing_extensions import TypeVar
 from retinue.schemas.base import Frozen, Section, omitted
 from retinue.schemas.bus import Header
 from retinue.schemas.errors import ErrorCode, Failure, RetinueError
-from retinue.schemas.facts import Ended
 from retinue.schemas.hold import Answer, Hold
-from retinue.schemas.instances import as_instance, faults_in
+from retinue.schemas.ledger.facts import Ended
 from retinue.schemas.limits import PRIVATE_BYTES, TASK_INPUT_BYTES, in_units
 from retinue.schemas.payloads.fork import STRESS_TRIALS, BatchBudget, Fork, Trial
 from retinue.schemas.payloads.journal import Leftovers
@@ -19,7 +18,8 @@ from retinue.schemas.secrets import Secrets
 from retinue.schemas.signal import Wait
 from retinue.schemas.team_file.verdict import Repair
 from retinue.schemas.undo import WriteReport
-from retinue.schemas.value import encode_given
+from retinue.schemas.values.instances import as_instance, faults_in
+from retinue.schemas.values.value import encode_given
 
 Status = Literal["success", "rejected", "failed", "cancelled"]
 TaskStatus = Literal["running", "waiting", Status]

@@ -11,7 +11,7 @@ from retinue.schemas.base import Frozen, Section, omitted
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, in_units
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import encode_given
+from retinue.schemas.values.value import encode_given
 
 HoldKind = Literal["approval", "budget", "failure", "in_doubt", "question"]
 Decision = Literal["approve", "reject", "retry", "resolve"]

@@ -7,7 +7,7 @@ from pydantic import Field, StringConstraints
 
 from retinue.schemas.base import Expression, Frozen, Name, OrOne, Seconds, Section, Shorthand
 from retinue.schemas.limits import WORKFLOW_ID_BYTES
-from retinue.schemas.value import fitted
+from retinue.schemas.values.value import fitted
 
 Layer = Literal["working", "private", "case", "knowledge"]
 State = Literal["live", "retracted", "removed"]

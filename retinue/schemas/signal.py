@@ -10,7 +10,7 @@ from retinue.schemas.bus import Key, Topic
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, in_units
 from retinue.schemas.secrets import Secrets
-from retinue.schemas.value import digest, encode_given
+from retinue.schemas.values.value import digest, encode_given
 
 WAITS_MEMO = "waits"
 """A task's waits are in a memo of its workflow, so showing them needs neither ClickHouse nor a worker."""

@@ -5,7 +5,7 @@ from typing import Literal
 from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.conversation import Response
 from retinue.schemas.envelope import Envelope
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 WAITING_TEXT = "A colleague has to look at this first. I will get back to you as soon as that is done."
 QUEUED_TEXT = (

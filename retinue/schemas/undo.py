@@ -4,7 +4,7 @@ from typing import Literal
 
 from retinue.schemas.base import Frozen
 from retinue.schemas.limits import TASK_ID_BYTES
-from retinue.schemas.value import fitted
+from retinue.schemas.values.value import fitted
 
 UndoOutcome = Literal["undone", "did_nothing", "no_undo", "not_undone", "in_doubt", "undo_in_doubt"]
 """`in_doubt` means that nobody has said whether the write acted, and `undo_in_doubt` whether its undo did."""

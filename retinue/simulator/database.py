@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from clickhouse_connect.driver.binding import bind_query
 
-from retinue.analytics import earlier_tasks, migrate, recovery, store, streams
+from retinue.analytics import migrate, store, streams
 from retinue.analytics.database import INSERT_SETTINGS, READ_SETTINGS, Database, LedgerUnavailable, reason_in
+from retinue.analytics.reads import earlier_tasks, recovery
 from retinue.schemas.errors import RetinueError
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from retinue.client import Client, TaskHandle
 from retinue.client.workers import Workers
 from retinue.schemas.envelope import Envelope
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.event import Event
 from retinue.schemas.hold import Hold
+from retinue.schemas.ledger.event import Event
 from retinue.services import Services
 from retinue.settings import Settings
 from retinue.simulator.database import MemoryDatabase

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 
-from retinue.schemas import exact_json
 from retinue.schemas.errors import clip
+from retinue.schemas.values import exact_json
 from retinue.tables.table import Ambiguous, Cell, DecimalMark
 
 MARKS: dict[DecimalMark, str] = {".": "point", ",": "comma"}

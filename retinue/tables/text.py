@@ -7,9 +7,9 @@ from pathlib import Path
 
 import orjson
 
-from retinue.schemas import exact_json
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.limits import DATA_FILE_BYTES, in_units
+from retinue.schemas.values import exact_json
 from retinue.tables.table import Row
 
 

@@ -9,12 +9,12 @@ from pydantic import PydanticUserError
 
 from retinue.schemas.base import Mistake
 from retinue.schemas.errors import suggest
-from retinue.schemas.instances import adapter_of
 from retinue.schemas.team_file.steps import RunStep
 from retinue.schemas.team_file.team import Team
-from retinue.teams.built import Built
+from retinue.schemas.values.instances import adapter_of
 from retinue.teams.check import Report
 from retinue.teams.document import Source
+from retinue.teams.python.built import Built
 from retinue.teams.tools.modules import module_of
 from retinue.teams.tools.resources import Resource, resource_in
 

@@ -24,7 +24,7 @@ from retinue.schemas.team_file.steps import (
     Until,
     WaitStep,
 )
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.teams.expressions.syntax import bare
 
 Outline = tuple[str, list["Outline"]]

@@ -20,14 +20,11 @@ from retinue.schemas.team_file.mcp import McpServer
 from retinue.schemas.team_file.team import Team
 from retinue.schemas.team_file.triage import TRIAGE_SCHEMA
 from retinue.schemas.team_file.verdict import VERDICT_SCHEMA
-from retinue.schemas.value import as_text, encode
-from retinue.teams import builder
-from retinue.teams.built import Built
+from retinue.schemas.values.value import as_text, encode
 from retinue.teams.check import RESERVED_NAMES, Report, check_team
 from retinue.teams.check.memory import check_memory
 from retinue.teams.check.models import check_models
 from retinue.teams.check.organisation import topic_cycle
-from retinue.teams.classes import has_validators, output_type_of
 from retinue.teams.document import Document, Source
 from retinue.teams.expressions.library import kind_of
 from retinue.teams.expressions.shapes import Shape
@@ -35,6 +32,9 @@ from retinue.teams.filing import with_filing
 from retinue.teams.functions import Function, functions_for
 from retinue.teams.models import SMALLEST_LOCAL_MODEL, embedding_for, models_for, names_a_model
 from retinue.teams.problems import Problem, TeamError
+from retinue.teams.python import builder
+from retinue.teams.python.built import Built
+from retinue.teams.python.classes import has_validators, output_type_of
 from retinue.teams.tools.decorator import Tool, names_in_file
 from retinue.teams.tools.resources import Resource
 from retinue.teams.tools.toolbox import tools_for

@@ -16,7 +16,7 @@ from retinue.schemas.errors import clip
 from retinue.schemas.limits import NESTING_LEVELS
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.value import canonical
+from retinue.schemas.values.value import canonical
 from retinue.teams import patterns
 
 # References may fetch a URL or recurse. The other two keywords would use Python's own regular expressions.

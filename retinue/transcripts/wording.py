@@ -6,7 +6,7 @@ from typing import Any
 from retinue.schemas.limits import in_units
 from retinue.schemas.payloads.transcript import Message, ToolOffer
 from retinue.schemas.undo import WriteReport
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 READ_RESULT = ToolOffer(
     name="retinue_read_result",

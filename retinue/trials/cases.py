@@ -8,14 +8,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from retinue import tables
-from retinue.analytics.cases import EARLIER_MESSAGES
+from retinue.analytics.reads.cases import EARLIER_MESSAGES
 from retinue.schemas.base import first_fault
 from retinue.schemas.envelope import TaskRequest
 from retinue.schemas.errors import Failure, RetinueError, suggest
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.tables import Declared, Options, Row, Table, column_name, totals
 from retinue.tables.numbers import NumberColumn
 from retinue.tables.table import Ambiguous, DecimalMark, as_json

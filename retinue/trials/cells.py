@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from retinue.schemas import exact_json
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import as_text
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import as_text
 from retinue.tables import Cell, Options
 from retinue.tables.dates import DateColumn
 from retinue.tables.numbers import MARKS, NumberColumn, refuse_rounded

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from retinue.schemas.errors import clip
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.trials.evaluation import Score
 from retinue.trials.report import Report, Table, TaskLink
 from retinue.trials.statistics import Estimate, mean_difference, share, share_difference

@@ -17,7 +17,7 @@ from retinue.schemas.base import Frozen, braced
 from retinue.schemas.errors import Failure, RetinueError
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.tables.table import Ambiguous
 from retinue.teams.expressions.evaluator import Evaluator
 from retinue.teams.expressions.inference import Context, infer

@@ -12,7 +12,7 @@ import orjson
 
 from retinue import tables
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 from retinue.analytics.signing import signature
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.trials.cases import Case
 
 _LENGTH = 12

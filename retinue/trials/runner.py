@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from retinue.analytics import queries
+from retinue.analytics.reads import queries
 from retinue.bulk import OnProgress, each
 from retinue.client import Client, TaskHandle
 from retinue.schemas.envelope import Envelope, Status
@@ -15,7 +15,7 @@ from retinue.schemas.errors import RetinueError
 from retinue.schemas.payloads.coordination import BATCH_OWNER, Amount
 from retinue.schemas.payloads.fork import BatchBudget
 from retinue.schemas.team_file.budget import Budget
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.teams.load import LoadedTeam
 from retinue.trials.cases import Case
 from retinue.trials.row_ids import ids_of

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from retinue.analytics import queries
+from retinue.analytics.reads import queries
 from retinue.bulk import OnProgress, each
 from retinue.client import Client
 from retinue.schemas.conversation import Response

@@ -17,7 +17,7 @@ from temporalio.exceptions import FailureError, WorkflowAlreadyStartedError
 
 from retinue.schemas.envelope import WORKFLOW_TYPE, Error, Spend
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.facts import TeamReturned
+from retinue.schemas.ledger.facts import TeamReturned
 from retinue.schemas.limits import WORKFLOW_ID_BYTES
 from retinue.schemas.payloads.child_protocol import (
     CHILD_MEMO,
@@ -37,7 +37,7 @@ from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition, served_name, task_queue
 from retinue.schemas.team_file.steps import TeamStep
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.value import Value, digest, fitted
+from retinue.schemas.values.value import Value, digest, fitted
 from retinue.teams.validation import mismatch
 from retinue.workflows.budget import leases
 from retinue.workflows.budget.funding import reserve

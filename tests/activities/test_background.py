@@ -13,9 +13,9 @@ from rig import until
 from retinue import clock
 from retinue.activities import heartbeats
 from retinue.activities.background import Background
-from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.coordination.coordinator import CoordinatorClient
+from retinue.activities.coordination.throttle import Busy, Throttle
 from retinue.activities.memory import Memory
-from retinue.activities.throttle import Busy, Throttle
 from retinue.analytics.writer import Writer
 from retinue.audit import sweeper
 from retinue.memory import commits

@@ -15,7 +15,7 @@ from retinue.analytics.writer import Writer
 from retinue.audit import termination
 from retinue.embedded import clickhouse
 from retinue.embedded.temporal import Temporal
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 from retinue.testing import Gate, Reply
 
 pytestmark = pytest.mark.services

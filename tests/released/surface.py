@@ -17,8 +17,8 @@ from retinue.client.memory import Memory
 from retinue.console.app import console
 from retinue.schemas.envelope import Error, Meta, Progress, TaskRequest, TaskStatus
 from retinue.schemas.errors import ErrorCode
-from retinue.schemas.event import EventKind
 from retinue.schemas.hold import Answer, Decision, HoldKind
+from retinue.schemas.ledger.event import EventKind
 from retinue.teams.expressions.library import FILTERS, TESTS
 from retinue.teams.json_schema import team_schema
 from retinue.testing import fixtures

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from rig import write_team
 
 from retinue import TeamError, load_team
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 TOOLS = '@tool("bank.pay")\ndef pay(account: str, amount: int) -> str: ...'
 SCHEMA = "agents: [{name: a, output_schema: {risk: [low, high], score: float, 'note?': string}}]\n"

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from retinue.schemas.base import Mistake
 from retinue.schemas.errors import Failure
-from retinue.schemas.value import encode
+from retinue.schemas.values.value import encode
 from retinue.teams.expressions.evaluator import Evaluator
 from retinue.teams.expressions.library import FILTERS
 

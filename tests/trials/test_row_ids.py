@@ -3,7 +3,7 @@
 import pytest
 
 from retinue import RetinueError
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.trials.cases import Case
 from retinue.trials.row_ids import ids_of
 

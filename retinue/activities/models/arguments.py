@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from retinue.schemas.exact_json import INTEGERS
 from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.values.exact_json import INTEGERS
 
 _MOST_REFERENCES = 20
 

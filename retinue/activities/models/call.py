@@ -10,13 +10,13 @@ from temporalio import activity
 from typing_extensions import TypeAliasType
 
 from retinue import clock
-from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.coordination.coordinator import CoordinatorClient
+from retinue.activities.coordination.throttle import Busy, Throttle
 from retinue.activities.ledger import Ledger
 from retinue.activities.models.drafts import Draft
 from retinue.activities.models.faults import fault_of
 from retinue.activities.models.prompts import FullPrompt, Prompts
 from retinue.activities.models.providers import Providers
-from retinue.activities.throttle import Busy, Throttle
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
 from retinue.analytics.streams import PieceWriter
@@ -29,7 +29,7 @@ from retinue.schemas.payloads.coordination import Caps
 from retinue.schemas.payloads.functions import RelayedCall
 from retinue.schemas.payloads.revision1 import ShortRequest
 from retinue.schemas.team_file.definition import Model
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.value import Value, encode
 from retinue.teams.variables import redacted
 
 # Ordinary text takes 2 to 5 bytes a token. Far fewer tokens than that, and the server dropped some of it.

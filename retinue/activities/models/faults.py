@@ -10,7 +10,7 @@ from pydantic_ai import exceptions
 from retinue.endpoints import SignInError
 from retinue.http_limits import cut_off_in
 from retinue.schemas.payloads.calls import Fault
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 _BAD_REQUEST_STATUSES = (400, 413, 422)
 _RETRYABLE_STATUSES = (408, 409, 425, 429)

@@ -10,9 +10,9 @@ from pydantic_ai import messages as ai
 
 from retinue.activities.models.connections import Connection
 from retinue.activities.models.prompts import FullPrompt
-from retinue.schemas.document import PDF
 from retinue.schemas.payloads.transcript import Message
-from retinue.schemas.value import digest
+from retinue.schemas.values.document import PDF
+from retinue.schemas.values.value import digest
 from retinue.transcripts import wording
 
 RESPONSE = TypeAdapter(ai.ModelResponse)

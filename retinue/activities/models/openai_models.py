@@ -10,7 +10,7 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.models.openrouter import OpenRouterModel
 from pydantic_ai.models.zai import ZaiModel
 
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 _CHAT_MODELS = {"openrouter": OpenRouterModel, "cerebras": CerebrasModel, "zai": ZaiModel}
 

@@ -9,11 +9,11 @@ from pydantic_ai import messages as ai
 
 from retinue.activities.models.messages import join_texts
 from retinue.activities.models.prompts import FullPrompt
-from retinue.schemas import exact_json
 from retinue.schemas.payloads.calls import ModelCall, ModelReply
 from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
 from retinue.schemas.team_file.fields import JsonSchema, allowing
-from retinue.schemas.value import as_text
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import as_text
 
 
 def messages_of(prompt: FullPrompt) -> list[ai.ModelMessage]:

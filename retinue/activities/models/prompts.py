@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from retinue.activities.transcripts import Transcripts
 from retinue.activities.values import Values
-from retinue.schemas.image import Image
 from retinue.schemas.payloads.calls import ModelRequest
 from retinue.schemas.payloads.revision1 import ShortRequest
 from retinue.schemas.payloads.transcript import Head, Message, count_of
 from retinue.schemas.team_file.contract import unsigned
+from retinue.schemas.values.image import Image
 from retinue.transcripts import views, wording
 from retinue.transcripts.views import Shown
 

@@ -11,7 +11,7 @@ from retinue.activities.models.messages import RESPONSE
 from retinue.endpoints import Endpoint
 from retinue.schemas.payloads.calls import Fault, ModelReply, Usage
 from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 FINISHES: dict[str | None, Literal["cut_off", "declined"]] = {
     "length": "cut_off",

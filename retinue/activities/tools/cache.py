@@ -7,7 +7,7 @@ from cachetools import LRUCache
 from retinue import clock
 from retinue.schemas.limits import MIB
 from retinue.schemas.payloads.calls import ToolReply, ToolRequest
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 _MOST_BYTES = 32 * MIB
 _BYTES_PER_RESULT = 500

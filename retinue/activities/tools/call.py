@@ -10,7 +10,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from retinue import clock
 from retinue.activities.background import Background
-from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.coordination.coordinator import CoordinatorClient
 from retinue.activities.heartbeats import heartbeating
 from retinue.activities.ledger import Ledger
 from retinue.activities.memory import Memory
@@ -28,7 +28,7 @@ from retinue.activities.tools.threads import StartTool
 from retinue.activities.values import Values
 from retinue.schemas.payloads.calls import Fault, Pinning, ToolReply, ToolRequest
 from retinue.schemas.payloads.computations import NormalizeArguments
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.value import Value, encode
 from retinue.teams.load import LoadedTeam
 from retinue.teams.tools.decorator import Tool, ToolContext
 from retinue.teams.tools.resources import OpenResources

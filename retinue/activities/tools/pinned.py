@@ -7,7 +7,7 @@ from typing import Any
 
 from retinue.schemas.team_file.definition import defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import canonical
+from retinue.schemas.values.value import canonical
 from retinue.teams.tools.decorator import Tool
 from retinue.teams.validation import mismatch
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from retinue.schemas import exact_json
 from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import TOOL_RESULT_BYTES, in_units
 from retinue.schemas.payloads.calls import Fault, Question
-from retinue.schemas.value import encode
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import encode
 from retinue.teams.tools.decorator import AsksAPerson, ToolError
 from retinue.teams.tools.returned import json_of
 from retinue.teams.variables import redacted

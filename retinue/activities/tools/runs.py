@@ -8,7 +8,7 @@ from typing import Any
 from temporalio import activity
 
 from retinue.activities.background import Background
-from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.coordination.coordinator import CoordinatorClient
 from retinue.activities.tools.attempts import Attempt
 from retinue.activities.tools.late_outcomes import is_abandoned, report_unless_taken
 from retinue.activities.tools.processes import Job, ToolProcess
@@ -18,7 +18,7 @@ from retinue.activities.values import Values
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import EXCERPT_BYTES
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.teams.tools.decorator import Tool, ToolContext
 
 _PROCESSES_AT_ONCE = 16

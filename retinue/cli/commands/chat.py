@@ -125,7 +125,7 @@ async def _await_reply(
 
 
 def _reply_text(response: "Response") -> str:
-    from retinue.schemas.value import as_text
+    from retinue.schemas.values.value import as_text
 
     return f"{response.error.code}: {response.error.message}" if response.error else as_text(response.data)
 

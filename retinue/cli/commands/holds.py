@@ -43,7 +43,7 @@ async def holds(
 
 
 def describe_hold(hold: "Hold") -> str:
-    from retinue.schemas.value import as_text
+    from retinue.schemas.values.value import as_text
 
     parts = [f"Hold {hold.hold_id} ({hold.kind}, team {hold.team})", hold.summary]
     if hold.arguments is not None and hold.kind != "question":

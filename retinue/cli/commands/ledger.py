@@ -13,7 +13,7 @@ from retinue.cli.options import By, Json, OfTeam, OfTenant, TaskId, blocking, co
 from retinue.cli.output import figures, line, out, print_json, print_rows, print_text, print_tree, say
 
 if TYPE_CHECKING:
-    from retinue.analytics.trace import Span
+    from retinue.analytics.reads.trace import Span
 
 _STYLES = (
     dict.fromkeys(

@@ -72,7 +72,7 @@ async def run(
 
 async def _check_it_can_be_followed(client: "Client", target: "str | LoadedTeam", id: str) -> None:
     """Refuse an unknown id, which would otherwise start a task with no input, fail, and use the id up."""
-    from retinue.analytics import earlier_tasks
+    from retinue.analytics.reads import earlier_tasks
     from retinue.client.core import checked_id
     from retinue.schemas.errors import NotFound, RetinueError
     from retinue.teams.validation import input_refusal
@@ -146,7 +146,8 @@ async def fork(
 
 async def team_of_task(client: "Client", id: str) -> str:
     """The file of a task's team, if this process may serve it, and otherwise its name."""
-    from retinue.analytics import definitions, queries
+    from retinue.analytics import definitions
+    from retinue.analytics.reads import queries
 
     database = await client.services.database()
     team = str((await queries.start_of(database, id))["team"])

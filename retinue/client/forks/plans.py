@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from retinue.analytics import queries, store
+from retinue.analytics import store
 from retinue.analytics.database import Database
+from retinue.analytics.reads import queries
 from retinue.client.forks.earlier_acts import earlier_acts
 from retinue.schemas.base import Location
 from retinue.schemas.errors import RetinueError, suggest
@@ -25,7 +26,7 @@ from retinue.schemas.team_file.steps import (
     SupervisorStep,
     ToolStep,
 )
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.value import Value, encode
 from retinue.teams.validation import mismatch
 
 _KINDS = ["task_started", "task_ended", "step_ended", "tool_call", "hold_closed"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from retinue.analytics import queries
+from retinue.analytics.reads import queries
 from retinue.client.core import Team
 from retinue.client.forks.plans import plan_fork
 from retinue.client.memory import Memories
@@ -18,7 +18,7 @@ from retinue.schemas.errors import NotFound, RetinueError
 from retinue.schemas.memory import Access, Shelf
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.undo import undo_id
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 log = logging.getLogger("retinue")
 

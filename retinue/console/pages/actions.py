@@ -15,7 +15,7 @@ from retinue.console.views import forms
 from retinue.console.views.fields import EXPECTED, Field, Typed
 from retinue.schemas.errors import Conflict, RetinueError
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 _WORKER_SECONDS = 5
 

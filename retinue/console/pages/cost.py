@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
-from retinue.analytics import overviews
+from retinue.analytics.reads import overviews
 from retinue.console.access import ClientDependency, Viewer
 from retinue.console.pages.task_list import Day
 from retinue.console.rendering import page, with_query

@@ -5,15 +5,16 @@ from typing import Annotated, Any
 import orjson
 from fastapi import APIRouter, Query, Request, Response
 
-from retinue.analytics import overviews, queries, store
+from retinue.analytics import store
 from retinue.analytics.database import Database
-from retinue.analytics.prompts import prompts
+from retinue.analytics.reads import overviews, queries
+from retinue.analytics.reads.prompts import prompts
 from retinue.client import Client
 from retinue.console import service
 from retinue.console.access import Caller, ClientDependency, Viewer
 from retinue.console.rendering import page
 from retinue.schemas.errors import Failure, NotFound
-from retinue.schemas.event import EVENT_NAME_LENGTH
+from retinue.schemas.ledger.event import EVENT_NAME_LENGTH
 from retinue.schemas.limits import MIB
 
 Stored = Annotated[str, Query(pattern="^[0-9a-f]{64}$")]

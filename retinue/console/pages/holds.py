@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cachetools import LRUCache
 from fastapi import APIRouter, Depends, Form, Request, Response
 
-from retinue.analytics import overviews
+from retinue.analytics.reads import overviews
 from retinue.client import Client
 from retinue.client.core import WORKER_WAIT_SECONDS
 from retinue.console import service
@@ -19,7 +19,7 @@ from retinue.console.views import forms, hold_view
 from retinue.console.views.fields import Field, Typed, json_in
 from retinue.schemas.errors import Conflict, RetinueError, Unavailable
 from retinue.schemas.hold import Decision, Hold
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 _NOT_TAKEN = "This hold was closed already, so your answer has changed nothing."
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from retinue.analytics import overviews, queries, task_list
+from retinue.analytics.reads import overviews, queries, task_list
 from retinue.client import Client
 from retinue.console import service
 from retinue.console.access import ClientDependency, Viewer

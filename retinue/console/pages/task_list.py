@@ -8,15 +8,16 @@ from typing import Annotated, Any, Literal, get_args
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator
 
-from retinue.analytics import definitions, task_list
+from retinue.analytics import definitions
+from retinue.analytics.reads import task_list
 from retinue.client import Client
 from retinue.client.errors import explaining
 from retinue.console.access import Caller, ClientDependency, Viewer
 from retinue.console.rendering import page
 from retinue.console.views.paging import Paging
 from retinue.schemas.envelope import WORKFLOW_TYPE, TaskStatus
-from retinue.schemas.feedback import Rating
 from retinue.schemas.hold import holds_in
+from retinue.schemas.ledger.feedback import Rating
 from retinue.schemas.payloads.child_protocol import CHILD_MEMO, WAITING_MEMO
 from retinue.schemas.signal import WAITS_MEMO
 from retinue.schemas.team_file.definition import team_of

@@ -14,7 +14,7 @@ from retinue.console.views import forms
 from retinue.console.views.fields import Field, Typed
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.team_file.definition import Definition
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 _SEND_AGAIN = "send it again when one runs. It is taken only once"
 

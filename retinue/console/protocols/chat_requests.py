@@ -14,12 +14,12 @@ from retinue.client.errors import validating
 from retinue.console import service, task_ids
 from retinue.console.access import Caller
 from retinue.console.protocols.repeats import EqualRequests, Repeats
-from retinue.schemas import exact_json
 from retinue.schemas.envelope import EarlierMessage, Envelope
 from retinue.schemas.errors import Conflict, NotFound, RetinueError
 from retinue.schemas.stream import in_place_of_an_answer
 from retinue.schemas.team_file.definition import Definition
-from retinue.schemas.value import as_text, canonical, digest, encode_given
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import as_text, canonical, digest, encode_given
 
 NOT_ACTED_ON = "I have not acted on your new message yet, so please send it again later."
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from retinue.analytics.rounds import Round
+from retinue.analytics.reads.rounds import Round
 from retinue.client import Client
 from retinue.client.core import ServedName
 from retinue.console import service, sse, task_ids

@@ -23,7 +23,7 @@ from retinue.schemas.team_file.answers import answering_steps
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.team_file.fields import JsonSchema, json_schema
 from retinue.schemas.team_file.steps import AgentStep
-from retinue.schemas.value import as_text, digest, encode_given
+from retinue.schemas.values.value import as_text, digest, encode_given
 
 STATUS_TOOL = "retinue_task_status"
 

@@ -10,12 +10,12 @@ from urllib.parse import quote
 import orjson
 
 from retinue.display import ACTIVE
-from retinue.schemas import exact_json
-from retinue.schemas.document import DOCUMENT_SCHEMA
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.image import IMAGE_SCHEMA
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import as_text, canonical
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.document import DOCUMENT_SCHEMA
+from retinue.schemas.values.image import IMAGE_SCHEMA
+from retinue.schemas.values.value import as_text, canonical
 from retinue.teams.validation import checkable_schema
 
 Typed = Mapping[str, str]

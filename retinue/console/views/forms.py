@@ -11,7 +11,7 @@ from retinue.console.prose import TYPES
 from retinue.console.views.fields import Field, Typed
 from retinue.schemas.errors import RetinueError, clip
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.teams.validation import faults
 
 _UPLOAD = re.compile(r"(.+)~(image|document)")

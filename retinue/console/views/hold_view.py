@@ -11,7 +11,7 @@ from retinue.console.views.fields import Field, Typed
 from retinue.schemas.errors import clip
 from retinue.schemas.hold import Decision, Hold
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 _ARGUMENTS = "Arguments of "
 _IF_REJECTED = "If rejected"

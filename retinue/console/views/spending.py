@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Literal
 
-from retinue.analytics import definitions, overviews, recovery
+from retinue.analytics import definitions
 from retinue.analytics.database import Database
+from retinue.analytics.reads import overviews, recovery
 from retinue.client import Client
 from retinue.schemas.errors import RetinueError
 from retinue.schemas.payloads.coordination import Amount

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from retinue.analytics.trace import Span, tree_of
+from retinue.analytics.reads.trace import Span, tree_of
 from retinue.console.rendering import moment
 from retinue.schemas.team_file.definition import Definition
 from retinue.schemas.team_file.steps import Step

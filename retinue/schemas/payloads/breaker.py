@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from retinue.schemas.base import Mutable, omitted
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 Health = Literal["ok", "refusal", "error", "broken"]
 """The outcome of one request. `broken` is the agent's own report that it is in an error state."""

@@ -8,8 +8,8 @@ from pydantic import Field
 from retinue.schemas.base import Effect, Frozen, omitted
 from retinue.schemas.bus import Message
 from retinue.schemas.envelope import Envelope, Error
-from retinue.schemas.event import Event
 from retinue.schemas.hold import Answer
+from retinue.schemas.ledger.event import Event
 from retinue.schemas.memory import Access, Seen
 from retinue.schemas.notice import Channel, Notice
 from retinue.schemas.payloads.breaker import Breaker
@@ -17,7 +17,7 @@ from retinue.schemas.payloads.coordination import CoordinatorRequest
 from retinue.schemas.payloads.transcript import Compaction, Part, RequestedCall, View
 from retinue.schemas.team_file.definition import Embedding, Model
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 
 
 class Request(Frozen):

@@ -22,7 +22,7 @@ from retinue.schemas.signal import Wait
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import SharedDefinition, ToolSpec
 from retinue.schemas.undo import UndoOutcome
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 
 CHILD_MEMO = "works for"
 """Marks a child `Task`, and names the task that it is part of."""

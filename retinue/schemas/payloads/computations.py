@@ -12,7 +12,7 @@ from retinue.schemas.payloads.journal import Write
 from retinue.schemas.payloads.transcript import Part
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 
 
 class Evaluate(Request):

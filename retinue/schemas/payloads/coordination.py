@@ -10,7 +10,7 @@ from typing_extensions import TypeAliasType
 from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.envelope import Spend
 from retinue.schemas.errors import clip
-from retinue.schemas.event import Event
+from retinue.schemas.ledger.event import Event
 from retinue.schemas.payloads.breaker import Breaker, Health
 from retinue.schemas.payloads.fork import BatchBudget
 from retinue.schemas.team_file.agent import BreakerSettings

@@ -7,7 +7,7 @@ from pydantic import Field
 from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.team_file.budget import Budget
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 
 Trial = Literal["live", "dry", "stress", "unguarded"]
 """A trial asks nobody, uses no cached answer and trips no breaker.

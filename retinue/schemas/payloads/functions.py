@@ -9,7 +9,7 @@ from retinue.schemas.base import Frozen, omitted
 from retinue.schemas.envelope import Error
 from retinue.schemas.payloads.calls import ModelCall, Request
 from retinue.schemas.payloads.transcript import Part, ToolOffer
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 
 SESSION_SECONDS = 600
 """How long a worker keeps a function that waits for a call. After that, the function runs again from the top."""

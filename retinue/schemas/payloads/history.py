@@ -7,7 +7,7 @@ from pydantic import Field
 
 from retinue.schemas.base import Frozen, Mutable, omitted
 from retinue.schemas.payloads.transcript import Compaction, Message, Part, Role, Stored, View, after, count_of
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 
 LogName = Literal["earlier", "own"]
 

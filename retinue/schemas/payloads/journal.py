@@ -10,7 +10,7 @@ from retinue.schemas.base import Frozen, Mutable, omitted
 from retinue.schemas.errors import clip
 from retinue.schemas.secrets import MASKED, Secrets
 from retinue.schemas.undo import UndoOutcome
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 
 Outcome = Literal["pending", "done", "in_doubt", "skipped"]
 

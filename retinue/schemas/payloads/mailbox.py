@@ -8,7 +8,7 @@ from retinue.schemas.base import Frozen, Mutable
 from retinue.schemas.payloads.calls import Request
 from retinue.schemas.signal import Signal
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 MAILBOX_TYPE = "Mailbox"
 

@@ -4,7 +4,7 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.memory import Access, CachedAnswer, CacheSettings, Commit, Draft, Shelf
 from retinue.schemas.payloads.calls import Request
 from retinue.schemas.team_file.definition import Embedding
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 
 
 class Bookmark(Request):

@@ -11,7 +11,7 @@ from retinue.schemas.errors import clip
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, LONG_PROMPT_BYTES
 from retinue.schemas.payloads.calls import ModelCall, Round
 from retinue.schemas.payloads.transcript import Head, Message, ToolOffer
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 
 _WHOLE_ROUNDS = 3
 _CONDENSED_BYTES = 16 * KIB

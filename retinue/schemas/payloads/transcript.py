@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from retinue.schemas.base import Frozen, omitted
-from retinue.schemas.document import Attachment
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.document import Attachment
+from retinue.schemas.values.value import Value, encode
 
 # What servers add around a message, such as role markers.
 MESSAGE_TOKENS = 32

@@ -18,12 +18,12 @@ from retinue.schemas.base import (
     braced,
     omitted,
 )
-from retinue.schemas.image import has_images
 from retinue.schemas.memory import CacheSettings
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.contract import Action, RoleState, Rule, fields_of
 from retinue.schemas.team_file.fields import Schema, allowing, json_schema
 from retinue.schemas.team_file.llm import Llm, LlmOrName
+from retinue.schemas.values.image import has_images
 
 
 class BreakerSettings(Section):

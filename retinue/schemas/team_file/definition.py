@@ -11,8 +11,6 @@ from pydantic import BeforeValidator, Field
 from pydantic_core import to_json
 
 from retinue.schemas.base import Effect, Frozen, omitted
-from retinue.schemas.document import has_documents
-from retinue.schemas.image import has_images
 from retinue.schemas.limits import LONG_REPLY_TOKENS, SHORT_REPLY_TOKENS, UNKNOWN_CONTEXT_TOKENS
 from retinue.schemas.memory import DEFAULT_EMBEDDER, Layer
 from retinue.schemas.signal import WAIT_TOOL
@@ -23,6 +21,8 @@ from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.llm import Effort, Price, Provider
 from retinue.schemas.team_file.steps import PublishStep, TeamStep, WaitStep
 from retinue.schemas.team_file.team import Team
+from retinue.schemas.values.document import has_documents
+from retinue.schemas.values.image import has_images
 
 LOCAL = "local"
 HUMAN_ASK = "human.ask"

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from retinue.schemas.base import Location, Mistake, braced
-from retinue.schemas.document import DOCUMENT_SCHEMA
 from retinue.schemas.errors import suggest
-from retinue.schemas.image import IMAGE_SCHEMA
 from retinue.schemas.limits import NESTING_LEVELS
+from retinue.schemas.values.document import DOCUMENT_SCHEMA
+from retinue.schemas.values.image import IMAGE_SCHEMA
 
 JsonSchema = dict[str, Any]
 

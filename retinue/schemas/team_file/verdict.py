@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field
 
 from retinue.schemas.base import Frozen, OrOne, Section, Shorthand, braced
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 Risk = Literal["high", "medium", "low"]
 

@@ -12,7 +12,7 @@ from retinue.schemas.errors import suggest
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.teams.expressions.operations import GUARD_IT, TypeFault, describe
 from retinue.teams.expressions.shapes import ANYTHING, PYTHON_TYPES, Shape, Variant, mapping_of, union
 from retinue.teams.tools.decorator import Conversion, Tool

@@ -11,7 +11,7 @@ from jinja2 import nodes
 
 from retinue.schemas.base import Template
 from retinue.schemas.errors import Failure, clip, suggest
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.teams.expressions import library
 from retinue.teams.expressions.library import expect, kind_of
 from retinue.teams.expressions.syntax import bare, is_template, parse, spelling

@@ -9,7 +9,7 @@ from retinue.schemas.base import Template
 from retinue.schemas.errors import clip
 from retinue.schemas.payloads.computations import Evaluate
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.value import encode
+from retinue.schemas.values.value import encode
 from retinue.teams.expressions.evaluator import Evaluator
 from retinue.teams.expressions.library import COMPARISONS
 from retinue.teams.expressions.syntax import parse, spelling

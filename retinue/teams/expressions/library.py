@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from retinue.schemas.limits import TOOL_RESULT_BYTES, in_units
-from retinue.schemas.value import as_text, canonical, encode
+from retinue.schemas.values.value import as_text, canonical, encode
 from retinue.teams.patterns import find
 
 _KINDS = {dict: "a mapping", list: "a list", str: "text", bool: "true or false", type(None): "none"}

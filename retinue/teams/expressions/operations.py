@@ -9,7 +9,7 @@ from typing import Any
 
 from retinue.schemas.base import Location, Mistake
 from retinue.schemas.errors import clip, suggest
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.teams.expressions.shapes import KINDS, Shape, Variant
 
 GUARD_IT = "guard it, or add `| default(…)`"

@@ -17,13 +17,13 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, TypeAdapte
 from pydantic.json_schema import GenerateJsonSchema
 
 from retinue.schemas.base import Effect, Mistake, seconds
-from retinue.schemas.document import has_documents
 from retinue.schemas.errors import suggest
-from retinue.schemas.image import has_images
 from retinue.schemas.limits import TOOL_CACHE_SECONDS
 from retinue.schemas.payloads.calls import Question, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.values.document import has_documents
+from retinue.schemas.values.image import has_images
 from retinue.teams.problems import Problem, TeamError
 from retinue.teams.tools.modules import run_file, sources_of
 from retinue.teams.tools.resources import Resource, resource_in

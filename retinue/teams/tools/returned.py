@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from retinue.documents.document import Document
-from retinue.schemas.image import Image
+from retinue.schemas.values.image import Image
 
 
 def json_of(returned: Any) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 from retinue.schemas.base import Location, Mistake
 from retinue.schemas.errors import suggest
 from retinue.schemas.team_file.team import Team
-from retinue.teams.built import Built
 from retinue.teams.check import Report
 from retinue.teams.document import Source
 from retinue.teams.problems import TeamError
+from retinue.teams.python.built import Built
 from retinue.teams.tools.decorator import Tool, built_in, load_tools
 from retinue.teams.tools.memory_tools import MEMORY_TOOLS, memory_tool
 from retinue.teams.tools.wait_tools import wait_tools

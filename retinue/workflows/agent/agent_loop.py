@@ -7,7 +7,7 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_MAX_TURNS
 from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round, Streaming
 from retinue.schemas.team_file.agent import Agent
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.agent import recovery
 from retinue.workflows.agent.guards import check_answer
 from retinue.workflows.agent.output_schemas import OutputSchemas

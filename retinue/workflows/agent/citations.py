@@ -1,11 +1,11 @@
 """Keeps track of the anchors and images that an agent has been shown, which are all that it may cite."""
 
-from retinue.schemas.document import attachments_in
-from retinue.schemas.image import images_in
 from retinue.schemas.payloads.calls import ToolReply
 from retinue.schemas.team_file.contract import anchors_in
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.document import attachments_in
+from retinue.schemas.values.image import images_in
+from retinue.schemas.values.value import Value, as_text
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.context import history
 from retinue.workflows.memory import anchors

@@ -7,7 +7,7 @@ from retinue.schemas.limits import EXCERPT_BYTES, in_units
 from retinue.schemas.payloads.calls import ToolReply
 from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.transcripts import wording
 from retinue.workflows.agent import citations
 from retinue.workflows.context.turn_context import ToolFeedback

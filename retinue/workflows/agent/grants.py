@@ -10,7 +10,7 @@ from retinue.schemas.payloads.computations import Join
 from retinue.schemas.payloads.transcript import RequestedCall, ToolOffer
 from retinue.schemas.team_file.agent import Agent, Grant
 from retinue.schemas.team_file.definition import Definition, ToolSpec
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.value import Value, encode
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import decide, evaluate, join_values, make_value

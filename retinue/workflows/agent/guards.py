@@ -10,7 +10,7 @@ from retinue.schemas.payloads.functions import ValidateAnswer
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.teams.expressions.syntax import bare
 from retinue.teams.validation import mismatch
 from retinue.workflows.agent import roles

@@ -1,10 +1,10 @@
 """Has one agent judge another's work. A judge sees the input and the output, and remembers nothing."""
 
 from retinue.schemas.errors import clip
-from retinue.schemas.facts import VerdictGiven
+from retinue.schemas.ledger.facts import VerdictGiven
 from retinue.schemas.payloads.computations import Join
 from retinue.schemas.team_file.verdict import VERDICT_DUTY
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.state.assignments import Assignment, assign
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.scope import Scope

@@ -5,7 +5,7 @@ from typing import Any
 
 from retinue.schemas.errors import Failure
 from retinue.schemas.team_file.fields import JsonSchema, allowing, json_schema
-from retinue.schemas.value import Value, canonical
+from retinue.schemas.values.value import Value, canonical
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent import roles
 from retinue.workflows.state.assignments import Assignment

@@ -9,7 +9,7 @@ from retinue.schemas.hold import Answer
 from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.triage import TRIAGE_DUTY, Cause, Remedy
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent.guards import ErrorState, NotPassed
 from retinue.workflows.calls import breakers

@@ -9,7 +9,7 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.child_protocol import Rework
 from retinue.schemas.team_file.verdict import Repair, Review, draw, parse_risk
-from retinue.schemas.value import NONE, Value, as_text
+from retinue.schemas.values.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.calls.earlier_writes import describe_writes

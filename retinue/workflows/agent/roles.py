@@ -4,13 +4,13 @@ from typing import Any
 
 from temporalio import workflow
 
-from retinue.schemas.document import document_mappings
 from retinue.schemas.errors import Failure
-from retinue.schemas.image import image_mappings
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.contract import Dispatch, anchors_in, signatures_in
 from retinue.schemas.team_file.steps import AgentStep
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.document import document_mappings
+from retinue.schemas.values.image import image_mappings
+from retinue.schemas.values.value import Value, as_text
 from retinue.workflows.calls import earlier_writes
 from retinue.workflows.context.instructions import Paragraph
 from retinue.workflows.holds import holds

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.facts import ToolCalled
+from retinue.schemas.ledger.facts import ToolCalled
 from retinue.schemas.limits import KIB, READS_AT_ONCE
 from retinue.schemas.payloads.calls import Round, ToolReply
 from retinue.schemas.payloads.journal import WriteSummary
@@ -16,7 +16,7 @@ from retinue.schemas.payloads.transcript import RequestedCall
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Agent, Grant
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.value import Value, digest
 from retinue.transcripts import wording
 from retinue.workflows.agent import feedback
 from retinue.workflows.agent.grants import arguments_of, bind, grant_for, is_plain_read, needs_approval

@@ -1,7 +1,7 @@
 """The `agent` step: admits the agent, puts its loop together, and offers the result for review."""
 
 from retinue.schemas.team_file.steps import AgentStep
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 from retinue.workflows.agent import citations, reviews, roles
 from retinue.workflows.agent.agent_loop import AgentLoop
 from retinue.workflows.agent.grants import tool_offers

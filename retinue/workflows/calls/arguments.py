@@ -10,7 +10,7 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.calls import Fault, Pinning, ToolReply
 from retinue.schemas.payloads.computations import Adapt, Join, NormalizeArguments
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.value import Value, digest
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.memory.access import access_for
 from retinue.workflows.policy.retry import next_poll_time

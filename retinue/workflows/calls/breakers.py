@@ -9,7 +9,7 @@ from retinue.schemas.payloads.breaker import Breaker, Health
 from retinue.schemas.payloads.calls import FindFreeze, ModelReply, ToolReply
 from retinue.schemas.payloads.coordination import Report
 from retinue.schemas.team_file.definition import served_name
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.holds.summaries import one_line
 from retinue.workflows.policy.retry import next_poll_time

@@ -9,7 +9,7 @@ from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.computations import FindWrites, StoreWrites
 from retinue.schemas.payloads.journal import Found, JournalPage, Writes, matching
 from retinue.schemas.undo import GONE
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.calls import revision1
 from retinue.workflows.state.journal import Work
 from retinue.workflows.state.scope import Scope

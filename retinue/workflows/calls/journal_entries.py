@@ -10,7 +10,7 @@ from retinue.schemas.payloads.calls import Fault, ToolReply
 from retinue.schemas.payloads.computations import Join
 from retinue.schemas.payloads.journal import Found, Write, matching
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.value import Value, digest
 from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.earlier_writes import search, select_writes, spill_journal

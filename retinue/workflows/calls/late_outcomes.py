@@ -7,7 +7,7 @@ from retinue.schemas.hold import Answer
 from retinue.schemas.notice import NOTICE_TYPE
 from retinue.schemas.payloads.calls import Deliver, Errand, LateOutcome, ToolReply, late_delivery_id
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.workflows.calls.tool_attempts import (
     RAN_ABANDONED,
     STILL_RUNNING,

@@ -8,7 +8,7 @@ from temporalio import workflow
 
 from retinue.schemas.envelope import Spend
 from retinue.schemas.errors import ErrorCode, Failure
-from retinue.schemas.facts import ModelCalled
+from retinue.schemas.ledger.facts import ModelCalled
 from retinue.schemas.payloads.calls import Fault, ModelCall, ModelReply, Usage
 from retinue.schemas.team_file.triage import Cause
 from retinue.workflows.budget.funding import reserve

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from retinue.schemas.facts import ToolCalled
 from retinue.schemas.hold import Answer
+from retinue.schemas.ledger.facts import ToolCalled
 from retinue.schemas.payloads.calls import ToolRequest
 from retinue.schemas.payloads.journal import Write
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Grant
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.value import Value, digest
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.tool_attempts import call_facts
 from retinue.workflows.holds.summaries import describe_call

@@ -7,14 +7,14 @@ lists the messages that are new, and refers to the event before it for the other
 from typing import Any
 
 from retinue.schemas.errors import clip
-from retinue.schemas.event import name_of
-from retinue.schemas.facts import ModelCalled
+from retinue.schemas.ledger.event import name_of
+from retinue.schemas.ledger.facts import ModelCalled
 from retinue.schemas.limits import INLINE_BYTES, KIB
 from retinue.schemas.payloads.calls import ModelReply, ModelRequest
 from retinue.schemas.payloads.history import Entry, Listed, Listing, Log, Transcript
 from retinue.schemas.payloads.transcript import Head, Message, RequestedCall, after
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.workflows.policy.masking import Masker
 from retinue.workflows.policy.output_parsing import json_within
 from retinue.workflows.state.scope import Scope

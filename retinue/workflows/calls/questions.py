@@ -6,7 +6,7 @@ from retinue.schemas.hold import Answer
 from retinue.schemas.payloads.calls import Answered, Question
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_call
 from retinue.workflows.state.frames import Call

@@ -4,11 +4,11 @@ from typing import Any, cast
 
 from temporalio import workflow
 
-from retinue.schemas.facts import ToolCalled
+from retinue.schemas.ledger.facts import ToolCalled
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import ToolSpec, defaults_in
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.calls.resets import ancestors_of
 from retinue.workflows.policy.writes import leaves_in_doubt
 from retinue.workflows.state.frames import Call

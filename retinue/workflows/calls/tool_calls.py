@@ -7,7 +7,7 @@ from retinue.schemas.errors import ErrorCode, Failure
 from retinue.schemas.hold import HoldKind
 from retinue.schemas.payloads.calls import Fault, ToolReply, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 from retinue.teams.tools.samples import sample_of
 from retinue.workflows.calls import breakers, questions, resets, revision1, suspects
 from retinue.workflows.calls.call_approvals import decline, seek_approval, take_correction

@@ -10,7 +10,7 @@ from retinue.schemas.payloads.calls import Fault, ToolReply
 from retinue.schemas.payloads.computations import Join
 from retinue.schemas.signal import WAIT_TOOL
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import join_values
 from retinue.workflows.waits.waits import begin_wait, finish_wait, in_seconds

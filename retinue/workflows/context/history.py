@@ -6,9 +6,7 @@ independent as those of any task, and may run side by side. They join the transc
 
 from typing import Any
 
-from retinue.schemas.document import attachments_in
 from retinue.schemas.envelope import EarlierMessage
-from retinue.schemas.image import images_in
 from retinue.schemas.limits import INLINE_BYTES
 from retinue.schemas.payloads.history import (
     AgentHistory,
@@ -22,7 +20,9 @@ from retinue.schemas.payloads.history import (
 from retinue.schemas.payloads.transcript import Message, Part
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import Definition
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.document import attachments_in
+from retinue.schemas.values.image import images_in
+from retinue.schemas.values.value import Value, digest
 from retinue.teams.expressions.syntax import quotes_whole
 from retinue.transcripts import wording
 from retinue.workflows.context.spilling import spill

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 
 @dataclass(frozen=True)

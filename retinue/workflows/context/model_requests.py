@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from retinue.schemas.facts import CompactionFacts
+from retinue.schemas.ledger.facts import CompactionFacts
 from retinue.schemas.limits import IMAGES_PER_REQUEST, INLINE_BYTES, KIB
 from retinue.schemas.payloads.calls import Fault, Messages, ModelCall, ModelReply, ModelRequest
 from retinue.schemas.payloads.computations import PlanCompaction, ReadResult
 from retinue.schemas.payloads.history import Compacted, KnownHead, TokenCount, Transcript
 from retinue.schemas.payloads.transcript import MESSAGE_TOKENS, Compaction, Head, ToolOffer
 from retinue.schemas.team_file.definition import Model
-from retinue.schemas.value import Value, digest, encode
+from retinue.schemas.values.value import Value, digest, encode
 from retinue.transcripts import wording
 from retinue.workflows.calls import prompt_log
 from retinue.workflows.calls.model_calls import AttemptsSpent, Prompt, call_model

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from retinue.schemas.errors import clip
-from retinue.schemas.facts import ModelCalled
+from retinue.schemas.ledger.facts import ModelCalled
 from retinue.schemas.limits import EXCERPT_BYTES, KIB, MIB
 from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
 from retinue.schemas.payloads.history import History
@@ -17,7 +17,7 @@ from retinue.schemas.payloads.revision1 import ShortRequest, ShortTranscript
 from retinue.schemas.payloads.transcript import IMAGE_TOKENS, MESSAGE_TOKENS, RequestedCall, ToolOffer
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import Definition
-from retinue.schemas.value import as_text, encode
+from retinue.schemas.values.value import as_text, encode
 from retinue.workflows.calls import prompt_log
 from retinue.workflows.calls.model_calls import Prompt, call_model
 from retinue.workflows.context.instructions import Paragraph, join_paragraphs

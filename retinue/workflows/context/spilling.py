@@ -7,7 +7,7 @@ those that still pile up: in an outage of ClickHouse, or in a round of many larg
 from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.computations import StoreMessages
 from retinue.schemas.payloads.history import Log
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.state.scope import Scope
 
 _CARRIED_BYTES = 256 * KIB

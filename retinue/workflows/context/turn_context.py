@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from retinue.schemas.document import Attachment, attachments_in
-from retinue.schemas.image import images_in
 from retinue.schemas.limits import LONG_PROMPT_BYTES
 from retinue.schemas.payloads.calls import ModelCall, ModelReply, Round
 from retinue.schemas.payloads.history import Entry, Transcript
@@ -12,7 +10,9 @@ from retinue.schemas.payloads.transcript import Message, RequestedCall, Role, To
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.contract import unsigned
-from retinue.schemas.value import NONE, Value, as_text, digest
+from retinue.schemas.values.document import Attachment, attachments_in
+from retinue.schemas.values.image import images_in
+from retinue.schemas.values.value import NONE, Value, as_text, digest
 from retinue.transcripts import wording
 from retinue.transcripts.views import START_BYTES, start_of
 from retinue.workflows.calls.prompt_log import is_sensitive

@@ -9,7 +9,7 @@ from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.functions import Advanced, AskPerson, ContextCall
 from retinue.schemas.team_file.steps import RunStep
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.calls.earlier_writes import has_writes
 from retinue.workflows.functions import sessions
 from retinue.workflows.functions.context_calls import ContextCalls

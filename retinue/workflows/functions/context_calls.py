@@ -7,7 +7,7 @@ from temporalio import workflow
 
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import ErrorCode, Failure, clip, suggest
-from retinue.schemas.facts import ToolCalled
+from retinue.schemas.ledger.facts import ToolCalled
 from retinue.schemas.payloads.functions import (
     AskAgent,
     AskModel,
@@ -22,7 +22,7 @@ from retinue.schemas.secrets import MASKED
 from retinue.schemas.signal import SLEEP_TOOL, WAIT_TOOL
 from retinue.schemas.team_file.definition import HUMAN_ASK
 from retinue.schemas.team_file.steps import HoldSettings, RunStep
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.transcripts import wording
 from retinue.workflows.agent.grants import bind, is_plain_read, needs_approval
 from retinue.workflows.calls.planned_call import Declined, NothingDone

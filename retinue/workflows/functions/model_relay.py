@@ -3,7 +3,7 @@
 from functools import partial
 
 from retinue.schemas.envelope import Error
-from retinue.schemas.facts import ModelCalled
+from retinue.schemas.ledger.facts import ModelCalled
 from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.payloads.functions import AskModel, Outcome, RelayedCall
 from retinue.schemas.team_file.definition import Model

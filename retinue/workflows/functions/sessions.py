@@ -18,7 +18,7 @@ from retinue.schemas.payloads.functions import (
     StoreOutcomes,
 )
 from retinue.schemas.team_file.steps import RunStep
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.value import Value, digest
 from retinue.workflows.agent.grants import tool_offers
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.context import history

@@ -15,12 +15,12 @@ from temporalio import workflow
 
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
-from retinue.schemas.facts import HoldClosed, HoldShown
 from retinue.schemas.hold import DECISIONS, HOLD_MEMO, HOLD_SECONDS, Answer, Hold, HoldKind
+from retinue.schemas.ledger.facts import HoldClosed, HoldShown
 from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.steps import HoldSettings
-from retinue.schemas.value import Value, as_text, digest
+from retinue.schemas.values.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line, summary_of
 from retinue.workflows.shared.notices import notify
 from retinue.workflows.state.assignments import ask_aside

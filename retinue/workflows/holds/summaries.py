@@ -7,7 +7,7 @@ from retinue.schemas.errors import clip
 from retinue.schemas.limits import SUMMARY_BYTES
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import Value, as_text, encode
+from retinue.schemas.values.value import Value, as_text, encode
 from retinue.workflows.state.scope import Scope
 
 _LINES_PER_SECTION = 16

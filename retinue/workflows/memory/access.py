@@ -3,7 +3,7 @@
 from retinue.schemas.memory import Access, Shelf
 from retinue.schemas.payloads.memory_calls import Bookmark
 from retinue.schemas.team_file.definition import ToolSpec, served_name
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 from retinue.workflows.state.scope import Scope
 
 

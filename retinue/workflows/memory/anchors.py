@@ -12,7 +12,7 @@ from retinue.schemas.limits import KIB
 from retinue.schemas.memory import Draft
 from retinue.schemas.payloads.memory_calls import ReadAnchors, StoreAnchors
 from retinue.schemas.team_file.contract import Anchor, anchors_in, label
-from retinue.schemas.value import Value, as_text, digest
+from retinue.schemas.values.value import Value, as_text, digest
 from retinue.workflows.holds.summaries import one_line
 from retinue.workflows.memory.access import case_access
 from retinue.workflows.state.scope import Scope

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from temporalio.exceptions import ActivityError
 
-from retinue.schemas.facts import CacheHit
+from retinue.schemas.ledger.facts import CacheHit
 from retinue.schemas.memory import CachedAnswer
 from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.payloads.child_protocol import RunMode
 from retinue.schemas.payloads.memory_calls import KeepAnswer, Question, RecallAnswer
 from retinue.schemas.team_file.agent import Agent
 from retinue.schemas.team_file.steps import AgentStep
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.value import Value, digest
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.runtime.scheduler import ONCE
 from retinue.workflows.state.assignments import Assignment

@@ -7,7 +7,7 @@ from typing import Any
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, NESTING_LEVELS, in_units
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import encode
+from retinue.schemas.values.value import encode
 from retinue.teams.validation import mismatch
 from retinue.workflows.policy.output_parsing import Refusal, parse_output
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from retinue.schemas.limits import KIB
 from retinue.schemas.secrets import MASKED, Secrets
-from retinue.schemas.value import as_text, encode
+from retinue.schemas.values.value import as_text, encode
 
 _MOST_CHARACTERS = 32 * KIB
 _SHORTEST = 3

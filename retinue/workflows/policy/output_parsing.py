@@ -7,11 +7,11 @@ from typing import Any
 
 import orjson
 
-from retinue.schemas import exact_json
 from retinue.schemas.errors import clip
 from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import as_text
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import as_text
 from retinue.teams import patterns
 
 _THOUGHT_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)

@@ -8,7 +8,7 @@ from typing import Any
 
 from retinue.schemas.base import Frozen
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.teams.validation import mismatch
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from retinue.schemas.payloads.calls import Fault
 from retinue.schemas.payloads.journal import Found, WriteSummary
 from retinue.schemas.team_file.definition import ToolSpec
-from retinue.schemas.value import Value, as_text, digest
+from retinue.schemas.values.value import Value, as_text, digest
 
 Verdict = Literal["remind", "reuse", "declined", "ask", "skip", "in_doubt", "run"]
 

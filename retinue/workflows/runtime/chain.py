@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import Field
 
 from retinue.schemas.base import Mutable, stored_as
-from retinue.schemas.event import Event, EventKind
-from retinue.schemas.facts import Facts, TaskReset
-from retinue.schemas.value import canonical, digest
+from retinue.schemas.ledger.event import Event, EventKind
+from retinue.schemas.ledger.facts import Facts, TaskReset
+from retinue.schemas.values.value import canonical, digest
 from retinue.workflows.policy.masking import Masker
 
 _UNCONFIRMED_BATCHES = 64

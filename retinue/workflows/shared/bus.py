@@ -17,12 +17,12 @@ from retinue.schemas.bus import (
     RouteTable,
 )
 from retinue.schemas.envelope import WORKFLOW_TYPE, TaskRequest
-from retinue.schemas.facts import Delivered
+from retinue.schemas.ledger.facts import Delivered
 from retinue.schemas.limits import KIB, in_units
 from retinue.schemas.payloads.calls import Address, SignalRunning
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import task_queue
-from retinue.schemas.value import canonical
+from retinue.schemas.values.value import canonical
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.runtime.event_outbox import EventOutbox
 from retinue.workflows.runtime.scheduler import Scheduler

@@ -7,7 +7,7 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.base import Frozen
-from retinue.schemas.facts import Notified
+from retinue.schemas.ledger.facts import Notified
 from retinue.schemas.notice import NOTICE_TYPE, Channel, Notice
 from retinue.schemas.payloads.calls import Fault, Notify, Sent
 from retinue.workflows.runtime.chain import Chain

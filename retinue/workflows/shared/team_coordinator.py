@@ -16,8 +16,8 @@ from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from retinue.schemas.base import Mutable
-from retinue.schemas.event import Event, EventKind
-from retinue.schemas.facts import Facts, Ordered, RecoveryFacts, ToppedUp
+from retinue.schemas.ledger.event import Event, EventKind
+from retinue.schemas.ledger.facts import Facts, Ordered, RecoveryFacts, ToppedUp
 from retinue.schemas.payloads.breaker import Breaker, breaker_key
 from retinue.schemas.payloads.calls import FindEnded, ReadLedger, ReadPreviousRun
 from retinue.schemas.payloads.coordination import (

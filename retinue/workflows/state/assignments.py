@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, InstanceOf
 
 from retinue.schemas.team_file.steps import AgentStep
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.policy.forms import Form
 from retinue.workflows.state.frames import Track
 from retinue.workflows.state.journal import Work

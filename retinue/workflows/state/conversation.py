@@ -10,7 +10,7 @@ from retinue.schemas.conversation import Response, Utterance
 from retinue.schemas.envelope import Spend
 from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.team_file.contract import Anchor
-from retinue.schemas.value import NONE, Value, digest
+from retinue.schemas.values.value import NONE, Value, digest
 from retinue.workflows.state.frames import Track, new_track
 from retinue.workflows.state.journal import Work
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from retinue.schemas.base import Mutable, omitted, stored_as
-from retinue.schemas.document import Attachment
 from retinue.schemas.envelope import Error, Spend
 from retinue.schemas.hold import Answer
 from retinue.schemas.memory import CachedAnswer
@@ -18,7 +17,8 @@ from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.payloads.revision1 import ShortTranscript
 from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.triage import Cause
-from retinue.schemas.value import NONE, Value, digest
+from retinue.schemas.values.document import Attachment
+from retinue.schemas.values.value import NONE, Value, digest
 from retinue.workflows.policy.plans import Subtask
 from retinue.workflows.policy.repetition import Repetition
 from retinue.workflows.policy.retry import Attempts

@@ -12,7 +12,7 @@ from retinue.schemas.payloads.child_protocol import ChildResult
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.journal import MAY_HAVE_ACTED, Found, JournalPage, Write, Writes, WriteSummary
 from retinue.schemas.undo import GONE, UndoOutcome
-from retinue.schemas.value import digest
+from retinue.schemas.values.value import digest
 
 
 @dataclass(frozen=True)

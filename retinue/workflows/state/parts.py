@@ -28,7 +28,7 @@ from retinue.schemas.team_file.steps import HoldSettings
 from retinue.schemas.team_file.team import Team
 from retinue.schemas.team_file.verdict import Repair
 from retinue.schemas.undo import WriteReport
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain
 from retinue.workflows.state.conversation import ConversationState

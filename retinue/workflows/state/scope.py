@@ -14,9 +14,9 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from retinue.schemas.base import Frozen
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.event import Event, EventKind
-from retinue.schemas.facts import Facts
 from retinue.schemas.hold import Answer, Hold
+from retinue.schemas.ledger.event import Event, EventKind
+from retinue.schemas.ledger.facts import Facts
 from retinue.schemas.limits import MIB, PAYLOAD_BYTES, in_units
 from retinue.schemas.payloads.calls import AskCoordinator, Attempt, Fault, Reply, Request
 from retinue.schemas.payloads.coordination import CoordinatorReply, CoordinatorRequest
@@ -24,7 +24,7 @@ from retinue.schemas.signal import Wait
 from retinue.schemas.team_file.definition import Definition, served_name, task_queue
 from retinue.schemas.team_file.steps import Step
 from retinue.schemas.team_file.triage import Cause, Remedy
-from retinue.schemas.value import Value
+from retinue.schemas.values.value import Value
 from retinue.workflows.runtime.event_outbox import ATTACHED_EVENTS_BYTES
 from retinue.workflows.runtime.scheduler import ONCE, Scheduler
 from retinue.workflows.runtime.waiting import wait_until

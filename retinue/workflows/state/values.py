@@ -5,10 +5,10 @@ from typing import Any
 
 from retinue.schemas.base import Template
 from retinue.schemas.errors import Failure
-from retinue.schemas.facts import Decided
+from retinue.schemas.ledger.facts import Decided
 from retinue.schemas.limits import KIB, MIB, PAYLOAD_BYTES, VALUE_BYTES, in_units
 from retinue.schemas.payloads.computations import Evaluate, Fetch, Join, Page, Slice, Store
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.teams.expressions.evaluator import TooMuchWork
 from retinue.teams.expressions.explanation import evaluator_for
 from retinue.teams.expressions.syntax import bare, names_in

@@ -19,7 +19,7 @@ from retinue.schemas.team_file.steps import (
     ToolStep,
     walk,
 )
-from retinue.schemas.value import Value, as_text, encode
+from retinue.schemas.values.value import Value, as_text, encode
 from retinue.teams.expressions.syntax import names_in
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import facts_in, handles_secrets, one_line, reach_of, undo_of

@@ -11,7 +11,7 @@ from retinue.schemas.team_file.steps import (
     ParallelStep,
     Step,
 )
-from retinue.schemas.value import NONE, Value, as_text
+from retinue.schemas.values.value import NONE, Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.state.frames import Branch, FanOut, Frame, Track
 from retinue.workflows.state.scope import Scope

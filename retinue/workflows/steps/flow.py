@@ -27,7 +27,7 @@ from retinue.schemas.team_file.steps import (
     WaitStep,
     visible_ids,
 )
-from retinue.schemas.value import Value, as_text
+from retinue.schemas.values.value import Value, as_text
 from retinue.teams.expressions.syntax import bare
 from retinue.workflows.agent import roles
 from retinue.workflows.agent.reviews import MOST_SAMPLES

@@ -7,7 +7,7 @@ from retinue.schemas.limits import KIB, in_units
 from retinue.schemas.payloads.computations import Join
 from retinue.schemas.team_file.fields import json_schema
 from retinue.schemas.team_file.steps import HandoffStep
-from retinue.schemas.value import Value, encode
+from retinue.schemas.values.value import Value, encode
 from retinue.workflows.calls.earlier_writes import describe_writes
 from retinue.workflows.policy.forms import Form
 from retinue.workflows.state.assignments import Assignment

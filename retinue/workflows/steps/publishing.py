@@ -9,7 +9,7 @@ from retinue.schemas.errors import Failure, clip
 from retinue.schemas.limits import HOPS, NESTING_LEVELS, TASK_INPUT_BYTES, in_units
 from retinue.schemas.signal import Signal
 from retinue.schemas.team_file.steps import PublishStep
-from retinue.schemas.value import Value, as_text, digest, encode
+from retinue.schemas.values.value import Value, as_text, digest, encode
 from retinue.workflows.holds import holds
 from retinue.workflows.holds.summaries import describe_input
 from retinue.workflows.runtime.waiting import wait_until

@@ -5,7 +5,7 @@ from typing import cast
 from temporalio import workflow
 
 from retinue.schemas.envelope import Envelope, Error, Meta, Status
-from retinue.schemas.facts import StepEnded, StepStarted
+from retinue.schemas.ledger.facts import StepEnded, StepStarted
 from retinue.schemas.payloads.fork import Reuse
 from retinue.schemas.team_file.contract import Dispatch
 from retinue.schemas.team_file.steps import (
@@ -17,7 +17,7 @@ from retinue.schemas.team_file.steps import (
     TeamStep,
     ToolStep,
 )
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.workflows.agent import roles
 from retinue.workflows.context import history
 from retinue.workflows.holds.holds import withdraw

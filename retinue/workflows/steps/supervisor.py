@@ -7,7 +7,7 @@ from retinue.schemas.envelope import Error
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.computations import Join
 from retinue.schemas.team_file.steps import SupervisorStep
-from retinue.schemas.value import NONE, Value, as_text
+from retinue.schemas.values.value import NONE, Value, as_text
 from retinue.workflows.agent.judging import ask_judge
 from retinue.workflows.calls.earlier_writes import describe_writes, find_writes
 from retinue.workflows.holds import holds

@@ -6,7 +6,7 @@ from retinue.schemas.base import Mistake, moment
 from retinue.schemas.bus import key_of
 from retinue.schemas.errors import Failure
 from retinue.schemas.team_file.steps import SleepStep, Until, WaitStep
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.workflows.state.frames import Frame
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import evaluate

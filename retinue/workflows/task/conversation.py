@@ -14,7 +14,7 @@ from retinue.schemas.errors import Failure
 from retinue.schemas.limits import DEFAULT_ROUND_TOKENS, INLINE_BYTES, NESTING_LEVELS, in_units
 from retinue.schemas.revision import REVISION
 from retinue.schemas.team_file.contract import USER, anchors_in
-from retinue.schemas.value import NONE, Value, as_text, encode
+from retinue.schemas.values.value import NONE, Value, as_text, encode
 from retinue.teams.validation import input_refusal
 from retinue.workflows.agent import reviews, roles
 from retinue.workflows.budget.leases import give_back

@@ -4,7 +4,7 @@ from retinue.schemas.limits import DEFAULT_ROUND_TOKENS
 from retinue.schemas.payloads.calls import Refresh, Refreshed
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.definition import Definition
-from retinue.schemas.value import NONE
+from retinue.schemas.values.value import NONE
 from retinue.workflows.context import history
 from retinue.workflows.state.conversation import ConversationState
 from retinue.workflows.state.scope import Scope

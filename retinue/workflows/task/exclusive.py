@@ -3,9 +3,9 @@
 from temporalio import workflow
 
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.facts import Waiting
+from retinue.schemas.ledger.facts import Waiting
 from retinue.schemas.payloads.coordination import Queue
-from retinue.schemas.value import as_text, canonical, digest
+from retinue.schemas.values.value import as_text, canonical, digest
 from retinue.workflows.policy.retry import next_poll_time
 from retinue.workflows.runtime.waiting import nudge
 from retinue.workflows.state.parts import QueuePlace

@@ -5,7 +5,7 @@ from dataclasses import replace
 from retinue.schemas.envelope import Envelope, Error, Status
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.computations import Join
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.transcripts import wording
 from retinue.workflows.agent import reviews, roles
 from retinue.workflows.calls.earlier_writes import describe_writes, spill_for_handover

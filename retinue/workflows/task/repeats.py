@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from retinue.schemas.envelope import REPEAT_MEMO, Envelope, Error
 from retinue.schemas.payloads.calls import EarlierTask
-from retinue.schemas.value import NONE
+from retinue.schemas.values.value import NONE
 from retinue.workflows.state.scope import Scope
 
 UNCHECKED = "ClickHouse did not answer, so this task ran without a check that no earlier one has had its id"

@@ -24,7 +24,7 @@ from retinue.schemas.payloads.journal import Writes
 from retinue.schemas.secrets import Secrets
 from retinue.schemas.team_file.budget import Budget
 from retinue.schemas.team_file.definition import Definition
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.workflows.context import history, revision1
 from retinue.workflows.policy.budget import BudgetAccount
 from retinue.workflows.runtime.chain import Chain

@@ -15,14 +15,14 @@ from retinue.schemas.bus import Message
 from retinue.schemas.conversation import MessageStatus, Response
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Progress
 from retinue.schemas.errors import Failure
-from retinue.schemas.facts import TaskStarted, TeamStarted
 from retinue.schemas.hold import Answer, Hold
+from retinue.schemas.ledger.facts import TaskStarted, TeamStarted
 from retinue.schemas.payloads.calls import CancelSelf, Errand, LateOutcome
 from retinue.schemas.payloads.child_protocol import ChildReport, LoanReply
 from retinue.schemas.payloads.journal import Leftovers
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.signal import Pending, Signal, SignalReceipt
-from retinue.schemas.value import NONE, Value, digest
+from retinue.schemas.values.value import NONE, Value, digest
 from retinue.workflows.budget.leases import give_back_at_rest
 from retinue.workflows.budget.parent_link import ParentLink, take_loan_reply
 from retinue.workflows.calls.late_outcomes import errands_for, take_late_outcome

@@ -3,7 +3,7 @@
 from retinue.schemas.errors import Failure
 from retinue.schemas.payloads.journal import Leftovers, Writes
 from retinue.schemas.undo import GONE, UndoOutcome
-from retinue.schemas.value import NONE, Value
+from retinue.schemas.values.value import NONE, Value
 from retinue.workflows.state.frames import Call
 from retinue.workflows.state.parts import Undoing
 from retinue.workflows.state.scope import Scope

@@ -1,7 +1,7 @@
 """Tells the ledger, the caller and people what was undone and what still stands."""
 
 from retinue.schemas.errors import clip
-from retinue.schemas.facts import Undone
+from retinue.schemas.ledger.facts import Undone
 from retinue.schemas.payloads.journal import Write
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.undo import UndoOutcome, WriteReport

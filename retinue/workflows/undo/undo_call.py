@@ -13,7 +13,7 @@ from retinue.schemas.payloads.computations import Join
 from retinue.schemas.payloads.journal import Write
 from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.undo import RESULT, UndoOutcome
-from retinue.schemas.value import NONE, Value, digest
+from retinue.schemas.values.value import NONE, Value, digest
 from retinue.workflows.calls.arguments import Arguments, arguments_for
 from retinue.workflows.calls.tool_attempts import STILL_RUNNING
 from retinue.workflows.calls.tool_calls import ToolCall

@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio.common import RawValue
 
-from retinue.schemas import exact_json
 from retinue.schemas.base import first_fault
 from retinue.schemas.errors import Failure, suggest
 from retinue.schemas.signal import Pending, Signal, SignalReceipt, Wait
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values import exact_json
+from retinue.schemas.values.value import Value, digest
 from retinue.teams.validation import signal_refusal
 from retinue.workflows.holds.hold_validation import Refused
 from retinue.workflows.state.scope import Run, Scope

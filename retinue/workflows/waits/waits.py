@@ -10,10 +10,10 @@ from temporalio import workflow
 from temporalio.exceptions import FailureError
 
 from retinue.schemas.errors import Failure
-from retinue.schemas.facts import Waiting
+from retinue.schemas.ledger.facts import Waiting
 from retinue.schemas.payloads.mailbox import ChangeMailbox, Waiter, mailbox_id
 from retinue.schemas.signal import WAITS_MEMO, Signal, Wait
-from retinue.schemas.value import Value, digest
+from retinue.schemas.values.value import Value, digest
 from retinue.workflows.shared.mailbox import change_mailbox
 from retinue.workflows.state.scope import Scope, Stopped
 from retinue.workflows.waits import signals

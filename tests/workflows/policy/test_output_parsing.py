@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retinue.schemas.team_file.fields import json_schema
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.workflows.policy.output_parsing import Refusal, parse_output
 
 SCHEMA = json_schema({"v": "string"})

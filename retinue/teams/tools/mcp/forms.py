@@ -8,7 +8,7 @@ from retinue.schemas.base import Frozen
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import KIB
 from retinue.schemas.payloads.calls import Question
-from retinue.schemas.value import digest, encode
+from retinue.schemas.values.value import digest, encode
 from retinue.teams.tools.decorator import ToolError
 from retinue.teams.validation import checkable_schema
 

@@ -9,8 +9,8 @@ from typing import Any
 import orjson
 from mcp import types
 
-from retinue.schemas.image import Image
 from retinue.schemas.limits import in_units
+from retinue.schemas.values.image import Image
 
 MORE_KEY = "_content"
 """Under this key, an agent gets what a result says beside its structured content."""

@@ -8,7 +8,7 @@ from typing import Literal, Self
 import orjson
 
 from retinue.schemas.base import Frozen
-from retinue.schemas.value import digest, encode
+from retinue.schemas.values.value import digest, encode
 
 EventKind = Literal[
     "task_started",

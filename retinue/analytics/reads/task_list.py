@@ -8,8 +8,8 @@ from typing import Any, Literal
 import orjson
 
 from retinue.analytics.database import Database
-from retinue.analytics.queries import AMONG_TENANTS
-from retinue.schemas.feedback import GOOD_SCORE, Rating
+from retinue.analytics.reads.queries import AMONG_TENANTS
+from retinue.schemas.ledger.feedback import GOOD_SCORE, Rating
 
 Awaited = Literal["person", "signal", "time", "release", "worker"]
 

@@ -7,7 +7,7 @@ from typing import Any, Final, Literal
 from pydantic import Field, ValidationError
 
 from retinue.schemas.base import Frozen, omitted
-from retinue.schemas.image import has_schema
+from retinue.schemas.values.image import has_schema
 
 PDF: Final = "application/pdf"
 TEXT: Final = "text/plain"

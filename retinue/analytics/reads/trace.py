@@ -9,7 +9,7 @@ from typing import Any
 from retinue.schemas.errors import clip
 from retinue.schemas.secrets import SECRETS_SENT
 from retinue.schemas.undo import GONE
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 
 @dataclass

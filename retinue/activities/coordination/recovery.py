@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 
 from retinue.activities.heartbeats import heartbeating
 from retinue.analytics.database import Database
-from retinue.analytics.recovery import recover
+from retinue.analytics.reads.recovery import recover
 from retinue.schemas.errors import RetinueError, Unavailable
 from retinue.schemas.payloads.calls import ReadLedger, ReadPreviousRun
 from retinue.schemas.payloads.coordination import Handover, Recovered, coordinator_id

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.value import encode
+from retinue.schemas.values.value import encode
 
 
 def as_data(given: Any) -> Any:

@@ -7,7 +7,7 @@ import orjson
 from retinue.analytics.database import Database
 from retinue.schemas.envelope import Envelope, Error, Meta
 from retinue.schemas.errors import NotFound
-from retinue.schemas.event import EVENT_NAME_LENGTH
+from retinue.schemas.ledger.event import EVENT_NAME_LENGTH
 from retinue.schemas.payloads.coordination import Amount
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.definition import HUMAN_ASK

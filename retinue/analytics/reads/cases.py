@@ -6,9 +6,9 @@ from typing import Any
 import orjson
 
 from retinue.analytics.database import Database
-from retinue.schemas.feedback import GOOD_SCORE, Rating
+from retinue.schemas.ledger.feedback import GOOD_SCORE, Rating
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 
 EARLIER_MESSAGES = "earlier_messages"
 """The key under which a case has the messages that came before its input."""

@@ -10,13 +10,13 @@ from pydantic import BaseModel
 
 from retinue.schemas.base import Location, Mistake
 from retinue.schemas.errors import Failure
-from retinue.schemas.instances import has_model
 from retinue.schemas.limits import NESTING_LEVELS, TEAM_FILE_BYTES, in_units
-from retinue.schemas.value import encode
-from retinue.teams.builder import Agent, Part, Team, as_list
+from retinue.schemas.values.instances import has_model
+from retinue.schemas.values.value import encode
 from retinue.teams.document import Source
 from retinue.teams.problems import TeamError
-from retinue.teams.short_form import short_form
+from retinue.teams.python.builder import Agent, Part, Team, as_list
+from retinue.teams.python.short_form import short_form
 from retinue.teams.tools.decorator import Tool, tool_in
 
 

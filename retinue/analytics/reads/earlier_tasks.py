@@ -5,10 +5,10 @@ from typing import Any
 import orjson
 
 from retinue.analytics.database import Database
-from retinue.analytics.queries import envelope_of, is_partial
+from retinue.analytics.reads.queries import envelope_of, is_partial
 from retinue.schemas.payloads.calls import EarlierTask
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.value import canonical
+from retinue.schemas.values.value import canonical
 
 KINDS = ["task_started", "task_ended"]
 # It reads two ranges of the table's key. A repeated row does no harm, so it needs no FINAL.

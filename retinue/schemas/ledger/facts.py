@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from retinue.schemas.base import Effect
 from retinue.schemas.errors import ErrorCode
-from retinue.schemas.event import EventKind
+from retinue.schemas.ledger.event import EventKind
 from retinue.schemas.team_file.triage import Cause, Remedy
 from retinue.schemas.undo import UndoOutcome
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from retinue.analytics import queries
 from retinue.analytics.database import Database
-from retinue.schemas.event import EVENT_NAME_LENGTH, name_of
+from retinue.analytics.reads import queries
+from retinue.schemas.ledger.event import EVENT_NAME_LENGTH, name_of
 from retinue.schemas.payloads.history import Entry
 from retinue.schemas.payloads.transcript import Compaction, Message, View
 from retinue.schemas.secrets import MASKED
-from retinue.schemas.value import as_text
+from retinue.schemas.values.value import as_text
 from retinue.transcripts import views, wording
 
 EXPIRED = "[expired]"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, cast, get_type_hints
 
 from retinue.schemas.envelope import Output
-from retinue.schemas.instances import has_model
 from retinue.schemas.team_file.team import Advice
+from retinue.schemas.values.instances import has_model
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 

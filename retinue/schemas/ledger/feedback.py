@@ -7,7 +7,7 @@ from pydantic import Field, StringConstraints
 from retinue.schemas.base import Section
 from retinue.schemas.errors import Failure
 from retinue.schemas.limits import INLINE_BYTES, in_units
-from retinue.schemas.value import encode_given
+from retinue.schemas.values.value import encode_given
 
 Rating = Literal["good", "bad"]
 

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from retinue.analytics.database import Database
-from retinue.analytics.queries import AMONG_TENANTS, NEWEST_TASK, Grouping, envelope_of
+from retinue.analytics.reads.queries import AMONG_TENANTS, NEWEST_TASK, Grouping, envelope_of
 from retinue.schemas.envelope import Envelope
 
 _NAMES = {

@@ -9,7 +9,7 @@ from functools import partial
 
 from retinue import clock
 from retinue.activities.background import Background
-from retinue.activities.coordinator import CoordinatorClient
+from retinue.activities.coordination.coordinator import CoordinatorClient
 from retinue.schemas.payloads.coordination import Caps, Claim
 
 # After this, the wait continues in the workflow, where it takes up none of the worker's activity slots.

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
-from retinue.schemas.instances import adapter_of, has_model
 from retinue.schemas.team_file.steps import AgentStep, RunStep, SupervisorStep, TeamStep, ToolStep
 from retinue.schemas.team_file.team import Team
+from retinue.schemas.values.instances import adapter_of, has_model
 from retinue.teams.functions import Function
 from retinue.teams.tools.decorator import Tool
 

@@ -1,0 +1,1 @@
+"""Reads the ledger's events back as tasks, traces, prompts, rounds and costs."""

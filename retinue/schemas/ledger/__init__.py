@@ -1,0 +1,1 @@
+"""What the ledger records: events, the facts of each kind, and feedback."""
