@@ -57,7 +57,6 @@ class Task:
     def __init__(self) -> None:
         self._scope: Scope | None = None
         self._halt: Exception | None = None
-        self._chain_is_closed = False
         self._ended = False
         self._callers = Callers()
 
@@ -120,7 +119,7 @@ class Task:
 
     @workflow.update(unfinished_policy=_ABANDON)
     async def answer(self, argument: Any) -> Answer:
-        scope = self._scope or await self._await_scope()
+        scope = await self._await_scope()
         if hold_validation.is_for_a_child(scope, argument):
             return await hold_validation.forward(scope, hold_validation.parse_answer(argument))
         waiting, answer = hold_validation.validate_answer(scope.state, argument)
@@ -136,7 +135,7 @@ class Task:
     @workflow.update(unfinished_policy=_ABANDON)
     async def say(self, argument: Any) -> Response:
         with self._callers.counting():
-            return await respond(self._scope or await self._await_scope(), argument)
+            return await respond(await self._await_scope(), argument)
 
     @say.validator
     def _refuse_a_message_early(self, argument: Any) -> None:
@@ -154,7 +153,7 @@ class Task:
 
     @workflow.update(name="signal", unfinished_policy=_ABANDON)
     async def signal_with_receipt(self, argument: Any) -> SignalReceipt:
-        return signals.accept_signal(self._scope or await self._await_scope(), argument)
+        return signals.accept_signal(await self._await_scope(), argument)
 
     @signal_with_receipt.validator
     def _refuse_a_signal_early(self, argument: Any) -> None:
@@ -163,17 +162,17 @@ class Task:
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def signal(self, argument: Any) -> None:
-        signals.accept_or_warn(self._scope or await self._await_scope(), argument)
+        signals.accept_or_warn(await self._await_scope(), argument)
 
     @workflow.signal(dynamic=True, unfinished_policy=_ABANDON)
     async def signal_by_name(self, name: str, arguments: Sequence[RawValue]) -> None:
         """A plain client sends a signal under the name that the step waits for."""
-        signals.accept_by_name(self._scope or await self._await_scope(), name, arguments)
+        signals.accept_by_name(await self._await_scope(), name, arguments)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def relay(self, pending: Pending) -> None:
         """The parent passes down a signal that this child waits for."""
-        relay.take_relayed(self._scope or await self._await_scope(), pending)
+        relay.take_relayed(await self._await_scope(), pending)
 
     @workflow.query
     def has_had(self, signal: Signal) -> bool:
@@ -185,12 +184,12 @@ class Task:
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def end(self) -> None:
-        if (conversation := (self._scope or await self._await_scope()).state.conversation) is not None:
+        if (conversation := (await self._await_scope()).state.conversation) is not None:
             conversation.is_ending = True
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def late_outcome(self, late: LateOutcome) -> None:
-        take_late_outcome(self._scope or await self._await_scope(), late)
+        take_late_outcome(await self._await_scope(), late)
 
     @workflow.query
     def errands(self, late: LateOutcome) -> list[Errand] | None:
@@ -199,13 +198,13 @@ class Task:
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def message(self, message: Message) -> None:
-        await apply_cancel_on(self._scope or await self._await_scope(), message)
+        await apply_cancel_on(await self._await_scope(), message)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def nudge(self, session: str = "") -> None:
         """It is worth asking again: the function of this session, or else the coordinator, for a turn or a lease."""
         if session:
-            sessions.take_nudge(self._scope or await self._await_scope(), session)
+            sessions.take_nudge(await self._await_scope(), session)
         elif self._scope is not None:
             self._scope.run.nudges += 1
 
@@ -218,15 +217,17 @@ class Task:
     @workflow.signal(unfinished_policy=_ABANDON)
     async def allowance(self, allowance: LoanReply) -> None:
         """The parent answers this child's request for budget."""
-        take_loan_reply(self._scope or await self._await_scope(), allowance)
+        take_loan_reply(await self._await_scope(), allowance)
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def recall(self) -> None:
         """Stop this child, because its parent no longer needs the result."""
-        (self._scope or await self._await_scope()).state.recalled = True
+        (await self._await_scope()).state.recalled = True
 
     async def _await_scope(self) -> Scope:
-        await wait_until(lambda: self._scope is not None)
+        # A wait yields even if its condition holds, which would let other coroutines run before a handler.
+        if self._scope is None:
+            await wait_until(lambda: self._scope is not None)
         assert self._scope is not None
         return self._scope
 
@@ -235,13 +236,12 @@ class Task:
         run, state = scope.run, scope.state
         outbox = EventOutbox(state.chain, run.scheduler, is_due=partial(_has_ended_a_round, state))
         parent_link = ParentLink(scope) if state.parent else None
-        if self._chain_is_closed:
+        if run.has_ended:
             assert state.outcome is not None
             envelope, data = state.outcome, state.outcome.data
         else:
             await _work(scope, outbox, parent_link)
             envelope, data = await ending.end(scope)
-            self._chain_is_closed = True
         await outbox.flush()
         if parent_link:
             await parent_link.report(ending.for_parent(state, envelope))
@@ -270,7 +270,7 @@ class Task:
             await _begin(scope, new)
         else:
             repeats.stand_in(scope, new.pinned.earlier, new.input)
-            self._chain_is_closed = scope.run.has_ended = True
+            scope.run.has_ended = True
         return scope
 
     def _enter(self, state: TaskState) -> Scope:
@@ -285,7 +285,7 @@ class Task:
         loop = asyncio.get_running_loop()
 
         def on_reset(seed: int) -> None:
-            if self._chain_is_closed:
+            if run.has_ended:
                 return
             state.was_reset = True
             # The SDK calls this outside the workflow's loop, where `workflow.now` and `uuid4` do not work.
