@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any, Self
 
 import orjson
@@ -86,6 +87,15 @@ def _deeper_than(data: Any, levels: int) -> bool:
 def as_text(data: Any) -> str:
     """Text as it is, and anything else as JSON."""
     return data if isinstance(data, str) else orjson.dumps(data).decode()
+
+
+def leaves_in(data: Any) -> Iterator[Any]:
+    """The texts, numbers, booleans and nulls inside some data, in order."""
+    if isinstance(data, dict | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from leaves_in(part)
+    else:
+        yield data
 
 
 def canonical(data: Any) -> bytes:

@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from retinue.schemas.errors import Failure, clip
-from retinue.schemas.ledger.facts import ToolCalled
 from retinue.schemas.limits import KIB, READS_AT_ONCE
 from retinue.schemas.payloads.calls import Round, ToolReply
 from retinue.schemas.payloads.journal import WriteSummary
 from retinue.schemas.payloads.transcript import RequestedCall
-from retinue.schemas.secrets import MASKED
 from retinue.schemas.team_file.agent import Agent, Grant
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec
 from retinue.schemas.values.value import Value, digest
@@ -24,7 +22,7 @@ from retinue.workflows.calls import revision1
 from retinue.workflows.calls.arguments import Arguments
 from retinue.workflows.calls.earlier_writes import find_writes
 from retinue.workflows.calls.planned_call import Declined, NothingDone
-from retinue.workflows.calls.tool_attempts import call_facts
+from retinue.workflows.calls.tool_attempts import call_facts, record_turned_down
 from retinue.workflows.calls.tool_calls import NeedsAPerson, ToolCall
 from retinue.workflows.context.turn_context import Context, ToolFeedback
 from retinue.workflows.policy.repetition import FAILED
@@ -257,10 +255,8 @@ class ToolRound:
         signature = digest(requested.name, requested.arguments)[:24]
         self._refuse_a_loop(name, signature, changes_things=False)
         self.turn.repetition.note(signature, "")
-        sensitive = bool(known and known.sensitive)
-        arguments = MASKED if sensitive else arguments_of(requested) or clip(requested.arguments, 4 * KIB)
-        facts = ToolCalled(tool=name, arguments=arguments, sensitive=sensitive, attempt=1, outcome=outcome)
-        self.scope.record("tool_call", facts | {"error": MASKED if sensitive else reason})
+        arguments = arguments_of(requested) or clip(requested.arguments, 4 * KIB)
+        record_turned_down(self.scope, name, known, arguments, outcome, reason)
         return ToolFeedback(f"{outcome.capitalize()}: {reason}", did_nothing=True)
 
     def _is_loop(self, signature: str, *, changes_things: bool) -> bool:

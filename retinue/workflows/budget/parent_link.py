@@ -69,14 +69,12 @@ class ParentLink:
         )
         assert info.parent is not None
         parent = workflow.get_external_workflow_handle(info.parent.workflow_id, run_id=info.parent.run_id)
-        run.scheduler.in_flight += 1
         try:
             if not self._orphaned:
-                await parent.signal("statement", report)
+                with run.scheduler.counting():
+                    await parent.signal("statement", report)
         except FailureError:
             self._orphaned, run.halt = True, run.halt or Stopped()
-        finally:
-            run.scheduler.in_flight -= 1
         if self._orphaned and loan.need is not None:
             loan.need, loan.refusal = None, Error(code="budget_exceeded", message="its parent has ended")
 

@@ -61,7 +61,7 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
         holds.update_hold(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
     else:
         waiting.late = late.reply
-        journal.effects.note(spec.name, attempt.path, fault is None or fault.completed)
+        journal.effects.note(spec.name, attempt.path, late.reply.has_acted)
         note = f"The worker reported the outcome: {said}"
         holds.close(
             scope,
@@ -123,7 +123,7 @@ def _surprise(spec: ToolSpec, attempt: UnconfirmedWrite, reply: ToolReply) -> st
         return f"{call} did nothing, though a person resolved it as done" if attempt.resolved else None
     if attempt.resolved:
         return None
-    acted = "has acted" if fault is None or fault.completed else "may have acted"
+    acted = "has acted" if reply.has_acted else "may have acted"
     if reply.is_abandoned and spec.effect == "write" and not attempt.retried:
         return f"{call} {RAN_ABANDONED}"
     if attempt.retried:

@@ -1,6 +1,6 @@
 """Makes one attempt at a tool call and records its outcome."""
 
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from temporalio import workflow
 
@@ -105,13 +105,26 @@ def record(scope: Scope, spec: ToolSpec, facts: ToolCalled, reply: ToolReply) ->
     facts, payload = outcome_of(scope, spec, facts, reply)
     if reply.cached_from is not None:
         scope.record("cache_hit", {"cache": "tool", "match": "exact", "source_trace_id": reply.cached_from})
-    fault = reply.fault
-    if spec.acts and (fault is None or fault.may_have_acted or fault.completed):
-        scope.state.journal.effects.note(
-            spec.name, scope.path, True if fault is None or fault.completed else None
-        )
+    if spec.acts and (reply.has_acted or (reply.fault and reply.fault.may_have_acted)):
+        scope.state.journal.effects.note(spec.name, scope.path, True if reply.has_acted else None)
     event = scope.record("tool_call", facts, payload)
     return event.name if payload else ""
+
+
+def record_turned_down(
+    scope: Scope,
+    name: str,
+    spec: ToolSpec | None,
+    arguments: Any,
+    outcome: Literal["denied", "error"],
+    reason: str,
+) -> None:
+    """Record a call that gets no attempt. `spec` is None if the team has no tool of that name."""
+    sensitive = bool(spec and spec.sensitive)
+    if sensitive:
+        arguments = reason = MASKED
+    facts = ToolCalled(tool=name, arguments=arguments, sensitive=sensitive, attempt=1, outcome=outcome)
+    scope.record("tool_call", facts | {"error": reason})
 
 
 def outcome_of(

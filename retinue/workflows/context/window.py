@@ -25,7 +25,7 @@ class Window:
     @property
     def tokens(self) -> int:
         known = [self.limits.context_tokens, self.transcript.window_guesses.get(str(self.model))]
-        return min(self.model.window, *filter(None, [*known, self.model.window]))
+        return min(filter(None, [self.model.window, *known]))
 
     @property
     def max_tokens(self) -> int:

@@ -7,7 +7,6 @@ from temporalio import workflow
 
 from retinue.schemas.envelope import Error
 from retinue.schemas.errors import ErrorCode, Failure, clip, suggest
-from retinue.schemas.ledger.facts import ToolCalled
 from retinue.schemas.payloads.functions import (
     AskAgent,
     AskModel,
@@ -18,7 +17,6 @@ from retinue.schemas.payloads.functions import (
     Outcome,
     ReadClock,
 )
-from retinue.schemas.secrets import MASKED
 from retinue.schemas.signal import SLEEP_TOOL, WAIT_TOOL
 from retinue.schemas.team_file.definition import HUMAN_ASK
 from retinue.schemas.team_file.steps import HoldSettings, RunStep
@@ -26,6 +24,7 @@ from retinue.schemas.values.value import NONE, Value
 from retinue.transcripts import wording
 from retinue.workflows.agent.grants import bind, is_plain_read, needs_approval
 from retinue.workflows.calls.planned_call import Declined, NothingDone
+from retinue.workflows.calls.tool_attempts import record_turned_down
 from retinue.workflows.calls.tool_calls import ToolCall
 from retinue.workflows.functions.model_relay import ask_model
 from retinue.workflows.holds import holds
@@ -188,10 +187,7 @@ def _turn_down(
     scope: Scope, key: str, asked: CallTool, outcome: Literal["denied", "error"], reason: str
 ) -> Outcome:
     spec, name = scope.definition.tools.get(asked.tool), clip(asked.tool, 200)
-    sensitive = bool(spec and spec.sensitive)
-    arguments = MASKED if sensitive else asked.arguments.shown
-    facts = ToolCalled(tool=name, arguments=arguments, sensitive=sensitive, attempt=1, outcome=outcome)
-    scope.record("tool_call", facts | {"error": MASKED if sensitive else reason})
+    record_turned_down(scope, name, spec, asked.arguments.shown, outcome, reason)
     opening = outcome.capitalize() if asked.is_chosen else f"`{name}` was not called"
     return _failed(key, "tool_error", f"{opening}: {reason}")
 

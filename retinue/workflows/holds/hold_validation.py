@@ -1,5 +1,7 @@
 """Validates a person's answer to a hold. The first valid answer closes the hold."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,6 +23,17 @@ class Refused(ApplicationError):
         super().__init__(reason, type=REFUSED, non_retryable=True, category=ApplicationErrorCategory.BENIGN)
 
 
+@contextmanager
+def refusing(described: str) -> Iterator[None]:
+    """Raise `Refused` if the block finds an update's argument malformed, or over a limit."""
+    try:
+        yield
+    except ValidationError as invalid:
+        raise Refused(f"{described} is malformed: {first_fault(invalid)}") from None
+    except Failure as failure:
+        raise Refused(failure.message) from None
+
+
 def find_open_hold(state: TaskState, hold_id: str) -> HoldState:
     for waiting in state.holds.values():
         if waiting.is_open and waiting.hold.hold_id == hold_id:
@@ -31,12 +44,8 @@ def find_open_hold(state: TaskState, hold_id: str) -> HoldState:
 
 
 def parse_answer(argument: Any) -> Answer:
-    try:
+    with refusing("the answer"):
         return Answer.model_validate(argument).within_limits()
-    except ValidationError as invalid:
-        raise Refused(f"the answer is malformed: {first_fault(invalid)}") from None
-    except Failure as failure:
-        raise Refused(failure.message) from None
 
 
 def validate_answer(state: TaskState, argument: Any) -> tuple[HoldState, Answer]:

@@ -5,13 +5,12 @@ its marked fields and sensitive tools, and masks them in whatever text they appe
 """
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from retinue.schemas.limits import KIB
 from retinue.schemas.secrets import MASKED, Secrets
-from retinue.schemas.values.value import as_text, encode
+from retinue.schemas.values.value import as_text, encode, leaves_in
 
 _MOST_CHARACTERS = 32 * KIB
 _SHORTEST = 3
@@ -30,7 +29,8 @@ class Masker(Secrets):
 
     def learn(self, data: Any, shortest: int = _SHORTEST_UNMARKED) -> None:
         """Treat every value inside `data` as a secret."""
-        new = dict.fromkeys(text for it in _leaves(data) if len(text := as_text(it).strip()) >= shortest)
+        texts = (as_text(it).strip() for it in leaves_in(data) if not isinstance(it, bool | None))
+        new = dict.fromkeys(text for text in texts if len(text) >= shortest)
         values = list(dict.fromkeys(self.values) | new)
         if sum(map(len, values)) > _MOST_CHARACTERS:
             self.opaque = True
@@ -99,14 +99,6 @@ class Masker(Secrets):
                 part = part if start < 0 else part[:start] + MASKED
             parts[index] = part
         return "…".join(parts)
-
-
-def _leaves(data: Any) -> Iterator[Any]:
-    if isinstance(data, dict | list):
-        for part in data.values() if isinstance(data, dict) else data:
-            yield from _leaves(part)
-    elif not isinstance(data, bool | None):
-        yield data
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ from retinue.schemas.errors import clip
 from retinue.schemas.payloads.calls import ModelReply
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.values import exact_json
-from retinue.schemas.values.value import as_text
+from retinue.schemas.values.value import as_text, leaves_in
 from retinue.teams import patterns
 
 _THOUGHT_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
@@ -60,18 +60,11 @@ def refuse_inexact(reply: str, output: Any) -> None:
             rounded[float(digits)] = digits
         except ValueError:
             continue
-    if rounded and (digits := next((rounded[it] for it in _floats_in(output) if it in rounded), None)):
+    floats = (it for it in leaves_in(output) if isinstance(it, float))
+    if rounded and (digits := next((rounded[it] for it in floats if it in rounded), None)):
         raise Refusal(
             f"the number {clip(digits, 40)} has too many digits to keep; round it, or give it as text"
         )
-
-
-def _floats_in(data: Any) -> Iterator[float]:
-    if isinstance(data, dict | list):
-        for part in data.values() if isinstance(data, dict) else data:
-            yield from _floats_in(part)
-    elif isinstance(data, float):
-        yield data
 
 
 def visible_text(reply: str, *, is_prose: bool = True) -> str:
@@ -95,11 +88,7 @@ def forbidden_by(forbid: list[str], output: Any) -> str | None:
 
 
 def texts_in(data: Any) -> Iterator[str]:
-    if isinstance(data, dict | list):
-        for part in data.values() if isinstance(data, dict) else data:
-            yield from texts_in(part)
-    else:
-        yield as_text(data)
+    return map(as_text, leaves_in(data))
 
 
 def _only_mentions_tags(reply: str) -> bool:

@@ -47,7 +47,7 @@ class Attempts(Mutable):
         self.errors = self.lost = 0
 
     def retry_after_fault(
-        self, fault: Fault, retries: int, now: datetime, jitter: float, most_lost: int = LOST_ATTEMPTS
+        self, fault: Fault, retries: int, now: datetime, jitter: float, most_lost: int
     ) -> bool:
         """Count a fault, and say whether another attempt is due. `jitter` is between 0 and 1."""
         if fault.kind == "lost":

@@ -1,8 +1,8 @@
 """Starts activities and detached workflows, and keeps each workflow task within Temporal's limits."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -35,6 +35,15 @@ class Scheduler:
         self._load = 0
         self._past_load = 0
         self._yielding: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Count the block as work in flight, so that the task does not continue as new during it."""
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
 
     def has_room(self, load: int) -> bool:
         current = self._load - self._past_load
@@ -85,8 +94,7 @@ class Scheduler:
             summary=summary and clip(summary, 190),
             priority=Priority(priority_key=1) if urgent or self._urgent else Priority.default,
         )
-        self.in_flight += 1
-        try:
+        with self.counting():
             if cancel_when is not None:
                 await wait_until(lambda: handle.done() or cancel_when())
                 if not handle.done():
@@ -94,34 +102,25 @@ class Scheduler:
             result: Result = await handle
             self._past_load = max(self._past_load, load)
             return result
-        finally:
-            self.in_flight -= 1
 
     async def execute_locally(self, request: Request, result_type: type[Result]) -> Result:
         """Run a local activity. It is part of the current workflow task, so the load stands."""
-        self.in_flight += 1
-        try:
+        with self.counting():
             return await execute_locally(request, result_type)
-        finally:
-            self.in_flight -= 1
 
     async def spawn(self, workflow_type: str, argument: Any, id: str, queue: str | None = None) -> None:
         """Start a workflow that outlives this one, unless there has been one with its id."""
-        self.in_flight += 1
-        try:
-            # After a reset, the run before may have started the very same one.
-            with suppress(WorkflowAlreadyStartedError):
-                await workflow.start_child_workflow(
-                    workflow_type,
-                    argument,
-                    id=id,
-                    task_queue=queue,
-                    id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                    parent_close_policy=workflow.ParentClosePolicy.ABANDON,
-                    cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
-                )
-        finally:
-            self.in_flight -= 1
+        # After a reset, the run before may have started the very same one.
+        with self.counting(), suppress(WorkflowAlreadyStartedError):
+            await workflow.start_child_workflow(
+                workflow_type,
+                argument,
+                id=id,
+                task_queue=queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+            )
 
 
 async def execute_locally(request: Request, result_type: type[Result]) -> Result:

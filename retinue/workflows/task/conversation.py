@@ -4,10 +4,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from pydantic import ValidationError
 from temporalio import workflow
 
-from retinue.schemas.base import first_fault
 from retinue.schemas.conversation import GATE_DUTY, MessageStatus, Response, Utterance
 from retinue.schemas.envelope import Error, Meta
 from retinue.schemas.errors import Failure
@@ -19,7 +17,7 @@ from retinue.teams.validation import input_refusal
 from retinue.workflows.agent import reviews, roles
 from retinue.workflows.budget.leases import give_back
 from retinue.workflows.context import history, revision1
-from retinue.workflows.holds.hold_validation import Refused
+from retinue.workflows.holds.hold_validation import Refused, refusing
 from retinue.workflows.holds.summaries import one_line
 from retinue.workflows.memory import anchors
 from retinue.workflows.memory.access import pin_knowledge_version
@@ -43,14 +41,10 @@ _OTHER_INPUT = "the id `{}` came before with another input, so this input was no
 
 def validate_message(state: TaskState, argument: Any) -> Utterance:
     """Parse a message, and raise `Refused` if the conversation cannot take it."""
-    try:
+    with refusing("the message"):
         message = Utterance.model_validate(argument)
         if len(encode(message.input, NESTING_LEVELS)) > _MESSAGE_BYTES:
             raise Refused(f"the message is over {in_units(_MESSAGE_BYTES)}, which is the limit")
-    except ValidationError as invalid:
-        raise Refused(f"the message is malformed: {first_fault(invalid)}") from None
-    except Failure as failure:
-        raise Refused(failure.message) from None
     if state.conversation is None:
         raise Refused("this task is not a conversation")
     if message.fails and not state.conversation.may_be_failed:

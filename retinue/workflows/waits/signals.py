@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import ValidationError
 from temporalio.common import RawValue
 
-from retinue.schemas.base import first_fault
-from retinue.schemas.errors import Failure, suggest
+from retinue.schemas.errors import suggest
 from retinue.schemas.signal import Pending, Signal, SignalReceipt, Wait
 from retinue.schemas.values import exact_json
 from retinue.schemas.values.value import Value, digest
 from retinue.teams.validation import signal_refusal
-from retinue.workflows.holds.hold_validation import Refused
+from retinue.workflows.holds.hold_validation import Refused, refusing
 from retinue.workflows.state.scope import Run, Scope
 from retinue.workflows.state.task_state import TaskState
 
@@ -22,12 +20,8 @@ _MOST_REMEMBERED = 10_000
 
 def validate_signal(state: TaskState, argument: Any) -> Signal:
     """Parse a signal, and raise `Refused` if the task cannot accept it."""
-    try:
+    with refusing("the signal"):
         signal = Signal.model_validate(argument).within_limits()
-    except ValidationError as invalid:
-        raise Refused(f"the signal is malformed: {first_fault(invalid)}") from None
-    except Failure as failure:
-        raise Refused(failure.message) from None
     definition, name = state.definition, signal.name
     if name not in definition.signal_schemas and not definition.lets_agents_wait:
         remedy = (

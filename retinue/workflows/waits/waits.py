@@ -124,10 +124,8 @@ async def _hand_to_the_top_task(scope: Scope, signal: Signal) -> None:
     if scope.state.parent is None:
         signals.accept_or_warn(scope, signal)
         return
-    scope.run.scheduler.in_flight += 1
-    with suppress(FailureError):
+    with scope.run.scheduler.counting(), suppress(FailureError):
         await workflow.get_external_workflow_handle(scope.state.chain.trace_id).signal("signal", signal)
-    scope.run.scheduler.in_flight -= 1
 
 
 def _is_stopped(scope: Scope, wait: Wait) -> bool:
