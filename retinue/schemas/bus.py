@@ -135,7 +135,7 @@ class Receipt(Frozen):
     ]
     receiver_trace_id: str = ""
     detail: str = ""
-    has_secrets: bool = Field(False, exclude_if=lambda has: not has)
+    has_secrets: bool = omitted(False)
 
 
 class Published(Frozen):

@@ -1,7 +1,7 @@
 """A task's request, its progress while it runs, and the envelope that it ends with."""
 
 from functools import cached_property
-from typing import Annotated, Any, Generic, Literal, Self, cast
+from typing import Any, Generic, Literal, Self, cast
 
 from pydantic import Field, ValidationError
 from typing_extensions import TypeVar
@@ -41,7 +41,6 @@ REPEAT_MEMO = "repeat_of"
 
 
 _OUTPUT_TYPE = "output_type"
-_IF_GIVEN = Field(exclude_if=lambda value: value is None)
 
 
 class EarlierMessage(Section):
@@ -57,13 +56,13 @@ class TaskRequest(Section):
     input: Any
     tenant: str = Field("default", min_length=1, max_length=200)
     priority: Priority = "normal"
-    header: Annotated[Header | None, _IF_GIVEN] = None
+    header: Header | None = omitted(None)
     """The header of the message that starts the task."""
-    secrets: Annotated[Secrets | None, _IF_GIVEN] = None
+    secrets: Secrets | None = omitted(None)
     """The secrets of the task that published that message."""
-    model: Annotated[str | None, _IF_GIVEN] = None
+    model: str | None = omitted(None)
     """A model that replaces every agent's own."""
-    conversation: Annotated[bool | None, _IF_GIVEN] = None
+    conversation: bool | None = omitted(None)
     """The task takes messages through the update `say`, and `input` is not used."""
     private: dict[str, Any] = omitted({})
     """Values for the task's tools and functions, such as a credential. No model or ledger is given them."""
@@ -71,10 +70,10 @@ class TaskRequest(Section):
     """The text of its answer is passed on as the model writes it."""
     history: list[EarlierMessage] = omitted([])
     """The messages before `input`. The agents that are given the whole input are shown them."""
-    trial: Annotated[Trial | None, _IF_GIVEN] = None
-    fork: Annotated[Fork | None, _IF_GIVEN] = None
-    batch: Annotated[BatchBudget | None, _IF_GIVEN] = None
-    undo: Annotated[Leftovers | None, _IF_GIVEN] = None
+    trial: Trial | None = omitted(None)
+    fork: Fork | None = omitted(None)
+    batch: BatchBudget | None = omitted(None)
+    undo: Leftovers | None = omitted(None)
     """The task runs no flow, and only undoes these writes of another."""
 
     @property
@@ -146,17 +145,17 @@ class Meta(Frozen):
     """The cost of the calls whose model has a known price. None if there were calls, and none had one."""
     latency_ms: int = 0
     """How long the work took, in milliseconds."""
-    warnings: list[str] = Field(default_factory=list, exclude_if=lambda warnings: not warnings)
+    warnings: list[str] = omitted([])
     """Problems that did not stop the work."""
-    rejection: Answer | None = Field(None, exclude_if=lambda rejection: rejection is None)
+    rejection: Answer | None = omitted(None)
     """If a hold was rejected or timed out, the answer that closed it."""
-    repairs: list[Repair] = Field(default_factory=list, exclude_if=lambda repairs: not repairs)
+    repairs: list[Repair] = omitted([])
     """The outcome of each piece of work that a review returned to its agent."""
     undone: list[WriteReport] = omitted([])
     """The writes that were undone."""
     standing: list[WriteReport] = omitted([])
     """The writes of failed work that were not undone."""
-    stored: bool = Field(False, exclude_if=lambda stored: not stored)
+    stored: bool = omitted(False)
     """True if the result was too large to carry, so that `data` is only `{"stored": hash, "bytes": n}`."""
 
     @classmethod
