@@ -1,4 +1,4 @@
-"""What the parts of a team file have in common."""
+"""The base classes of all records, and the types that the sections of a team file share."""
 
 import operator
 import re
@@ -147,7 +147,10 @@ def moment(time: Any) -> datetime:
 
 
 def retention(text: str) -> float:
-    """What it erases is gone, so a bare number is not taken for seconds. It may be years of days."""
+    """Read how long bodies are kept, which may be years, written in days.
+
+    An erasure cannot be undone, so a bare number is refused and not taken for seconds.
+    """
     if days := re.fullmatch(r"([1-9]\d{0,3}) ?d", text.strip(), re.IGNORECASE):
         return int(days[1]) * _SECONDS_PER["d"]
     if not re.fullmatch(r"[\d.]+ ?(ms|s|h|d)", text.strip()):

@@ -34,6 +34,7 @@ class Pin(Request):
     input: Any
     model: str | None = None
     is_conversation: bool = False
+    """The input is not checked against the team's schema. An undo, which has no input, sets this too."""
     asks_for_a_permit: bool = omitted(False)
     checks_id: bool = omitted(False)
 

@@ -12,7 +12,8 @@ from retinue.schemas.values.value import Value
 Trial = Literal["live", "dry", "stress", "unguarded"]
 """A trial asks nobody, uses no cached answer and trips no breaker.
 
-A `dry` one also changes nothing. The last two are dry but for memory, and the last lets violations through.
+A `dry` one also changes nothing. `stress` and `unguarded` change only memory, and `unguarded` also skips the
+guards on answers.
 """
 
 STRESS_TRIALS = ("stress", "unguarded")

@@ -17,7 +17,7 @@ from retinue.workflows.runtime.waiting import wait_until
 from retinue.workflows.state.scope import Scope
 
 _TEAM = "the team"
-_LONGEST_LOOK_SECONDS = 60
+_LONGEST_POLL_SECONDS = 60
 
 
 async def reserve(scope: Scope, accounts: list[BudgetAccount], need: Spend, load: int) -> None:
@@ -70,7 +70,7 @@ async def _lease(scope: Scope, need: Spend, since: datetime) -> None:
             await scope.sleep_until(next_poll_time(since, now, 5, jitter), why)
         else:
             # A holder that is terminated returns nothing, and the coordinator looks for such only when asked.
-            moment = next_poll_time(since, now, _LONGEST_LOOK_SECONDS, jitter, slowness=20)
+            moment = next_poll_time(since, now, _LONGEST_POLL_SECONDS, jitter, slowness=20)
             await scope.wait(lambda: run.nudges > nudges, until=moment, why=why)
 
 

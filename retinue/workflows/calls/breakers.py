@@ -17,7 +17,7 @@ from retinue.workflows.shared.notices import notify
 from retinue.workflows.state.frames import Turn
 from retinue.workflows.state.scope import Scope
 
-_LONGEST_LOOK_SECONDS = 30
+_LONGEST_POLL_SECONDS = 30
 
 
 class Paused(Failure):
@@ -77,7 +77,7 @@ async def wait_out(scope: Scope, turn: Turn, breaker: Breaker) -> None:
         turn.barred_since = now
         _record_wait(scope, breaker)
     # A person may release it at any moment.
-    moment = next_poll_time(turn.barred_since, now, _LONGEST_LOOK_SECONDS, workflow.random().random())
+    moment = next_poll_time(turn.barred_since, now, _LONGEST_POLL_SECONDS, workflow.random().random())
     if (until := breaker.paused_until) and now < until <= moment:
         # The work that tripped the breaker would probably fail the trial too, so any other goes first.
         moment = until + timedelta(seconds=2 if breaker.tripped_by.startswith(caller_of(scope)) else 0)
@@ -97,7 +97,7 @@ async def wait_for_release(scope: Scope, reply: ToolReply) -> bool:
     since, is_frozen = workflow.now(), True
     request = FindFreeze(tool=breaker.tool, tenant=scope.state.chain.tenant)
     while is_frozen:
-        moment = next_poll_time(since, workflow.now(), _LONGEST_LOOK_SECONDS, workflow.random().random())
+        moment = next_poll_time(since, workflow.now(), _LONGEST_POLL_SECONDS, workflow.random().random())
         await scope.sleep_until(moment, f"{scope.path}: {breaker.tool} is frozen")
         await scope.checkpoint()
         is_frozen = await scope.compute(request, bool, f"is {breaker.tool} still frozen?")

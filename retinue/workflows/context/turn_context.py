@@ -33,7 +33,7 @@ class ToolFeedback:
     text: str
     """The text for the agent. For a large result, it is only the start."""
     result: Value | None = None
-    """The tool's whole result, if the call has just been made."""
+    """The tool's whole result, if the task has it."""
     label: str = ""
     event: str = ""
     """The name of the `tool_call` event that holds `result`."""

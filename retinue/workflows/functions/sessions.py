@@ -44,7 +44,7 @@ async def advance(step: RunStep, scope: Scope, progress: FunctionProgress) -> Ad
         return None
     request, sent = _request_for(step, scope, progress), progress.count
     progress.session, progress.number, progress.has_news = request.session, request.number, False
-    _take_nudge(scope, progress)
+    _clear_nudge(scope, progress)
     try:
         advanced = await scope.run.scheduler.execute(
             request,
@@ -69,14 +69,14 @@ async def advance(step: RunStep, scope: Scope, progress: FunctionProgress) -> Ad
     if advanced.calls:
         progress.losses = 0
     if advanced.result is not None or advanced.error is not None:
-        _take_nudge(scope, progress)
+        _clear_nudge(scope, progress)
         progress.forget_session()
     return advanced
 
 
 async def close(scope: Scope, progress: FunctionProgress) -> None:
     """Cancel a function that still waits, so that it can clean up now and not when its session expires."""
-    _take_nudge(scope, progress)
+    _clear_nudge(scope, progress)
     if progress.queue and _may_be_kept(progress):
         with suppress(ActivityError):
             await scope.run.scheduler.execute(
@@ -97,7 +97,7 @@ def take_nudge(task: Scope, session: str) -> None:
         task.state.nudged_sessions.append(session)
 
 
-def _take_nudge(scope: Scope, progress: FunctionProgress) -> None:
+def _clear_nudge(scope: Scope, progress: FunctionProgress) -> None:
     if progress.session in scope.state.nudged_sessions:
         scope.state.nudged_sessions.remove(progress.session)
 
@@ -178,6 +178,6 @@ async def _note_absence(step: RunStep, scope: Scope, progress: FunctionProgress,
 
 
 def _forget_session(scope: Scope, progress: FunctionProgress, why: str) -> None:
-    _take_nudge(scope, progress)
+    _clear_nudge(scope, progress)
     progress.forget_session()
     scope.attribute("transient", "retry", f"the function runs again from the top, since {why}")

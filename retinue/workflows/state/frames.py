@@ -233,8 +233,9 @@ class Job(Mutable):
 
     subtask: Subtask
     inherited: list[WriteSummary]
+    """Nothing reads this. It stays because it is part of the state that release 0.1.0 stored."""
     writes: list[WriteSummary] = Field(default_factory=list)
-    """Under engine revision 1, the subtask's writes. `inherited` has those of earlier plans."""
+    """Under engine revision 1, the subtask's writes."""
     judgement: Track = Field(default_factory=new_track)
     has_ended: bool = False
     result: Value = NONE

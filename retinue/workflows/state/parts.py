@@ -205,7 +205,7 @@ class HoldState(Mutable):
     hold: Hold
     settings: HoldSettings
     subject: str
-    """Whose budget has run out, or which attempt is in doubt."""
+    """What it is about: a budget's owner, an attempt in doubt, a question's key, or the chain after a reset."""
     step: str
     agent: str
     aside: Track = Field(default_factory=new_track)

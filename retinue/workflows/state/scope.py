@@ -71,6 +71,7 @@ class Run:
     leasing: bool = False
     borrowing: bool = False
     confirming: bool = False
+    """Each of these three says that a branch is waiting: for a lease, for a loan, or for a person after a reset."""
     is_too_large: bool = False
     """The state could not be stored for the next run."""
     has_ended: bool = False
@@ -78,6 +79,7 @@ class Run:
     is_continuing: bool = False
     """The run has asked to continue as new. Other coroutines may still run until its workflow task ends."""
     nudges: int = 0
+    """Counts the signals that tell the task to ask the coordinator again."""
     children: dict[str, Child] = field(default_factory=dict)
     background: set[asyncio.Task[None]] = field(default_factory=set)
     spilling: set[int] = field(default_factory=set)

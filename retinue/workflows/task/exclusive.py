@@ -12,7 +12,7 @@ from retinue.workflows.state.parts import QueuePlace
 from retinue.workflows.state.scope import Scope
 from retinue.workflows.state.values import evaluate
 
-_LONGEST_LOOK_SECONDS = 60
+_LONGEST_POLL_SECONDS = 60
 
 
 async def await_turn(scope: Scope, expression: str) -> None:
@@ -41,7 +41,7 @@ async def _ask_and_wait(scope: Scope, place: QueuePlace) -> None:
         scope.record("waiting", facts, {"value": place.value})
     # A task that is terminated nudges nobody.
     now, jitter = workflow.now(), workflow.random().random()
-    moment = next_poll_time(scope.state.started_at, now, _LONGEST_LOOK_SECONDS, jitter)
+    moment = next_poll_time(scope.state.started_at, now, _LONGEST_POLL_SECONDS, jitter)
     run.working[waiting := f"queued behind {first}"] = None
     await scope.wait(lambda: run.nudges > nudges, until=moment, why=waiting)
     del run.working[waiting]
