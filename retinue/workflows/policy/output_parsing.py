@@ -128,4 +128,6 @@ def json_within(text: str) -> Iterator[Any]:
         except (RecursionError, ValueError):
             return
         else:
-            yield _parse_json(text[start.start() : position])
+            # Python's decoder also takes NaN and half a character, which no value may hold.
+            if (data := _parse_json(text[start.start() : position])) is not _NOT_JSON:
+                yield data

@@ -91,3 +91,10 @@ async def test_a_key_is_the_same_however_its_argument_is_spelt(rig):
 async def test_an_object_that_is_not_json_is_no_result(rig):
     envelope = await rig.run("flow: [{tool: odd}]", tools='@tool(effect="read")\ndef odd(): return object()')
     assert "not JSON" in envelope.error.message
+
+
+async def test_a_sensitive_call_with_a_nan_is_turned_down_like_any_other(rig, model):
+    model.script("a", Call("pay", '{"amount": NaN}'), "done")
+    tools = "@tool(sensitive=True)\ndef pay(amount: float): did('pay')"
+    envelope = await rig.run("agents: [{name: a, tools: [pay]}]\nflow: [{agent: a}]", "Pay.", tools)
+    assert (envelope.error, envelope.data, rig.effects) == (None, "done", [])
