@@ -57,7 +57,7 @@ def take_late_outcome(task: Scope, late: LateOutcome) -> None:
                 f"attempt {attempt.facts['attempt']} of `{spec.name}` ended after its hold had closed: {said}"
             )
     elif fault is not None and leaves_in_doubt(spec, fault):
-        ended = f"The call has since crashed: {' '.join(said.split())[:300]}"
+        ended = f"The call has since crashed: {' '.join(scope.masked(said).split())[:300]}"
         holds.update_hold(waiting, summary=waiting.hold.summary.replace(STILL_RUNNING, ended))
     else:
         waiting.late = late.reply

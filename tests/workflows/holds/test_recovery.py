@@ -192,6 +192,18 @@ async def test_a_late_failure_is_shown_to_the_person(rig, how, said):
     assert rig.effects == ["pay"]
 
 
+async def test_a_late_crash_that_quotes_a_secret_is_masked_in_the_summary(rig):
+    tools = "@tool(timeout=0.1)\ndef pay(card: str):\n    wait_for('go')\n    raise OSError(f'lost {card}')"
+    await rig.held("sensitive: [input.card]\nflow: [{tool: pay}]", {"card": "4111111111111111"}, tools)
+    rig.release("go")
+
+    async def summaries():
+        return [it.summary for it in await rig.tasks[0].holds() if "has since crashed" in it.summary]
+
+    [summary] = await until(summaries)
+    assert "4111" not in summary
+
+
 @pytest.mark.services
 async def test_an_outcome_that_comes_after_a_retry_is_a_warning(rig):
     await rig.answer(await rig.held("flow: [{tool: pay}, {approval: End}]", "slow", PAY), "retry")
