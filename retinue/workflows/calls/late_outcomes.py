@@ -136,5 +136,6 @@ def _scope_of(task: Scope, attempt: UnconfirmedWrite) -> Scope:
 
 
 def _spec_of(task: Scope, attempt: UnconfirmedWrite) -> ToolSpec:
-    spec = (task.definition.member(attempt.sub_team) or task.definition).tools[attempt.tool]
+    spec = attempt.tool_in(task.definition)
+    assert spec is not None
     return spec.model_copy(update={"sensitive": attempt.facts["sensitive"]})

@@ -11,6 +11,7 @@ from retinue.schemas.payloads.calls import ToolReply
 from retinue.schemas.payloads.child_protocol import ChildResult
 from retinue.schemas.payloads.effects import Effects
 from retinue.schemas.payloads.journal import MAY_HAVE_ACTED, Found, JournalPage, Write, Writes, WriteSummary
+from retinue.schemas.team_file.definition import Definition, ToolSpec
 from retinue.schemas.undo import GONE, UndoOutcome
 from retinue.schemas.values.value import digest
 
@@ -49,6 +50,11 @@ class UnconfirmedWrite(PendingCall):
     is_awaited: bool = omitted(False)
     """Its call has not ended, and would still take its result."""
     outcome: ToolReply | None = None
+
+    def tool_in(self, definition: Definition) -> ToolSpec | None:
+        """A conversation keeps a tool that a deploy has removed among its top team's, even a sub-team's."""
+        owner = definition.member(self.sub_team) or definition
+        return owner.tools.get(self.tool) or definition.tools.get(self.tool)
 
     def note_decision(self, decision: str) -> None:
         self.retried, self.resolved = decision == "retry", decision == "resolve"

@@ -46,9 +46,8 @@ def _replace(scope: Scope, new: Definition, version: str) -> None:
             state.forget_role_state(agent.name)
             scope.warn(f"`{agent.name}` no longer has the state `{now}`, so it starts again in its first")
     # The outcome of a write may still come in after its tool has gone. No agent or step can call that tool.
-    gone = {
-        it.tool: old.tools[it.tool] for it in state.journal.unconfirmed.values() if it.tool not in new.tools
-    }
+    attempts = (it for it in state.journal.unconfirmed.values() if it.tool_in(new) is None)
+    gone = {it.tool: it.tool_in(old) for it in attempts}
     state.definition = new.with_team(new.team, tools=new.tools | gone) if gone else new
     state.version = version
 

@@ -178,6 +178,26 @@ async def test_the_late_outcome_of_a_tool_that_is_gone_is_recorded(rig):
     assert "`pay`" in (await chat.say("And?")).meta.warnings[0]
 
 
+@pytest.mark.parametrize("flow", ["[{team: below/}]", "[{tool: echo}]"])
+async def test_a_deploy_follows_a_sub_teams_undo_that_was_left_in_doubt(rig, flow):
+    tools = "@tool(timeout=0.1)\ndef refund():\n    wait_for('go')\n@tool(undo=refund)\ndef pay(): ..."
+    rig.write_other("below", "flow: [{tool: pay}]", tools)
+    await rig.serve("flow: [{team: below/}, {fail: Stop}]")
+    rig.tasks.append(chat := await rig.client.converse(rig.name))
+    saying = asyncio.create_task(chat.say("Pay."))
+    await rig.answer(await rig.hold(), "reject")
+    await saying
+    server = rig.simulation.server
+    [old] = server.workers(task_queue(rig.name))
+    server.remove_worker(old)
+    await rig.simulation.spawn(load_team(rig.write(f"flow: {flow}\noutput: new")))
+    try:
+        assert (await chat.say("Hello.")).data == "new"
+    finally:
+        rig.release("go")
+    await until(lambda: any('"late":true' in event.facts for event in rig.simulation.events()))
+
+
 async def test_an_added_secret_is_masked(rig, begin, deploy):
     team = "input_schema: {card: string}\nflow: [{tool: echo, input: {value: '{{ input.card }}'}}]"
     chat = await begin(team, {"card": "none"})
