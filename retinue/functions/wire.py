@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 import orjson
@@ -116,7 +117,7 @@ def _of_chat(pieces: list[Any]) -> Response:
                 written,
                 usage.get("prompt_tokens_details"),
                 usage.get("completion_tokens_details"),
-                usage.get("cost"),
+                billed_usd(usage),
             )
     response.calls = [
         RequestedCall(id="", name=it["name"], arguments=it["arguments"]) for it in calls.values()
@@ -147,7 +148,7 @@ def _of_responses(pieces: list[Any]) -> Response:
             usage.get("output_tokens"),
             usage.get("input_tokens_details"),
             usage.get("output_tokens_details"),
-            usage.get("cost"),
+            billed_usd(usage),
         ),
         error=whole.get("error"),
     )
@@ -187,11 +188,22 @@ def _of_messages(pieces: list[Any]) -> Response:
     )
 
 
-def _usage(given: Any, written: Any, of_input: Any, of_output: Any, cost: Any) -> Usage | None:
+def billed_usd(usage: dict[str, Any]) -> Decimal | None:
+    """What a response's `usage` says that the request has cost, as OpenRouter writes it."""
+    parts = [usage.get("cost")]
+    if usage.get("is_byok"):
+        # With the user's own key for the upstream provider, `cost` is only OpenRouter's fee.
+        parts.append((usage.get("cost_details") or {}).get("upstream_inference_cost") or 0)
+    if not all(type(part) in (int, float) for part in parts):
+        return None
+    return sum((Decimal(str(part)) for part in parts), Decimal(0))
+
+
+def _usage(given: Any, written: Any, of_input: Any, of_output: Any, cost: Decimal | None) -> Usage | None:
     counts = {"input_tokens": given or 0, "output_tokens": written or 0}
     counts |= {key: (of_input or {}).get(key) or 0 for key in ("cached_tokens", "cache_write_tokens")}
     counts["reasoning_tokens"] = (of_output or {}).get("reasoning_tokens") or 0
     is_plausible = counts["input_tokens"] and all(
         type(it) is int and 0 <= it < 10**9 for it in counts.values()
     )
-    return Usage(**counts, cost_usd=cost if isinstance(cost, int | float) else None) if is_plausible else None
+    return Usage(**counts, cost_usd=None if cost is None else float(cost)) if is_plausible else None

@@ -1,7 +1,6 @@
 """Pydantic AI's models for OpenAI's two APIs, made to read the replies that other servers really send."""
 
 from collections.abc import AsyncIterable, AsyncIterator
-from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +9,7 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.models.openrouter import OpenRouterModel
 from pydantic_ai.models.zai import ZaiModel
 
+from retinue.functions.wire import billed_usd
 from retinue.schemas.values.value import as_text
 
 _CHAT_MODELS = {"openrouter": OpenRouterModel, "cerebras": CerebrasModel, "zai": ZaiModel}
@@ -86,8 +86,6 @@ class _OpenRouterResponses(OpenAIResponsesModel):
 
 def _with_cost(usage: Any, response: Any) -> Any:
     given = response.usage.model_dump(warnings=False) if response.usage else {}
-    if given.get("cost") is not None:
-        # With the user's own key for the upstream provider, `cost` is only OpenRouter's fee.
-        upstream = given.get("is_byok") and (given.get("cost_details") or {}).get("upstream_inference_cost")
-        usage.cost = Decimal(str(given["cost"])) + Decimal(str(upstream or 0))
+    if (cost := billed_usd(given)) is not None:
+        usage.cost = cost
     return usage

@@ -310,6 +310,38 @@ async def test_openrouters_own_cost_is_charged_and_its_real_reason_is_given(rig,
     assert "(Azure): no such region" in envelope.error.message
 
 
+@pytest.mark.parametrize("step", ["agent: a", "run: 'tools.py:main'"], ids=["agent", "function"])
+@pytest.mark.parametrize("api", ["openai", "openai-responses"])
+async def test_with_the_users_own_key_openrouters_fee_is_not_the_whole_cost(rig, host, api, step):
+    cost = {"cost": 0.25, "is_byok": True, "cost_details": {"upstream_inference_cost": 5}}
+    reply = {"id": "1", "model": "m", "provider": "Azure"}
+    if api == "openai":
+        call = "chat.completions.create(model='m', messages=SAID)"
+        choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "ok"}}
+        usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
+        reply |= {"object": "chat.completion", "created": 1, "choices": [choice]}
+    else:
+        call = "responses.create(model='m', input=SAID)"
+        text = {"type": "output_text", "text": "ok", "annotations": []}
+        message = {
+            "id": "2",
+            "type": "message",
+            "role": "assistant",
+            "status": "completed",
+            "content": [text],
+        }
+        usage = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
+        reply |= {"object": "response", "created_at": 1, "status": "completed", "output": [message]}
+    host.script.append(HttpReply(200, reply | {"usage": usage | cost}))
+    entry = f"{{base_url: 'https://openrouter.ai/api/v1', api: {api}, api_key_env: KEY}}"
+    said = [{"role": role, "content": "hi"} for role in ("system", "user")]
+    code = f"SAID = {said}\nasync def main(context, input):\n    await context.openai().{call}"
+    envelope = await rig.run(
+        team("p:openai/m", entry, f"agents: [{{name: a}}]\nflow: [{{{step}}}]"), "hi", code
+    )
+    assert (envelope.error, envelope.meta.cost_usd) == (None, 5.25)
+
+
 def test_an_entry_is_priced_by_its_url(tmp_path):
     entry = "{base_url: 'https://api.x.ai/v1'}"
     [model] = load_team(write_team(tmp_path, team("p:grok-4.7", entry))).definition.models["a"]
