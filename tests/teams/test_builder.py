@@ -4,7 +4,7 @@ import orjson
 import pytest
 from rig import write_team
 
-from retinue import Agent, Team, TeamError, load_team, parallel, supervisor
+from retinue import Agent, Team, TeamError, load_team, parallel, supervisor, tool
 
 PYTHON = """\
 from typing import Literal
@@ -119,3 +119,31 @@ def test_a_list_or_one_item_means_what_it_seems_to():
     team = load_team(Team("t", [parallel([a, b]), supervisor(a, "b")], agents=a)).definition.team
     assert (len(team.flow[0].parallel), team.flow[1].workers) == (2, ["b"])
     assert team.agents[0].output_schema == "list[string]"
+
+
+def charge_undone_by(undo):
+    @tool(undo=undo)
+    def charge() -> None: ...
+
+    return charge
+
+
+def test_an_undo_is_never_replaced_by_another_tool_of_its_name():
+    @tool("cancel")
+    def cancel_the_charge() -> None: ...
+
+    @tool("cancel")
+    def cancel_the_account() -> None: ...
+
+    charge = charge_undone_by(cancel_the_charge)
+    assert load_team(Team("t", [charge, cancel_the_charge])).tools["cancel"].function is cancel_the_charge
+    with pytest.raises(TeamError, match="two tools are named `cancel`"):
+        load_team(Team("t", [charge, cancel_the_account]))
+
+
+def test_an_isolated_undo_has_to_be_in_a_file():
+    @tool(isolated=True)
+    def refund() -> None: ...
+
+    with pytest.raises(TeamError, match="`refund` is isolated, and another process cannot load it"):
+        load_team(Team("t", charge_undone_by(refund)))

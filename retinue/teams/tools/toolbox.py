@@ -42,15 +42,18 @@ def tools_for(team: Team, source: Source, report: Report) -> dict[str, Tool]:
         raise TeamError(source.problem(mistake, at)) from None
 
     tools: dict[str, Tool] = {}
-    for at, tool in ((at, tool) for at, listed in found.items() for tool in listed):
+    declared = [(at, tool) for at, listed in found.items() for tool in listed]
+    known = [(tool.spec.name, _origin(tool)) for _, tool in declared]
+    # An undo that is given as a function need not be listed.
+    undos = [(at, tool.undo) for at, tool in declared if tool.undo]
+    unlisted = [(at, undo) for at, undo in undos if (undo.spec.name, _origin(undo)) not in known]
+    for at, tool in declared + unlisted:
         # One file may import a tool from another, which runs the same code a second time.
         if _origin(tools.setdefault(tool.spec.name, tool)) != _origin(tool):
             report.error(at, f"two tools are named `{tool.spec.name}`", "rename one")
         if tool.is_isolated and tool.file is None:
             problem = f"`{tool.spec.name}` is isolated, and another process cannot load it"
             report.error(at, problem, "list its file in `tool_files`, and refer to the tool by name")
-    for undo in [tool.undo for tool in tools.values() if tool.undo]:
-        tools.setdefault(undo.spec.name, undo)
     names = team.tools_used()
     waiting = {name: tool for name, tool in wait_tools().items() if name in names}
     return {name: memory_tool(name) for name in names if name in MEMORY_TOOLS} | waiting | tools
