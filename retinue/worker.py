@@ -51,7 +51,7 @@ from retinue.endpoints import Endpoint
 from retinue.links import Links
 from retinue.memory.commits import Committer
 from retinue.schemas.bus import BUS_QUEUE
-from retinue.schemas.team_file.definition import LOCAL, task_queue
+from retinue.schemas.team_file.definition import LOCAL, Model, task_queue
 from retinue.services import Services
 from retinue.teams.load import LoadedTeam
 from retinue.teams.tools.event_loop import tool_loop
@@ -142,7 +142,6 @@ async def serving(
         return Endpoint(LOCAL, "ollama", "ollama", local.base_url, local.name, calls_tools=local.calls_tools)
 
     database = await services.database()
-    models_in_use = [model for choices in team.definition.models.values() for model in choices]
     client, telemetry = await services.temporal(), Telemetry(services.meter)
     writer, values, background, writes = (
         Writer(database, services.settings.ledger_keys, telemetry.observe),
@@ -195,7 +194,7 @@ async def serving(
         await stack.enter_async_context(user_code.opening(team.resources))
         stack.callback(functions.close)
         stack.push_async_callback(writes.close, _LATE_WRITES_SECONDS)
-        for model in models_in_use:
+        for model in _models_of(team):
             await providers.prepare(model)
         worker = platform.worker(
             client,
@@ -295,7 +294,7 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
 
     Variables come first, so that no service starts for a team that lacks one.
     """
-    models = [model for choices in team.definition.models.values() for model in choices]
+    models = _models_of(team)
     for model in models:
         if model.provider is not None:
             Endpoint.of_model(model)
@@ -310,8 +309,12 @@ async def check_ready(team: LoadedTeam, services: Services) -> None:
         services.check_local_models_allowed()
 
 
+def _models_of(team: LoadedTeam) -> list[Model]:
+    return [model for choices in team.definition.models.values() for model in choices]
+
+
 def _results_for(team: LoadedTeam, has_secrets: bool) -> Results:
-    providers = [it.provider for models in team.definition.models.values() for it in models if it.provider]
+    providers = [model.provider for model in _models_of(team) if model.provider]
     names = (name for provider in providers for name in provider.header_variables(only_secrets=True))
     return Results(credentials(names), has_secrets)
 

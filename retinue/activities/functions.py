@@ -52,7 +52,7 @@ log = logging.getLogger("retinue")
 class _Kept:
     session: Session
     number: int
-    expiry: asyncio.TimerHandle | None = None
+    expiry: asyncio.TimerHandle
 
 
 class Functions:
@@ -126,7 +126,7 @@ class Functions:
             self._close(next(iter(self._kept)))
 
     def _release(self, id: str) -> _Kept | None:
-        if (kept := self._kept.pop(id, None)) and kept.expiry:
+        if kept := self._kept.pop(id, None):
             kept.expiry.cancel()
         return kept
 

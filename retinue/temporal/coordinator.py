@@ -1,6 +1,6 @@
 """Starts a team's coordinator, and sends it requests."""
 
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.common import WorkflowIDConflictPolicy
 
 from retinue.schemas.payloads.coordination import (
@@ -11,7 +11,7 @@ from retinue.schemas.payloads.coordination import (
     coordinator_id,
 )
 from retinue.schemas.team_file.definition import task_queue
-from retinue.temporal.rpc import describe, explaining_update, unless_missing
+from retinue.temporal.rpc import NOT_ENDED, describe, explaining_update, unless_missing
 
 
 async def consult(client: Client, team: str, requests: list[CoordinatorRequest]) -> list[CoordinatorReply]:
@@ -30,7 +30,7 @@ async def start_coordinator(client: Client, team: str) -> None:
     """Start it unless it is running. It gets the memos of the one before, so no freeze lapses for a moment."""
     previous, memos = await describe(client, coordinator_id(team)), {}
     if previous is not None:
-        if previous.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
+        if previous.status in NOT_ENDED:
             return
         # One that ended before it had taken over still names the run that has the state.
         memos = {PREVIOUS_RUN_MEMO: previous.run_id, **await previous.memo()}

@@ -9,6 +9,7 @@ from temporalio.client import (
     Client,
     WithStartWorkflowOperation,
     WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
     WorkflowUpdateFailedError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
 )
@@ -26,6 +27,7 @@ AWAY = (
     RPCStatusCode.RESOURCE_EXHAUSTED,
 )
 """How Temporal's client says that the server is not there, or is too busy, for now."""
+NOT_ENDED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
 
 def running(workflow_type: str) -> str:

@@ -7,11 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
-from temporalio.client import (
-    Client,
-    WorkflowExecutionStatus,
-    WorkflowFailureError,
-)
+from temporalio.client import Client, WorkflowFailureError
 from temporalio.service import RPCError
 
 from retinue import clock
@@ -40,12 +36,11 @@ from retinue.schemas.payloads.coordination import (
 )
 from retinue.schemas.team_file.definition import HUMAN_ASK, Definition, top_team_of
 from retinue.temporal.coordinator import consult
-from retinue.temporal.rpc import describe
+from retinue.temporal.rpc import NOT_ENDED, describe
 from retinue.waiters import answering
 
 _MAX_BATCH = 200
 _PROBE_GRACE_SECONDS = 30
-_NOT_ENDED = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
 
 class CoordinatorClient:
@@ -78,7 +73,7 @@ class CoordinatorClient:
     async def find_ended(self, request: FindEnded) -> list[str]:
         async def has_ended(workflow_id: str) -> bool:
             found = await describe(self._client, workflow_id)
-            return found is None or found.status not in _NOT_ENDED
+            return found is None or found.status not in NOT_ENDED
 
         return [workflow_id for workflow_id in request.workflow_ids if await has_ended(workflow_id)]
 

@@ -14,7 +14,7 @@ from retinue.analytics.reads.recovery import recover
 from retinue.schemas.errors import RetinueError, Unavailable
 from retinue.schemas.payloads.calls import ReadLedger, ReadPreviousRun
 from retinue.schemas.payloads.coordination import Handover, Recovered, coordinator_id
-from retinue.schemas.team_file.definition import Definition, served_name, task_queue
+from retinue.schemas.team_file.definition import Definition, served_name, task_queue, top_team_of
 from retinue.temporal.rpc import AWAY, running
 
 _QUERY_ATTEMPTS = 3
@@ -62,7 +62,7 @@ class Recovery:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
 
     async def _check_nothing_is_undelivered(self, before: datetime) -> None:
-        top = self._team.partition("/")[0]
+        top = top_team_of(self._team)
         for member in self._definition.family():
             queue = task_queue(served_name(top, member.team.name))
             async for run in activity.client().list_workflows(

@@ -21,7 +21,6 @@ WORK_LIMIT = 1_000_000
 
 _BYTES_PER_UNIT = 64
 _CONSTANT_TIME = ("count", "default", "first", "last", "length")
-_SELECTING = ("reject", "rejectattr", "select", "selectattr")
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -168,7 +167,7 @@ class Evaluator:
         keywords = {str(keyword.key): self._charged_value(keyword.value) for keyword in node.kwargs}
         if node.name not in (*_CONSTANT_TIME, *library.ABSENCE_TESTS):
             self._charge_for(subject)
-        if node.name in _SELECTING and isinstance(subject, list):
+        if node.name in library.SELECTING_FILTERS and isinstance(subject, list):
             self._charge(len(subject) * _weight(arguments))
         function = (library.FILTERS if isinstance(node, nodes.Filter) else library.TESTS)[node.name]
         try:

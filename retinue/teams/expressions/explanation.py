@@ -11,22 +11,11 @@ from retinue.schemas.payloads.computations import Evaluate
 from retinue.schemas.secrets import MASKED
 from retinue.schemas.values.value import encode
 from retinue.teams.expressions.evaluator import Evaluator
-from retinue.teams.expressions.library import COMPARISONS
+from retinue.teams.expressions.library import COMPARISONS, SIGNS
 from retinue.teams.expressions.syntax import parse, spelling
 
 _SHOWN_BYTES = 200
 _MOST_VALUES = 20
-# Each comparison's sign when it holds, and when it does not.
-_SIGNS = {
-    "eq": ("==", "!="),
-    "ne": ("!=", "=="),
-    "lt": ("<", ">="),
-    "lteq": ("<=", ">"),
-    "gt": (">", "<="),
-    "gteq": (">=", "<"),
-    "in": ("in", "not in"),
-    "notin": ("not in", "in"),
-}
 
 
 class Explainer(Evaluator):
@@ -65,7 +54,7 @@ class Explainer(Evaluator):
                 words = [self._term(left)]
                 for link in (link for link in operands if id(link.expr) in self._seen):
                     holds = COMPARISONS[link.op](self._seen[id(left)], self._seen[id(left := link.expr)])
-                    words += [_SIGNS[link.op][not holds], self._term(link.expr)]
+                    words += [SIGNS[link.op][not holds], self._term(link.expr)]
                 return [" ".join(words)]
             case nodes.Test(node=subject, name=name) if subject is not None:
                 test = " ".join([name, *map(self._term, node.args)])

@@ -11,11 +11,10 @@ from jinja2 import nodes
 
 from retinue.schemas.errors import suggest
 from retinue.teams.expressions.guards import PRESENT, guards_if, narrowed
-from retinue.teams.expressions.library import ABSENCE_TESTS, FILTERS, TESTS, expect
+from retinue.teams.expressions.library import ABSENCE_TESTS, FILTERS, SELECTING_FILTERS, TESTS, expect
 from retinue.teams.expressions.operations import TypeFault, describe, read_field, result_types
 from retinue.teams.expressions.shapes import ANYTHING, TEXT, Shape, list_of, shape_of_types
 
-_SELECTING = ("reject", "rejectattr", "select", "selectattr")
 _ORDERING = ("max", "min", "sort")
 
 
@@ -55,7 +54,7 @@ class Application:
         if name == "default":
             fallback: Shape = given.get("fallback", TEXT)
             return subject.only(PRESENT) | fallback
-        if name in _SELECTING:
+        if name in SELECTING_FILTERS:
             return self._selected(given)
         types = self._result_types(FILTERS[name])
         picked = self._picked(given.get("attribute"), may_lack="default" in given)

@@ -13,7 +13,7 @@ from retinue.teams import patterns
 from retinue.teams.expressions.evaluator import calculate
 from retinue.teams.expressions.filter_shapes import Application, indexed, iterated, rearranged
 from retinue.teams.expressions.guards import Guards, both, guards_if, is_present, narrowed
-from retinue.teams.expressions.library import ABSENCE_TESTS, COMPARISONS, expect
+from retinue.teams.expressions.library import ABSENCE_TESTS, COMPARISONS, SIGNS, expect
 from retinue.teams.expressions.operations import TypeFault, read_field, result_types
 from retinue.teams.expressions.secrets import secrets_in
 from retinue.teams.expressions.shapes import (
@@ -31,16 +31,6 @@ from retinue.teams.expressions.shapes import (
 from retinue.teams.expressions.syntax import bare, is_template, parse, spelling
 
 _TAKES_NONE = ("default", "string", "tojson")
-_SIGNS = {
-    "eq": "==",
-    "ne": "!=",
-    "lt": "<",
-    "lteq": "<=",
-    "gt": ">",
-    "gteq": ">=",
-    "in": "in",
-    "notin": "not in",
-}
 _LOOP = mapping_of(
     dict.fromkeys(["index", "index0", "length"], INTEGER) | {"first": BOOLEAN, "last": BOOLEAN}
 )
@@ -242,7 +232,7 @@ def _check_comparison(node: nodes.Compare, context: Context) -> None:
             raise Mistake("this compares text with a number", "convert the text with `| float`")
         if operand.op in ("eq", "ne") and {sides[0].kind, sides[1].kind} == {"text", "true or false"}:
             raise Mistake("this compares text with true or false", "write `true` and `false` without quotes")
-        result_types(f"`{_SIGNS[operand.op]}`", COMPARISONS[operand.op], sides, context.faults)
+        result_types(f"`{SIGNS[operand.op][0]}`", COMPARISONS[operand.op], sides, context.faults)
         literals = operand.expr.items if isinstance(operand.expr, nodes.List | nodes.Tuple) else []
         for literal in [operand.expr] if operand.op in ("eq", "ne") else literals:
             _check_choice(literal, sides[0], f"`{spelling(left) or 'it'}` is never")

@@ -142,6 +142,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "unique": _unique,
     "upper": lambda text: expect(text, str).upper(),
 }
+SELECTING_FILTERS = ("reject", "rejectattr", "select", "selectattr")
 
 COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "eq": operator.eq,
@@ -153,6 +154,18 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "in": lambda item, container: item in expect(container, list, dict, str),
     "notin": lambda item, container: item not in expect(container, list, dict, str),
 }
+
+SIGNS = {
+    "eq": ("==", "!="),
+    "ne": ("!=", "=="),
+    "lt": ("<", ">="),
+    "lteq": ("<=", ">"),
+    "gt": (">", "<="),
+    "gteq": (">=", "<"),
+    "in": ("in", "not in"),
+    "notin": ("not in", "in"),
+}
+"""Each comparison's sign when it holds, and when it does not."""
 
 TESTS: dict[str, Callable[..., Any]] = {
     "defined": lambda value: value is not None,
