@@ -127,6 +127,7 @@ class Endpoint:
             request.headers.update(self.headers)
 
         client = httpx2.AsyncClient(
+            # Each model request and each embedder sets a timeout of its own, which replaces both of these.
             timeout=httpx2.Timeout(600, connect=5),
             limits=httpx2.Limits(max_connections=1000, max_keepalive_connections=100),
             event_hooks={"request": [complete]},

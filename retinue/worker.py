@@ -33,8 +33,8 @@ from retinue.activities.memory_log import MemoryLog
 from retinue.activities.models.call import Models
 from retinue.activities.models.providers import Providers, ServeLocally
 from retinue.activities.notices import Notices, address_of
-from retinue.activities.relay import cancel_self, forward
 from retinue.activities.start import Start, breathe, identify
+from retinue.activities.temporal_requests import cancel_self, forward
 from retinue.activities.tools.call import Tools
 from retinue.activities.tools.results import Results
 from retinue.activities.tools.threads import InThread, Running

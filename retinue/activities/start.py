@@ -79,4 +79,4 @@ async def identify(_request: Identify) -> str:
 
 @activity.defn
 async def breathe(_request: YieldWorkflowTask) -> None:
-    pass
+    """Does nothing. A workflow waits for it in order to end its workflow task."""

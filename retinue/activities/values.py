@@ -60,7 +60,7 @@ class Values:
 
     async def seal(self, data: Any) -> Value:
         """Store a value, encrypted with a key that only its reference has. Waits out an outage."""
-        return await keep_trying(lambda: self._put_sealed(data), waiting_to="store messages")
+        return await keep_trying(lambda: self._put_sealed(data), waiting_to="store an encrypted value")
 
     async def try_to_seal(self, data: Any) -> Value | None:
         try:

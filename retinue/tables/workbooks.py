@@ -61,7 +61,7 @@ def sheets_in(path: Path) -> dict[str, tuple[list[Record], bool]]:
 
 
 def _records(sheet: Any, xml: bytes) -> Iterator[Record]:
-    """Read row by row, openpyxl knows neither merged cells nor formulas with no value, so `xml` gives those."""
+    """In read-only mode, openpyxl shows neither merged cells nor formulas with no value, so `xml` gives those."""
     no_value = {int(row): f"{column.decode()}{int(row)}" for column, row in _FORMULA_ALONE.findall(xml)}
     merged = {
         (int(top), column_index_from_string(column.decode()) - 1): int(end)

@@ -45,7 +45,9 @@ class Recovery:
             if is_passing and activity.info().attempt < _QUERY_ATTEMPTS:
                 raise
             log.warning(
-                "The last coordinator of `%s` cannot be read, so the ledger is: %s", self._team, error
+                "The last coordinator of `%s` does not answer (%s), so its state is recovered from the ledger.",
+                self._team,
+                error,
             )
             return Handover()
         return handover

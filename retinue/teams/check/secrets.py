@@ -18,7 +18,7 @@ def check_sensitive_paths(team: Team, known: dict[str, Shape], report: Report) -
     for index, (root, *fields) in enumerate(team.secret_paths):
         at = ("sensitive", index)
         if (shape := known.get(root)) is None:
-            problem = f"`{root}` is neither `input` nor the id of an agent's or a tool's step"
+            problem = f"`{root}` is neither `input` nor the id of an `agent`, `tool` or `wait_for` step"
             report.error(at, problem, suggest(root, known))
             continue
         if fields and shape.kind == "text":

@@ -99,11 +99,11 @@ class Tool(ABC):
 
     @property
     def can_end_the_worker(self) -> bool:
-        """It is a user's code that no other process can load."""
+        """Whether it is a user's code that no other process can load, so that it always runs in the worker."""
         return False
 
     async def close(self) -> None:  # noqa: B027
-        """Release the tool's resources, as its worker stops."""
+        """Close the tool's connection, if it has one, as its worker stops."""
 
 
 @dataclass(frozen=True)
@@ -315,7 +315,7 @@ def _result_schema(hint: Any) -> JsonSchema:
 
 
 def built_in() -> list[Tool]:
-    """Tools that the workflow itself carries out."""
+    """The tools that every team has. The workflow itself carries them out."""
 
     @tool(HUMAN_ASK, effect="idempotent")
     def ask(question: str) -> Any:
