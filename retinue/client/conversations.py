@@ -22,13 +22,12 @@ from temporalio.service import RPCError
 from retinue.analytics import store
 from retinue.analytics.reads.rounds import Round, rounds_of
 from retinue.client.core import checked_id
-from retinue.client.errors import explaining, validating
+from retinue.client.errors import explaining, refusal_in, validating
 from retinue.client.streams.following import follow
 from retinue.client.task import TaskHandle
 from retinue.schemas.conversation import BUSY, MessageStatus, Response, Utterance
 from retinue.schemas.envelope import Envelope, Priority
 from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError, Unavailable
-from retinue.schemas.hold import REFUSED
 from retinue.schemas.stream import StreamEvent
 from retinue.schemas.values.instances import as_data
 from retinue.schemas.values.value import digest, encode_given
@@ -61,7 +60,7 @@ class Conversation(TaskHandle):
         more rounds have passed. `more` takes `stream=True`, which lets `stream(id=...)` show the reply as it is
         written.
         """
-        return await self._insist(_message(input, priority, id, **more), self._execute)
+        return await self._whole(await self._insist(_message(input, priority, id, **more), self._execute))
 
     async def send(
         self, input: Any, *, priority: Priority = "normal", id: str | None = None, stream: bool = True
@@ -157,7 +156,7 @@ class Conversation(TaskHandle):
         return None
 
     async def _await_reply(self, message: Utterance) -> Response:
-        """Temporal takes this for the update that `send` has started, so it needs no further room."""
+        """Join the update that `send` has started. Under its id, this does not count as another update in flight."""
         return await self._whole(await self._insist(message, partial(self._execute, is_named=True)))
 
     async def _execute(self, message: Utterance, *, is_named: bool = False) -> Response:
@@ -186,8 +185,8 @@ class Conversation(TaskHandle):
             except (RPCError, WorkflowUpdateFailedError, WorkflowUpdateRPCTimeoutOrCancelledError) as error:
                 if isinstance(cause := error.__cause__, asyncio.CancelledError):
                     raise cause from None
-                if isinstance(cause, ApplicationError) and cause.type == REFUSED:
-                    raise RetinueError(cause.message) from None
+                if reason := refusal_in(error):
+                    raise RetinueError(reason) from None
                 if isinstance(cause, ApplicationError) and cause.type == BUSY:
                     if not waits_for_room and await self.holds():
                         raise Crowded(_CROWDED) from None
@@ -199,7 +198,7 @@ class Conversation(TaskHandle):
                 pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
 
     async def _whole(self, response: Response) -> Response:
-        """A large answer is stored apart, and the response only refers to it."""
+        """The response with its answer in full. A large answer is stored apart, and comes as a reference."""
         if isinstance(data := response.data, dict) and data.keys() == {"stored", "bytes"}:
             with suppress(Failure, orjson.JSONDecodeError):
                 stored = await store.get(await self._services.database(), str(data["stored"]), None)

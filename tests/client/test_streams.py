@@ -202,6 +202,14 @@ async def test_a_message_that_is_not_taken_is_refused_to_its_sender(rig, model):
         await chat.send("One too many")
 
 
+async def test_a_large_answer_comes_whole_however_it_is_asked_for(rig):
+    await rig.serve("flow: [{tool: large}]", '@tool(effect="read")\ndef large(): return "x" * 100_000')
+    chat = await rig.client.converse(rig.name)
+    rig.tasks.append(chat)
+    responses = [await chat.say("go", id="m"), await chat.response("m")]
+    assert [response.data for response in responses] == ["x" * 100_000] * 2
+
+
 async def test_an_old_reply_is_read_from_the_ledger(rig, model):
     model.always("a", lambda it: it.input.upper())
     await rig.serve("flow: [{agent: a}]")
