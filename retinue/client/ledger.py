@@ -31,7 +31,8 @@ class Ledger(Core):
         """
         from retinue.audit.verify import verify
 
-        start = None if since is None else datetime.now(UTC) - timedelta(seconds=seconds(since))
+        with validating():
+            start = None if since is None else datetime.now(UTC) - timedelta(seconds=seconds(since))
         temporal, database = await self.services.temporal(), await self.services.database()
         with explaining(id or ""):
             return await verify(
@@ -70,7 +71,8 @@ class Ledger(Core):
 
         `by` chooses the grouping, and the other arguments filter the calls. `since` is a duration, such as `7d`.
         """
-        since_seconds = None if since is None else seconds(since)
+        with validating():
+            since_seconds = None if since is None else seconds(since)
         database = await self.services.database()
         return await queries.cost(
             database, by, team=team, tenant=tenant, trace_id=trace_id, since_seconds=since_seconds
@@ -97,5 +99,7 @@ class Ledger(Core):
         from retinue.audit.retention import expire
 
         with validating():
-            seconds = retention(older_than)
-        return await expire(await self.services.database(), self.services.settings.ledger_keys, seconds, by)
+            age_seconds = retention(older_than)
+        return await expire(
+            await self.services.database(), self.services.settings.ledger_keys, age_seconds, by
+        )

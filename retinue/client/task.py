@@ -26,7 +26,7 @@ from retinue.client.signals import send_signal
 from retinue.client.streams.following import Followed, follow
 from retinue.schemas.bus import BROADCAST_TYPE
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Output, Progress
-from retinue.schemas.errors import Conflict, NotFound, RetinueError
+from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError
 from retinue.schemas.hold import Hold
 from retinue.schemas.notice import NOTICE_TYPE
 from retinue.schemas.payloads.child_protocol import WAITING_MEMO
@@ -256,7 +256,10 @@ class TaskHandle(Generic[Output]):
 
     async def _with_stored_data(self, envelope: Envelope) -> Envelope:
         database, ref = await self._services.database(), envelope.data
-        data = orjson.loads(await store.get(database, ref["stored"], ref.get("key")))
+        try:
+            data = orjson.loads(await store.get(database, ref["stored"], ref.get("key")))
+        except Failure as failure:
+            raise NotFound(f"the result of `{self.id}` cannot be read: {failure}") from None
         return envelope.model_copy(
             update={"data": data, "meta": envelope.meta.model_copy(update={"stored": False})}
         )
