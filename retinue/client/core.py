@@ -40,6 +40,7 @@ _ENGINE_IDS = tuple(
         "memory-",
         "retention",
         "delivery-",
+        "late-",
         "notice-",
     )
 )
