@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from cachetools import LRUCache
 from fastapi import Depends, HTTPException, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 
 from retinue.analytics import tokens
 from retinue.analytics.tokens import SESSION_SECONDS, Role, Token, TokenList
@@ -23,6 +23,7 @@ COOKIE = "retinue_session"
 _KNOWN_RATE = 30, 300
 _UNKNOWN_RATE = 2, 60
 _REMEMBERED = 10_000
+_BEARER = HTTPBearer(auto_error=False)
 
 
 @dataclass(frozen=True)
@@ -82,18 +83,12 @@ class Authenticator:
         self._ended_here[session] = True
         await tokens.end_session(await self.client.services.database(), session)
 
-    async def caller(self, request: Request, bearer: str | None = None) -> Caller | None:
-        if not bearer:
+    async def caller(self, request: Request) -> Caller | None:
+        """The holder of the request's bearer token, or else of its cookie. Any other scheme is a proxy's own."""
+        if (bearer := await _BEARER(request)) is None:
             return await self._session_holder(request.cookies.get(COOKIE, ""))
-        token = await self.token(bearer)
+        token = await self.token(bearer.credentials)
         return Caller(token.name, token.role, token.tenants) if token else None
-
-    async def is_still_valid(self, request: Request) -> bool:
-        """Whether a request that was admitted some time ago would be admitted now."""
-        return (
-            await self.caller(request, request.headers.get("Authorization", "").partition(" ")[2].strip())
-            is not None
-        )
 
     async def link_holder(self, key: str, hold_id: str) -> Caller | None:
         """The approver that a link was signed for. The limit to tenants is the one that they have now."""
@@ -161,13 +156,11 @@ def client_of(request: Request) -> Client:
     return authenticator_of(request).client
 
 
-Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
-
-
 def _require_role(role: Role, *, or_app: bool = False) -> Any:
-    async def admitted(request: Request, bearer: Bearer) -> Caller:
+    # Depending on the scheme is what lists it in the OpenAPI document.
+    async def admitted(request: Request, _bearer: Annotated[object, Depends(_BEARER)]) -> Caller:
         authenticator = authenticator_of(request)
-        request.state.caller = await authenticator.caller(request, bearer.credentials if bearer else None)
+        request.state.caller = await authenticator.caller(request)
         return await authenticator.admit(request, request.state.caller, role, or_app=or_app)
 
     return Depends(admitted)

@@ -12,7 +12,6 @@ from retinue.client.core import ServedName
 from retinue.console import event_stream, service, sse, task_ids
 from retinue.console.access import (
     Approver,
-    Bearer,
     ClientDependency,
     Operator,
     Rater,
@@ -157,7 +156,6 @@ async def follow_task(
     caller: Viewer,
     client: ClientDependency,
     request: Request,
-    bearer: Bearer,
     last: Annotated[str, Header(alias="Last-Event-ID", max_length=50_000)] = "",
 ) -> Response:
     """The task's events from the ledger, as server-sent events. The stream ends with `task_ended`."""
@@ -168,13 +166,11 @@ async def follow_task(
 
     async def still_admitted() -> AsyncIterator[bytes]:
         async for chunk in event_stream.stream_events(client, caller, task, last):
-            if not await authenticator_of(request).caller(request, bearer.credentials if bearer else None):
+            if await authenticator_of(request).caller(request) is None:
                 return
             yield chunk
 
-    return StreamingResponse(
-        still_admitted(), media_type="text/event-stream", headers={"X-Accel-Buffering": "no"}
-    )
+    return StreamingResponse(still_admitted(), media_type=sse.MEDIA_TYPE, headers={"X-Accel-Buffering": "no"})
 
 
 # It comes before the others, since a signal may be named `cancel`.

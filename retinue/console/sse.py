@@ -72,7 +72,7 @@ async def _kept_alive(request: Request, chunks: AsyncGenerator[bytes]) -> AsyncI
                 return
             if clock.monotonic() - checked_at > _KEEP_ALIVE_SECONDS:
                 checked_at = clock.monotonic()
-                if not await authenticator_of(request).is_still_valid(request):
+                if await authenticator_of(request).caller(request) is None:
                     return
             yield chunk
     finally:

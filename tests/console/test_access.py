@@ -13,6 +13,7 @@ from rig import until
 from served import Served
 
 from retinue.analytics.tokens import hash_of
+from retinue.console import sse
 from retinue.console.app import console
 from retinue.links import Links
 
@@ -133,6 +134,15 @@ async def test_signing_out_ends_that_session_at_every_console_and_no_other_sessi
     for page in (here, beside, await browser(rig)):
         assert [await is_admitted(page, it) for it in (ended, f"{ended}.x", other)] == [False, False, True]
     assert [it["name"] for it in await rig.client.tokens() if it["name"] in ("", rig.name)] == [rig.name]
+
+
+async def test_a_sessions_stream_goes_on_behind_a_proxy_that_asks_for_a_password(rig, monkeypatch):
+    monkeypatch.setattr(sse, "_KEEP_ALIVE_SECONDS", 0.01)
+    await rig.run("flow: [{tool: echo, input: {value: done}}]")
+    page = await browser(rig)
+    cookie = await sign_in(page, await rig.client.create_token(rig.name, "operator"))
+    headers = {"Cookie": cookie, "Accept": sse.MEDIA_TYPE, "Authorization": "Basic YW5uOnB3"}
+    assert "event: end" in (await page.get(f"/api/tasks/{rig.tasks[-1].id}", headers=headers)).text
 
 
 async def test_a_session_from_release_0_1_0_works_until_it_is_signed_out_of(rig):

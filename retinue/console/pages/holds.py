@@ -12,7 +12,7 @@ from retinue.analytics.reads import overviews
 from retinue.client import Client
 from retinue.client.core import WORKER_WAIT_SECONDS
 from retinue.console import service
-from retinue.console.access import Bearer, Caller, ClientDependency, authenticator_of
+from retinue.console.access import Caller, ClientDependency, authenticator_of
 from retinue.console.prose import decimal
 from retinue.console.rendering import page, path_of, redirect, status_of
 from retinue.console.views import forms, hold_view
@@ -52,20 +52,20 @@ def answers_of(request: Request) -> RecentAnswers:
     return answers
 
 
-async def _reader_of_a_hold(request: Request, hold_id: str, bearer: Bearer, key: str = "") -> Caller:
+async def _reader_of_a_hold(request: Request, hold_id: str, key: str = "") -> Caller:
     """The caller of a hold's page: the holder of a link signed for this hold, or else whoever is signed in."""
     authenticator = authenticator_of(request)
     if (caller := await authenticator.link_holder(key, hold_id)) is None:
-        caller = await authenticator.caller(request, bearer.credentials if bearer else None)
+        caller = await authenticator.caller(request)
     request.state.caller = caller
     return await authenticator.admit(request, caller, "viewer" if request.method == "GET" else "approver")
 
 
-Reader = Annotated[Caller, Depends(_reader_of_a_hold)]
+HoldReader = Annotated[Caller, Depends(_reader_of_a_hold)]
 
 
 @router.get("/holds/{hold_id:path}")
-async def hold_page(request: Request, hold_id: str, caller: Reader, client: ClientDependency) -> Response:
+async def hold_page(request: Request, hold_id: str, caller: HoldReader, client: ClientDependency) -> Response:
     """Show a hold. This changes nothing, since chat programs fetch a link to preview it."""
     if (recent := answers_of(request).get(hold_id)) is None:
         with suppress(Conflict):
@@ -89,7 +89,7 @@ async def hold_page(request: Request, hold_id: str, caller: Reader, client: Clie
 async def answer_hold(
     request: Request,
     hold_id: str,
-    caller: Reader,
+    caller: HoldReader,
     client: ClientDependency,
     decision: Annotated[Decision, Form()],
 ) -> Response:
