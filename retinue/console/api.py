@@ -159,7 +159,7 @@ async def follow_task(
     last: Annotated[str, Header(alias="Last-Event-ID", max_length=50_000)] = "",
 ) -> Response:
     """The task's events from the ledger, as server-sent events. The stream ends with `task_ended`."""
-    task = await service.task(client, caller, id)
+    task = await service.task(client, caller, id, with_result=False)
     # A browser's EventSource connects again until it gets this status.
     if last and await event_stream.is_over(client, task, last):
         return Response(status_code=204)
@@ -185,14 +185,14 @@ async def signal_task(
     key: Key = None,
 ) -> SignalReceipt:
     """Send the body to the task as a signal. Without an Idempotency-Key, a repeat counts once."""
-    await service.task(client, caller, id)
+    await service.task(client, caller, id, with_result=False)
     return await (await client.task(id)).signal(name, _as_json(data), id=key, key=step_key)
 
 
 @router.post("/tasks/{id:path}/cancel", status_code=202)
 async def cancel_task(id: str, caller: Starter, client: ClientDependency) -> service.Task:
     """Ask a task to stop. It still undoes its writes, and runs its `finally`."""
-    found = await service.task(client, caller, id)
+    found = await service.task(client, caller, id, with_result=False)
     await (await client.task(id)).cancel()
     return found
 

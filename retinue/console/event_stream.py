@@ -46,7 +46,10 @@ async def stream_events(
             if time.monotonic() - waiting_since > _GIVE_UP_SECONDS:
                 if task.status not in ("running", "waiting"):
                     return
-                task, waiting_since = await service.task(client, caller, id), time.monotonic()
+                task, waiting_since = (
+                    await service.task(client, caller, id, with_result=False),
+                    time.monotonic(),
+                )
         except Unavailable:
             waiting_since = time.monotonic()
         if time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:

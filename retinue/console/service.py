@@ -12,6 +12,7 @@ from retinue.analytics.reads.rounds import Round, rounds_of
 from retinue.client import Client
 from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS
+from retinue.client.errors import explaining
 from retinue.client.holds import HoldHandle
 from retinue.console import task_ids
 from retinue.console.access import Caller
@@ -58,13 +59,13 @@ async def task(client: Client, caller: Caller, id: str, *, with_result: bool = T
         holds, waits = await handle.holds(), await handle.waits()
         status = "waiting" if holds or waits else "running"
         return Task(**known, status=status, holds=holds if caller.has("viewer") else [], waits=waits)
-    if not with_result:
-        return Task(**known, status=(await handle.ending()).status, holds=[])
-    result: Envelope | None = await handle.result()
-    status = result.status if result else ""
-    if caller.role not in ("operator", "app"):
-        result = await overviews.ending(await client.services.database(), id, tenant)
-    return Task(**known, status=status, result=result, holds=[])
+    if with_result and caller.role in ("operator", "app"):
+        result = await handle.result()
+        return Task(**known, status=result.status, result=result, holds=[])
+    with explaining(id):
+        status = (await handle.ending()).status
+    masked = await overviews.ending(await client.services.database(), id, tenant) if with_result else None
+    return Task(**known, status=status, result=masked, holds=[])
 
 
 async def start_of(client: Client, caller: Caller, id: str) -> dict[str, Any]:

@@ -116,7 +116,7 @@ async def read_conversation(id: str, caller: Reader, client: ClientDependency) -
 
 
 async def _view(client: Client, caller: Caller, id: str) -> ConversationView:
-    task = await service.task(client, caller, id)
+    task = await service.task(client, caller, id, with_result=False)
     status: Any = {"running": "open", "waiting": "waiting"}.get(task.status, "ended")
     return ConversationView(id=id, team=task.team, tenant=task.tenant, status=status)
 
