@@ -106,3 +106,10 @@ async def test_following_needs_no_tenant_and_a_misspelt_id_starts_nothing(rig):
         ran = await rig.cli("run", rig.name, *arguments)
         assert (ran.returncode, why in ran.stderr) == (2, True), ran.stderr
     assert await rig.column("tasks", "trace_id") == [rig.name]
+
+
+@pytest.mark.services
+async def test_a_forks_input_is_text_for_a_team_that_takes_text(rig):
+    await rig.run('input_schema: string\nflow: [{tool: echo, input: {value: "{{ input }}"}}]', "one")
+    forked = await rig.cli("fork", rig.tasks[-1].id, "--from", "echo", "--input", "42", "--json")
+    assert orjson.loads(forked.stdout)["data"] == "42"

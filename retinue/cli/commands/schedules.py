@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from retinue.cli.commands.teams import load
+from retinue.cli.commands.teams import resolve_team
 from retinue.cli.options import Json, blocking, connected
 from retinue.cli.output import print_json, print_rows, print_text, say
 
@@ -56,9 +56,8 @@ async def add(
 ) -> None:
     """Add a schedule that starts a team's tasks. It skips a time at which its last task is still running."""
     from retinue.cli.inputs import read_input
-    from retinue.teams.load import is_path
 
-    target = load(team, None) if is_path(team) else team
+    target = resolve_team(team, None)
     name = target if isinstance(target, str) else target.name
     given = read_input(
         input, as_text=not isinstance(target, str) and target.definition.team.input_schema == "string"

@@ -136,10 +136,12 @@ async def fork(
     options |= {
         "edits": {path: read_input(data) for path, _, data in (edit.partition("=") for edit in edits or ())}
     }
-    options |= {} if input is None else {"input": read_input(input)}
     async with connected() as client:
         team = team or await team_of_task(client, original)
         target = resolve_team(team, model)
+        if input is not None:
+            takes_text = (await client.definition(target)).team.input_schema == "string"
+            options["input"] = read_input(input, as_text=takes_text)
         begin = partial(client.fork, original, start, team=target, **options)
         await start_and_follow(client, team, target, begin, id, detach=detach, json=json, wait=wait)
 
