@@ -9,7 +9,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
-import orjson
 from temporalio.client import (
     WorkflowQueryFailedError,
     WorkflowUpdateFailedError,
@@ -19,7 +18,6 @@ from temporalio.client import (
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from retinue.analytics import store
 from retinue.analytics.reads.rounds import Round, rounds_of
 from retinue.client.core import checked_id
 from retinue.client.errors import explaining, refusal_in, validating
@@ -27,7 +25,7 @@ from retinue.client.streams.following import follow
 from retinue.client.task import TaskHandle
 from retinue.schemas.conversation import BUSY, MessageStatus, Response, Utterance
 from retinue.schemas.envelope import Envelope, Priority
-from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError, Unavailable
+from retinue.schemas.errors import Conflict, NotFound, RetinueError, Unavailable
 from retinue.schemas.stream import StreamEvent
 from retinue.schemas.values.instances import as_data
 from retinue.schemas.values.value import digest, encode_given
@@ -196,14 +194,6 @@ class Conversation(TaskHandle):
                     raise RetinueError(f"the conversation `{self.id}` has ended") from None
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
-
-    async def _whole(self, response: Response) -> Response:
-        """The response with its answer in full. A large answer is stored apart, and comes as a reference."""
-        if isinstance(data := response.data, dict) and data.keys() == {"stored", "bytes"}:
-            with suppress(Failure, orjson.JSONDecodeError):
-                stored = await store.get(await self._services.database(), str(data["stored"]), None)
-                return response.model_copy(update={"data": orjson.loads(stored)})
-        return response
 
     async def _has_ended(self) -> bool:
         try:

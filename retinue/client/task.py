@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
 from datetime import datetime, timedelta
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import orjson
 from temporalio import exceptions
@@ -25,6 +25,7 @@ from retinue.client.holds import holds_of
 from retinue.client.signals import send_signal
 from retinue.client.streams.following import Followed, follow
 from retinue.schemas.bus import BROADCAST_TYPE
+from retinue.schemas.conversation import Response
 from retinue.schemas.envelope import OUTCOME_MEMO, WORKFLOW_TYPE, Envelope, Error, Output, Progress
 from retinue.schemas.errors import Conflict, Failure, NotFound, RetinueError
 from retinue.schemas.hold import Hold
@@ -36,6 +37,8 @@ from retinue.schemas.team_file.definition import team_of
 from retinue.schemas.values.instances import as_data
 from retinue.services import Services
 from retinue.temporal.rpc import AWAY
+
+Result = TypeVar("Result", Envelope[Any], Response)
 
 _NOTICE_SECONDS = 10
 
@@ -64,8 +67,7 @@ class TaskHandle(Generic[Output]):
                     raise explained(error, self.id) from error
                 await asyncio.sleep(1)
             else:
-                whole = await self._with_stored_data(envelope) if envelope.meta.stored else envelope
-                return whole.typed(self.output_type)
+                return (await self._whole(envelope)).typed(self.output_type)
 
     async def result_or_holds(self, known: Collection[str] = ()) -> Envelope[Output] | list[Hold]:
         """Wait until the task ends or needs a person.
@@ -254,15 +256,21 @@ class TaskHandle(Generic[Output]):
         error = Error(code=code, message=f"Temporal ended the workflow: {cause}")
         return Envelope(trace_id=self.id, status="failed", error=error)
 
-    async def _with_stored_data(self, envelope: Envelope) -> Envelope:
-        database, ref = await self._services.database(), envelope.data
+    async def _whole(self, result: Result) -> Result:
+        """The envelope or the response with its data in full, if that is stored apart."""
+        if not result.meta.stored:
+            return result
+        database, ref = await self._services.database(), result.data
         try:
             data = orjson.loads(await store.get(database, ref["stored"], ref.get("key")))
         except Failure as failure:
             raise NotFound(f"the result of `{self.id}` cannot be read: {failure}") from None
-        return envelope.model_copy(
-            update={"data": data, "meta": envelope.meta.model_copy(update={"stored": False})}
-        )
+        except orjson.JSONDecodeError:
+            raise NotFound(
+                f"that result of `{self.id}` is encrypted, and its key is no longer kept"
+            ) from None
+        meta = result.meta.model_copy(update={"stored": False})
+        return result.model_copy(update={"data": data, "meta": meta})
 
 
 def _is_untaken(activity: PendingActivityInfo) -> bool:

@@ -202,12 +202,27 @@ async def test_a_message_that_is_not_taken_is_refused_to_its_sender(rig, model):
         await chat.send("One too many")
 
 
-async def test_a_large_answer_comes_whole_however_it_is_asked_for(rig):
-    await rig.serve("flow: [{tool: large}]", '@tool(effect="read")\ndef large(): return "x" * 100_000')
+@pytest.mark.parametrize("is_secret", [False, True])
+async def test_a_large_answer_comes_whole_however_it_is_asked_for(rig, is_secret):
+    tools = f'@tool(effect="read", sensitive={is_secret})\ndef large(): return "x" * 100_000'
+    await rig.serve("flow: [{tool: large}]", tools)
     chat = await rig.client.converse(rig.name)
     rig.tasks.append(chat)
     responses = [await chat.say("go", id="m"), await chat.response("m")]
     assert [response.data for response in responses] == ["x" * 100_000] * 2
+    await until(lambda: rig.column("events", "seq", "kind = 'round_ended'"))
+    recorded = (await chat.rounds())[0].response
+    assert recorded.kind == "answer"
+    assert recorded.data == "[sensitive]" if is_secret else recorded.meta.stored
+
+
+async def test_an_answer_that_looks_like_a_reference_is_not_taken_for_one(rig):
+    flow = "flow: [{tool: large, input: {}}]\noutput: \"{{ large if input == 'go' else input }}\""
+    await rig.serve(flow, '@tool(effect="read")\ndef large(): return "x" * 100_000')
+    rig.tasks.append(chat := await rig.client.converse(rig.name))
+    await chat.say("go", id="m")
+    reference = (await chat.status_of("m")).response.data
+    assert reference.keys() == {"stored", "bytes"} and (await chat.say(reference)).data == reference
 
 
 async def test_an_old_reply_is_read_from_the_ledger(rig, model):

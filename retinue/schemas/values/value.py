@@ -41,6 +41,11 @@ class Value(Frozen):
         """How it appears in the ledger."""
         return {"stored": self.ref, "bytes": self.size_bytes} if self.ref else self.data
 
+    @property
+    def for_caller(self) -> dict[str, Any]:
+        """The reference to a stored value as its caller gets it, which is with the key."""
+        return {"stored": self.ref, "bytes": self.size_bytes} | self.model_dump(include={"key"})
+
     def __bool__(self) -> bool:
         return self.ref is not None or bool(self.data)
 

@@ -329,6 +329,7 @@ def _end_round(scope: Scope, conversation: ConversationState, response: Response
         warnings=state.warnings,
         undone=state.undone,
         standing=state.standing,
+        stored=state.revision > 1 and response.kind == "answer" and state.result.ref is not None,
     )
     states = {it.name: roles.state_of(scope, it) for it in scope.definition.team.agents if it.states}
     response = response.model_copy(
@@ -339,6 +340,8 @@ def _end_round(scope: Scope, conversation: ConversationState, response: Response
         facts["error"] = response.error.message
     scope.record("round_ended", facts, response.model_dump())
     history.end_round(scope, conversation.rounds, conversation.message.input, response.kind, response.data)
+    if meta.stored:
+        response = response.model_copy(update={"data": state.result.for_caller})
     conversation.responses[conversation.message.id] = response
     if len(conversation.responses) > _RESPONSES_KEPT:
         del conversation.responses[oldest := next(iter(conversation.responses))]

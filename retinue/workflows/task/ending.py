@@ -55,10 +55,7 @@ async def end(scope: Scope) -> tuple[Envelope, Any]:
     await give_back(scope)
     await exclusive.leave(scope)
     by_reference = state.result.size_bytes > PAYLOAD_BYTES or bool(state.parent and state.result.ref)
-    if by_reference:
-        data = state.result.shown | state.result.model_dump(include={"key"})
-    else:
-        data = await load_data(scope, state.result, "the result")
+    data = state.result.for_caller if by_reference else await load_data(scope, state.result, "the result")
     for write in state.journal.unconfirmed.values():
         if write.retried:
             scope.warn(
