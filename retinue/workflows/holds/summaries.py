@@ -86,7 +86,8 @@ def undo_of(scope: Scope, spec: ToolSpec, undo: str | None) -> list[str]:
     """A line that says whether a call can be undone, unless that does not apply."""
     if scope.state.revision == 1 or scope.is_undo or not spec.acts:
         return []
-    return [f"If the task fails, `{undo}` undoes it." if undo else "It cannot be undone."]
+    is_undone = undo and scope.state.outcome is None  # Nothing undoes what `finally` does.
+    return [f"If the task fails, `{undo}` undoes it." if is_undone else "It cannot be undone."]
 
 
 def reach_of(spec: ToolSpec) -> str:

@@ -85,7 +85,7 @@ async def _describe_consequences(
                     free,
                 )
                 lines.append(f"Reach: {reach_of(spec)}")
-                lines += undo_of(scope, spec, None if scope.state.outcome else grant.undo or spec.undo)
+                lines += undo_of(scope, spec, grant.undo or spec.undo)
         lines += [f"A message goes out on `{other.publish}`"] if isinstance(other, PublishStep) else []
     return lines, calls
 

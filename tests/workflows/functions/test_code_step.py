@@ -146,6 +146,13 @@ async def test_one_approval_covers_a_write_once(rig):
     assert await until(lambda: rig.column("tool_calls", "hold_id")) == [first.hold_id]
 
 
+async def test_an_approval_in_finally_promises_no_undo(rig):
+    team = "flow: [{sleep: 1ms}]\nfinally: [{run: 'tools.py:main', tools: [pay]}]"
+    code = function("await context.approval('Pay?')").replace("@tool\ndef pay", "@tool(undo=void)\ndef pay")
+    hold = await rig.held(team, None, code)
+    assert "It cannot be undone." in hold.summary
+
+
 async def test_a_failed_function_has_its_writes_undone(rig):
     code = function("await context.call(pay, order='A')", "await context.call(pay, order='none')")
     ended = await rig.run(step("tools: [{tool: pay, undo: void}]"), None, code)
