@@ -276,7 +276,8 @@ class Task:
     def _enter(self, state: TaskState) -> Scope:
         run = Run(
             state,
-            Scheduler(urgent=state.priority == "urgent"),
+            # In a conversation, the priority is one message's, and must not last for the whole run.
+            Scheduler(urgent=state.priority == "urgent" and state.conversation is None),
             perform,
             restored_bytes=workflow.info().get_current_history_size(),
             halt=self._halt or (Stopped() if state.was_halted else None),
