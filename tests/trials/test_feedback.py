@@ -38,6 +38,17 @@ async def test_the_newest_rating_counts_and_a_bad_answer_is_never_the_one_to_exp
             await rig.client.feedback(**{"id": z, "score": 1, "by": "ann"} | wrong)
 
 
+async def test_a_large_value_makes_no_case_but_a_field_named_stored_does(rig):
+    await rig.serve('flow: [{tool: echo, input: {value: "{{ input }}"}}]')
+    for input in ("x" * 100_000, {"stored": "in the attic"}):
+        await (await rig.start(input)).result()
+    cases = await rig.client.cases(team=rig.name)
+    assert ([it["input"] for it in cases], cases.left_out) == (
+        [{"stored": "in the attic"}],
+        {"stored apart": 1},
+    )
+
+
 @pytest.mark.services
 async def test_a_round_that_an_app_rates_bad_is_evaluated_with_its_earlier_messages(rig, model):
     model.script("a", "Hello, Ada.", "I do not know.", "Ada")

@@ -1,5 +1,6 @@
 """Reads past tasks and rounds from the ledger as cases for an evaluation."""
 
+import re
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -19,6 +20,8 @@ SELECT task_id, kind, facts, payload,
     if(kind = 'feedback', JSONExtractUInt(facts, 'round'), toUInt64OrZero(extract(path, '[0-9]+'))) AS round
 FROM events WHERE kind IN {kinds:Array(String)} AND trace_id IN {ids:Array(String)} ORDER BY at, seq
 """
+# An earlier message has it as text, with its quotes escaped. The reference to an image or a document stays usable.
+_LARGE_VALUE = re.compile(r'\{\\?"bytes\\?":\d+,\\?"stored\\?":')
 _ANSWERED = ("answer", "chat", "question")
 
 _Events = dict[tuple[str, int], dict[str, Any]]
@@ -93,6 +96,6 @@ def _case_of(task: dict[str, Any], events: _Events, round: int) -> dict[str, Any
             raise _NoCase("no answer")
     if feedback is not None:
         case |= feedback["payload"] | {"trace_id": task["trace_id"]}
-    if MASKED in (text := as_text(case)) or '"stored":' in text:
+    if MASKED in (text := as_text(case)) or _LARGE_VALUE.search(text):
         raise _NoCase("masked" if MASKED in text else "stored apart")
     return case
