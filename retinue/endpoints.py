@@ -37,6 +37,8 @@ _OBEY_SCHEMAS = (
 # Providers' consoles show the URL of one operation, and people paste that.
 _OPERATION = re.compile(r"/(chat/completions|responses|embeddings)$")
 _DEPLOYMENT = re.compile(r"/deployments/([^/]+)$")
+# Long enough for a worker that starts a thousand calls at once.
+_CONNECT_SECONDS = 30
 _ENTRA_SCOPE = "https://cognitiveservices.azure.com/.default"
 
 
@@ -125,10 +127,11 @@ class Endpoint:
                 request.headers.pop("authorization", None)
                 request.headers.update({"api-key": self.api_key} if self.api_key else {})
             request.headers.update(self.headers)
+            # An SDK applies a request's own long timeout to connecting too.
+            request.extensions["timeout"] = request.extensions["timeout"] | {"connect": _CONNECT_SECONDS}
 
         client = httpx2.AsyncClient(
-            # Each model request and each embedder sets a timeout of its own, which replaces both of these.
-            timeout=httpx2.Timeout(600, connect=5),
+            timeout=600,
             limits=httpx2.Limits(max_connections=1000, max_keepalive_connections=100),
             event_hooks={"request": [complete]},
         )
