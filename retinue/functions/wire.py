@@ -1,6 +1,5 @@
 """Reads the bodies of the three APIs that a function may use: Chat Completions, Responses and Messages."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -95,7 +94,7 @@ def read_response(operation: Operation, body: str, *, is_stream: bool) -> Respon
 
 
 def _of_chat(pieces: list[Any]) -> Response:
-    response, calls = Response(), defaultdict[int, dict[str, str]](lambda: defaultdict(str))
+    response, parts = Response(), list[Any]()
     for piece in pieces:
         for choice in piece.get("choices") or ():
             message = choice.get("message") or choice.get("delta") or {}
@@ -103,11 +102,7 @@ def _of_chat(pieces: list[Any]) -> Response:
             response.finish = choice.get("finish_reason") or (
                 "stop" if "message" in choice else response.finish
             )
-            for position, call in enumerate(message.get("tool_calls") or ()):
-                for key in ("name", "arguments"):
-                    calls[call.get("index", position)][key] += as_text(
-                        (call.get("function") or {}).get(key) or ""
-                    )
+            parts += [{"index": n} | call for n, call in enumerate(message.get("tool_calls") or ())]
         if usage := piece.get("usage"):
             given, written = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
             # Gemini and Grok bill their thoughts as output, and count them only in `total_tokens`.
@@ -115,14 +110,27 @@ def _of_chat(pieces: list[Any]) -> Response:
             response.usage = _usage(
                 given,
                 written,
-                usage.get("prompt_tokens_details"),
+                usage.get("prompt_tokens_details") or {"cached_tokens": usage.get("num_cached_tokens")},
                 usage.get("completion_tokens_details"),
                 billed_usd(usage),
             )
-    response.calls = [
-        RequestedCall(id="", name=it["name"], arguments=it["arguments"]) for it in calls.values()
-    ]
+    response.calls = _joined(parts)
     return response
+
+
+def _joined(parts: list[Any]) -> list[RequestedCall]:
+    """Put calls together from their chunks. A server may give them all one index, and repeat a name in each chunk."""
+    calls: list[dict[str, Any]] = []
+    newest: dict[int | None, dict[str, Any]] = {}
+    for part in parts:
+        function, id, call = part.get("function") or {}, part.get("id"), newest.get(part["index"])
+        name = as_text(function.get("name") or "")
+        if call is None or (name and id and id != call["id"]):
+            calls.append(call := {"id": id, "name": "", "arguments": ""})
+            newest[part["index"]] = call
+        call["name"] += "" if name == call["name"] else name
+        call["arguments"] += as_text(function.get("arguments") or "")
+    return [RequestedCall(id="", name=it["name"], arguments=it["arguments"]) for it in calls]
 
 
 def _of_responses(pieces: list[Any]) -> Response:
