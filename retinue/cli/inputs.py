@@ -3,8 +3,9 @@
 import json
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import orjson
 
@@ -13,14 +14,35 @@ from retinue.schemas.hold import Hold
 from retinue.schemas.limits import TASK_INPUT_BYTES, in_units
 from retinue.schemas.values import exact_json
 
+if TYPE_CHECKING:
+    from retinue.client import Client
+    from retinue.teams.load import LoadedTeam
+
 # Indentation and UTF-16 make a file larger than the input in it.
 _FILE_BYTES = 16 * TASK_INPUT_BYTES
 _MEANT_AS_JSON = re.compile(r"""\s*(\{\s*["']|\[\s*[{"'])""")
 
 
-def read_input(argument: str | None, *, as_text: bool = False) -> Any:
-    """Parse a command's input. `as_text` is for a team that takes text, for which `42` is not a number."""
-    return None if argument is None else _parse(_text_in(argument), argument, as_text=as_text)
+def read_input(argument: str | None) -> Any:
+    return None if argument is None else _parse(_text_in(argument), argument, as_text=False)
+
+
+async def read_input_for(client: "Client", team: "str | LoadedTeam", argument: str | None) -> Any:
+    """Parse a team's input. For a team that takes text, `42` is not a number.
+
+    The team's schema is looked up only if the input's meaning depends on it.
+    """
+    if argument is None:
+        return None
+    text = _text_in(argument)
+    with suppress(RetinueError):
+        if isinstance(data := _parse(text, argument, as_text=False), str):
+            return data
+    takes_text = False
+    # A task can be started while ClickHouse is down, or before any worker has served its team.
+    with suppress(RetinueError):
+        takes_text = (await client.definition(team)).team.input_schema == "string"
+    return _parse(text, argument, as_text=takes_text)
 
 
 def read_line(line: str, *, as_text: bool) -> Any:

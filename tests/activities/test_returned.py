@@ -174,6 +174,5 @@ async def test_an_answer_with_a_number_that_would_be_rounded_is_refused(rig, mod
 
 
 def test_a_commands_input_is_exact_or_refused():
-    assert read_input("25000000000000000001", as_text=True) == "25000000000000000001"
     with pytest.raises(RetinueError, match="cannot be kept exactly"):
         read_input('{"n": 25000000000000000001}')

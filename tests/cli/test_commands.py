@@ -88,7 +88,6 @@ def test_an_input_file_is_read_as_editors_save_it(tmp_path, encoding):
 
 def test_input_is_json_or_text_and_broken_json_is_neither():
     assert [read_input(text) for text in ("42", "[urgent] help", '"42"')] == [42, "[urgent] help", "42"]
-    assert read_input("42", as_text=True) == "42"
     with pytest.raises(RetinueError, match="looks like JSON"):
         read_input("{'host': 'a'}")
 
@@ -109,7 +108,10 @@ async def test_following_needs_no_tenant_and_a_misspelt_id_starts_nothing(rig):
 
 
 @pytest.mark.services
-async def test_a_forks_input_is_text_for_a_team_that_takes_text(rig):
+async def test_42_is_text_for_a_fork_or_a_served_team_that_takes_text(rig):
     await rig.run('input_schema: string\nflow: [{tool: echo, input: {value: "{{ input }}"}}]', "one")
     forked = await rig.cli("fork", rig.tasks[-1].id, "--from", "echo", "--input", "42", "--json")
     assert orjson.loads(forked.stdout)["data"] == "42"
+    await rig.known()
+    for text in ("42", "25000000000000000001"):
+        assert orjson.loads((await rig.cli("run", rig.name, text, "--json")).stdout)["data"] == text

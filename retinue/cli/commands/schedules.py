@@ -55,14 +55,12 @@ async def add(
     tenant: Annotated[str, typer.Option(help="The tenant that the tasks belong to.")] = "default",
 ) -> None:
     """Add a schedule that starts a team's tasks. It skips a time at which its last task is still running."""
-    from retinue.cli.inputs import read_input
+    from retinue.cli.inputs import read_input_for
 
     target = resolve_team(team, None)
     name = target if isinstance(target, str) else target.name
-    given = read_input(
-        input, as_text=not isinstance(target, str) and target.definition.team.input_schema == "string"
-    )
     async with connected() as client:
+        given = await read_input_for(client, target, input)
         id = await client.schedule(
             target, given, cron=cron, every=every, timezone=timezone, id=id, tenant=tenant
         )

@@ -52,13 +52,12 @@ async def run(
     json: Json = False,
 ) -> None:
     """Run one task, and show its steps, its spend and its result."""
-    from retinue.cli.inputs import read_input
+    from retinue.cli.inputs import read_input_for
     from retinue.client.core import task_request
 
     target = resolve_team(team, model)
-    takes_text = not isinstance(target, str) and target.definition.team.input_schema == "string"
-    request = task_request(read_input(input, as_text=takes_text), tenant or "default", priority)
     async with connected() as client:
+        request = task_request(await read_input_for(client, target, input), tenant or "default", priority)
         if id is not None and input is None:
             await _check_it_can_be_followed(client, target, id)
         if model and (detach or not client.brings_worker(target)):
@@ -127,7 +126,7 @@ async def fork(
     json: Json = False,
 ) -> None:
     """Run a task again from one step on, reusing the earlier steps' results. It asks before repeating a write."""
-    from retinue.cli.inputs import read_input
+    from retinue.cli.inputs import read_input, read_input_for
     from retinue.schemas.errors import RetinueError
 
     if not (start or edits) or any("=" not in edit for edit in edits or ()):
@@ -140,8 +139,7 @@ async def fork(
         team = team or await team_of_task(client, original)
         target = resolve_team(team, model)
         if input is not None:
-            takes_text = (await client.definition(target)).team.input_schema == "string"
-            options["input"] = read_input(input, as_text=takes_text)
+            options["input"] = await read_input_for(client, target, input)
         begin = partial(client.fork, original, start, team=target, **options)
         await start_and_follow(client, team, target, begin, id, detach=detach, json=json, wait=wait)
 
