@@ -145,10 +145,14 @@ async def waiting(stage: Stage) -> None:
                 await asyncio.sleep(2)
             await asyncio.sleep(15)
             lost = await stage.client.sql(
-                f"SELECT count() AS n FROM model_calls WHERE team = '{name}' AND outcome != 'ok'"
+                f"SELECT error, count() AS n FROM model_calls WHERE team = '{name}' AND outcome != 'ok' GROUP BY error"
             )
             peak = f"{_peak_mib(worker):.0f} MiB at the peak"
-            print(f"{await at_rest():,} of {count:,} tasks {name}: {peak}, {lost[0]['n']} calls lost")
+            print(
+                f"{await at_rest():,} of {count:,} tasks {name}: {peak}, {sum(it['n'] for it in lost)} calls lost"
+            )
+            for it in lost:
+                print(f"  {it['n']}: {it['error']}")
         temporal = await stage.client.services.temporal()
         await asyncio.gather(*(limited(temporal.get_workflow_handle(task.id).terminate()) for task in tasks))
 
