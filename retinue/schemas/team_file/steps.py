@@ -224,7 +224,7 @@ class HoldSettings(Section):
     timeout: Seconds | None = None
     """How long each tier has to answer. After the last tier, the hold is rejected."""
     summarizer: str | None = None
-    """An agent that adds two sentences to the briefing that approvers read."""
+    """An agent that adds two sentences to the summary that approvers read."""
 
 
 class ApprovalStep(Step, HoldSettings):
@@ -271,7 +271,7 @@ class SupervisorStep(Step, Judged):
     max_replans: int = Field(1, ge=0, le=10)
     """How many times the supervisor may plan again."""
     tolerate: Count = 0
-    """How many subtasks may fail."""
+    """How many failed subtasks are reported to the supervisor before one opens a hold."""
 
     def agents(self) -> Iterator[tuple[Location, str]]:
         yield ("supervisor",), self.supervisor

@@ -64,7 +64,7 @@ class Team(Section):
     name: Name = Field(alias="team")
     """The team's name. Its workers poll the task queue `retinue.<team>`."""
     description: str = ""
-    """A description for people who read the file."""
+    """What the team does. A supervisor that can assign work to the team is shown this."""
     providers: dict[Name, Provider] = Field(default_factory=dict)
     """The servers that answer model requests, by name."""
     llm: LlmOrName = Field(default_factory=Llm)

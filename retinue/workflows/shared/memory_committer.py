@@ -70,7 +70,7 @@ class MemoryCommitter:
     @commit.validator
     def _refuse_when_ending(self, batches: list[str]) -> None:
         if not self._is_open:
-            raise ApplicationError("this registrar is ending", category=ApplicationErrorCategory.BENIGN)
+            raise ApplicationError("this committer is ending", category=ApplicationErrorCategory.BENIGN)
 
 
 async def _execute_with_retries(request: Request, result_type: type[Result]) -> Result:
