@@ -27,24 +27,37 @@ TICKET = {"question": "How do I reset my password?", "card": "4111 1111 1111 111
 
 # Their histories add the steps and the turns of events that the teams here do not reach.
 FURTHER_TESTS = [
+    "a_failed_function_has_its",
+    "a_failed_round_is_undone",
     "a_failure_is_named_and_a",
+    "a_hold_is_told_at_once_a",
     "a_late_outcome_resolves_t",
+    "a_new_write_after_another",
     "a_peer_gets_the_task_and",
+    "a_signal_reaches_the_sub",
     "a_step_publishes_with_its",
     "a_task_continues_as_new_a",
     "a_tolerated_failure_is_no",
     "a_triage_agent_attributes",
+    "a_write_in_doubt_is_settl",
     "a_write_made_again_after",
+    "a_write_that_a_summary_hi",
+    "a_write_whose_result_anot",
+    "an_agent_remembers_its_tu",
     "an_approval_that_a_reset",
+    "an_approver_may_correct_a",
     "cancelling_reaches_the_ca",
     "clickhouse_killed_mid_tas",
+    "early_signals_are_kept_in",
     "finally_sees_a_failure_an",
     "for_each_keeps_input_orde",
     "holds_pass_through_contin",
+    "old_results_are_shortened",
     "reviewers_score_beside_th",
     "silence_moves_to_the_next",
     "the_fallback_is_told_of_t",
     "the_tokens_of_three_level",
+    "the_writes_of_a_sub_team",
 ]
 
 
@@ -57,8 +70,9 @@ async def test_record_what_a_user_stores(signed, model, monkeypatch):
     monkeypatch.setenv("MODEL_URL", model.url)
     monkeypatch.setenv("HOOK_URL", await chat_service(signed))
     script(model)
-    async with signed.client.worker(signed.folder / "desk", signed.folder / "archive"):
+    async with signed.client.worker(*(signed.folder / it for it in ("desk", "archive", "orders"))):
         async with asyncio.timeout(400):
+            await orders(signed.client)
             token = await work(signed)
         await at_rest(signed.client)
     await keep_histories(signed, release / "histories")
@@ -70,7 +84,8 @@ async def test_record_what_a_user_stores(signed, model, monkeypatch):
         "token": token,
         "readings": await readings(signed.client),
     }
-    (HERE / "state_fields.txt").write_text("\n".join(state_fields()) + "\n")
+    released_fields = (listed := HERE / "state_fields.txt").read_text().splitlines()
+    listed.write_text("\n".join(sorted({*released_fields, *state_fields()})) + "\n")
     for name, entries in [("facts", facts), ("surface", surface())]:
         lines = [f"{json.dumps(key)}: {json.dumps(it)}" for key, it in entries.items()]
         (release / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -115,6 +130,7 @@ def script(model):
     model.always("judge", {"passed": True, "reason": "It answers."})
     model.always("cashier", lambda request: "Done." if has_called(request) else Call("pay"))
     model.always("clerk", "Filed.")
+    model.always("confirm", "It has shipped.")
     model.always("keeper", {"text": "Kept.", "action": "keep", "state": "open"})
 
 
@@ -148,6 +164,11 @@ async def work(rig):
 
     conversation = await client.converse("archive", id="conversation")
     assert [(await conversation.say(it)).kind for it in ("Keep this.", "Hm?")] == ["answer", "question"]
+    assert [it.kind async for it in conversation.stream("Keep that too.")]
+    await client.feedback(
+        "approved", 0, by="ann", note="Too short.", expected="Open Settings, then Security."
+    )
+    await client.feedback("conversation", 1, by="bo", round=1)
     knowledge = await client.memory("desk", tenant="acme", by="ann")
     await knowledge.write("hours", "The desk opens at nine.")
     await knowledge.write("hours", "The desk opens at eight.", version=1)
@@ -158,6 +179,15 @@ async def work(rig):
     evaluated = await rig.cli("eval", "archive", "--cases", "cases.jsonl", "--field", "text")
     assert evaluated.returncode == 0, evaluated.stderr
     return await client.create_token("ann", "approver", tenants=["acme"])
+
+
+async def orders(client):
+    await client.publish("shipped", {"tracking": "JD1"}, key="shipped")
+    shipped, lost = [await client.start("orders", {"order": it}, id=it) for it in ("shipped", "lost")]
+    await until(lost.waits)
+    await lost.signal("shipped", {"tracking": "lost"})
+    assert [(await it.result()).status for it in (shipped, lost)] == ["success", "failed"]
+    assert (await (await client.undo("shipped", by="ann")).result()).status == "success"
 
 
 async def at_rest(client):
