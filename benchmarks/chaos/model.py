@@ -91,9 +91,9 @@ class FaultyModel:
 async def _stream(http: web.Request, body: dict[str, Any], fault: str) -> web.StreamResponse:
     """It takes two seconds, so that kills meet it. A fault strikes in the middle of the text."""
     stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    await stream.prepare(http)
     first, second = openai_stream(body)
     with suppress(ConnectionError):
+        await stream.prepare(http)
         await stream.write(first)
         await asyncio.sleep(3600 if fault == "hang" else 2)
         if fault == "cut" and http.transport is not None:
