@@ -126,7 +126,10 @@ def _merged(base: Llm, over: Llm) -> Llm:
 def _model(team: Team, llm: Llm) -> Model:
     assert llm.model is not None
     if llm.provider is None:
-        raise Mistake(f"the model `{llm.model}` has no provider", "add `provider:`, or write provider:name")
+        raise Mistake(
+            f"the model `{llm.model}` has no provider",
+            "write `llm: PROVIDER:NAME`, or give the two apart, as `{provider: PROVIDER, model: NAME}`",
+        )
     if VARIABLE.search(llm.model):
         raise Mistake("a model's name cannot be a variable", "leave it out, and set RETINUE_MODEL instead")
     if reserved := next((key for key in _keys_of(llm.extra_body or {}) if key in _ENGINE_KEYS), None):

@@ -75,6 +75,11 @@ def run_team(retinue_settings: "Settings", scripted_model: ScriptedModel) -> Cal
                     if (given := on_hold(hold)) is None:
                         unanswered.add(hold.hold_id)
                         continue
+                    if not isinstance(given, str | Mapping):
+                        raise TypeError(
+                            f'`on_hold` returned {given!r}; return a decision such as "approve", '
+                            "a dict of the arguments of `Client.answer`, or None"
+                        )
                     answer: Any = {"decision": given} if isinstance(given, str) else given
                     await client.answer(hold.hold_id, **{"by": [*hold.approvers, "test"][0]} | answer)
             except Exception:

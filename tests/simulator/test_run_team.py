@@ -53,3 +53,9 @@ def test_a_workflow_that_does_not_replay_is_reported_and_not_waited_for(tmp_path
 async def test_a_simulation_refuses_a_real_clock():
     with pytest.raises(RetinueError, match="needs virtual time"):
         Simulation()
+
+
+def test_an_answer_of_the_wrong_type_is_named(run_team, tmp_path):
+    write_team(tmp_path, "flow: [{approval: Pay?}]")
+    with pytest.raises(TypeError, match='returned True; return a decision such as "approve"'):
+        run_team(tmp_path, on_hold=lambda _: True, in_memory=True)

@@ -72,7 +72,7 @@ async def publish(
     if json:
         print_json(sent.model_dump())
     elif sent.receipts:
-        print_rows([receipt.model_dump() for receipt in sent.receipts], empty="")
+        print_rows([receipt.model_dump(exclude={"has_secrets"}) for receipt in sent.receipts], empty="")
     if sent.refusal:
         complain(sent.refusal)
         raise typer.Exit(2)
@@ -80,6 +80,12 @@ async def publish(
         say(f"An earlier message had the id `{sent.id}`, so nothing was sent again.", "yellow")
     elif sent.receipts is None:
         say(f"The message `{sent.id}` is kept, and goes out when a worker of any team starts.", "yellow")
+    elif sent.receipts[0].outcome == "kept":
+        say(
+            f"No task waits for `{topic}` with the key `{key}` yet. "
+            f"The first that does will get the message `{sent.id}`.",
+            "yellow",
+        )
     elif sent.receipts[0].outcome == "unmatched":
         say(f"The message `{sent.id}` reached nobody; `retinue routes` shows who listens.", "yellow")
     else:

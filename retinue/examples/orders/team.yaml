@@ -3,7 +3,7 @@
 #   retinue run examples/orders '{"order": "A-1", "sku": "KETTLE", "country": "AQ"}'
 #   retinue run examples/orders '{"order": "A-2", "sku": "KETTLE", "country": "DE"}' --id A-2
 #   retinue signal A-2 shipped '{"tracking": "JD0002"}'   # in another terminal, while that order waits
-#   retinue undo A-2
+#   retinue undo A-2 --team examples/orders
 #   pytest examples/orders
 #
 # No carrier goes to Antarctica, so the first order fails: the charge is voided, and the stock released.

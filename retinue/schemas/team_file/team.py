@@ -46,6 +46,7 @@ Advice = Literal[
     "secret_in_prompt",
     "retired_model",
     "mcp_hints",
+    "shared_key",
 ]
 
 

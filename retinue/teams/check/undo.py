@@ -35,6 +35,14 @@ def check_undos(team: Team, tools: dict[str, Tool], report: Report) -> None:
             report.error(at, f"`{name}` would only be called again", "name the tool that reverses it")
         else:
             _check_arguments(spec, tools[undo], at, report)
+            if spec.key:
+                report.warn(
+                    at,
+                    f"tasks with the same `{spec.key}` send `{name}` the same idempotency key, "
+                    f"so `{undo}` in one task would undo the write of another",
+                    f"remove `key=` from `{name}`",
+                    "shared_key",
+                )
 
 
 def _uses(team: Team) -> Iterator[tuple[Location, str, str | None]]:

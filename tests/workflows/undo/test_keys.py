@@ -81,3 +81,9 @@ async def test_a_failed_round_or_fork_leaves_the_effect_of_an_earlier_one(rig):
     rig.tasks.append(chat := await rig.client.converse(rig.name))
     assert [(await chat.say(it)).kind for it in ("good", "bad")] == ["answer", "failed"]
     assert pattern(rig) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("key", "is_warned"), [('key="order", ', True), ("", False)])
+async def test_check_warns_that_tasks_which_share_a_key_would_undo_each_other(rig, key, is_warned):
+    team = rig.client.load(rig.write(f"flow: [{HOLD}]", TOOLS.replace('key="order", ', key)))
+    assert any("would undo the write of another" in str(it) for it in team.warnings) == is_warned

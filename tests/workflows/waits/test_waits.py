@@ -233,3 +233,11 @@ async def test_a_repeat_can_keep_its_last_result(rig):
 async def test_check_refuses_a_wait_that_cannot_work(rig, team, problem):
     with pytest.raises(RetinueError, match=problem):
         rig.client.load(rig.write(team))
+
+
+@pytest.mark.services
+async def test_the_command_says_that_nobody_waits_for_a_message_that_is_kept(rig):
+    await rig.serve(f"flow: [{SHIPPED}]")
+    sent = await rig.cli("publish", "shiped", "{}", "--key", rig.name)
+    assert "No task waits for `shiped`" in sent.stderr
+    assert "has_secrets" not in sent.stdout
