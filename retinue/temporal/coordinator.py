@@ -1,7 +1,7 @@
 """Starts a team's coordinator, and sends it requests."""
 
 from temporalio.client import Client
-from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.common import Priority, WorkflowIDConflictPolicy
 
 from retinue.schemas.payloads.coordination import (
     COORDINATOR_TYPE,
@@ -41,4 +41,6 @@ async def start_coordinator(client: Client, team: str) -> None:
         task_queue=task_queue(team),
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         memo=memos,
+        # The team's tasks wait for it, so it must not wait behind them.
+        priority=Priority(priority_key=1),
     )

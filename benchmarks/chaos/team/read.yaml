@@ -1,5 +1,5 @@
 team: chaos-read
-providers: {faulty: {base_url: "${CHAOS_MODEL_URL}", concurrency: 2}}
+providers: {faulty: {base_url: "${CHAOS_MODEL_URL}", concurrency: 6}}
 # The server's window is small, and the team does not say so.
 llm: {provider: faulty, model: m, max_tokens: 200, price: {input: 1, output: 2}}
 tool_files: [tools.py]

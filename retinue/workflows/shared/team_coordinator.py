@@ -58,6 +58,9 @@ _EVENTS_HANDED_OVER = 20
 # How long all requests wait for the ledger. After that, only leases do.
 _LEDGER_SECONDS = 5
 _READING_SECONDS = 600
+# A worker that takes the coordinator over has to replay its history within one workflow task of 10 s, and is then
+# replaying every task too. Temporal would suggest continue-as-new only at 4,096 events.
+_LONG_EVENTS = 400
 
 
 class CoordinatorState(Mutable):
@@ -106,8 +109,13 @@ class TeamCoordinator:
 
     @workflow.run
     async def run(self, packed: str) -> None:
+        has_short_runs = workflow.patched("short-runs")
+
         def is_long() -> bool:
-            return workflow.info().is_continue_as_new_suggested()
+            info = workflow.info()
+            return info.is_continue_as_new_suggested() or (
+                has_short_runs and info.get_current_history_length() > _LONG_EVENTS
+            )
 
         recording = asyncio.create_task(EventOutbox(self._chain, Scheduler(urgent=False)).work(until=is_long))
         if self._is_starting:

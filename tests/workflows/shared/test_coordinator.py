@@ -8,10 +8,11 @@ from rig import replay, until
 from temporalio.common import WorkflowIDConflictPolicy
 
 from retinue import RetinueError
-from retinue.schemas.payloads.coordination import COORDINATOR_TYPE, coordinator_id
+from retinue.schemas.payloads.coordination import COORDINATOR_TYPE, Caps, Claim, coordinator_id
 from retinue.schemas.payloads.fork import BatchBudget
 from retinue.schemas.team_file.definition import task_queue
 from retinue.simulator import commands
+from retinue.temporal.coordinator import consult
 from retinue.testing import Gate, Reply
 
 CALL = Reply("ok", tokens=(40, 100))
@@ -208,3 +209,15 @@ async def test_with_only_the_ledger_left_a_lease_in_use_counts_when_its_task_rep
     gate.open()
     assert (await rig.result()).status == "success"
     assert "has spent 280 of" in (await (await rig.start()).result()).error.message
+
+
+@pytest.mark.services
+async def test_a_busy_coordinator_stays_quick_to_take_over(rig):
+    await rig.serve("flow: [{tool: echo}]")
+    caps, temporal = Caps(rates=[(95, 3600)]), await rig.temporal()
+    claim = Claim(name="host", caps=caps, worker="w", running=0, waiting=1, waited_seconds=0)
+    assert sum([(await consult(temporal, rig.name, [claim]))[0].admitted for _ in range(100)]) == 95
+    histories = await rig.histories(coordinator_id(rig.name))
+    assert max(len(it.events) for it in histories) < 450
+    starts = [it.events[0].workflow_execution_started_event_attributes for it in histories]
+    assert [it.priority.priority_key for it in starts] == [1, 1]
