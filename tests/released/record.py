@@ -26,13 +26,13 @@ HERE = Path(__file__).parent
 TICKET = {"question": "How do I reset my password?", "card": "4111 1111 1111 1111", "amount": 250}
 
 # Their histories add the steps and the turns of events that the teams here do not reach.
+# They run in real time, so none may wait for hours.
 FURTHER_TESTS = [
     "a_failed_function_has_its",
     "a_failed_round_is_undone",
     "a_failure_is_named_and_a",
     "a_hold_is_told_at_once_a",
     "a_late_outcome_resolves_t",
-    "a_new_write_after_another",
     "a_peer_gets_the_task_and",
     "a_signal_reaches_the_sub",
     "a_step_publishes_with_its",
@@ -48,7 +48,6 @@ FURTHER_TESTS = [
     "an_approver_may_correct_a",
     "cancelling_reaches_the_ca",
     "clickhouse_killed_mid_tas",
-    "early_signals_are_kept_in",
     "finally_sees_a_failure_an",
     "for_each_keeps_input_orde",
     "holds_pass_through_contin",
@@ -98,7 +97,7 @@ async def test_record_what_a_user_stores(signed, model, monkeypatch):
 
 def keep_further_histories(folder):
     chosen = " or ".join(f"test_{name}" for name in FURTHER_TESTS)
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "--services", "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "--services", "--timeout=90", "-k", chosen]
     subprocess.run(command, env=os.environ | {"RECORD_HISTORIES": str(folder)}, check=True)
 
 
