@@ -98,8 +98,14 @@ async def test_review_rates_over_1000_draws_fit_their_settings(rig, model):
         agents: [{name: a}, {name: judge}]
         flow: [{for_each: input, concurrency: 32, do: [{agent: a, review: {agent: judge, risk: item}}]}]
     """
-    await rig.run(team, ["low"] * 500 + ["Medium"] * 450 + ["high", "unheard of"] * 25)
-    reviewed = Counter(await rig.column("verdicts", "risk"))
+    # The task's id is the seed of its draws.
+    await rig.run(team, ["low"] * 500 + ["Medium"] * 450 + ["high", "unheard of"] * 25, id="review-rates")
+
+    async def all_verdicts():
+        risks = await rig.column("verdicts", "risk")
+        return len(risks) == len(model.requests_of("judge")) and Counter(risks)
+
+    reviewed = await until(all_verdicts)
     # Five standard deviations either way.
     assert (reviewed["high"], 1 <= reviewed["low"] <= 50, 86 <= reviewed["medium"] <= 184) == (50, True, True)
     assert reviewed.total() == len(model.requests_of("judge"))
