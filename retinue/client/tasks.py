@@ -22,7 +22,15 @@ from retinue.client.conversations import Conversation
 from retinue.client.core import WORKER_WAIT_SECONDS, Core, Team, TeamOf, checked_id, task_request
 from retinue.client.errors import explaining
 from retinue.client.task import TaskHandle
-from retinue.schemas.envelope import NEW_ID_MEMO, REPEAT_MEMO, WORKFLOW_TYPE, Envelope, Output, Priority
+from retinue.schemas.envelope import (
+    NEW_ID_MEMO,
+    REPEAT_MEMO,
+    URGENT_PRIORITY_KEY,
+    WORKFLOW_TYPE,
+    Envelope,
+    Output,
+    Priority,
+)
 from retinue.schemas.errors import NotFound, RetinueError
 from retinue.schemas.limits import TASK_ID_BYTES
 from retinue.schemas.stream import StreamEvent
@@ -78,7 +86,9 @@ class Tasks(Core):
                     id=id,
                     task_queue=task_queue(name),
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                    priority=TemporalPriority(priority_key=1 if priority == "urgent" else None),
+                    priority=TemporalPriority(
+                        priority_key=URGENT_PRIORITY_KEY if priority == "urgent" else None
+                    ),
                     # So that the task pins this process's definition, whoever else serves the team.
                     request_eager_start=self._workers.serves(name),
                     memo=memo,

@@ -24,6 +24,8 @@ from retinue.schemas.values.value import encode_given
 Status = Literal["success", "rejected", "failed", "cancelled"]
 TaskStatus = Literal["running", "waiting", Status]
 Priority = Literal["normal", "urgent"]
+URGENT_PRIORITY_KEY = 1
+"""The highest priority that Temporal has."""
 
 Output = TypeVar("Output", default=Any)
 """The type of a team's result."""

@@ -3,6 +3,7 @@
 from temporalio.client import Client
 from temporalio.common import Priority, WorkflowIDConflictPolicy
 
+from retinue.schemas.envelope import URGENT_PRIORITY_KEY
 from retinue.schemas.payloads.coordination import (
     COORDINATOR_TYPE,
     PREVIOUS_RUN_MEMO,
@@ -42,5 +43,5 @@ async def start_coordinator(client: Client, team: str) -> None:
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         memo=memos,
         # The team's tasks wait for it, so it must not wait behind them.
-        priority=Priority(priority_key=1),
+        priority=Priority(priority_key=URGENT_PRIORITY_KEY),
     )

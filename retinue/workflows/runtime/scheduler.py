@@ -10,6 +10,7 @@ from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from retinue.schemas.envelope import URGENT_PRIORITY_KEY
 from retinue.schemas.errors import clip
 from retinue.schemas.limits import HEARTBEAT_TIMEOUT, PAYLOAD_BYTES
 from retinue.schemas.payloads.calls import Request, YieldWorkflowTask
@@ -92,7 +93,9 @@ class Scheduler:
             retry_policy=retry,
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=summary and clip(summary, 190),
-            priority=Priority(priority_key=1) if urgent or self._urgent else Priority.default,
+            priority=Priority(priority_key=URGENT_PRIORITY_KEY)
+            if urgent or self._urgent
+            else Priority.default,
         )
         with self.counting():
             if cancel_when is not None:
