@@ -1,6 +1,7 @@
 """Teams that are plain Python: instances in and out, resources, private values, and types."""
 
 import asyncio
+import json
 import subprocess
 import sys
 from datetime import date
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import aiohttp
 import pytest
-from pydantic import BaseModel, SecretStr, field_validator
+from pydantic import AliasChoices, BaseModel, Field, RootModel, SecretStr, TypeAdapter, field_validator
 from rig import until, write_team
 
 import retinue
@@ -24,6 +25,8 @@ from retinue import (
     resource,
     tool,
 )
+from retinue.schemas.values.instances import as_data, as_instance
+from retinue.teams.tools.returned import json_of
 from retinue.testing import Call
 
 
@@ -83,6 +86,51 @@ async def test_a_team_of_one_function_takes_and_gives_instances_all_the_way(rig,
     refused = await run(rig, desk, {"text": "?"})
     with pytest.raises(RetinueError, match="has no output, since it ended as failed with invalid_input"):
         _ = refused.output
+
+
+class Line(BaseModel, extra="forbid"):
+    sku: str = Field(serialization_alias="SKU")
+    count: int = Field(1, serialization_alias="quantity")
+    gift: bool = Field(False, validation_alias="isGift")
+    note: str = Field("", validation_alias=AliasChoices("remark", "comment"))
+    size: str = Field("M", alias="Size")
+
+
+class Basket(BaseModel):
+    lines: list[Line] = Field(default_factory=list, serialization_alias="items")
+
+
+LINE = Line(sku="a", count=3, isGift=True, comment="blue", Size="L")
+
+
+async def test_a_field_with_one_name_for_each_direction_keeps_its_value_all_the_way(rig):
+    @tool(effect="read")
+    def echo(basket: Basket) -> Basket:
+        return basket
+
+    @retinue.team(rig.name, tools=[echo])
+    async def till(context: Context, basket: Basket) -> Basket:
+        return await context.call(echo, basket=basket)
+
+    ended = await run(rig, till, Basket(lines=[LINE]))
+    assert ended.output == Basket(lines=[LINE])
+    assert ended.data == Basket(lines=[LINE]).model_dump(by_alias=True)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Line | None, LINE),
+        (Annotated[list[Line], Field(max_length=2)], [LINE]),
+        (dict[str, Line], {"quantity": LINE}),
+        (tuple[int, Line], (1, LINE)),
+        (tuple[Line, ...], (LINE, LINE)),
+        (RootModel[list[Line]], RootModel[list[Line]]([LINE])),
+    ],
+)
+def test_such_a_field_is_read_back_inside_any_container(annotation, value):
+    assert as_instance(annotation, json.loads(json_of(value))) == value
+    assert TypeAdapter(annotation).validate_python(as_data(value)) == value
 
 
 async def test_a_secret_in_an_instance_is_not_turned_into_asterisks(rig):

@@ -6,6 +6,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
 
 from retinue.schemas.errors import RetinueError
+from retinue.schemas.values.aliases import with_validation_aliases
 from retinue.schemas.values.value import encode
 
 
@@ -17,7 +18,8 @@ def as_data(given: Any) -> Any:
                 f"pydantic would write the secret in `{type(given).__name__}` as asterisks; "
                 "give it as text in `private`"
             )
-        return given.model_dump(mode="json", by_alias=True, round_trip=True)
+        written = given.model_dump(mode="json", by_alias=True, round_trip=True)
+        return with_validation_aliases(type(given), written)
     if isinstance(given, dict):
         return {key: as_data(part) for key, part in given.items()}
     return [as_data(part) for part in given] if isinstance(given, list | tuple) else given
@@ -25,8 +27,10 @@ def as_data(given: Any) -> Any:
 
 def as_instance(annotation: Any, data: Any) -> Any:
     """Read data as the annotation says. Raises pydantic's `ValidationError`."""
+    if annotation is Any:
+        return data
     # As JSON, since a strict model takes a date or an enum from text only there.
-    return data if annotation is Any else adapter_of(annotation).validate_json(encode(data))
+    return adapter_of(annotation).validate_json(encode(with_validation_aliases(annotation, data)))
 
 
 def faults_in(invalid: ValidationError) -> str:

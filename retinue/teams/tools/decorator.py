@@ -22,6 +22,7 @@ from retinue.schemas.limits import TOOL_CACHE_SECONDS
 from retinue.schemas.payloads.calls import Question, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
+from retinue.schemas.values.aliases import with_validation_aliases
 from retinue.schemas.values.document import has_documents
 from retinue.schemas.values.image import has_images
 from retinue.teams.problems import Problem, TeamError
@@ -126,7 +127,8 @@ class _FunctionTool(Tool):
 
     def _parse(self, arguments: dict[str, Any]) -> BaseModel:
         # As JSON, since a strict model takes a date or an enum from text only there.
-        return self.arguments.model_validate_json(orjson.dumps(arguments))
+        given = orjson.dumps(with_validation_aliases(self.arguments, arguments))
+        return self.arguments.model_validate_json(given)
 
     @property
     def can_end_the_worker(self) -> bool:
