@@ -96,13 +96,16 @@ async def test_the_workflow_retries_and_then_falls_back(rig, model):
     ended = await ask(rig, "chat", then="return reply.choices[0].message.content", team=llm)
     assert ended.data == "from the spare"
     assert await rig.column("model_calls", "model") == ["m", "m", "m", "spare"]
+    assert "beyond_model, so: fallback" in str(await rig.client.trace(ended.trace_id))
 
 
 async def test_a_fallback_that_has_another_api_is_passed_over(rig, model):
     model.always("main", HttpReply(503, "down"))
     team = 'providers: {scripted: {base_url: "MODEL_URL"}, other: {base_url: "MODEL_URL", api: anthropic}}\n'
     team += "llm: {provider: scripted, model: m, max_tokens: 100, fallback: ['other:spare']}"
-    assert (await ask(rig, "chat", team=team)).data[0] == "InternalServerError"
+    ended = await ask(rig, "chat", team=team)
+    assert ended.data[0] == "InternalServerError"
+    assert [it for it in ended.meta.warnings if "`other:spare` lacks the API" in it]
     assert set(await rig.column("model_calls", "model")) == {"m"}
 
 

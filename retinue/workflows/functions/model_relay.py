@@ -40,8 +40,7 @@ async def ask_model(
                 scope, turn, Prompt(request, asked.most_input_tokens + TOKENS_FOR_TOOL_USE, record)
             )
         except (AttemptsSpent, breakers.Paused) as failure:
-            usable = (n for n in range(turn.model_index + 1, len(models)) if models[n].takes(asked.operation))
-            if (index := next(usable, None)) is None:
+            if (index := _next_fallback(scope, turn, asked)) is None:
                 status = (
                     failure.fault.http_status
                     if isinstance(failure, AttemptsSpent) and failure.fault
@@ -49,6 +48,7 @@ async def ask_model(
                 )
                 return Outcome(key=key, error=Error.of(failure), http_status=status)
             turn.model_index, turn.attempts = index, turn.attempts.renewed()
+            scope.attribute("beyond_model", "fallback", failure.message)
             scope.warn(f"{failure.message}; `{models[turn.model_index]}` takes over")
         else:
             assert reply is not None and reply.response is not None
@@ -61,6 +61,19 @@ async def ask_model(
             return Outcome(key=key, result=reply.response, tokens=counted)
 
 
+def _next_fallback(scope: Scope, turn: Turn, asked: AskModel) -> int | None:
+    """The index of the next model that has the request's API. A request is not translated for another."""
+    models = scope.definition.models[scope.agent]
+    for index in range(turn.model_index + 1, len(models)):
+        if models[index].takes(asked.operation):
+            return index
+        _warn_once(
+            scope,
+            f"the fallback `{models[index]}` lacks the API that `{scope.agent}` calls, so it was not tried",
+        )
+    return None
+
+
 def _capped(scope: Scope, model: Model, own_cap: int | None) -> Model:
     """Where the team sets no cap, the function's own may be above the default, but no large part of the budget."""
     budget = scope.state.smallest_budget(scope.agent)
@@ -71,14 +84,16 @@ def _capped(scope: Scope, model: Model, own_cap: int | None) -> Model:
 
 
 def _warn_of_changes(scope: Scope, asked: AskModel, model: Model, reply: ModelReply) -> None:
-    warnings = []
     if asked.named_model != scope.definition.models[scope.agent][0].name:
-        warnings.append(
-            f"`{scope.agent}` asked for `{asked.named_model}`, and got the step's model `{model}`"
+        _warn_once(
+            scope, f"`{scope.agent}` asked for `{asked.named_model}`, and got the step's model `{model}`"
         )
     if reply.finish == "cut_off" and model.max_tokens != asked.max_tokens:
-        warnings.append(f"a reply to `{scope.agent}` was cut off at the step's cap; raise `llm.max_tokens`")
-    for warning in (it for it in warnings if it not in scope.state.warnings):
+        _warn_once(scope, f"a reply to `{scope.agent}` was cut off at the step's cap; raise `llm.max_tokens`")
+
+
+def _warn_once(scope: Scope, warning: str) -> None:
+    if warning not in scope.state.warnings:
         scope.warn(warning)
 
 
