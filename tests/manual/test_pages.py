@@ -332,6 +332,7 @@ def test_processes(page):
     query = "SELECT tool, outcome FROM undos WHERE team = 'orders' ORDER BY at, seq"
     undone = [(row["tool"], row["outcome"]) for row in page.sql(query)]
     assert undone == [(tool, "undone") for tool in ("charge", "reserve", "book", "charge", "reserve")]
+    assert "retinue trace order-2-undo" in page.shell("retinue run orders --id order-2 2>&1")
     assert "3 passed" in page.shell(f"{sys.executable} -m pytest -q orders")
 
 

@@ -168,6 +168,7 @@ async def start_and_follow(
 ) -> None:
     from retinue.cli.watch import watch
     from retinue.schemas.errors import RetinueError
+    from retinue.schemas.undo import undo_id
 
     if wait and detach:
         raise RetinueError("--wait and --detach cannot be used together; give one of them")
@@ -179,6 +180,8 @@ async def start_and_follow(
             task = await start()
             if task.attached:
                 say(f"A task with the id `{task.id}` exists, so none was started.")
+                if await client.has_task(undo := undo_id(task.id)):
+                    say(f"After it ended, an undo was started: retinue trace {shlex.quote(undo)}", "yellow")
             outcome = (
                 None
                 if detach
