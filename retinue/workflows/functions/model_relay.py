@@ -53,6 +53,7 @@ async def ask_model(
         else:
             assert reply is not None and reply.response is not None
             _warn_of_changes(scope, asked, model, reply)
+            # The count bounds the function's next request, and a fallback may have another tokenizer.
             counted = (
                 reply.usage.input_tokens + reply.usage.output_tokens
                 if reply.usage and not turn.model_index
@@ -62,7 +63,7 @@ async def ask_model(
 
 
 def _next_fallback(scope: Scope, turn: Turn, asked: AskModel) -> int | None:
-    """The index of the next model that has the request's API. A request is not translated for another."""
+    """The index of the next model that has the request's API. Warns of each model that it skips."""
     models = scope.definition.models[scope.agent]
     for index in range(turn.model_index + 1, len(models)):
         if models[index].takes(asked.operation):
@@ -84,10 +85,8 @@ def _capped(scope: Scope, model: Model, own_cap: int | None) -> Model:
 
 
 def _warn_of_changes(scope: Scope, asked: AskModel, model: Model, reply: ModelReply) -> None:
-    if asked.named_model != scope.definition.models[scope.agent][0].name:
-        _warn_once(
-            scope, f"`{scope.agent}` asked for `{asked.named_model}`, and got the step's model `{model}`"
-        )
+    if asked.named_model != (own := scope.definition.models[scope.agent][0]).name:
+        _warn_once(scope, f"`{scope.agent}` asked for `{asked.named_model}`, and the step's model is `{own}`")
     if reply.finish == "cut_off" and model.max_tokens != asked.max_tokens:
         _warn_once(scope, f"a reply to `{scope.agent}` was cut off at the step's cap; raise `llm.max_tokens`")
 
