@@ -28,7 +28,8 @@ from retinue.schemas.payloads.functions import (
 )
 from retinue.schemas.signal import ENGINE_SIGNALS
 from retinue.schemas.values import exact_json
-from retinue.schemas.values.instances import as_instance, has_secret
+from retinue.schemas.values.instances import as_instance
+from retinue.schemas.values.round_trip import has_secret, lost_field, lost_field_in
 from retinue.schemas.values.value import as_text, encode
 from retinue.teams.load import LoadedTeam
 from retinue.teams.python.builder import Agent
@@ -110,11 +111,17 @@ class Context:
         if declared is None and not isinstance(tool, str):
             raise TypeError(f"`{getattr(tool, '__name__', tool)}` is not a tool; declare it with @tool")
         name = declared.spec.name if declared else str(tool)
+        return_type = return_type_of(declared) if declared else Any
+        if lost := lost_field(return_type):
+            raise TypeError(
+                f"the result of `{name}` could not be read back, because {lost}; "
+                "have the class read that field as it writes it, or have the tool return a dict"
+            )
         outcome, result = await self._call_tool(name, arguments, is_chosen=False)
         if outcome.error is not None:
             raise raised_for(outcome, ToolError(outcome.error.message))
         try:
-            return as_instance(return_type_of(declared), result) if declared else result
+            return as_instance(return_type, result)
         except ValidationError:
             # Nothing holds a tool to its annotation, and to raise would hide that it has acted.
             return result
@@ -214,6 +221,8 @@ def _plain(given: Any, described: str) -> Any:
             raise ValueError(
                 "pydantic would write its secret as asterisks; let the tool read `context.private`"
             )
+        if lost := lost_field_in(given):
+            raise ValueError(f"{lost}, so its value would be lost; give a dict in place of the instance")
         if len(text := json_of(given)) > VALUE_BYTES // 2:
             raise ValueError(f"it is over {in_units(VALUE_BYTES // 2)}")
         encode(data := exact_json.loads(text))

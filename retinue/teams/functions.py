@@ -11,7 +11,7 @@ from retinue.schemas.base import Mistake
 from retinue.schemas.errors import suggest
 from retinue.schemas.team_file.steps import RunStep
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.values.instances import adapter_of
+from retinue.schemas.values.round_trip import adapter_of, lost_field
 from retinue.teams.check import Report
 from retinue.teams.document import Source
 from retinue.teams.python.built import Built
@@ -52,6 +52,9 @@ class Function:
             adapter_of(output_type := hints.get("return", Any))
         except PydanticUserError:
             output_type = Any  # Such as a DataFrame, whose records are the result.
+        if lost := lost_field(output_type):
+            problem = f"the result of `{name}` could not be read back, because {lost}"
+            raise Mistake(problem, "have the class read that field as it writes it, or return a dict")
         return cls(call, input_type, output_type, resources)
 
 

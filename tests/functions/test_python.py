@@ -1,15 +1,15 @@
 """Teams that are plain Python: instances in and out, resources, private values, and types."""
 
 import asyncio
-import json
 import subprocess
 import sys
+from dataclasses import dataclass
 from datetime import date
 from typing import Annotated
 
 import aiohttp
 import pytest
-from pydantic import AliasChoices, BaseModel, Field, RootModel, SecretStr, TypeAdapter, field_validator
+from pydantic import BaseModel, Field, SecretStr, field_validator
 from rig import until, write_team
 
 import retinue
@@ -25,8 +25,6 @@ from retinue import (
     resource,
     tool,
 )
-from retinue.schemas.values.instances import as_data, as_instance
-from retinue.teams.tools.returned import json_of
 from retinue.testing import Call
 
 
@@ -88,57 +86,99 @@ async def test_a_team_of_one_function_takes_and_gives_instances_all_the_way(rig,
         _ = refused.output
 
 
-class Line(BaseModel, extra="forbid"):
-    sku: str = Field(serialization_alias="SKU")
-    count: int = Field(1, serialization_alias="quantity")
-    gift: bool = Field(False, validation_alias="isGift")
-    note: str = Field("", validation_alias=AliasChoices("remark", "comment"))
-    size: str = Field("M", alias="Size")
-
-
-class Basket(BaseModel):
-    lines: list[Line] = Field(default_factory=list, serialization_alias="items")
-
-
-LINE = Line(sku="a", count=3, isGift=True, comment="blue", Size="L")
-
-
-async def test_a_field_with_one_name_for_each_direction_keeps_its_value_all_the_way(rig):
-    @tool(effect="read")
-    def echo(basket: Basket) -> Basket:
-        return basket
-
-    @retinue.team(rig.name, tools=[echo])
-    async def till(context: Context, basket: Basket) -> Basket:
-        return await context.call(echo, basket=basket)
-
-    ended = await run(rig, till, Basket(lines=[LINE]))
-    assert ended.output == Basket(lines=[LINE])
-    assert ended.data == Basket(lines=[LINE]).model_dump(by_alias=True)
-
-
-@pytest.mark.parametrize(
-    ("annotation", "value"),
-    [
-        (Line | None, LINE),
-        (Annotated[list[Line], Field(max_length=2)], [LINE]),
-        (dict[str, Line], {"quantity": LINE}),
-        (tuple[int, Line], (1, LINE)),
-        (tuple[Line, ...], (LINE, LINE)),
-        (RootModel[list[Line]], RootModel[list[Line]]([LINE])),
-    ],
-)
-def test_such_a_field_is_read_back_inside_any_container(annotation, value):
-    assert as_instance(annotation, json.loads(json_of(value))) == value
-    assert TypeAdapter(annotation).validate_python(as_data(value)) == value
-
-
 async def test_a_secret_in_an_instance_is_not_turned_into_asterisks(rig):
     class Login(BaseModel):
         password: SecretStr
 
     with pytest.raises(RetinueError, match="give it as text in `private`"):
         await rig.client.start("any", [Login(password="hunter2")])
+
+
+class Line(BaseModel):
+    count: int = Field(1, serialization_alias="quantity")
+
+
+async def test_an_instance_that_would_lose_a_field_is_refused_before_anything_runs(rig):
+    called = []
+
+    @tool(effect="read")
+    def echo(line: Line) -> Line:
+        called.append(line)
+        return line
+
+    @tool(effect="read")
+    def count(line: Line) -> int:
+        called.append(line)
+        return line.count
+
+    @retinue.team(rig.name, tools=[echo, count])
+    async def till(context, input):
+        calls = context.call(echo, line={"count": 3}), context.call(count, line=Line(count=3))
+        return [str(it) for it in await asyncio.gather(*calls, return_exceptions=True)]
+
+    lost = "`Line.count` is written to JSON as `quantity`"
+    assert [lost in it for it in (await run(rig, till)).data] == [True, True]
+    assert called == []
+    with pytest.raises(RetinueError, match=lost):
+        await rig.client.start("any", {"lines": [Line(count=3)]})
+
+    @retinue.team(rig.name)
+    async def gives(context, input) -> list[Line]:
+        return []
+
+    with pytest.raises(TeamError, match=lost):
+        load_team(gives)
+
+
+async def test_an_approval_sees_the_keys_that_the_tools_schema_has(rig):
+    @tool
+    def order(line: Line) -> int:
+        return line.count
+
+    @retinue.team(rig.name, tools=[retinue.grant(order, approval="call.line.count > 5")])
+    async def till(context, count):
+        return await context.call(order, line={"count": count})
+
+    assert (await run(rig, till, 2)).data == 2
+    assert load_team(till).tools["order"].normalize_arguments({"line": {"count": 9}}) == {
+        "line": {"count": 9}
+    }
+
+
+class Receipt(BaseModel):
+    token: SecretStr
+
+
+@pytest.mark.parametrize(("kind", "cause"), [(Line, "`Line.count` is written"), (Receipt, "as asterisks")])
+def test_an_undo_that_would_get_a_damaged_result_is_refused(kind, cause):
+    @tool
+    def void(result: kind) -> None: ...
+
+    @tool(undo=void)
+    def charge() -> kind: ...
+
+    @retinue.team("till", tools=[charge])
+    async def till(context, input): ...
+
+    with pytest.raises(TeamError, match=f"would not get the whole result of `charge`.*{cause}"):
+        load_team(till)
+
+
+@dataclass
+class Parcel:
+    sent: date
+
+
+async def test_a_tool_that_returns_a_dataclass_gives_an_instance(rig):
+    @tool(effect="read")
+    def parcels() -> list[Parcel]:
+        return [Parcel(ANSWER.on)]
+
+    @retinue.team(rig.name, tools=[parcels])
+    async def depot(context, input):
+        return (await context.call(parcels))[0].sent.year
+
+    assert (await run(rig, depot)).data == 2030
 
 
 async def test_a_resource_is_opened_once_for_each_worker_and_closed_with_it(rig):

@@ -1,12 +1,12 @@
 """Converts between users' pydantic instances and the JSON that a task takes and gives."""
 
-from functools import lru_cache
+from dataclasses import is_dataclass
 from typing import Any, get_args
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr, TypeAdapter, ValidationError
+from pydantic import BaseModel, Secret, SecretBytes, SecretStr, ValidationError
 
 from retinue.schemas.errors import RetinueError
-from retinue.schemas.values.aliases import with_validation_aliases
+from retinue.schemas.values.round_trip import adapter_of, has_secret, lost_field_in
 from retinue.schemas.values.value import encode
 
 
@@ -18,8 +18,9 @@ def as_data(given: Any) -> Any:
                 f"pydantic would write the secret in `{type(given).__name__}` as asterisks; "
                 "give it as text in `private`"
             )
-        written = given.model_dump(mode="json", by_alias=True, round_trip=True)
-        return with_validation_aliases(type(given), written)
+        if lost := lost_field_in(given):
+            raise RetinueError(f"{lost}, so its value would be lost; give a dict in place of the instance")
+        return given.model_dump(mode="json", by_alias=True, round_trip=True)
     if isinstance(given, dict):
         return {key: as_data(part) for key, part in given.items()}
     return [as_data(part) for part in given] if isinstance(given, list | tuple) else given
@@ -27,10 +28,8 @@ def as_data(given: Any) -> Any:
 
 def as_instance(annotation: Any, data: Any) -> Any:
     """Read data as the annotation says. Raises pydantic's `ValidationError`."""
-    if annotation is Any:
-        return data
     # As JSON, since a strict model takes a date or an enum from text only there.
-    return adapter_of(annotation).validate_json(encode(with_validation_aliases(annotation, data)))
+    return data if annotation is Any else adapter_of(annotation).validate_json(encode(data))
 
 
 def faults_in(invalid: ValidationError) -> str:
@@ -47,17 +46,6 @@ def has_model(annotation: Any) -> bool:
     return is_model or any(map(has_model, get_args(annotation)))
 
 
-def adapter_of(annotation: Any) -> TypeAdapter[Any]:
-    return _adapter_of(annotation) if isinstance(annotation, type) else TypeAdapter(annotation)
-
-
-@lru_cache(maxsize=256)
-def _adapter_of(annotation: type) -> TypeAdapter[Any]:
-    return TypeAdapter(annotation)
-
-
-def has_secret(value: Any) -> bool:
-    if isinstance(value, BaseModel):
-        value = vars(value)
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return isinstance(value, Secret | SecretStr | SecretBytes) or any(map(has_secret, parts))
+def has_class(annotation: Any) -> bool:
+    """As `has_model`, and a dataclass counts too."""
+    return has_model(annotation) or is_dataclass(annotation) or any(map(has_class, get_args(annotation)))

@@ -7,11 +7,13 @@ from retinue.schemas.team_file.definition import ToolSpec
 from retinue.schemas.team_file.steps import ToolStep
 from retinue.schemas.team_file.team import Team
 from retinue.schemas.undo import RESULT
+from retinue.schemas.values.round_trip import adapter_of, lost_field
 from retinue.teams.check.agents import suggest_tool
 from retinue.teams.check.arguments import faults_of_step
 from retinue.teams.check.report import Report
 from retinue.teams.expressions.shapes import mapping_of, shape_of_schema
 from retinue.teams.tools.decorator import Tool
+from retinue.teams.validation import subschemas
 
 
 def check_undos(team: Team, tools: dict[str, Tool], report: Report) -> None:
@@ -58,6 +60,9 @@ def _check_arguments(spec: ToolSpec, undo: Tool, at: Location, report: Report) -
             f"`{name}` would take `{RESULT}` for the result of `{spec.name}`, which has such a parameter"
         )
         report.error(at, problem, "rename that parameter")
+    if RESULT in undo.spec.parameter_names and (lost := _lost_from_result(undo)):
+        problem = f"`{name}` would not get the whole result of `{spec.name}`, because {lost}"
+        report.error(at, problem, f"annotate `{RESULT}` as a dict, or with a class that lacks that field")
     if missing := [it for it in undo.spec.required if it not in (*spec.parameter_names, RESULT)]:
         offered = ", ".join(f"`{it}`" for it in [*spec.parameter_names, RESULT])
         problem = f"`{name}` needs `{missing[0]}`, which a call of `{spec.name}` does not have"
@@ -68,3 +73,10 @@ def _check_arguments(spec: ToolSpec, undo: Tool, at: Location, report: Report) -
     for fault in faults_of_step(undo, given):
         if fault.is_certain:
             report.error(at, f"as the undo of `{spec.name}`, {fault.problem}", "give both the same type")
+
+
+def _lost_from_result(undo: Tool) -> str | None:
+    annotation = undo.annotation_of(RESULT)
+    if any(part.get("writeOnly") for part in subschemas(adapter_of(annotation).json_schema())):
+        return "pydantic writes a secret as asterisks"
+    return lost_field(annotation)

@@ -5,7 +5,8 @@ from typing import Any, get_type_hints
 
 from retinue.schemas.team_file.steps import AgentStep, RunStep, SupervisorStep, TeamStep, ToolStep
 from retinue.schemas.team_file.team import Team
-from retinue.schemas.values.instances import adapter_of, has_model
+from retinue.schemas.values.instances import has_class
+from retinue.schemas.values.round_trip import adapter_of, lost_field
 from retinue.teams.functions import Function
 from retinue.teams.tools.decorator import Tool
 
@@ -36,9 +37,9 @@ def has_validators(annotation: Any) -> bool:
 
 
 def return_type_of(tool: Tool) -> Any:
-    """A tool's return annotation if that has a pydantic class in it. Any other result stays JSON."""
+    """A tool's return annotation if that has a pydantic class or a dataclass in it. Any other result stays JSON."""
     hint = get_type_hints(tool.function).get("return") if tool.spec.returns else None
-    return hint if has_model(hint) else Any
+    return hint if has_class(hint) else Any
 
 
 def output_type_of(
@@ -57,7 +58,8 @@ def output_type_of(
         case RunStep():
             return functions[last.run].output_type
         case ToolStep():
-            return return_type_of(tools[last.tool])
+            returned = return_type_of(tools[last.tool])
+            return Any if lost_field(returned) else returned
         case TeamStep():
             return sub_teams[last.team]
     return Any

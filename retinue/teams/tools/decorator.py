@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
-from functools import partial, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from pathlib import Path
 from types import FunctionType
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args, get_type_hints, overload
@@ -22,9 +22,9 @@ from retinue.schemas.limits import TOOL_CACHE_SECONDS
 from retinue.schemas.payloads.calls import Question, ToolRequest
 from retinue.schemas.team_file.definition import HUMAN_ASK, ToolSpec, defaults_in
 from retinue.schemas.team_file.fields import JsonSchema
-from retinue.schemas.values.aliases import with_validation_aliases
 from retinue.schemas.values.document import has_documents
 from retinue.schemas.values.image import has_images
+from retinue.schemas.values.round_trip import lost_field
 from retinue.teams.problems import Problem, TeamError
 from retinue.teams.tools.modules import run_file, sources_of
 from retinue.teams.tools.resources import Resource, resource_in
@@ -98,6 +98,9 @@ class Tool(ABC):
     def conversion_of(self, parameter: str) -> Conversion:
         return "none"
 
+    def annotation_of(self, parameter: str) -> Any:
+        return Any
+
     @property
     def can_end_the_worker(self) -> bool:
         """Whether it is a user's code that no other process can load, so that it always runs in the worker."""
@@ -123,20 +126,28 @@ class _FunctionTool(Tool):
         parsed = self._parse(arguments)
         _count_defaults_as_set([getattr(parsed, name) for name in parsed.model_fields_set])
         given = parsed.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
-        return defaults_in(self.spec.parameters) | given
+        # A class that does not read what it writes would hide fields from an approver and from a condition.
+        kept = {name: it for name, it in arguments.items() if name in self._kept_as_given}
+        return defaults_in(self.spec.parameters) | given | kept
+
+    @cached_property
+    def _kept_as_given(self) -> set[str]:
+        return {name for name in self.spec.parameter_names if lost_field(self.annotation_of(name))}
 
     def _parse(self, arguments: dict[str, Any]) -> BaseModel:
         # As JSON, since a strict model takes a date or an enum from text only there.
-        given = orjson.dumps(with_validation_aliases(self.arguments, arguments))
-        return self.arguments.model_validate_json(given)
+        return self.arguments.model_validate_json(orjson.dumps(arguments))
 
     @property
     def can_end_the_worker(self) -> bool:
         return self.file is None and self.spec.layer is None
 
-    def conversion_of(self, parameter: str) -> Conversion:
+    def annotation_of(self, parameter: str) -> Any:
         info = next(info for info in self.arguments.model_fields.values() if info.alias == parameter)
-        is_own = _takes_more(TypeAdapter(info.rebuild_annotation()).core_schema)
+        return info.rebuild_annotation()
+
+    def conversion_of(self, parameter: str) -> Conversion:
+        is_own = _takes_more(TypeAdapter(self.annotation_of(parameter)).core_schema)
         schema = self.spec.parameters["properties"][parameter]
         return "own" if is_own and not (has_images(schema) or has_documents(schema)) else "usual"
 
