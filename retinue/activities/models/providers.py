@@ -63,7 +63,7 @@ class Providers:
         prompted = bool(tools) and not endpoint.calls_tools
         if prompted:
             messages = prompted_tools.messages_of(prompt)
-            parameters = constrained_to(prompted_tools.schema_of(request, tools))
+            parameters = constrained_to(prompted_tools.schema_of(request, tools), endpoint)
         else:
             messages, parameters = messages_of(prompt, connection), parameters_of(request, tools, endpoint)
         settings = settings_of(request, prompt, connection)

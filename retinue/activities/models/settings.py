@@ -1,6 +1,8 @@
 """The settings of one request, in the form that its server takes."""
 
 import re
+from copy import deepcopy
+from itertools import product
 from typing import Any, get_args
 
 from pydantic_ai.models import ModelRequestParameters
@@ -16,6 +18,7 @@ from retinue.schemas.payloads.transcript import ToolOffer
 from retinue.schemas.team_file.definition import Model
 from retinue.schemas.team_file.fields import JsonSchema
 from retinue.schemas.team_file.llm import Effort
+from retinue.teams.validation import subschemas
 
 AGENT_HEADER = "X-Retinue-Agent"
 REQUEST_HEADER = "X-Retinue-Request"
@@ -25,6 +28,9 @@ PURPOSE_HEADER = "X-Retinue-Purpose"
 
 # Later versions of Anthropic's API take no `temperature` or `top_p`, so Pydantic AI would drop them.
 _SAMPLING_VERSION = {"anthropic-version": "2023-06-01"}
+
+# llama.cpp, inside Ollama, refuses a grammar that repeats anything this often.
+_GRAMMAR_REPETITIONS = 2000
 
 # Where reasoning has a budget in tokens, it gets this share of the reply's cap.
 _MOST_FOR_REASONING = 0.75
@@ -54,13 +60,24 @@ def parameters_of(request: ModelCall, offers: list[ToolOffer], endpoint: Endpoin
         return ModelRequestParameters()
     # OpenAI takes only an object at the top.
     usable = schema.get("type") == "object" or ("anyOf" in schema and endpoint.api in ("ollama", "vllm"))
-    return constrained_to(schema) if usable else ModelRequestParameters()
+    return constrained_to(schema, endpoint) if usable else ModelRequestParameters()
 
 
-def constrained_to(schema: JsonSchema) -> ModelRequestParameters:
+def constrained_to(schema: JsonSchema, endpoint: Endpoint) -> ModelRequestParameters:
+    if endpoint.api == "ollama":
+        schema = _without_large_bounds(schema)
     return ModelRequestParameters(
         output_mode="native", output_object=OutputObjectDefinition(schema, name="answer")
     )
+
+
+def _without_large_bounds(schema: JsonSchema) -> JsonSchema:
+    """Ollama crashes on a length that its grammar cannot repeat. The reply is still checked against the bound."""
+    schema = deepcopy(schema)
+    for part, keyword in product(subschemas(schema), ("minLength", "maxLength", "minItems", "maxItems")):
+        if part.get(keyword, 0) >= _GRAMMAR_REPETITIONS:
+            del part[keyword]
+    return schema
 
 
 def headers_of(request: ModelCall) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import socket
 from datetime import datetime
+from textwrap import dedent
 
 import orjson
 import pytest
@@ -48,6 +49,34 @@ async def test_tools_reasoning_and_usage_make_the_round_trip(rig, model, api, co
     assert ("response_format" in model.requests[2].body) == constrains
     first = (await rig.rows("model_calls"))[0]
     assert (first["cached_tokens"], first["reasoning_tokens"]) == (7, 0 if api == "anthropic" else 2)
+
+
+BOUNDED = """
+    agents:
+      - name: a
+        output_schema:
+          colour: [red, blue]
+          "short?": {json_schema: {type: string, maxLength: 1999}}
+          "notes?": {json_schema: {type: array, maxItems: 5000, items: {type: string, maxLength: 2000}}}
+    flow: [{agent: a}]
+"""
+
+
+async def test_a_bound_that_would_crash_ollama_is_checked_on_the_reply_instead(rig, model):
+    model.script("a", {"colour": "red", "notes": ["x" * 2001]}, {"colour": "blue"})
+    servers = "providers: {p: {api: ollama, base_url: MODEL_URL}}\n    llm: {provider: p, model: m}"
+    assert (await rig.run(f"    {servers}{BOUNDED}")).data["colour"] == "blue"
+    sent = str(model.requests[0].body["response_format"])
+    assert [bound in sent for bound in ("1999", "2000", "5000")] == [True, False, False]
+
+
+@pytest.mark.usefixtures("real_local_model")
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+async def test_the_real_ollama_answers_under_a_schema_with_large_bounds(alone):
+    (alone.folder / "team.yaml").write_text(f"team: {alone.name}\non_failure: fail{dedent(BOUNDED)}")
+    await alone.cli("run", "team.yaml", "Is the sky red or blue?", "--json")
+    assert set(await alone.column("model_calls", "outcome")) == {"ok"}
 
 
 async def test_minimax_gets_its_thoughts_back_whole(rig, model):
