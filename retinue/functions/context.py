@@ -222,7 +222,7 @@ def _plain(given: Any, described: str) -> Any:
                 "pydantic would write its secret as asterisks; let the tool read `context.private`"
             )
         if lost := lost_field_in(given):
-            raise ValueError(f"{lost}, so its value would be lost; give a dict in place of the instance")
+            raise ValueError(lost)
         if len(text := json_of(given)) > VALUE_BYTES // 2:
             raise ValueError(f"it is over {in_units(VALUE_BYTES // 2)}")
         encode(data := exact_json.loads(text))

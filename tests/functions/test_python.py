@@ -130,6 +130,15 @@ async def test_an_instance_that_would_lose_a_field_is_refused_before_anything_ru
         load_team(gives)
 
 
+async def test_a_last_tool_whose_class_would_lose_a_field_gives_its_data(rig):
+    @tool(effect="read")
+    def line() -> Line:
+        return Line(count=3)
+
+    team = Team(rig.name, [line])
+    assert (await run(rig, team)).output == {"quantity": 3}
+
+
 async def test_an_approval_sees_the_keys_that_the_tools_schema_has(rig):
     @tool
     def order(line: Line) -> int:

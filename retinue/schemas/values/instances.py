@@ -19,7 +19,7 @@ def as_data(given: Any) -> Any:
                 "give it as text in `private`"
             )
         if lost := lost_field_in(given):
-            raise RetinueError(f"{lost}, so its value would be lost; give a dict in place of the instance")
+            raise RetinueError(lost)
         return given.model_dump(mode="json", by_alias=True, round_trip=True)
     if isinstance(given, dict):
         return {key: as_data(part) for key, part in given.items()}
@@ -42,10 +42,13 @@ def faults_in(invalid: ValidationError) -> str:
 
 def has_model(annotation: Any) -> bool:
     """Whether the annotation is a pydantic class, or a list or another container of one."""
-    is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
-    return is_model or any(map(has_model, get_args(annotation)))
+    return _is_model(annotation) or any(map(has_model, get_args(annotation)))
 
 
 def has_class(annotation: Any) -> bool:
     """As `has_model`, and a dataclass counts too."""
-    return has_model(annotation) or is_dataclass(annotation) or any(map(has_class, get_args(annotation)))
+    return _is_model(annotation) or is_dataclass(annotation) or any(map(has_class, get_args(annotation)))
+
+
+def _is_model(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)

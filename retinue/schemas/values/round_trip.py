@@ -3,7 +3,7 @@
 Pydantic reports neither loss: it writes a secret as asterisks, and gives a field that it does not find its default.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any
@@ -25,10 +25,15 @@ def lost_field(annotation: Any) -> str | None:
     return next(_lost_fields(adapter_of(annotation).core_schema, {}), None)
 
 
+_lost_field_of_class: Callable[[type], str | None] = lru_cache(maxsize=256)(lost_field)
+
+
 def lost_field_in(value: Any) -> str | None:
-    """The same, for the classes of the pydantic instances inside a value."""
-    classes = dict.fromkeys(type(it) for it in _parts(value) if hasattr(it, "__pydantic_fields__"))
-    return next(filter(None, map(lost_field, classes)), None)
+    """The problem and its remedy, if a pydantic instance inside the value has such a field."""
+    for part in _parts(value):
+        if hasattr(part, "__pydantic_fields__") and (lost := _lost_field_of_class(type(part))):
+            return f"{lost}, so its value would be lost; give a dict in place of the instance"
+    return None
 
 
 def has_secret(value: Any) -> bool:
