@@ -202,7 +202,7 @@ class Task:
 
     @workflow.signal(unfinished_policy=_ABANDON)
     async def nudge(self, session: str = "") -> None:
-        """It is worth asking again: the function of this session, or else the coordinator, for a turn or a lease."""
+        """Wakes a code step whose function has news. With no `session`, has the task ask the coordinator again."""
         if session:
             sessions.take_nudge(await self._await_scope(), session)
         elif self._scope is not None:
